@@ -1,0 +1,6 @@
+"""Feeding and fusing: how a loop gets its batches through the device.
+
+`Source` reads a dataset over epochs, `Feed` stacks batches into `Window`s, an executor (`Fused` or
+`Stepwise`) runs part of a window in one call, and `Drive` keeps a few such calls in flight. `Session`
+holds what the loops of one run share.
+"""

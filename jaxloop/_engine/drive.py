@@ -1,0 +1,202 @@
+"""Runs one loop's steps, keeping the host a bounded number of calls ahead of the device."""
+
+import bisect
+import collections
+import itertools
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from jaxloop import _record, _states
+from jaxloop._engine.executors import Executor, Fetch, is_compiled
+from jaxloop._engine.feed import Feed
+from jaxloop._engine.guard import NonFiniteGuard, check_step_count
+from jaxloop._engine.session import Session
+from jaxloop._engine.source import Mark
+from jaxloop._engine.window import Window
+from jaxloop.actions._base import ActionList
+from jaxloop.schedule import Clock
+from jaxloop.types import State
+
+# Calls are kept this short, so that progress and time limits are prompt. Results do not depend on it.
+_SECONDS_PER_CALL = 0.2
+_CALLS_IN_FLIGHT = 2
+
+
+class _Call(NamedTuple):
+    """A dispatched call. `since` and `steps_since` span it and the calls that were ahead of it."""
+
+    fetch: Fetch
+    counts: list[int]
+    steps_before: int
+    dispatched: float | None
+    since: float | None
+    steps_since: int
+
+
+class Drive:
+    """One run of a loop.
+
+    Attributes:
+        done: How many steps have been dispatched.
+    """
+
+    def __init__(
+        self,
+        step: Any,
+        executor: Executor,
+        feed: Feed,
+        session: Session,
+        record: _record.Record,
+        *,
+        name: str,
+        trains: bool,
+        guard: NonFiniteGuard | None,
+    ) -> None:
+        self._step, self._executor, self._feed, self._session = step, executor, feed, session
+        self._record, self._name, self._trains, self._guard = record, name, trains, guard
+        self._begin_actions, self._end_actions = step_actions(step)
+        self._flight: collections.deque[_Call] = collections.deque()
+        self._latest: tuple[dict[str, Any], list[int]] = {}, []
+        self._mark: Mark | None = None
+        self.done = 0
+
+    def run(self, state: State, steps: float) -> State:
+        """Runs until `steps` are done, the data ends, or the session ends the loop."""
+        session = self._session
+        self._start = session.clock
+        self._carry = self._executor.enter(state)
+        self._counted = self._trains and session.feed is not None and _states.step_of(state) is not None
+        while self.done < steps and (window := self._reading(self._feed.window)) and self._begin_step():
+            self._dispatch(window, int(min(steps - self.done, self._allowed(window))))
+            self._end_step()
+            session.report_progress()
+            if self._trains and self._loop_is_over():
+                break
+        state = self._executor.state(self._carry)
+        finish = self._guard.check_params(state, session.clock.steps) if self._guard and self.done else None
+        self._settle()
+        if finish:
+            finish()
+        return state
+
+    def _loop_is_over(self) -> bool:
+        session = self._session
+        if session.stop or session.limit_met():
+            return True
+        return any(every.is_due(self._start, session.clock) for every in session.loop_ends)
+
+    @property
+    def _count(self) -> int:
+        """What the integer interval of a step's action counts."""
+        return self._session.clock.steps if self._trains else getattr(self._step, "_calls", 0)
+
+    def _begin_step(self) -> bool:
+        if not self._begin_actions.any_due(self._count + 1, self._session.clock):
+            return True
+        stopped = self._session.fire(self._begin_actions, self._settle(), None, self._count + 1)
+        return not (stopped and self._trains)
+
+    def _end_step(self) -> None:
+        if self._end_actions.any_due(self._count, self._session.clock):
+            state = self._settle()
+            stacked, counts = self._latest
+            outputs = _record.single(_record.last_of(stacked), self._name, self._session.clock.steps, counts[-1])
+            self._session.fire(self._end_actions, state, outputs, self._count)
+
+    def _allowed(self, window: Window) -> float:
+        """Returns how many of the window's steps may run before the host has something to do."""
+        pace = self._executor.seconds_per_step
+        bounds: list[float] = [
+            window.left,
+            1 if pace is None else max(1, _SECONDS_PER_CALL // max(pace, 1e-9)),
+        ]
+        count, session = self._count, self._session
+        bounds += [period - count % period for period in self._end_actions.periods()]
+        bounds += [period - (count + 1) % period for period in self._begin_actions.periods()]
+        if self._trains:
+            schedules = self._begin_actions.schedules() + self._end_actions.schedules() + session.loop_ends
+            bounds += [_steps_until(e.unit, e.next_after(session.clock), session.clock, window) for e in schedules]
+            bounds += [_steps_until(unit, limit, session.clock, window) for unit, limit in session.limits.items()]
+        return min(bounds)
+
+    def _dispatch(self, window: Window, steps: int) -> None:
+        executor, session, flight = self._executor, self._session, self._flight
+        # A slow step gains nothing from a queue, and a queue of them would hold up a stop.
+        pace = executor.seconds_per_step
+        while len(flight) >= (1 if pace is None or pace > _SECONDS_PER_CALL else _CALLS_IN_FLIGHT):
+            self._retire()
+        compiled, started = executor.compile_seconds, time.perf_counter()
+        self._carry, fetch = executor.call(self._carry, window, steps, 0 if self._trains else self.done)
+        session.spent["compile"] += executor.compile_seconds - compiled
+        counts = window.counts[window.cursor : window.cursor + steps]
+        dispatched = started if executor.compile_seconds == compiled else None
+        since = dispatched and (flight[0].dispatched if flight else dispatched)
+        ahead = sum(len(call.counts) for call in flight)
+        flight.append(_Call(fetch, counts, session.clock.steps, dispatched, since, ahead + steps))
+        window.cursor += steps
+        self.done += steps
+        if is_compiled(self._step):
+            self._step._calls += steps
+        if self._trains:
+            session.tick(steps, sum(counts))
+        self._mark = window.marks[window.cursor - 1] if window.marks else None
+        self._reading(self._look_ahead)
+        session.tick(epochs=self._mark.epochs if self._mark else None)
+        if pace is None:
+            self._settle()
+
+    def _look_ahead(self) -> None:
+        """Reads on while the device works. That is also how the end of an epoch shows."""
+        if self._executor.reads_ahead:
+            self._feed.stage()
+        if self._mark is not None and min(self._session.left("steps"), self._session.left("examples")) > 0:
+            self._feed.peek(self._mark)
+
+    def _reading(self, read: Callable[[], Any]) -> Any:
+        compiled, started, spent = self._executor.compile_seconds, time.perf_counter(), self._session.spent
+        result = read()
+        compiling = self._executor.compile_seconds - compiled
+        spent["compile"] += compiling
+        spent["input"] += time.perf_counter() - started - compiling
+        return result
+
+    def _retire(self) -> None:
+        """Waits for the oldest call, and checks and records its outputs."""
+        call = self._flight.popleft()
+        stacked = call.fetch()
+        if call.since is not None:
+            self._executor.seconds_per_step = (time.perf_counter() - call.since) / call.steps_since
+        if self._guard:
+            self._guard.check_losses(stacked, call.steps_before)
+        self._record.add(stacked, call.counts)
+        self._latest = stacked, call.counts
+
+    def _settle(self) -> State:
+        """Waits for all calls, and returns the state."""
+        while self._flight:
+            self._retire()
+        state = self._executor.state(self._carry)
+        if self._counted:
+            check_step_count(state, self._session.clock.steps, self.done)
+        self._session.tick()
+        return state
+
+
+def step_actions(step: Any) -> tuple[ActionList, ActionList]:
+    """Returns the begin and end actions that a loop runs on the step's behalf."""
+    if is_compiled(step):
+        return step._begin_actions, step._end_actions
+    return ActionList("begin_actions", ()), ActionList("end_actions", ())
+
+
+def _steps_until(unit: str, reading: float, clock: Clock, window: Window) -> float:
+    """Returns after how many of the window's steps the clock reaches `reading`."""
+    if unit == "steps":
+        return reading - clock.steps
+    if unit == "examples":
+        totals = list(itertools.accumulate(window.counts[window.cursor :]))
+        return bisect.bisect_left(totals, reading - clock.examples) + 1
+    if unit == "epochs" and window.marks:
+        return bisect.bisect_left(window.marks, reading, window.cursor, key=lambda m: m.epochs) - window.cursor + 1
+    return window.left

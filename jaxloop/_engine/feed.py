@@ -1,0 +1,110 @@
+"""Turns an iterator of batches into windows, one window ahead of the device."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+from jaxloop._engine.source import Mark, Source
+from jaxloop._engine.window import Window
+from jaxloop.types import Batch
+
+# A slow loader gets small windows, so that the device has work and the loop stays responsive.
+_SECONDS_PER_WINDOW = 0.1
+
+
+class Packer(Protocol):
+    """What the feed needs from an executor."""
+
+    preprocess: Callable[[Batch], Batch] | None
+    count: Callable[[Batch], int]
+    counts_by_shape: bool
+
+    def open(self, batch: Batch) -> Window:
+        """Returns a new window that holds `batch`."""
+
+    def place(self, window: Window) -> None:
+        """Starts the transfer of a finished window."""
+
+
+class Feed:
+    """Reads batches within a budget. An error is raised only once the batches before it have been run."""
+
+    def __init__(self, source: Source | None = None) -> None:
+        self.source = source
+        self._ready: Window | None = None
+        self._open: Window | None = None
+        self._error: BaseException | None = None
+        self._iterator: Iterator[Any] = iter(())
+        self._steps: float = 0
+        self._examples: float = 0
+
+    def attach(self, iterator: Iterator[Any], packer: Packer, steps: float, examples: float = math.inf) -> None:
+        """Goes on with `iterator`, until `steps` or `examples` are reached with those that are waiting."""
+        self._iterator, self._packer = iterator, packer
+        waiting = [count for w in (self._ready, self._open) if w for count in w.counts[w.cursor :]]
+        self._steps, self._examples = steps - len(waiting), examples - sum(waiting)
+
+    @property
+    def has_waiting(self) -> bool:
+        return bool((self._ready and self._ready.left) or self._open or self._error)
+
+    def window(self) -> Window | None:
+        """Returns the window that holds the next batch, or None at the end."""
+        self.stage()
+        if self._ready is None and self._error is not None:
+            error, self._error = self._error, None
+            raise error
+        return self._ready
+
+    def stage(self) -> None:
+        """Reads the next window, if the current one is used up."""
+        if self._ready is not None and self._ready.left:
+            return
+        self._ready = None
+        self._deferring_errors(self._fill)
+        if self._ready is None:
+            self._ready, self._open = self._open, None
+        if self._ready is not None:
+            self._packer.place(self._ready)
+
+    def peek(self, mark: Mark) -> None:
+        """Finds out whether the batch at `mark` ended its epoch, if that is wanted and not yet known."""
+        source = self.source
+        if source and source.epochs is not None and source.mark is mark and not mark.last:
+            self._deferring_errors(source.has_next)
+
+    def _deferring_errors(self, read: Callable[[], Any]) -> None:
+        if self._error is None:
+            try:
+                read()
+            except BaseException as error:
+                self._error = error
+
+    def _fill(self) -> None:
+        """Fills the open window. A batch of another form makes that one ready, and opens the next."""
+        packer, source, iterator, window = self._packer, self.source, self._iterator, self._open
+        preprocess, clock = packer.preprocess, time.perf_counter
+        deadline = clock() + _SECONDS_PER_WINDOW
+        while self._steps > 0 and self._examples > 0 and (window is None or window.size < window.capacity):
+            try:
+                batch = next(iterator)
+            except StopIteration:
+                self._steps = 0
+                return
+            if preprocess:
+                batch = preprocess(batch)
+            if window is not None and packer.counts_by_shape and window.add(batch):
+                count = window.counts[0]
+            else:
+                count = packer.count(batch)
+                if window is None or packer.counts_by_shape or not window.add(batch):
+                    self._open, self._ready = packer.open(batch), window
+                    window = self._open
+            window.counts.append(count)
+            if source is not None:
+                window.marks.append(source.mark)
+            self._steps -= 1
+            self._examples -= count
+            if self._ready is not None or clock() > deadline:
+                return

@@ -1,0 +1,62 @@
+"""Checks on training: that its numbers stay finite, and that the state counts its steps."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from absl import logging
+
+from jaxloop import _states, _tree
+from jaxloop.errors import NonFiniteError
+from jaxloop.types import State
+
+
+class NonFiniteGuard:
+    """Raises or, with `warn`, says so once for each stretch of bad steps."""
+
+    def __init__(self, warn: bool) -> None:
+        self._warn = warn
+        self._said = False
+        self._healthy = True
+
+    def check_losses(self, stacked: dict[str, Any], steps_before: int) -> None:
+        leaves = [leaf for leaf in jax.tree.leaves(stacked.get("loss")) if leaf.dtype.kind in "fcV"]
+        rows = [np.argwhere(~finite)[0][0] for finite in map(np.isfinite, leaves) if not finite.all()]
+        if rows:
+            row = int(min(rows))
+            kind = "NaN" if any(np.isnan(leaf[row]).any() for leaf in leaves) else "infinite"
+            self._report(f"The loss is {kind} at step {steps_before + row + 1}.", steps_before + row + 1)
+
+    def check_params(self, state: State, step: int) -> Callable[[], None]:
+        """Starts the check on the device, and returns the function that finishes it."""
+        flags = _states.has_nans(_states.inexact_params(state))
+
+        def finish() -> None:
+            if paths := _states.flagged_params(state, flags):
+                self._report(f"After step {step}, there is NaN in {_tree.some(paths, separator=', ')}.", step)
+            self._said, self._healthy = self._said and not self._healthy, True
+
+        return finish
+
+    def _report(self, finding: str, step: int) -> None:
+        if not self._warn:
+            raise NonFiniteError(
+                f"{finding} Look for bad values in the data, lower the learning rate, or clip the gradients. "
+                'To go on regardless, use `TrainLoop(on_nonfinite="warn")`.',
+                step,
+            )
+        if not self._said:
+            logging.warning("%s Training goes on.", finding)
+        self._said, self._healthy = True, False
+
+
+def check_step_count(state: State, expected: int, steps: int) -> None:
+    """Raises unless the last `steps` steps brought the state's count to `expected`."""
+    found = _states.step_of(state)
+    if found is not None and found != expected:
+        raise ValueError(
+            f"`state.step` went from {expected - steps} to {found} in {steps} step(s), but limits and schedules "
+            "need it to grow by one with each. Advance it in your step: `apply_gradients` does, or use "
+            "`state.replace(step=state.step + 1)`."
+        )

@@ -1,0 +1,111 @@
+"""Traces a step once, and builds from that trace the function that runs a window of steps."""
+
+import collections
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+import numpy as np
+
+from jaxloop import _record
+from jaxloop._engine.window import bytes_of
+from jaxloop.step import BaseStep
+
+_MOST_STEPS = 100
+# A CPU gains nothing from a window that has left its cache. An accelerator pays more for each transfer.
+_WINDOW_BYTES = {"cpu": 2 * 2**20}
+_ACCELERATOR_WINDOW_BYTES = 32 * 2**20
+# A step over a state this large takes far longer than its dispatch, and a loop would copy the state.
+_MOST_STATE_BYTES = 128 * 2**20
+
+
+class Program:
+    """A step, traced for one form of state and batch.
+
+    Attributes:
+        changed: The indices of the state's leaves that the step writes. Only those are carried and returned.
+    """
+
+    def __init__(self, step: BaseStep, state: Any, batch: Any) -> None:
+        """Traces `step` for the shapes in `state` and `batch`."""
+
+        def one(state: Any, batch: Any, index: Any) -> tuple[Any, Any]:
+            state, outputs = step._traced(state, batch, index)
+            return state, _record.named(outputs)
+
+        index = jax.ShapeDtypeStruct((), jnp.int32)
+        self._traced, (_, outputs) = jax.make_jaxpr(one, return_shape=True)(state, batch, index)
+        jaxpr = self._traced.jaxpr
+        self._state = jax.tree.leaves(state)
+        self._batch_bytes = bytes_of(batch)
+        self._outputs, self._output_structure = jax.tree.flatten(outputs)
+        self.changed = [i for i in range(len(self._state)) if jaxpr.outvars[i] is not jaxpr.invars[i]]
+        self.unchanged = sorted(set(range(len(self._state))).difference(self.changed))
+        # Every result of a call costs time, so the scalars of one dtype share a buffer.
+        groups = collections.defaultdict(list)
+        for i, leaf in enumerate(self._outputs):
+            groups[i if leaf.shape else str(leaf.dtype)].append(i)
+        self._groups = list(groups.values())
+
+    def is_slow_in_a_loop(self, platform: str) -> bool:
+        """XLA's CPU compiler gives a convolution's gradient a kernel ten times slower inside a loop."""
+        return platform == "cpu" and "conv_general_dilated" in _primitives(self._traced.jaxpr)
+
+    def steps_per_call(self, platform: str) -> int:
+        """The "auto" rule. It reads only the program and the platform, so that every run decides alike."""
+        if self.is_slow_in_a_loop(platform) or bytes_of([self._state[i] for i in self.changed]) > _MOST_STATE_BYTES:
+            return 1
+        budget = _WINDOW_BYTES.get(platform, _ACCELERATOR_WINDOW_BYTES)
+        return max(1, min(_MOST_STEPS, budget // max(1, self._batch_bytes + bytes_of(self._outputs))))
+
+    def function(self, capacity: int) -> Callable[..., Any]:
+        """Returns `(changed, unchanged, columns, span) -> (changed, buffers)`.
+
+        `span` holds the first row, the end, and the batch index of row 0. As those are not part of the
+        program, one executable serves every length, and results do not depend on where a loop was cut.
+        """
+
+        def steps(changed: list[Any], unchanged: list[Any], columns: list[Any], span: Any) -> Any:
+            def body(row: Any, carry: Any) -> Any:
+                batch = [jax.lax.dynamic_index_in_dim(column, row, keepdims=False) for column in columns]
+                changed, rows = self._step(carry[0], unchanged, batch, span[2] + row)
+                write = jax.lax.dynamic_update_index_in_dim
+                return changed, [write(buffer, new, row, 0) for buffer, new in zip(carry[1], rows, strict=True)]
+
+            if capacity == 1:
+                changed, rows = self._step(changed, unchanged, columns, span[2])
+                return changed, [row[None] for row in rows]
+            buffers = [jnp.zeros((capacity, *shape), dtype) for shape, dtype in self._row_types()]
+            return jax.lax.fori_loop(span[0], span[1], body, (changed, buffers))
+
+        return steps
+
+    def unpack(self, buffers: list[np.ndarray], start: int, stop: int) -> dict[str, Any]:
+        """Returns the outputs of rows `start` to `stop` by name, stacked."""
+        leaves: list[Any] = [None] * len(self._outputs)
+        for group, buffer in zip(self._groups, buffers, strict=False):
+            rows = buffer[start:stop].copy()
+            for column, i in enumerate(group):
+                leaves[i] = rows[:, column]
+        return jax.tree.unflatten(self._output_structure, leaves)
+
+    def _row_types(self) -> list[tuple[tuple[int, ...], Any]]:
+        firsts = [(len(group), self._outputs[group[0]]) for group in self._groups]
+        return [((size, *leaf.shape), leaf.dtype) for size, leaf in firsts] or [((), jnp.int32)]
+
+    def _step(self, changed: list[Any], unchanged: list[Any], batch: list[Any], index: Any) -> Any:
+        state = dict(zip(self.changed + self.unchanged, changed + unchanged, strict=True))
+        results = jax.extend.core.jaxpr_as_fun(self._traced)(*(state[i] for i in sorted(state)), *batch, index)
+        outputs = results[len(state) :]
+        rows = [jnp.stack([outputs[i] for i in group]) for group in self._groups]
+        # Without outputs, the host still needs something to wait on that is not donated.
+        return [results[i] for i in self.changed], rows or [index]
+
+
+def _primitives(jaxpr: Any) -> Iterator[str]:
+    for equation in jaxpr.eqns:
+        yield equation.primitive.name
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            yield from _primitives(inner)

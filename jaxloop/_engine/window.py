@@ -1,0 +1,129 @@
+"""Consecutive batches of one shape, stacked so that they reach the device in one transfer."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxloop import _batches, _tree
+from jaxloop._engine.source import Mark
+from jaxloop.types import Batch
+
+# XLA on a CPU reads host memory in place if it is aligned like this.
+_ALIGNMENT = 64
+
+
+class Form(NamedTuple):
+    """What the batches in a window have in common.
+
+    Attributes:
+        structure: Their pytree structure.
+        leaves: Each leaf's shape and dtype as the dataset gives it, and whether it is on a device.
+    """
+
+    structure: Any
+    leaves: tuple[tuple[tuple[int, ...], Any, bool], ...]
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Form":
+        leaves, structure = jax.tree.flatten(batch)
+        arrays = (leaf if isinstance(leaf, jax.Array) else np.asarray(leaf) for leaf in leaves)
+        return cls(structure, tuple((x.shape, x.dtype, isinstance(x, jax.Array)) for x in arrays))
+
+
+class Window:
+    """Up to `capacity` batches. With a capacity of one, its columns have no stacking axis.
+
+    Attributes:
+        size: How many batches it holds.
+        cursor: How many of them have been run.
+        counts: Each batch's number of examples.
+        marks: The place in the data after each batch, in a run that follows it.
+        placed: The columns on the device, once an executor has put them there.
+    """
+
+    def __init__(self, form: Form | None, capacity: int) -> None:
+        self.form = form
+        self.capacity = capacity
+        self.size = self.cursor = 0
+        self.counts: list[int] = []
+        self.marks: list[Mark] = []
+        self.placed: Any = None
+        self._raw: Batch = None
+        self._columns: list[Any] = [
+            [] if on_device else _empty((capacity, *shape), dtype)
+            for shape, dtype, on_device in (form.leaves if form else ())
+        ]
+
+    @classmethod
+    def holding(cls, batch: Batch) -> "Window":
+        """Returns a window of one batch that may hold anything, for steps that are run one by one."""
+        window = cls(None, 1)
+        window._raw, window.size = _batches.copied(batch), 1
+        return window
+
+    @property
+    def left(self) -> int:
+        return self.size - self.cursor
+
+    def add(self, batch: Batch) -> bool:
+        """Copies the batch in, if it has this window's form. This runs once for every step."""
+        assert self.form is not None
+        leaves, structure = jax.tree_util.tree_flatten(batch)
+        if structure != self.form.structure:
+            return False
+        row = self.size
+        for leaf, column, (shape, dtype, on_device) in zip(leaves, self._columns, self.form.leaves, strict=False):
+            if type(leaf) is np.ndarray:
+                if on_device:
+                    return False
+            elif isinstance(leaf, jax.Array) != on_device:
+                return False
+            elif not on_device:
+                leaf = np.asarray(leaf)
+            if leaf.shape != shape or leaf.dtype != dtype:
+                return False
+            if on_device:
+                column[row:] = [leaf]
+            else:
+                column[row] = leaf
+        self.size = row + 1
+        return True
+
+    def batch(self, row: int) -> Batch:
+        if self.form is None:
+            return self._raw
+        return self.form.structure.unflatten([column[row] for column in self._columns])
+
+    def columns(self, paths: list[str]) -> list[Any]:
+        """Returns the leaves in JAX's dtypes. Rows past `size` hold nothing of meaning, and are never run."""
+        return [self._column(path, column) for path, column in zip(paths, self._columns, strict=True)]
+
+    def _column(self, path: str, column: Any) -> Any:
+        if isinstance(column, list):
+            padded = column[: self.size] + column[:1] * (self.capacity - self.size)
+            return _stack(padded) if self.capacity > 1 else column[0]
+        filled = column[: self.size]
+        if (narrow := _batches.narrowed(path, filled)) is not filled:
+            column = _empty(column.shape, narrow.dtype)
+            column[: self.size] = narrow
+        return column if self.capacity > 1 else column[0, ...]
+
+
+def bytes_of(tree: Any) -> int:
+    leaves = jax.tree.leaves(tree)
+    return sum(math.prod(leaf.shape) * (8 if _tree.is_key(leaf) else leaf.dtype.itemsize) for leaf in leaves)
+
+
+def _empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+@jax.jit
+def _stack(arrays: list[jax.Array]) -> jax.Array:
+    return jnp.stack(arrays)

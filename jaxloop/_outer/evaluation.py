@@ -1,0 +1,97 @@
+"""When an eval loop runs, and on what."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from jaxloop import _checks, schedule
+from jaxloop._engine import source
+from jaxloop.eval_loop import EvalLoop
+from jaxloop.outputs import Outputs
+from jaxloop.schedule import Clock, Interval
+from jaxloop.types import State
+
+
+@dataclasses.dataclass(frozen=True)
+class EvalContext:
+    """What `should_eval_fn` is told.
+
+    Attributes:
+        step_num: The global step.
+        loop_count: How often the train loop has run.
+        is_continuous_eval: Whether the state is a checkpoint of a run in another process.
+    """
+
+    step_num: int
+    loop_count: int
+    is_continuous_eval: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class EvalSpec:
+    """The data and the schedule of one eval loop.
+
+    Attributes:
+        dataset: An iterable of batches, or a function that returns one.
+        num_steps: How many batches to evaluate; by default, all.
+        eval_loop_interval: An `Every`, or a number of train loops; by default, each. The last step of a
+            run is evaluated whatever the interval.
+        should_eval_fn: Skips an evaluation that is due, the last one too, by returning False.
+    """
+
+    dataset: Any
+    _: dataclasses.KW_ONLY
+    num_steps: int | None = None
+    eval_loop_interval: Interval | None = None
+    should_eval_fn: Callable[[EvalContext], bool] | None = None
+
+    def __post_init__(self) -> None:
+        source.check_dataset("dataset", self.dataset)
+        _checks.optional_whole("num_steps", self.num_steps)
+        if self.eval_loop_interval is not None:
+            schedule._checked("eval_loop_interval", self.eval_loop_interval)
+        if self.num_steps is None and source.is_endless(self.dataset):
+            raise ValueError("The eval dataset repeats without end. Give `num_steps`, or use `repeat=False`.")
+        if not (self.should_eval_fn is None or callable(self.should_eval_fn)):
+            raise TypeError(f"`should_eval_fn` must be a function of an `EvalContext`; got {self.should_eval_fn!r}.")
+
+
+@dataclasses.dataclass
+class Turn:
+    """Where one eval loop stands in its schedule.
+
+    Attributes:
+        asked: The clock when it was last asked whether it is due.
+        owed: Whether it is due, and has not finished.
+        step: The step that it last evaluated, or declined to.
+        outputs: Its last outputs.
+    """
+
+    asked: Clock
+    owed: bool = False
+    step: int | None = None
+    outputs: Outputs | None = None
+
+
+@dataclasses.dataclass
+class Evaluation:
+    loop: EvalLoop
+    spec: EvalSpec
+    turn: Turn
+
+    def ask(self, loop_count: int, clock: Clock) -> None:
+        """Notes whether the train loop that has just ended makes this evaluation due."""
+        self.turn.owed = schedule._is_due(self.spec.eval_loop_interval or 1, loop_count, self.turn.asked, clock)
+        self.turn.asked = clock
+
+    def settle(self, state: State, context: EvalContext) -> Outputs | None:
+        """Runs the evaluation if it is owed."""
+        turn, outputs = self.turn, None
+        if not turn.owed:
+            return None
+        if self.spec.should_eval_fn is None or self.spec.should_eval_fn(context):
+            # Always epoch 0, so that a shuffled loader gives the same batches to every evaluation.
+            _, outputs = self.loop(state, source.opened(self.spec.dataset, epoch=0), self.spec.num_steps)
+            turn.outputs = outputs
+        turn.owed, turn.step = False, context.step_num
+        return outputs

@@ -1,0 +1,65 @@
+"""Reading the few things that the loops need from a state of any type."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxloop import _tree
+
+
+def field(state: Any, name: str, default: Any = None) -> Any:
+    """Returns `state.name` or `state["name"]`."""
+    return state.get(name, default) if isinstance(state, Mapping) else getattr(state, name, default)
+
+
+def step_of(state: Any) -> int | None:
+    """Returns the state's step count, or None if it keeps none. Waits for the device."""
+    step = field(state, "step")
+    if isinstance(step, int) or (_tree.is_array(step) and step.size == 1):
+        return int(np.asarray(jax.device_get(step)).item())
+    return None
+
+
+def params_of(state: Any) -> Any:
+    return field(state, "params", state)
+
+
+def as_array(path: str, leaf: Any) -> jax.Array:
+    """Returns a state's leaf as a JAX array of fixed type; a weak type would cost a second compilation."""
+    if isinstance(leaf, jax.Array):
+        return leaf.astype(leaf.dtype) if getattr(leaf, "weak_type", False) else leaf
+    if _tree.is_array(leaf) or isinstance(leaf, int | float | complex):
+        return jax.device_put(np.array(leaf))
+    raise TypeError(
+        f"{_tree.under('state', path)} is {_tree.describe(leaf)}, but a compiled step's state can hold only "
+        "arrays and numbers. Keep it outside the state, or make it a static field."
+    )
+
+
+@jax.jit
+def has_nans(leaves: list[jax.Array]) -> jax.Array:
+    """Returns one flag for each array."""
+    return jnp.array([jnp.isnan(leaf).any() for leaf in leaves], bool)
+
+
+def inexact_params(state: Any) -> list[Any]:
+    return [leaf for leaf in jax.tree.leaves(params_of(state)) if _tree.is_inexact(leaf)]
+
+
+def flagged_params(state: Any, flags: Any) -> list[str]:
+    """Turns the result of `has_nans(inexact_params(state))` into paths. Waits for the device."""
+    flags = jax.device_get(flags)
+    if not flags.any():
+        return []
+    paths = [path for path, leaf in _tree.named_leaves(params_of(state)) if _tree.is_inexact(leaf)]
+    return [path or "params" for path, bad in zip(paths, flags, strict=True) if bad]
+
+
+def as_arrays(state: Any) -> Any:
+    """Applies `as_array` to every leaf that needs it."""
+    if all(isinstance(x, jax.Array) and not getattr(x, "weak_type", False) for x in jax.tree.leaves(state)):
+        return state
+    return _tree.map_named(as_array, state)

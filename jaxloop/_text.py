@@ -1,0 +1,26 @@
+"""Text for terminals and log files."""
+
+import datetime
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+
+def printable(text: Any) -> str:
+    """Escapes control characters, so that a name cannot move the cursor or forge a line."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
+
+
+def number(value: Any) -> str:
+    return f"{value:,}" if isinstance(value, numbers.Integral) else f"{value:.4g}"
+
+
+def pairs(values: Mapping[str, Any]) -> str:
+    return "  ".join(f"{printable(name)} {number(value)}" for name, value in values.items())
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    return str(datetime.timedelta(seconds=math.ceil(seconds)))

@@ -1,0 +1,79 @@
+"""Names and descriptions of pytree leaves."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.core import meta
+
+
+def is_box(node: Any) -> bool:
+    """Whether `node` is one of the boxes in which Flax keeps a sharding annotation."""
+    return isinstance(node, meta.AxisMetadata)
+
+
+def is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic)
+
+
+def is_inexact(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def named_leaves(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[tuple[str, Any]]:
+    """Returns the leaves in `jax.tree.leaves` order, with paths such as `"Dense_0/kernel"`."""
+    nodes, _ = jax.tree.flatten_with_path(tree, lambda node: is_box(node) or bool(is_leaf and is_leaf(node)))
+    return [
+        (jax.tree_util.keystr(path, simple=True, separator="/"), leaf)
+        for path, node in nodes
+        for leaf in (jax.tree.leaves(node) if is_box(node) else [node])
+    ]
+
+
+def map_named(fn: Callable[[str, Any], Any], tree: Any) -> Any:
+    """Like `jax.tree.map`, but `fn` gets each leaf's path first."""
+    return jax.tree.unflatten(jax.tree.structure(tree), [fn(*named) for named in named_leaves(tree)])
+
+
+def same_structure(one: Any, other: Any) -> bool:
+    structure: Any = jax.tree.structure(one)
+    return bool(structure == jax.tree.structure(other))
+
+
+def under(root: str, path: str) -> str:
+    return f"{root}/{path}" if path else root
+
+
+def describe(leaf: Any) -> str:
+    """Returns, say, `float32[32, 64]`."""
+    if not hasattr(leaf, "shape"):
+        if not isinstance(leaf, int | float | complex):
+            return "None" if leaf is None else f"a {type(leaf).__name__}"
+        leaf = jax.typeof(leaf)
+    return f"{leaf.dtype}[{', '.join(map(str, leaf.shape))}]"
+
+
+def differences(root: str, old: Any, new: Any) -> list[str]:
+    """Says, leaf by leaf, how two trees differ in structure, shape or dtype."""
+    before, after = ({under(root, p): describe(x) for p, x in named_leaves(tree)} for tree in (old, new))
+    found = [f"{path} is gone" for path in before if path not in after]
+    found += [f"{path} is new" for path in after if path not in before]
+    found += [f"{p} went from {was} to {after[p]}" for p, was in before.items() if after.get(p, was) != was]
+    if not found and not same_structure(old, new):
+        if type(old) is not type(new):
+            return [f"{root} went from a {type(old).__name__} to a {type(new).__name__}"]
+        return [f"a container or a static field of {root} changed"]
+    return found
+
+
+def some(items: Iterable[str], most: int = 5, separator: str = "; ") -> str:
+    """Joins the first few items, and counts the rest."""
+    items = list(items)
+    rest = [f"and {len(items) - most} more"] if len(items) > most else []
+    return separator.join(items[:most] + rest)

@@ -1,0 +1,8 @@
+"""Actions observe a run, on a schedule. Any callable `(state, outputs)` is one."""
+
+from jaxloop.actions._base import Action
+from jaxloop.actions._early_stopping import EarlyStoppingAction
+from jaxloop.actions._progress import ProgressAction
+from jaxloop.actions._summary import SummaryAction
+
+__all__ = ["Action", "EarlyStoppingAction", "ProgressAction", "SummaryAction"]

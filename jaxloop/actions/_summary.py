@@ -1,0 +1,75 @@
+"""Sends outputs to a writer."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxloop.actions._base import Action, needs_outputs
+from jaxloop.outputs import Outputs
+from jaxloop.schedule import Interval
+from jaxloop.types import MetricType, MetricWithMetadata, State
+
+_METHODS = {
+    MetricType.IMAGE: "write_images",
+    MetricType.HISTOGRAM: "write_histograms",
+    MetricType.TEXT: "write_texts",
+    MetricType.AUDIO: "write_audios",
+    MetricType.VIDEO: "write_videos",
+}
+
+
+class SummaryAction(Action):
+    """Writes a loop's summary as `"<loop name>/<metric>"`, and the last of each `MetricWithMetadata`.
+
+    Args:
+        summary_writer: One of `jaxloop.writers`, one of clu's, or any object with the methods that get used.
+        interval: When to write. The run's last loop is always written.
+        flush_each_call: Flush after every write, not only when the run ends.
+    """
+
+    run_at_end = True
+
+    def __init__(self, summary_writer: Any, interval: Interval = 1, flush_each_call: bool = False) -> None:
+        super().__init__(interval)
+        if not any(hasattr(summary_writer, name) for name in ("write_scalars", *_METHODS.values())):
+            raise TypeError(
+                f"`SummaryAction` needs a writer, with a method such as `write_scalars`; got {summary_writer!r}. "
+                "For a directory, use `writers.JsonlWriter(directory)`."
+            )
+        self._writer = summary_writer
+        self._flush_each_call = flush_each_call
+
+    def __call__(self, state: State, outputs: Outputs | None) -> None:
+        outputs = needs_outputs(self, outputs)
+        prefix = f"{outputs.name}/" if outputs.name else ""
+        summary = outputs.summary(prefix)
+        if scalars := {name: value for name, value in summary.items() if not np.ndim(value)}:
+            self._write("write_scalars", outputs.step, scalars)
+        if arrays := {name: value for name, value in summary.items() if np.ndim(value)}:
+            self._write("write_summaries", outputs.step, arrays)
+        for name, entries in outputs.items():
+            last = entries[-1] if isinstance(entries, list) and entries else entries
+            if isinstance(last, MetricWithMetadata) and last.type in _METHODS:
+                self._write_media(outputs.step, prefix + name, last)
+        if self._flush_each_call:
+            self.flush()
+
+    def flush(self) -> None:
+        """Flushes the writer."""
+        if hasattr(self._writer, "flush"):
+            self._writer.flush()
+
+    def _write_media(self, step: int, name: str, media: MetricWithMetadata) -> None:
+        metadata, options = media.metadata or {}, {}
+        if media.type is MetricType.AUDIO:
+            if "sample_rate" not in metadata:
+                raise ValueError(f"The audio {name!r} has no rate. Give it `metadata={{'sample_rate': ...}}`.")
+            options["sample_rate"] = metadata["sample_rate"]
+        if media.type is MetricType.HISTOGRAM and "num_buckets" in metadata:
+            options["num_buckets"] = {name: metadata["num_buckets"]}
+        self._write(_METHODS[media.type], step, {name: media.value}, **options)
+
+    def _write(self, method: str, step: int, values: dict[str, Any], **options: Any) -> None:
+        if not hasattr(self._writer, method):
+            raise TypeError(f"{type(self._writer).__name__} needs a method `{method}` to write {list(values)}.")
+        getattr(self._writer, method)(step, values, **options)

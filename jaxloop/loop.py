@@ -1,0 +1,245 @@
+"""The loop that runs a step N times."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from absl import logging
+
+from jaxloop import _checks, _record, _states
+from jaxloop._engine import executors, source
+from jaxloop._engine.drive import Drive, step_actions
+from jaxloop._engine.feed import Feed
+from jaxloop._engine.guard import NonFiniteGuard
+from jaxloop._engine.session import Session
+from jaxloop.actions._base import ActionLike, ActionList
+from jaxloop.outputs import Outputs
+from jaxloop.schedule import Clock
+from jaxloop.step import BaseStep
+from jaxloop.step._base import pair
+from jaxloop.types import State
+
+__all__ = ["Loop"]
+
+
+class Loop:
+    """Runs a step over a dataset, several steps to a compiled call, and gathers the outputs.
+
+    Args:
+        step: A `Step` or `FunctionStep`; or any callable `(state, batch) -> (state, outputs)`, uncompiled.
+        begin_actions: Called before each run of the loop.
+        end_actions: Called after each run, with its `Outputs`.
+        name: The prefix of its metrics.
+        steps_per_call: The most steps in one compiled call, or "auto".
+        donate: Let steps overwrite the state's memory. States that you or an action kept become invalid.
+
+    Attributes:
+        loop_count: How often the loop has run, the current run included.
+    """
+
+    _default_name = "loop"
+
+    def __init__(
+        self,
+        step: Any,
+        begin_actions: Sequence[ActionLike] | None = (),
+        end_actions: Sequence[ActionLike] | None = (),
+        *,
+        name: str | None = None,
+        steps_per_call: int | Literal["auto"] = "auto",
+        donate: bool = False,
+    ) -> None:
+        if not callable(step) or isinstance(step, type):
+            raise TypeError(f"`step` must be a step, or a function of a state and a batch; got {step!r:.80}.")
+        if name is not None and not (isinstance(name, str) and name):
+            raise ValueError(f"`name` must be a string that is not empty; got {name!r}.")
+        if isinstance(steps_per_call, str):
+            _checks.one_of("steps_per_call", steps_per_call, ["auto"])
+        if donate and not executors.is_compiled(step):
+            raise ValueError("`donate=True` needs a step that the loop compiles. Wrap it in `FunctionStep`.")
+        self.loop_count = 0
+        self._step = step
+        self._name = name or self._default_name
+        self._begin_actions = ActionList("begin_actions", begin_actions)
+        self._end_actions = ActionList("end_actions", end_actions)
+        self._steps_per_call = None if steps_per_call == "auto" else _checks.whole("steps_per_call", steps_per_call)
+        self._donate = donate
+        self._trains = step.train if isinstance(step, BaseStep) else True
+        self._guard: NonFiniteGuard | None = None
+        self._executors: dict[bool, executors.Executor] = {}
+        self._session: Session | None = None
+        self._clock = Clock()
+        self._clock_read: float | None = None
+        self._said_short = False
+
+    @property
+    def step(self) -> Any:
+        """The step that this loop runs."""
+        return self._step
+
+    @property
+    def name(self) -> str:
+        """The prefix of this loop's metrics."""
+        return self._name
+
+    def begin(self, state: State, dataset: Any) -> tuple[State, Any]:
+        """A hook before each run of the loop, after the begin actions."""
+        return state, dataset
+
+    def end(self, state: State, outputs: Outputs) -> tuple[State, Outputs]:
+        """A hook after each run of the loop, before the end actions. It may change the state and the outputs."""
+        return state, outputs
+
+    def run(self, state: State, dataset: Any, num_steps: int | None = None) -> tuple[State, Outputs]:
+        """Runs the steps, without the loop's hooks and actions."""
+        session = self._session or Session([], state, self._clock_at(state), {})
+        executor, record = self._executor(), _record.Record()
+        steps = math.inf if num_steps is None else num_steps
+        if steps:
+            feed = self._feed(session, dataset, executor, steps)
+            drive = Drive(
+                self._step,
+                executor,
+                feed,
+                session,
+                record,
+                name=self.name,
+                trains=self._trains,
+                guard=self._guard,
+            )
+            state = drive.run(state, steps)
+            self._check_length(session, drive.done, num_steps)
+        return state, record.outputs(self.name, session.clock.steps)
+
+    def __call__(self, state: State, dataset: Any, num_steps: int | None = None) -> tuple[State, Outputs]:
+        """Runs `num_steps` steps, or all of `dataset`: an iterable of batches, or a function that returns one."""
+        num_steps = _checks.optional_whole("num_steps", num_steps, minimum=0)
+        source.check_dataset("dataset", dataset)
+        if self._session is not None:
+            return self._once(self._session, state, dataset, num_steps)
+        self._session = session = self._own_session(state, dataset, num_steps)
+
+        def body() -> tuple[State, Outputs]:
+            result = self._once(session, state, dataset, num_steps)
+            session.stop_reason = "stopped" if session.stop else "completed"
+            return result
+
+        try:
+            result = session.run(body)
+        finally:
+            self._session, self._clock, self._clock_read = None, session.clock, time.monotonic()
+        if session.stop:
+            session.stop.state, session.stop.outputs = result
+            raise session.stop
+        return result
+
+    def _once(self, session: Session, state: State, dataset: Any, steps: int | None) -> tuple[State, Outputs]:
+        started, spent, given = time.perf_counter(), dict(session.spent), state
+        self.loop_count += 1
+        if session.fire(self._begin_actions, state, None, self.loop_count) and self._trains:
+            self.loop_count -= 1
+            return state, Outputs(name=self.name, step=session.clock.steps)
+        state, dataset = pair(self.begin(state, dataset), "`begin`", "(state, dataset)")
+        state, outputs = self._run_counted(session, state, dataset, steps)
+        _add_stats(outputs, started, spent, session)
+        ended, entries = pair(self.end(state, outputs), "`end`", "(state, outputs)")
+        outputs = entries if entries is outputs else outputs._with(_entries("`end`", entries))
+        seen, session.state = self._states_after(given, state, ended)
+        session.fire(self._end_actions, seen, outputs, self.loop_count)
+        _add_stats(outputs, started, spent, session)
+        return session.state, outputs
+
+    def _run_counted(self, session: Session, state: State, dataset: Any, steps: int | None) -> tuple[State, Outputs]:
+        """Calls `run`, and moves the clock for an override that takes the steps by itself."""
+        before = session.clock.steps
+        data = session.feed.source if session.feed and self._trains else None
+        handed_out = data.handed_out if data else 0
+        state, outputs = pair(self.run(state, dataset, steps), "`run`", "(state, outputs)")
+        if self._trains and session.clock.steps == before:
+            step = _states.step_of(state)
+            taken = (data.handed_out - handed_out if data else 0) if step is None else step - before
+            session.tick(taken, epochs=data.mark.epochs if data and taken else None)
+        if not isinstance(outputs, Outputs):
+            now = session.clock.steps
+            outputs = Outputs(_entries("`run`", outputs), name=self.name, step=now, num_steps=now - before)
+        return state, outputs
+
+    def _states_after(self, given: State, run: State, ended: State) -> tuple[State, State]:
+        """Returns the state that the end actions see, and the one that the loop returns."""
+        return ended, ended
+
+    def _action_lists(self) -> list[ActionList]:
+        return [self._begin_actions, *step_actions(self._step), self._end_actions]
+
+    def _clock_at(self, state: State) -> Clock:
+        """The clock of a loop that is used alone. It goes on from call to call."""
+        step = _states.step_of(state)
+        idle = 0.0 if self._clock_read is None else time.monotonic() - self._clock_read
+        steps = self._clock.steps if step is None else step
+        return dataclasses.replace(self._clock, steps=steps, seconds=self._clock.seconds + idle)
+
+    def _own_session(self, state: State, dataset: Any, num_steps: int | None) -> Session:
+        clock, lists = self._clock_at(state), self._action_lists()
+        if num_steps is None and source.is_endless(dataset):
+            raise ValueError("The dataset repeats without end. Give `num_steps`, or use `repeat=False`.")
+        for listed in lists:
+            for every in listed.schedules():
+                if every.unit == "epochs" or (every.unit == "examples" and not self._trains):
+                    raise ValueError(f"{every} needs the clock of an `OuterLoop`. Here, use an integer interval.")
+            if clock.steps < listed.last.steps or (self._trains and clock.steps != self._clock.steps):
+                listed.last = clock
+        length = source.length_of(dataset) if num_steps is None else num_steps
+        return Session(lists, state, clock, {}, clock.steps + length if self._trains and length else None)
+
+    def _executor(self) -> executors.Executor:
+        layout = executors.layout_for_fusing(self._step)
+        if (fused := layout is not None) not in self._executors:
+            self._executors[fused] = (
+                executors.Stepwise(self._step, self._donate)
+                if layout is None
+                else executors.Fused(self._step, layout, self._steps_per_call, self._donate)
+            )
+        return self._executors[fused]
+
+    def _overrides_reading(self) -> bool:
+        """Whether a hook may take batches itself, or wrap the dataset."""
+        return any(getattr(getattr(self, n), "__func__", None) is not getattr(Loop, n) for n in ("begin", "run"))
+
+    def _feed(self, session: Session, dataset: Any, executor: executors.Executor, steps: float) -> Feed:
+        feed, examples = Feed(), math.inf
+        if self._trains and session.feed is not None:
+            feed, examples = session.feed, session.left("examples")
+            if dataset is feed.source and not self._overrides_reading():
+                steps = session.left("steps")
+        feed.attach(iter(source.opened(dataset)), executor, steps, examples)
+        return feed
+
+    def _check_length(self, session: Session, done: int, asked: int | None) -> None:
+        if self._trains and (session.stop or session.feed is not None):
+            return
+        if not done:
+            raise ValueError(
+                f"The loop {self.name!r} got no batches: its dataset is empty, or an iterator that is already "
+                "spent. To read data more than once, pass a list, a loader, or a function that returns an iterator."
+            )
+        if asked is not None and done < asked and not self._said_short:
+            self._said_short = True
+            logging.warning("The data of the loop %r ended after %d of %d steps.", self.name, done, asked)
+
+
+def _entries(who: str, outputs: Any) -> Mapping[str, Any] | None:
+    if not isinstance(outputs, Mapping | None):
+        raise TypeError(f"{who} must return its outputs as a dict; it returned a {type(outputs).__name__}.")
+    return outputs
+
+
+def _add_stats(outputs: Outputs, started: float, spent: dict[str, float], session: Session) -> None:
+    seconds = time.perf_counter() - started
+    outputs.stats.update(
+        steps_per_sec=outputs.num_steps / seconds,
+        examples_per_sec=outputs.num_examples / seconds,
+        seconds=seconds,
+        **{f"{purpose}_seconds": total - spent[purpose] for purpose, total in session.spent.items()},
+    )

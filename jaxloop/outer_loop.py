@@ -1,0 +1,103 @@
+"""The loop that interleaves training and evaluation."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+from jaxloop import _checks
+from jaxloop._engine import source
+from jaxloop._outer.evaluation import EvalContext, EvalSpec
+from jaxloop._outer.run import Memory, OuterRun
+from jaxloop.eval_loop import EvalLoop
+from jaxloop.loop import Loop
+from jaxloop.outputs import STOP_LOOP, Outputs
+from jaxloop.types import State
+
+__all__ = ["STOP_LOOP", "EvalContext", "EvalSpec", "OuterLoop"]
+
+
+class OuterLoop:
+    """Runs a train loop again and again, with eval loops in between, until a limit is met.
+
+    Args:
+        train_loop: Without one, each eval loop runs once.
+        eval_loops: Each needs a name of its own.
+    """
+
+    def __init__(self, train_loop: Loop | None = None, eval_loops: Sequence[EvalLoop] | None = None) -> None:
+        self._train_loop = train_loop
+        self._eval_loops: list[EvalLoop] = _checks.listed("eval_loops", eval_loops)
+        self._memory = Memory()
+        if train_loop is not None and not (isinstance(train_loop, Loop) and train_loop._trains):
+            raise TypeError(f"`train_loop` must be a `TrainLoop(step)`; got a {type(train_loop).__name__}.")
+        for loop in self._eval_loops:
+            if not isinstance(loop, EvalLoop):
+                raise TypeError(f"`eval_loops` must hold `EvalLoop(step)`s; it holds a {type(loop).__name__}.")
+        names = collections.Counter(loop.name for loop in [train_loop, *self._eval_loops] if loop)
+        if not names:
+            raise ValueError("`OuterLoop` has nothing to run. Give it a `train_loop`, `eval_loops`, or both.")
+        for name, count in names.items():
+            if count > 1:
+                raise ValueError(f"{count} loops are named {name!r}, so their metrics would mix. Give each a `name=`.")
+
+    def __call__(
+        self,
+        state: State,
+        train_dataset: Any = None,
+        train_total_steps: int | None = None,
+        train_loop_steps: int | None = None,
+        eval_specs: Sequence[EvalSpec] | None = None,
+        *,
+        train_epochs: int | None = None,
+        train_total_examples: int | None = None,
+        train_total_seconds: float | None = None,
+    ) -> tuple[State, Outputs]:
+        """Trains until the first limit is met, the data ends, or an action stops the run.
+
+        Args:
+            state: The state to start from.
+            train_dataset: An iterable of batches, or a function that returns one.
+            train_total_steps: The global step at which to end.
+            train_loop_steps: Train loops end at multiples of this. By default a loop is an epoch or, without
+                `train_epochs`, lasts until an evaluation or one of its actions is due by an `Every`.
+            eval_specs: One `EvalSpec` for each eval loop.
+            train_epochs: How often to go through `train_dataset`.
+            train_total_examples: End with the step that reaches this many examples.
+            train_total_seconds: End once this much time has passed.
+
+        Returns:
+            The last state, and the last train loop's outputs with `evals` and `stop_reason` set.
+        """
+        seconds = train_total_seconds
+        given = {
+            "steps": _checks.optional_whole("train_total_steps", train_total_steps, minimum=0),
+            "epochs": _checks.optional_whole("train_epochs", train_epochs, minimum=0),
+            "examples": _checks.optional_whole("train_total_examples", train_total_examples, minimum=0),
+            "seconds": None if seconds is None else _checks.positive("train_total_seconds", seconds),
+        }
+        limits = {unit: limit for unit, limit in given.items() if limit is not None}
+        loop_steps = _checks.optional_whole("train_loop_steps", train_loop_steps)
+        if self._train_loop is not None:
+            source.check_dataset("train_dataset", train_dataset)
+        elif train_dataset is not None:
+            raise ValueError("There is a `train_dataset`, but this `OuterLoop` has no `train_loop`. Give it one.")
+        run = OuterRun(
+            self._train_loop, self._paired(eval_specs), self._memory, state, train_dataset, limits, loop_steps
+        )
+        return run.run()
+
+    def _paired(self, eval_specs: Sequence[EvalSpec] | None) -> list[tuple[EvalLoop, EvalSpec]]:
+        specs = _checks.listed("eval_specs", eval_specs)
+        for spec in specs:
+            if not isinstance(spec, EvalSpec):
+                raise TypeError(f"`eval_specs` must hold `EvalSpec(dataset)`s; it holds a {type(spec).__name__}.")
+        if len(specs) != len(self._eval_loops):
+            raise ValueError(
+                f"There are {len(self._eval_loops)} eval loop(s), {[loop.name for loop in self._eval_loops]}, but "
+                f"{len(specs)} eval spec(s). Pass one `EvalSpec` for each loop, in the same order."
+            )
+        return list(zip(self._eval_loops, specs, strict=True))
+
+    # For scripts in which an instance named `outer_loop` hides this module.
+    EvalSpec = EvalSpec
+    STOP_LOOP = STOP_LOOP

@@ -1,0 +1,46 @@
+"""A step made of one function."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from jaxloop.actions._base import ActionLike
+from jaxloop.partition import Partitioner
+from jaxloop.step._base import BaseStep
+from jaxloop.types import Batch, Output, State
+
+
+class FunctionStep(BaseStep):
+    """A step from a pure function over any pytree state.
+
+    Args:
+        fn: `(state, batch) -> (state, outputs)`, which advances `state.step` or `state["step"]` if there
+            is one. With `train=False`, `(state, batch) -> outputs`.
+        partitioner: Where the state and the batches live; by default, on one device.
+        train: Whether `fn` trains.
+        begin_actions: Called before a step.
+        end_actions: Called after a step.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[[State, Batch], Any],
+        partitioner: Partitioner | None = None,
+        train: bool = True,
+        *,
+        begin_actions: Sequence[ActionLike] = (),
+        end_actions: Sequence[ActionLike] = (),
+    ) -> None:
+        super().__init__(partitioner, train, begin_actions, end_actions)
+        if not callable(fn):
+            raise TypeError(f"`fn` must be a function of a state and a batch; got {fn!r}.")
+        self._fn = fn
+
+    def run(self, state: State, batch: Batch) -> tuple[State, Output | None]:
+        result = self._fn(jax.tree.map(lambda leaf: leaf, state), batch)
+        if self.train:
+            return result
+        if type(result) is tuple:
+            raise TypeError("With `train=False`, `fn` returns only its outputs, as a dict; it returned a tuple.")
+        return state, result
