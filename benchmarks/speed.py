@@ -1,6 +1,6 @@
 """Times jaxloop against a hand-written loop, in turns in one process, with compilation left out.
 
-python benchmarks/speed.py [--workloads mlp,cnn] [--rounds 9]
+python benchmarks/speed.py [--workloads mlp,cnn] [--rounds 21]
 """
 
 import statistics
@@ -13,7 +13,7 @@ from absl import app, flags
 from workloads import WORKLOADS
 
 NAMES = flags.DEFINE_list("workloads", list(WORKLOADS), "Which workloads to time.")
-ROUNDS = flags.DEFINE_integer("rounds", 9, "Timed turns for each loop.", lower_bound=1)
+ROUNDS = flags.DEFINE_integer("rounds", 21, "Timed turns for each loop.", lower_bound=1)
 
 
 def seconds_in_turns(trainers, rounds):

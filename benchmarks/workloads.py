@@ -52,6 +52,6 @@ class Workload:
 
 
 WORKLOADS = {
-    "mlp": Workload("MLP 64-64-10, batch 32", MLP((64,)), (64,), 32, steps=10_000),
-    "cnn": Workload("CNN on 28x28, batch 32", CNN(), (28, 28, 1), 32, steps=300),
+    "mlp": Workload("MLP 64-64-10, batch 32", MLP((64,)), (64,), 32, steps=5000),
+    "cnn": Workload("CNN on 28x28, batch 32", CNN(), (28, 28, 1), 32, steps=200),
 }

@@ -20,7 +20,6 @@ from jaxloop.types import State
 
 # Calls are kept this short, so that progress and time limits are prompt. Results do not depend on it.
 _SECONDS_PER_CALL = 0.2
-_CALLS_IN_FLIGHT = 2
 
 
 class _Call(NamedTuple):
@@ -75,6 +74,10 @@ class Drive:
                 break
         state = self._executor.state(self._carry)
         finish = self._guard.check_params(state, session.clock.steps) if self._guard and self.done else None
+        if self._trains and self.done == steps and not self._loop_is_over() and (window := self._feed.staged):
+            self._reading(
+                lambda: self._executor.anticipate(self._carry, window, int(min(steps, self._allowed(window))))
+            )
         self._settle()
         if finish:
             finish()
@@ -111,6 +114,7 @@ class Drive:
             window.left,
             1 if pace is None else max(1, _SECONDS_PER_CALL // max(pace, 1e-9)),
         ]
+        bounds.append(self._executor.anticipated() or window.left)
         count, session = self._count, self._session
         bounds += [period - count % period for period in self._end_actions.periods()]
         bounds += [period - (count + 1) % period for period in self._begin_actions.periods()]
@@ -122,15 +126,13 @@ class Drive:
 
     def _dispatch(self, window: Window, steps: int) -> None:
         executor, session, flight = self._executor, self._session, self._flight
-        # A slow step gains nothing from a queue, and a queue of them would hold up a stop.
         pace = executor.seconds_per_step
-        while len(flight) >= (1 if pace is None or pace > _SECONDS_PER_CALL else _CALLS_IN_FLIGHT):
-            self._retire()
-        compiled, started = executor.compile_seconds, time.perf_counter()
+        self._make_room(steps)
+        compiled = executor.compile_seconds
         self._carry, fetch = executor.call(self._carry, window, steps, 0 if self._trains else self.done)
         session.spent["compile"] += executor.compile_seconds - compiled
         counts = window.counts[window.cursor : window.cursor + steps]
-        dispatched = started if executor.compile_seconds == compiled else None
+        dispatched = executor.dispatched
         since = dispatched and (flight[0].dispatched if flight else dispatched)
         ahead = sum(len(call.counts) for call in flight)
         flight.append(_Call(fetch, counts, session.clock.steps, dispatched, since, ahead + steps))
@@ -145,6 +147,18 @@ class Drive:
         session.tick(epochs=self._mark.epochs if self._mark else None)
         if pace is None:
             self._settle()
+
+    def _make_room(self, steps: int) -> None:
+        """Bounds the calls in flight, by their time and by the memory of the states that they return."""
+        pace, flight = self._executor.seconds_per_step, self._flight
+        fit = 1 if pace is None else int(2 * _SECONDS_PER_CALL / max(pace * steps, 1e-9))
+        most = max(1, min(fit, self._executor.most_in_flight))
+        if len(flight) >= most:
+            # Waking once for many calls leaves the cores to the device, where that is the CPU.
+            keep = min(most - 1, 2)
+            flight[-keep - 1].fetch()
+            while len(flight) > keep:
+                self._retire()
 
     def _look_ahead(self) -> None:
         """Reads on while the device works. That is also how the end of an epoch shows."""

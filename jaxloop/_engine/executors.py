@@ -1,22 +1,26 @@
 """The two ways to run steps: several in one compiled call, or one by one through the step's own hooks."""
 
-import functools
+import operator
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from absl import logging
 
 from jaxloop import _batches, _record, _settings, _states, _tree
 from jaxloop._engine.program import Program
-from jaxloop._engine.window import Form, Window
+from jaxloop._engine.window import Form, Window, bytes_of
 from jaxloop._recompile import shape_of
 from jaxloop.partition._layout import Layout
 from jaxloop.step import BaseStep
 from jaxloop.step._base import pair
 from jaxloop.types import Batch, State
+
+# With jax 0.10, some 40 calls with collectives in flight deadlock on a CPU.
+_MOST_IN_FLIGHT = 16
+_BYTES_IN_FLIGHT = 32 * 2**20
 
 Fetch = Callable[[], dict[str, Any]]
 """Waits for a call, and returns its stacked outputs."""
@@ -27,15 +31,18 @@ class Executor:
 
     Attributes:
         compile_seconds: The time spent tracing and compiling so far.
+        dispatched: When the last call began; None if it compiled, and so tells nothing about speed.
         seconds_per_step: An upper estimate, which `Drive` keeps; None until a call has been timed.
     """
 
     reads_ahead = False
+    most_in_flight = 2
 
     def __init__(self, step: Any, donate: bool) -> None:
         self._step = step
         self._donate = donate
         self.compile_seconds = 0.0
+        self.dispatched: float | None = None
         self.seconds_per_step: float | None = None
         own = is_compiled(step)
         self.preprocess = step.preprocess_batch if own and step._overrides("preprocess_batch") else None
@@ -59,20 +66,35 @@ class Executor:
         """Dispatches the window's next `steps` batches, of which the first has the batch index `index`."""
         raise NotImplementedError
 
+    def anticipate(self, carry: Any, window: Window, steps: int) -> None:
+        """May start the next loop's first call, so that the device works while actions run.
+
+        The result is used only if that very call is then asked for, with the same state.
+        """
+
+    def anticipated(self) -> int | None:
+        """Returns the number of steps that were started early."""
+        return None
+
+    def _note_call(self, started: float, compiled: bool) -> None:
+        self.dispatched = None if compiled else started
+        if compiled:
+            self.compile_seconds += time.perf_counter() - started
+
 
 class Stepwise(Executor):
     """One step per call: for host hooks, plain callables, simple partitioners and `jax.disable_jit()`."""
 
     def call(self, carry: Any, window: Window, steps: int, index: int) -> tuple[Any, Fetch]:
-        step, batch = self._step, window.batch(window.cursor)
+        step, batch, started = self._step, window.batch(window.cursor), time.perf_counter()
         if is_compiled(step):
-            traces, started = step._traces, time.perf_counter()
+            traces = step._traces
             state, _, exact = step._hooked(_distinct(carry) if self._donate else carry, batch, index, self._donate)
             outputs = exact()
-            if step._traces != traces:
-                self.compile_seconds += time.perf_counter() - started
+            self._note_call(started, compiled=step._traces != traces)
         else:
             state, outputs = pair(step(carry, batch), "A step", "(state, outputs)")
+            self._note_call(started, compiled=False)
         outputs = {name: _batches.copied(value) for name, value in _record.named(outputs).items()}
 
         def fetch() -> dict[str, Any]:
@@ -93,6 +115,15 @@ class _Plan(NamedTuple):
     capacity: int
 
 
+class _Ahead(NamedTuple):
+    """A call that was made before it was asked for: the window, row and length, its input, and its result."""
+
+    place: tuple[Window, int, int]
+    carry: list[jax.Array]
+    result: tuple[Any, Fetch]
+    dispatched: float | None
+
+
 class Fused(Executor):
     """Runs rows of a window in one compiled loop, and keeps the state flat between calls."""
 
@@ -102,23 +133,32 @@ class Fused(Executor):
         super().__init__(step, donate)
         self._layout = layout
         self._steps_per_call = steps_per_call
-        self._structure: Any = None
+        self._structure: Any = jax.tree.structure(None)
         self._types: list[Any] = []
+        self._handed_out: list[Any] = []
         self._plans: dict[Form, _Plan] = {}
         self._cache = step._cache
-        self._span = functools.lru_cache(256)(lambda *span: layout.place_small(np.array(span, np.int32)))
+        self._ahead: _Ahead | None = None
 
     def enter(self, state: State) -> list[jax.Array]:
-        leaves, structure = jax.tree.flatten(_states.as_arrays(state))
+        leaves, structure = jax.tree.flatten(state)
+        known = structure == self._structure and self._cache is self._step._cache
+        if known and self._handed_out and _identical([weak() for weak in self._handed_out], leaves):
+            return leaves
+        leaves = jax.tree.leaves(_states.as_arrays(state))
         leaves = self._layout.place_state(structure, leaves)
         types = [leaf.aval for leaf in leaves]
-        if types != self._types or structure != self._structure or self._cache is not self._step._cache:
+        if not known or types != self._types:
             self._structure, self._types, self._cache, self._plans = structure, types, self._step._cache, {}
+            self._ahead, self._handed_out = None, []
             self._shapes = tuple(map(shape_of, leaves))
+            self.most_in_flight = max(2, min(_MOST_IN_FLIGHT, _BYTES_IN_FLIGHT // max(1, bytes_of(self._shapes))))
             self._platform = self._layout.platform(leaves)
         return _distinct(leaves) if self._donate else leaves
 
     def state(self, carry: list[jax.Array]) -> State:
+        # Checking the leaves costs more than a small step, so those that come back as they left are spared.
+        self._handed_out = [weakref.ref(leaf) for leaf in carry]
         return self._structure.unflatten(carry)
 
     def open(self, batch: Batch) -> Window:
@@ -136,23 +176,37 @@ class Fused(Executor):
             window.placed = self._layout.place_batches(plan.spec, window.columns(plan.paths), window.capacity > 1)
 
     def call(self, carry: list[jax.Array], window: Window, steps: int, index: int) -> tuple[Any, Fetch]:
+        ahead, self._ahead = self._ahead, None
+        if ahead and ahead.place == (window, window.cursor, steps) and _identical(ahead.carry, carry):
+            self.dispatched = ahead.dispatched
+            return ahead.result
         self.place(window)
         program, start = self._plan_for(window).program, window.cursor
         key = (program, window.capacity, self._donate)
         fresh, started = key not in self._cache, time.perf_counter()
         changed, unchanged = [carry[i] for i in program.changed], [carry[i] for i in program.unchanged]
-        span = self._span(start, start + steps, 0 if self._step.train else index - start)
+        span = np.array([start, start + steps, 0 if self._step.train else index - start], np.int32)
         with self._layout.context():
             if fresh:
                 options = {"donate_argnums": 0} if self._donate else {}
-                self._cache[key] = self._layout.jit(program.function(window.capacity), changed, **options)
+                self._cache[key] = self._layout.jit(
+                    program.function(window.capacity, self._platform), changed, **options
+                )
             changed, buffers = self._cache[key](changed, unchanged, window.placed, span)
-        if fresh:
-            self.compile_seconds += time.perf_counter() - started
+        self._note_call(started, compiled=fresh)
         carry = list(carry)
         for i, leaf in zip(program.changed, changed, strict=True):
             carry[i] = leaf
         return carry, lambda: program.unpack(jax.device_get(buffers), start, start + steps)
+
+    def anticipate(self, carry: list[jax.Array], window: Window, steps: int) -> None:
+        plan = self._plan_for(window)
+        if not self._donate and plan.program.is_pure and window.capacity > 1:
+            result = self.call(carry, window, steps, 0)
+            self._ahead = _Ahead((window, window.cursor, steps), carry, result, self.dispatched)
+
+    def anticipated(self) -> int | None:
+        return self._ahead.place[2] if self._ahead else None
 
     def _plan_for(self, window: Window) -> _Plan:
         assert window.form is not None
@@ -168,19 +222,11 @@ class Fused(Executor):
                     self._cache[key] = Program(self._step, self._structure.unflatten(self._shapes), spec)
             program = self._cache[key]
             paths = [path for path, _ in _tree.named_leaves(spec)]
-            self._plans[form] = _Plan(program, spec, paths, self._capacity(program))
+            self._plans[form] = _Plan(
+                program, spec, paths, self._steps_per_call or program.steps_per_call(self._platform)
+            )
             self.compile_seconds += time.perf_counter() - started
         return self._plans[form]
-
-    def _capacity(self, program: Program) -> int:
-        if self._steps_per_call is None:
-            return program.steps_per_call(self._platform)
-        if self._steps_per_call > 1 and not self._plans and program.is_slow_in_a_loop(self._platform):
-            logging.warning(
-                'On a CPU, convolutions can be ten times slower with steps_per_call=%d than with "auto".',
-                self._steps_per_call,
-            )
-        return self._steps_per_call
 
 
 def is_compiled(step: Any) -> bool:
@@ -193,6 +239,10 @@ def layout_for_fusing(step: Any) -> Layout | None:
     if not is_compiled(step) or step._overrides("begin") or step._overrides("end") or step._jit_options:
         return None
     return None if _settings.is_debugging() else step.partitioner._layout()
+
+
+def _identical(these: list[Any], those: list[Any]) -> bool:
+    return all(map(operator.is_, these, those))
 
 
 def _distinct(tree: Any) -> Any:

@@ -46,8 +46,13 @@ class Feed:
         self._steps, self._examples = steps - len(waiting), examples - sum(waiting)
 
     @property
+    def staged(self) -> Window | None:
+        """The next window, if it has been read."""
+        return self._ready if self._ready and self._ready.left else None
+
+    @property
     def has_waiting(self) -> bool:
-        return bool((self._ready and self._ready.left) or self._open or self._error)
+        return bool(self.staged or self._open or self._error)
 
     def window(self) -> Window | None:
         """Returns the window that holds the next batch, or None at the end."""
@@ -59,7 +64,7 @@ class Feed:
 
     def stage(self) -> None:
         """Reads the next window, if the current one is used up."""
-        if self._ready is not None and self._ready.left:
+        if self.staged:
             return
         self._ready = None
         self._deferring_errors(self._fill)

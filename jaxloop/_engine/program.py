@@ -1,7 +1,8 @@
 """Traces a step once, and builds from that trace the function that runs a window of steps."""
 
 import collections
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 
-from jaxloop import _record
+from jaxloop import _convolutions, _record
 from jaxloop._engine.window import bytes_of
 from jaxloop.step import BaseStep
 
@@ -26,6 +27,7 @@ class Program:
 
     Attributes:
         changed: The indices of the state's leaves that the step writes. Only those are carried and returned.
+        is_pure: Whether running it has no effect but its results: no print, no callback.
     """
 
     def __init__(self, step: BaseStep, state: Any, batch: Any) -> None:
@@ -42,6 +44,7 @@ class Program:
         self._batch_bytes = bytes_of(batch)
         self._outputs, self._output_structure = jax.tree.flatten(outputs)
         self.changed = [i for i in range(len(self._state)) if jaxpr.outvars[i] is not jaxpr.invars[i]]
+        self.is_pure = not jaxpr.effects
         self.unchanged = sorted(set(range(len(self._state))).difference(self.changed))
         # Every result of a call costs time, so the scalars of one dtype share a buffer.
         groups = collections.defaultdict(list)
@@ -49,33 +52,32 @@ class Program:
             groups[i if leaf.shape else str(leaf.dtype)].append(i)
         self._groups = list(groups.values())
 
-    def is_slow_in_a_loop(self, platform: str) -> bool:
-        """XLA's CPU compiler gives a convolution's gradient a kernel ten times slower inside a loop."""
-        return platform == "cpu" and "conv_general_dilated" in _primitives(self._traced.jaxpr)
-
     def steps_per_call(self, platform: str) -> int:
         """The "auto" rule. It reads only the program and the platform, so that every run decides alike."""
-        if self.is_slow_in_a_loop(platform) or bytes_of([self._state[i] for i in self.changed]) > _MOST_STATE_BYTES:
+        if bytes_of([self._state[i] for i in self.changed]) > _MOST_STATE_BYTES:
             return 1
         budget = _WINDOW_BYTES.get(platform, _ACCELERATOR_WINDOW_BYTES)
         return max(1, min(_MOST_STEPS, budget // max(1, self._batch_bytes + bytes_of(self._outputs))))
 
-    def function(self, capacity: int) -> Callable[..., Any]:
+    def function(self, capacity: int, platform: str) -> Callable[..., Any]:
         """Returns `(changed, unchanged, columns, span) -> (changed, buffers)`.
 
         `span` holds the first row, the end, and the batch index of row 0. As those are not part of the
         program, one executable serves every length, and results do not depend on where a loop was cut.
         """
 
+        traced = _convolutions.channels_last(self._traced) if capacity > 1 and platform == "cpu" else self._traced
+        step = functools.partial(self._step, jax.extend.core.jaxpr_as_fun(traced))
+
         def steps(changed: list[Any], unchanged: list[Any], columns: list[Any], span: Any) -> Any:
             def body(row: Any, carry: Any) -> Any:
                 batch = [jax.lax.dynamic_index_in_dim(column, row, keepdims=False) for column in columns]
-                changed, rows = self._step(carry[0], unchanged, batch, span[2] + row)
+                changed, rows = step(carry[0], unchanged, batch, span[2] + row)
                 write = jax.lax.dynamic_update_index_in_dim
                 return changed, [write(buffer, new, row, 0) for buffer, new in zip(carry[1], rows, strict=True)]
 
             if capacity == 1:
-                changed, rows = self._step(changed, unchanged, columns, span[2])
+                changed, rows = step(changed, unchanged, columns, span[2])
                 return changed, [row[None] for row in rows]
             buffers = [jnp.zeros((capacity, *shape), dtype) for shape, dtype in self._row_types()]
             return jax.lax.fori_loop(span[0], span[1], body, (changed, buffers))
@@ -95,17 +97,10 @@ class Program:
         firsts = [(len(group), self._outputs[group[0]]) for group in self._groups]
         return [((size, *leaf.shape), leaf.dtype) for size, leaf in firsts] or [((), jnp.int32)]
 
-    def _step(self, changed: list[Any], unchanged: list[Any], batch: list[Any], index: Any) -> Any:
+    def _step(self, run: Any, changed: list[Any], unchanged: list[Any], batch: list[Any], index: Any) -> Any:
         state = dict(zip(self.changed + self.unchanged, changed + unchanged, strict=True))
-        results = jax.extend.core.jaxpr_as_fun(self._traced)(*(state[i] for i in sorted(state)), *batch, index)
+        results = run(*(state[i] for i in sorted(state)), *batch, index)
         outputs = results[len(state) :]
         rows = [jnp.stack([outputs[i] for i in group]) for group in self._groups]
         # Without outputs, the host still needs something to wait on that is not donated.
         return [results[i] for i in self.changed], rows or [index]
-
-
-def _primitives(jaxpr: Any) -> Iterator[str]:
-    for equation in jaxpr.eqns:
-        yield equation.primitive.name
-        for inner in jax.extend.core.jaxprs_in_params(equation.params):
-            yield from _primitives(inner)

@@ -88,6 +88,14 @@ class Source:
         return self
 
     def __next__(self) -> Any:
+        mark = self._read_mark
+        if self._held is _NOTHING and self._iterator is not None and not mark.last:  # Mid-epoch: the hot path.
+            batch = next(self._iterator, _NOTHING)
+            if batch is not _NOTHING:
+                self.mark = self._read_mark = Mark(mark.epoch, mark.taken + 1, mark.taken + 1 == self._length)
+                self.handed_out += 1
+                return batch
+            mark.last = True
         if not self.has_next() or (self.pause is not None and self._read_mark.epoch > self.pause):
             raise StopIteration
         batch, self._held, self.mark = self._held, _NOTHING, self._read_mark

@@ -20,17 +20,19 @@ class Form(NamedTuple):
 
     Attributes:
         structure: Their pytree structure.
-        leaves: Each leaf's shape and dtype as the dataset gives it, and whether it is on a device.
+        leaves: Each leaf's shape and dtype as the dataset gives it, and `jax.Array` or `np.ndarray`.
     """
 
     structure: Any
-    leaves: tuple[tuple[tuple[int, ...], Any, bool], ...]
+    leaves: tuple[tuple[tuple[int, ...], Any, type], ...]
 
     @classmethod
     def of(cls, batch: Batch) -> "Form":
         leaves, structure = jax.tree.flatten(batch)
         arrays = (leaf if isinstance(leaf, jax.Array) else np.asarray(leaf) for leaf in leaves)
-        return cls(structure, tuple((x.shape, x.dtype, isinstance(x, jax.Array)) for x in arrays))
+        return cls(
+            structure, tuple((x.shape, x.dtype, jax.Array if isinstance(x, jax.Array) else np.ndarray) for x in arrays)
+        )
 
 
 class Window:
@@ -52,10 +54,11 @@ class Window:
         self.marks: list[Mark] = []
         self.placed: Any = None
         self._raw: Batch = None
-        self._columns: list[Any] = [
-            [] if on_device else _empty((capacity, *shape), dtype)
-            for shape, dtype, on_device in (form.leaves if form else ())
+        self._slots: list[tuple[int, Any, tuple[int, ...], Any, type]] = [
+            (i, [None] * capacity if kind is jax.Array else _empty((capacity, *shape), dtype), shape, dtype, kind)
+            for i, (shape, dtype, kind) in enumerate(form.leaves if form else ())
         ]
+        self._columns = [slot[1] for slot in self._slots]
 
     @classmethod
     def holding(cls, batch: Batch) -> "Window":
@@ -71,24 +74,20 @@ class Window:
     def add(self, batch: Batch) -> bool:
         """Copies the batch in, if it has this window's form. This runs once for every step."""
         assert self.form is not None
-        leaves, structure = jax.tree_util.tree_flatten(batch)
-        if structure != self.form.structure:
+        try:
+            leaves = self.form.structure.flatten_up_to(batch)
+        except ValueError:
             return False
         row = self.size
-        for leaf, column, (shape, dtype, on_device) in zip(leaves, self._columns, self.form.leaves, strict=False):
-            if type(leaf) is np.ndarray:
-                if on_device:
+        for i, column, shape, dtype, kind in self._slots:
+            leaf = leaves[i]
+            if type(leaf) is not kind:
+                if isinstance(leaf, jax.Array) != (kind is jax.Array) or isinstance(leaf, list | tuple):
                     return False
-            elif isinstance(leaf, jax.Array) != on_device:
-                return False
-            elif not on_device:
-                leaf = np.asarray(leaf)
+                leaf = leaf if kind is jax.Array else np.asarray(leaf)
             if leaf.shape != shape or leaf.dtype != dtype:
                 return False
-            if on_device:
-                column[row:] = [leaf]
-            else:
-                column[row] = leaf
+            column[row] = leaf
         self.size = row + 1
         return True
 

@@ -15,7 +15,7 @@ class Layout:
 
     def context(self) -> contextlib.AbstractContextManager[Any]:
         """The context in which steps are traced and called."""
-        return contextlib.nullcontext()
+        return jax.transfer_guard_host_to_device("allow")
 
     def platform(self, leaves: list[jax.Array]) -> str:
         return next(iter(leaves[0].devices())).platform if leaves else jax.default_backend()
@@ -27,12 +27,10 @@ class Layout:
             return jax.device_put(leaves, next(iter(pinned[0].devices())))
         return leaves
 
-    def place_batches(self, spec: Batch, columns: list[Any], stacked: bool) -> list[jax.Array]:
+    def place_batches(self, spec: Batch, columns: list[Any], stacked: bool) -> list[Any]:
         """Places the leaves of one batch shaped like `spec`, or of a stack of such batches."""
-        return jax.device_put(columns)
-
-    def place_small(self, value: Any) -> jax.Array:
-        return jax.device_put(value)
+        # A CPU reads host arrays where they are. An accelerator's transfer can overlap with its work.
+        return columns if jax.default_backend() == "cpu" else jax.device_put(columns)
 
     def jit(self, fn: Callable[..., Any], state: list[jax.Array], **options: Any) -> Callable[..., Any]:
         """Compiles a function that returns leaves laid out like `state`, and outputs for the host."""
