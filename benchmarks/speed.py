@@ -9,7 +9,7 @@ import time
 import contenders
 import jax
 import numpy as np
-from absl import app, flags
+from absl import app, flags, logging
 from workloads import WORKLOADS
 
 NAMES = flags.DEFINE_list("workloads", list(WORKLOADS), "Which workloads to time.")
@@ -56,4 +56,5 @@ def main(_):
 
 
 if __name__ == "__main__":
+    logging.set_verbosity(logging.WARNING)
     app.run(main)

@@ -6,7 +6,7 @@ python examples/digits.py [--workdir DIR]
 import flax.linen as nn
 import jax
 import optax
-from absl import app, flags
+from absl import app, flags, logging
 from sklearn import datasets
 
 import jaxloop as jl
@@ -57,4 +57,5 @@ def main(_):
 
 
 if __name__ == "__main__":
+    logging.set_verbosity(logging.WARNING)
     app.run(main)

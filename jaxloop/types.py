@@ -73,6 +73,7 @@ class Context:
     batch_index: Any = 0
     model_state: Any = None
     _variables: Any = None
+    _updated: bool = False
 
     @property
     def variables(self) -> Any:
@@ -86,7 +87,7 @@ class Context:
 
     def update(self, model_state: Any) -> None:
         """Replaces the model state; for Linen, the collections that `apply(..., mutable=...)` returned."""
-        self.model_state = model_state
+        self.model_state, self._updated = model_state, True
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

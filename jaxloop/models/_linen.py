@@ -28,13 +28,12 @@ class LinenModel(Model):
 
     def apply(self, variables: Variables, ctx: Context, use: Use) -> tuple[Any, Variables]:
         collections = _collections(variables)
-        untouched = dict(variables.model_state)
-        ctx = dataclasses.replace(ctx, model_state=untouched, _variables=collections)
+        ctx = dataclasses.replace(ctx, model_state=dict(variables.model_state), _variables=collections)
         # Evaluation may not write statistics, so Flax reports a BatchNorm that was left in train mode.
         mutable = DenyList("params" if ctx.train else ("params", "batch_stats"))
         call = nn.apply(lambda bound: use(bound, ctx), self.module, mutable=mutable)
         result, written = call(collections, rngs=_rngs(ctx))
-        written = unfreeze({**written, **({} if ctx.model_state is untouched else ctx.model_state)})
+        written = unfreeze({**written, **(ctx.model_state if ctx._updated else {})})
         model_state = {name: written.get(name, old) for name, old in variables.model_state.items()}
         batch_stats = written.get("batch_stats", variables.batch_stats)
         return result, Variables(variables.params, batch_stats, model_state)

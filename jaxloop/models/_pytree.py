@@ -37,12 +37,11 @@ class PytreeModel(Model):
         buffers, state = self._unpack(variables.model_state)
         ctx = dataclasses.replace(ctx, model_state=state)
         result = use(self._build(variables.params, buffers, ctx.train), ctx)
-        try:
-            jax.tree.leaves(ctx.model_state)
-        except ValueError:  # Equinox marks a `State` as spent once a layer has updated it.
+        if ctx.train and not ctx._updated and jax.tree.leaves(self._state):
             raise ValueError(
-                "`loss_fn` advanced the model's state but did not hand it back. Call `ctx.update(new_state)`."
-            ) from None
+                "The model has an Equinox `State`, but `loss_fn` did not hand the new one back, so its statistics "
+                "would never change. Call `ctx.update(new_state)`; to keep them fixed, pass the old one."
+            )
         return result, variables._replace(model_state=self._pack(buffers, ctx.model_state))
 
     def bind(self, variables: Variables) -> Any:

@@ -1,0 +1,128 @@
+import clu.metrics
+import flax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import sklearn.metrics
+
+import jaxloop as jl
+from jaxloop import metrics
+
+
+def evaluate(fn, data, batch_size):
+    step = jl.Step(jax.random.key(0), {}, loss_fn=lambda model, batch, ctx: (None, fn(batch)))
+    return jl.EvalLoop(step)(jl.TrainState.create(params={}), jl.data.ArrayLoader(data, batch_size))[1]
+
+
+@pytest.mark.parametrize("batch_size", [1, 3, 4, 10, 64])
+def test_short_last_batch(batch_size):
+    outputs = evaluate(lambda x: {"array": x, "scalar": x.mean()}, np.arange(10.0), batch_size)
+    assert outputs.summary() == {"array": 4.5, "scalar": 4.5}
+    assert outputs.num_examples == 10
+
+
+def test_sums_do_not_saturate():
+    ones = np.ones(4096, jnp.bfloat16)
+    assert evaluate(lambda x: {"scalar": x[0], "array": x}, ones, 1).summary() == {"scalar": 1.0, "array": 1.0}
+    assert evaluate(lambda x: {"n": metrics.Sum(x), "m": x}, ones[:1001], 1001).summary() == {"n": 1001, "m": 1}
+
+
+@pytest.mark.parametrize("batch_size", [1, 2, 3])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_counts_do_not_wrap(batch_size, sign):
+    outputs = evaluate(lambda x: {"n": metrics.Sum(x)}, np.full(3, sign * 2**30, np.int32), batch_size)
+    assert outputs.summary()["n"] == sum(outputs["n"]) == sign * 3_221_225_472
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_every_metric_equals_numpy_at_any_batch_size(seed):
+    rng = np.random.default_rng(seed)
+    rows = rng.integers(20, 60)
+    values = rng.normal(1000, 3, (rows, 5)).astype(np.float32)
+    weights = (rng.random((rows, 5)) * (rng.random((rows, 1)) > 0.4)).astype(np.float32)
+    data = {"v": np.where(weights == 0, np.nan, values), "w": weights}
+    kinds = ("Mean", "Sum", "Min", "Max", "Std")
+    outputs = evaluate(lambda b: {k: getattr(metrics, k)(b["v"], b["w"]) for k in kinds}, data, rng.integers(1, 9))
+    values, mean = values.astype(float), np.average(values.astype(float), weights=weights)
+    expected = {
+        "Mean": mean,
+        "Sum": (values * weights).sum(),
+        "Min": values[weights > 0].min(),
+        "Max": values[weights > 0].max(),
+        "Std": np.average((values - mean) ** 2, weights=weights) ** 0.5,
+    }
+    assert outputs.summary() == pytest.approx(expected, rel=1e-5)
+
+
+def test_an_array_is_averaged_over_its_elements_when_lengths_vary():
+    step = jl.Step(jax.random.key(0), {}, loss_fn=lambda model, batch, ctx: batch)
+    batches, state = [np.full((2, 1), 4.0), np.zeros((2, 3))], jl.TrainState.create(params={})
+    assert jl.EvalLoop(step)(state, batches)[1].summary() == {"loss": 1.0}
+    with jax.disable_jit():
+        assert jl.EvalLoop(step)(state, batches)[1].summary() == {"loss": 1.0}
+
+
+def test_confusion_equals_scikit_learn():
+    rng = np.random.default_rng(0)
+    data = {"scores": rng.normal(size=(70, 4)), "y": rng.integers(3, size=70)}
+    outputs = evaluate(lambda b: {"c": metrics.Confusion(b["scores"], b["y"])}, data, 16)
+    y, predicted = data["y"], data["scores"].argmax(-1)
+    p, r, f, _ = sklearn.metrics.precision_recall_fscore_support(y, predicted, average="macro", zero_division=0)
+    expected = {"c/accuracy": (y == predicted).mean(), "c/precision": p, "c/recall": r, "c/f1": f}
+    assert outputs.summary() == pytest.approx(expected)
+    np.testing.assert_array_equal(outputs.metrics["c"].matrix, sklearn.metrics.confusion_matrix(y, predicted))
+
+
+def test_confusion_refuses_a_label_out_of_range_unless_it_is_masked():
+    labels = np.array([0, 1, -1])
+    with pytest.raises(ValueError, match="1 labels or predictions outside 0 to 1"):
+        metrics.Confusion(np.array([0, 1, 1]), labels, 2).compute()
+    assert metrics.Confusion(np.array([0, 1, 1]), labels, 2, weights=labels >= 0).compute()["accuracy"] == 1
+
+
+def test_predictions_come_back_in_order():
+    data = np.arange(46, dtype=np.float32).reshape(23, 2)
+    outputs = evaluate(lambda x: {"twice": metrics.Collect(2 * x)}, data, 5)
+    np.testing.assert_array_equal(outputs.concatenate("twice"), 2 * data)
+    assert outputs.summary() == {}
+    with pytest.raises(KeyError, match="there are: twice"):
+        outputs.concatenate("thrice")
+
+
+def test_clu_metrics_merge():
+    collection = clu.metrics.Collection.create(
+        mean=clu.metrics.Average.from_output("v"),
+        std=clu.metrics.Std.from_output("v"),
+        last=clu.metrics.LastValue.from_output("v"),
+    )
+
+    @flax.struct.dataclass
+    class Median(clu.metrics.CollectingMetric.from_outputs(["v"])):
+        def compute(self):
+            return np.median(super().compute()["v"])
+
+    def fn(v):
+        big = clu.metrics.Average(total=jnp.float32(2**30), count=jnp.int32(2**30))
+        return {"all": collection.single_from_model_output(v=v), "median": Median.from_model_output(v=v), "big": big}
+
+    outputs = evaluate(fn, np.arange(10.0), 4)
+    expected = {"all/mean": 4.5, "all/std": np.arange(10).std(), "all/last": 8.5, "median": 4.5, "big": 1}
+    assert outputs.summary() == pytest.approx(expected)
+    assert outputs["all/mean"] == [1.5, 5.5, 8.5]
+
+
+@pytest.mark.parametrize("kind", [metrics.Mean, metrics.Sum, metrics.Min, metrics.Max, metrics.Std])
+def test_merging_works_on_the_host_and_under_jit(kind):
+    def merged(x):
+        return kind(x[:2]).merge(kind(x[2:])).compute()
+
+    x = jnp.array([3, 1, 4, 1, 5])
+    assert merged(x) == pytest.approx(float(kind(x)))
+    assert float(jax.jit(merged)(x)) == pytest.approx(float(kind(x)))
+
+
+@pytest.mark.parametrize(("values", "weights"), [((4,), (4, 1)), ((4, 3), (4,)), ((), (4,))])
+def test_weights_that_do_not_fit_are_refused(values, weights):
+    with pytest.raises(ValueError, match="do not broadcast"):
+        metrics.Mean(np.ones(values), np.ones(weights))
