@@ -1,4 +1,4 @@
-"""Trains an MLP on the handwritten digits that ship with scikit-learn.
+"""Trains an MLP on the handwritten digits that ship with scikit-learn. Run again, it resumes.
 
 python examples/digits.py [--workdir DIR]
 """
@@ -11,7 +11,7 @@ from sklearn import datasets
 
 import jaxloop as jl
 
-WORKDIR = flags.DEFINE_string("workdir", "runs/digits", "Where the metrics log goes.")
+WORKDIR = flags.DEFINE_string("workdir", "runs/digits", "Where the metrics log and the checkpoints go.")
 STEPS = flags.DEFINE_integer("steps", 6000, "How many updates to make.", lower_bound=1)
 
 
@@ -45,6 +45,7 @@ def main(_):
     outer_loop = jl.OuterLoop(
         train_loop=jl.TrainLoop(train_step, end_actions=actions),
         eval_loops=[jl.EvalLoop(test_step, end_actions=actions, name="test")],
+        checkpoint_spec=jl.CheckpointSpec(f"{WORKDIR.value}/checkpoints", interval=jl.Every(seconds=2)),
     )
     state, outputs = outer_loop(
         state,

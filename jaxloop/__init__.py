@@ -2,6 +2,7 @@
 
 from jaxloop import (
     actions,
+    checkpoint,
     data,
     errors,
     eval_loop,
@@ -17,8 +18,9 @@ from jaxloop import (
     types,
     writers,
 )
-from jaxloop.actions import Action, EarlyStoppingAction, ProgressAction, SummaryAction
-from jaxloop.errors import NonFiniteError, StopTraining
+from jaxloop.actions import Action, CheckpointAction, EarlyStoppingAction, ExportAction, ProgressAction, SummaryAction
+from jaxloop.checkpoint import CheckpointSpec
+from jaxloop.errors import NonFiniteError, Preempted, StopTraining
 from jaxloop.eval_loop import EvalLoop
 from jaxloop.loop import Loop
 from jaxloop.outer_loop import EvalContext, EvalSpec, OuterLoop
@@ -31,17 +33,21 @@ from jaxloop.types import TrainState
 
 __all__ = [
     "Action",
+    "CheckpointAction",
+    "CheckpointSpec",
     "EarlyStoppingAction",
     "EvalContext",
     "EvalLoop",
     "EvalSpec",
     "Every",
+    "ExportAction",
     "FunctionStep",
     "Loop",
     "NonFiniteError",
     "OuterLoop",
     "Outputs",
     "Partitioner",
+    "Preempted",
     "ProgressAction",
     "SingleDevicePartitioner",
     "Step",
@@ -50,6 +56,7 @@ __all__ = [
     "TrainLoop",
     "TrainState",
     "actions",
+    "checkpoint",
     "data",
     "errors",
     "eval_loop",

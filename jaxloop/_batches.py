@@ -28,7 +28,7 @@ def _is_numeric(dtype: np.dtype) -> bool:
     return dtype.kind in "biufc" or (dtype.kind == "V" and jnp.issubdtype(dtype, jnp.number))
 
 
-def narrowed(path: str, array: np.ndarray) -> np.ndarray:
+def narrowed(path: str, array: np.ndarray, root: str = "batch") -> np.ndarray:
     """Casts to the dtype that JAX would use, refusing integers that would wrap around."""
     dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=") if not array.dtype.isnative else array.dtype)
     if dtype == array.dtype:
@@ -36,7 +36,7 @@ def narrowed(path: str, array: np.ndarray) -> np.ndarray:
     narrow = array.astype(dtype)
     if array.dtype.kind in "iu" and (wrapped := narrow != array).any():
         raise OverflowError(
-            f"{_tree.under('batch', path)} holds {array[wrapped].flat[0]}, which does not fit JAX's {dtype}. "
+            f"{_tree.under(root, path)} holds {array[wrapped].flat[0]}, which does not fit JAX's {dtype}. "
             "Use smaller numbers, or turn on `jax_enable_x64`."
         )
     return narrow
@@ -45,24 +45,25 @@ def narrowed(path: str, array: np.ndarray) -> np.ndarray:
 class Counter:
     """Counts a batch's examples: the leading size that its arrays share. Scalars have no say."""
 
-    def __init__(self) -> None:
-        self._warned = False
+    def __init__(self, quiet: bool = False) -> None:
+        self._warned = quiet
 
     def __call__(self, batch: Any) -> int:
         sizes = {leaf.shape[0] for leaf in jax.tree.leaves(batch) if len(getattr(leaf, "shape", ()))}
         if sizes == {0}:
             raise ValueError("A batch has no rows. Filter empty batches out of the dataset.")
-        if len(sizes) > 1 and not self._warned:
-            self._warned = True
-            logging.warning(
-                "The batch's arrays share no leading size (%s), so each batch counts as one example. "
-                "Override `Step.count_examples(batch)` to weigh batches exactly.",
-                _tree.some(
-                    f"{_tree.under('batch', path)} is {_tree.describe(leaf)}"
-                    for path, leaf in _tree.named_leaves(batch)
-                ),
-            )
-        return int(sizes.pop()) if len(sizes) == 1 else 1
+        if len(sizes) == 1:
+            return int(sizes.pop())
+        if not self._warned:
+            named = _tree.named_leaves(batch, lambda node: not sizes and isinstance(node, list))
+            self._warned = bool(sizes) or any(isinstance(node, list) for _, node in named)
+            if self._warned:
+                logging.warning(
+                    "The batch has no arrays that share a leading size (%s), so each batch counts as one example. "
+                    "To weigh batches exactly, use such arrays, or override `Step.count_examples(batch)`.",
+                    _tree.some(f"{_tree.under('batch', path)} is {_tree.describe(leaf)}" for path, leaf in named),
+                )
+        return 1
 
 
 def copied(tree: Any) -> Any:

@@ -22,3 +22,16 @@ def make_directory(directory: epath.Path) -> None:
     if directory.exists() and not directory.is_dir():
         raise NotADirectoryError(f"{directory} is a file, where a directory is needed. Choose another path.")
     directory.mkdir(parents=True, exist_ok=True)
+
+
+def write_whole(file: epath.Path, content: bytes) -> None:
+    """Writes a file so that a reader or a restart finds the old content or the new, never a part."""
+    if not is_local(file):
+        file.write_bytes(content)
+        return
+    temporary = file.with_name(f".{file.name}.tmp")
+    with temporary.open("wb") as stream:
+        stream.write(content)
+        stream.flush()
+        os.fsync(stream.fileno())
+    temporary.replace(file)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from absl import logging
 
 from jaxloop import _tree, metrics
 from jaxloop.outputs import Outputs, _average, _Total, _weighted_mean
@@ -81,6 +82,12 @@ class Stack(NamedTuple):
         return [jax.tree.unflatten(structure, [leaf[i] for leaf in leaves]) for i in range(len(self.counts))]
 
 
+class Unshaped(NamedTuple):
+    """The leaves of a stack that came from a checkpoint. The next step shows what kind of metric they are."""
+
+    leaves: list[np.ndarray]
+
+
 class Record:
     """The outputs of one loop so far."""
 
@@ -91,7 +98,11 @@ class Record:
     def add(self, stacked: Mapping[str, Any], counts: Sequence[int]) -> None:
         """Adds some steps, given their stacked outputs and their numbers of examples."""
         for name, value in stacked.items():
-            self.stacks.setdefault(name, []).append(Stack(value, counts))
+            stacks = self.stacks.setdefault(name, [])
+            if stacks and isinstance(stacks[0].value, Unshaped):
+                structure = jax.tree.structure(value)
+                stacks[:] = [Stack(jax.tree.unflatten(structure, old.value.leaves), old.counts) for old in stacks]
+            stacks.append(Stack(value, counts))
         self.counts.extend(counts)
 
     def outputs(self, name: str, step: int) -> Outputs:
@@ -99,6 +110,9 @@ class Record:
         outputs._counts = np.array(self.counts)
         for key, stacks in sorted(self.stacks.items(), key=lambda item: (item[0] != "loss", item[0])):
             first = stacks[0].value
+            if isinstance(first, Unshaped):
+                logging.warning("The output %r of the loop that was interrupted could not be rebuilt.", key)
+                continue
             if isinstance(first, metrics.Collect):
                 totals = {key: _Total([x for stack in stacks for x in _entries(stack.value.values)], None)}
             elif metrics._is_metric(first):

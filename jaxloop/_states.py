@@ -1,13 +1,14 @@
 """Reading the few things that the loops need from a state of any type."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxloop import _tree
+from jaxloop import _batches, _tree
 
 
 def field(state: Any, name: str, default: Any = None) -> Any:
@@ -23,6 +24,12 @@ def step_of(state: Any) -> int | None:
     return None
 
 
+def frozen(state: Any) -> Callable[[], Any]:
+    """Returns a function that gives the state as it is now, even if a hook changes it in place."""
+    leaves, structure = jax.tree.flatten(state)
+    return functools.partial(jax.tree.unflatten, structure, [x.copy() if type(x) is np.ndarray else x for x in leaves])
+
+
 def params_of(state: Any) -> Any:
     return field(state, "params", state)
 
@@ -32,7 +39,7 @@ def as_array(path: str, leaf: Any) -> jax.Array:
     if isinstance(leaf, jax.Array):
         return leaf.astype(leaf.dtype) if getattr(leaf, "weak_type", False) else leaf
     if _tree.is_array(leaf) or isinstance(leaf, int | float | complex):
-        return jax.device_put(np.array(leaf))
+        return jax.device_put(_batches.narrowed(path, np.array(leaf), "state"))
     raise TypeError(
         f"{_tree.under('state', path)} is {_tree.describe(leaf)}, but a compiled step's state can hold only "
         "arrays and numbers. Keep it outside the state, or make it a static field."

@@ -24,3 +24,12 @@ def duration(seconds: float) -> str:
     if seconds < 60:
         return f"{seconds:.1f} s"
     return str(datetime.timedelta(seconds=math.ceil(seconds)))
+
+
+def size(count: float) -> str:
+    """Returns a number of bytes as, say, `1.5 MB`."""
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.95:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.1f} TB"

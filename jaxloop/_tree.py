@@ -46,6 +46,15 @@ def same_structure(one: Any, other: Any) -> bool:
     return bool(structure == jax.tree.structure(other))
 
 
+def placed_like(array: Any, like: Any) -> Any:
+    """Returns a host array, or the bits of a key, as the kind of leaf that `like` is, where that lives."""
+    if not isinstance(like, jax.Array | jax.ShapeDtypeStruct):
+        return array[()] if isinstance(like, np.generic) else array
+    dtype: Any = like.dtype
+    value = jax.random.wrap_key_data(array, dtype=dtype) if is_key(like) else array.astype(dtype, copy=False)
+    return jax.device_put(value, like.sharding if getattr(like, "committed", True) else None)
+
+
 def under(root: str, path: str) -> str:
     return f"{root}/{path}" if path else root
 
@@ -68,7 +77,7 @@ def differences(root: str, old: Any, new: Any) -> list[str]:
     if not found and not same_structure(old, new):
         if type(old) is not type(new):
             return [f"{root} went from a {type(old).__name__} to a {type(new).__name__}"]
-        return [f"a container or a static field of {root} changed"]
+        return [f"a container or a static field of {root} changed, such as its optimizer"]
     return found
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from absl import logging
 
 from jaxloop import _checks, _tree
 from jaxloop.types import Batch
@@ -16,6 +17,8 @@ __all__ = ["ArrayLoader", "random_split"]
 
 class ArrayLoader:
     """Serves a pytree of arrays in batches of rows. Each `iter()` starts the next epoch.
+
+    Its iterators have `get_state` and `set_state`.
 
     Args:
         arrays: Arrays that all have the same number of rows.
@@ -42,6 +45,8 @@ class ArrayLoader:
         self._seed = _checks.whole("seed", seed, minimum=0)
         self._repeat = repeat
         self._epoch = 0
+        self._fewest_rows = self._batch_size if drop_remainder else 1
+        self._identity = f"{self._rows} rows, " + (f"shuffled with seed {self._seed}" if shuffle else "in order")
         self._length = (math.floor if drop_remainder else math.ceil)(self._rows / self._batch_size)
         if not self._length:
             raise ValueError(
@@ -78,22 +83,39 @@ class _ArrayIterator:
         self._loader = loader
         self._seek(epoch, 0)
 
-    def _seek(self, epoch: int, index: int) -> None:
-        self._epoch, self._index, self._order = epoch, index, self._loader._order(epoch)
+    def _seek(self, epoch: int, row: int) -> None:
+        self._epoch, self._row, self._order = epoch, row, self._loader._order(epoch)
 
     def __iter__(self) -> "_ArrayIterator":
         return self
 
     def __next__(self) -> Batch:
         loader = self._loader
-        if self._index == loader._length:
+        if self.ends_epoch():
             if not loader.repeat:
                 raise StopIteration
             self._seek(self._epoch + 1, 0)
-        start = self._index * loader._batch_size
-        rows = self._order[start : start + loader._batch_size]
-        self._index += 1
+        rows = self._order[self._row : self._row + loader._batch_size]
+        self._row += len(rows)
         return loader._structure.unflatten([column.take(rows, 0) for column in loader._columns])
+
+    def ends_epoch(self) -> bool:
+        """Whether the last batch was the last of its epoch."""
+        return self._loader._rows - self._row < self._loader._fewest_rows
+
+    def get_state(self) -> dict[str, Any]:
+        """Returns the position. It counts rows, so it holds for any batch size."""
+        return {"epoch": self._epoch, "row": self._row, "order": self._loader._identity}
+
+    def set_state(self, saved: dict[str, Any]) -> None:
+        """Goes to a position that `get_state` returned."""
+        if saved["order"] != self._loader._identity:
+            logging.warning(
+                "The ArrayLoader was saved with %s, but now has %s. The rest of this epoch may repeat or miss rows.",
+                saved["order"],
+                self._loader._identity,
+            )
+        self._seek(saved["epoch"], saved["row"])
 
 
 def random_split(key: jax.Array, arrays: Any, sizes: Sequence[float]) -> list[Any]:

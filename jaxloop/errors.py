@@ -2,7 +2,7 @@
 
 from typing import Any
 
-__all__ = ["NonFiniteError", "StopTraining"]
+__all__ = ["CheckpointError", "DamagedCheckpointError", "NonFiniteError", "Preempted", "StopTraining"]
 
 
 class NonFiniteError(FloatingPointError):
@@ -18,6 +18,27 @@ class NonFiniteError(FloatingPointError):
 
     def __str__(self) -> str:
         return str(self.args[0])
+
+
+class CheckpointError(ValueError):
+    """A checkpoint cannot be written, or does not fit the state."""
+
+
+class DamagedCheckpointError(CheckpointError):
+    """A checkpoint's files cannot be read, or do not match their checksums."""
+
+
+class Preempted(SystemExit):
+    """SIGTERM ended the run, after saving. Left alone, it ends the process with status 143.
+
+    Attributes:
+        state: The state that was saved.
+    """
+
+    state: Any = None
+
+    def __init__(self, code: int = 143) -> None:
+        super().__init__(code)
 
 
 class StopTraining(Exception):

@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+import numpy as np
 from absl import logging
 
 from jaxloop import _checks, _record, _states
@@ -13,7 +14,8 @@ from jaxloop._engine import executors, source
 from jaxloop._engine.drive import Drive, step_actions
 from jaxloop._engine.feed import Feed
 from jaxloop._engine.guard import NonFiniteGuard
-from jaxloop._engine.session import Session
+from jaxloop._engine.rationed import Rationed
+from jaxloop._engine.session import Session, Unfinished
 from jaxloop.actions._base import ActionLike, ActionList
 from jaxloop.outputs import Outputs
 from jaxloop.schedule import Clock
@@ -95,7 +97,9 @@ class Loop:
     def run(self, state: State, dataset: Any, num_steps: int | None = None) -> tuple[State, Outputs]:
         """Runs the steps, without the loop's hooks and actions."""
         session = self._session or Session([], state, self._clock_at(state), {})
-        executor, record = self._executor(), _record.Record()
+        executor, loop = self._executor(), Unfinished(session.clock, _record.Record())
+        if self._trains and session.unfinished:
+            loop, session.unfinished = session.unfinished, None
         steps = math.inf if num_steps is None else num_steps
         if steps:
             feed = self._feed(session, dataset, executor, steps)
@@ -104,14 +108,14 @@ class Loop:
                 executor,
                 feed,
                 session,
-                record,
+                loop,
                 name=self.name,
                 trains=self._trains,
                 guard=self._guard,
             )
             state = drive.run(state, steps)
             self._check_length(session, drive.done, num_steps)
-        return state, record.outputs(self.name, session.clock.steps)
+        return state, loop.record.outputs(self.name, session.clock.steps)
 
     def __call__(self, state: State, dataset: Any, num_steps: int | None = None) -> tuple[State, Outputs]:
         """Runs `num_steps` steps, or all of `dataset`: an iterable of batches, or a function that returns one."""
@@ -136,13 +140,20 @@ class Loop:
         return result
 
     def _once(self, session: Session, state: State, dataset: Any, steps: int | None) -> tuple[State, Outputs]:
-        started, spent, given = time.perf_counter(), dict(session.spent), state
-        self.loop_count += 1
-        if session.fire(self._begin_actions, state, None, self.loop_count) and self._trains:
+        started, spent, given, data = time.perf_counter(), dict(session.spent), state, dataset
+        if self._trains and session.unfinished:
+            # The state has been through `begin` before the restart, but the dataset has not.
+            _, dataset = pair(self.begin(_states.frozen(state)(), dataset), "`begin`", "(state, dataset)")
+        else:
+            self.loop_count += 1
+            if session.fire(self._begin_actions, state, None, self.loop_count) and self._trains:
+                self.loop_count -= 1
+                return state, Outputs(name=self.name, step=session.clock.steps)
+            state, dataset = pair(self.begin(state, dataset), "`begin`", "(state, dataset)")
+        state, outputs = self._checked_run(session, state, dataset, steps, data)
+        if self._trains and session.stop and not outputs.num_steps:
             self.loop_count -= 1
-            return state, Outputs(name=self.name, step=session.clock.steps)
-        state, dataset = pair(self.begin(state, dataset), "`begin`", "(state, dataset)")
-        state, outputs = self._run_counted(session, state, dataset, steps)
+            return given, outputs
         _add_stats(outputs, started, spent, session)
         ended, entries = pair(self.end(state, outputs), "`end`", "(state, outputs)")
         outputs = entries if entries is outputs else outputs._with(_entries("`end`", entries))
@@ -151,19 +162,32 @@ class Loop:
         _add_stats(outputs, started, spent, session)
         return session.state, outputs
 
-    def _run_counted(self, session: Session, state: State, dataset: Any, steps: int | None) -> tuple[State, Outputs]:
-        """Calls `run`, and moves the clock for an override that takes the steps by itself."""
+    def _checked_run(
+        self, session: Session, state: State, dataset: Any, steps: int | None, data: Any
+    ) -> tuple[State, Outputs]:
+        """Calls `run`. For an override that takes the steps by itself, keeps the clock and the guard."""
         before = session.clock.steps
-        data = session.feed.source if session.feed and self._trains else None
-        handed_out = data.handed_out if data else 0
-        state, outputs = pair(self.run(state, dataset, steps), "`run`", "(state, outputs)")
-        if self._trains and session.clock.steps == before:
-            step = _states.step_of(state)
-            taken = (data.handed_out - handed_out if data else 0) if step is None else step - before
-            session.tick(taken, epochs=data.mark.epochs if data and taken else None)
-        if not isinstance(outputs, Outputs):
+        state, result = pair(self.run(state, dataset, steps), "`run`", "(state, outputs)")
+        counts = data.counts if isinstance(data, Rationed) else []
+        is_manual = self._trains and self._overrides("run") and session.clock.steps == before
+        if is_manual:
+            step, feed = _states.step_of(state), session.feed
+            if feed and feed.source and counts:
+                feed.mark = feed.source.mark
+            session.tick(
+                len(counts) if step is None else step - before,
+                sum(counts),
+                feed.mark.epochs if feed and feed.mark else None,
+            )
+        outputs = result
+        if not isinstance(result, Outputs):
             now = session.clock.steps
-            outputs = Outputs(_entries("`run`", outputs), name=self.name, step=now, num_steps=now - before)
+            outputs = Outputs(_entries("`run`", result), name=self.name, step=now, num_steps=now - before)
+            outputs.num_examples, outputs._counts = sum(counts), np.array(counts) if counts else None
+        if is_manual and self._guard:
+            for row, loss in enumerate(outputs["loss"] if isinstance(outputs.get("loss"), list) else ()):
+                self._guard.check_losses(_record.stack_of_one({"loss": loss}), before + row)
+            self._guard.check_params(state, session.clock.steps)()
         return state, outputs
 
     def _states_after(self, given: State, run: State, ended: State) -> tuple[State, State]:
@@ -182,8 +206,6 @@ class Loop:
 
     def _own_session(self, state: State, dataset: Any, num_steps: int | None) -> Session:
         clock, lists = self._clock_at(state), self._action_lists()
-        if num_steps is None and source.is_endless(dataset):
-            raise ValueError("The dataset repeats without end. Give `num_steps`, or use `repeat=False`.")
         for listed in lists:
             for every in listed.schedules():
                 if every.unit == "epochs" or (every.unit == "examples" and not self._trains):
@@ -203,17 +225,18 @@ class Loop:
             )
         return self._executors[fused]
 
-    def _overrides_reading(self) -> bool:
-        """Whether a hook may take batches itself, or wrap the dataset."""
-        return any(getattr(getattr(self, n), "__func__", None) is not getattr(Loop, n) for n in ("begin", "run"))
+    def _overrides(self, name: str) -> bool:
+        return getattr(getattr(self, name), "__func__", None) is not getattr(Loop, name)
 
     def _feed(self, session: Session, dataset: Any, executor: executors.Executor, steps: float) -> Feed:
         feed, examples = Feed(), math.inf
         if self._trains and session.feed is not None:
             feed, examples = session.feed, session.left("examples")
-            if dataset is feed.source and not self._overrides_reading():
+            if dataset is feed.source:
                 steps = session.left("steps")
-        feed.attach(iter(source.opened(dataset)), executor, steps, examples)
+        iterable = source.opened(dataset)
+        source.check_ends(iterable, None if steps == math.inf else 0)
+        feed.attach(iter(iterable), executor, steps, examples)
         return feed
 
     def _check_length(self, session: Session, done: int, asked: int | None) -> None:

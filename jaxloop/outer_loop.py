@@ -7,24 +7,34 @@ from typing import Any
 from jaxloop import _checks
 from jaxloop._engine import source
 from jaxloop._outer.evaluation import EvalContext, EvalSpec
-from jaxloop._outer.run import Memory, OuterRun
+from jaxloop._outer.job import Job, Memory
+from jaxloop._outer.launch import launch
+from jaxloop.checkpoint import CheckpointSpec
 from jaxloop.eval_loop import EvalLoop
 from jaxloop.loop import Loop
 from jaxloop.outputs import STOP_LOOP, Outputs
 from jaxloop.types import State
 
-__all__ = ["STOP_LOOP", "EvalContext", "EvalSpec", "OuterLoop"]
+__all__ = ["STOP_LOOP", "CheckpointSpec", "EvalContext", "EvalSpec", "OuterLoop"]
 
 
 class OuterLoop:
     """Runs a train loop again and again, with eval loops in between, until a limit is met.
 
     Args:
-        train_loop: Without one, each eval loop runs once.
+        train_loop: Without one, the eval loops run once; or, with a `checkpoint_spec`, on each checkpoint
+            as it appears.
         eval_loops: Each needs a name of its own.
+        checkpoint_spec: Where to resume from and save to.
     """
 
-    def __init__(self, train_loop: Loop | None = None, eval_loops: Sequence[EvalLoop] | None = None) -> None:
+    def __init__(
+        self,
+        train_loop: Loop | None = None,
+        eval_loops: Sequence[EvalLoop] | None = None,
+        checkpoint_spec: CheckpointSpec | None = None,
+    ) -> None:
+        self._spec = checkpoint_spec
         self._train_loop = train_loop
         self._eval_loops: list[EvalLoop] = _checks.listed("eval_loops", eval_loops)
         self._memory = Memory()
@@ -39,6 +49,11 @@ class OuterLoop:
         for name, count in names.items():
             if count > 1:
                 raise ValueError(f"{count} loops are named {name!r}, so their metrics would mix. Give each a `name=`.")
+        if not isinstance(checkpoint_spec, CheckpointSpec | None):
+            raise TypeError(f"`checkpoint_spec` must be a `CheckpointSpec(directory)`; got {checkpoint_spec!r}.")
+        best = checkpoint_spec and checkpoint_spec.best
+        if best and train_loop and not any(best.startswith(f"{name}/") for name in names):
+            raise ValueError(f'`best={best!r}` must be "<loop name>/<metric>"; the loops are {list(names)}.')
 
     def __call__(
         self,
@@ -55,7 +70,7 @@ class OuterLoop:
         """Trains until the first limit is met, the data ends, or an action stops the run.
 
         Args:
-            state: The state to start from.
+            state: The state to start from, unless there is a checkpoint.
             train_dataset: An iterable of batches, or a function that returns one.
             train_total_steps: The global step at which to end.
             train_loop_steps: Train loops end at multiples of this. By default a loop is an epoch or, without
@@ -81,10 +96,8 @@ class OuterLoop:
             source.check_dataset("train_dataset", train_dataset)
         elif train_dataset is not None:
             raise ValueError("There is a `train_dataset`, but this `OuterLoop` has no `train_loop`. Give it one.")
-        run = OuterRun(
-            self._train_loop, self._paired(eval_specs), self._memory, state, train_dataset, limits, loop_steps
-        )
-        return run.run()
+        evals = self._paired(eval_specs)
+        return launch(Job(self._train_loop, evals, self._spec, train_dataset, limits, loop_steps, self._memory), state)
 
     def _paired(self, eval_specs: Sequence[EvalSpec] | None) -> list[tuple[EvalLoop, EvalSpec]]:
         specs = _checks.listed("eval_specs", eval_specs)
@@ -99,5 +112,6 @@ class OuterLoop:
         return list(zip(self._eval_loops, specs, strict=True))
 
     # For scripts in which an instance named `outer_loop` hides this module.
+    CheckpointSpec = CheckpointSpec
     EvalSpec = EvalSpec
     STOP_LOOP = STOP_LOOP

@@ -8,6 +8,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import optax
+from etils import epath
 from flax import struct
 from flax.training import train_state
 
@@ -101,6 +102,9 @@ class Run:
         clock: The clock at that moment.
         limits: The readings of the clock that end the run, by unit, such as `{"steps": 1000}`.
         expected_steps: The step at which the run should end, if a limit or the data's length tells.
+        checkpoint_dir: The directory that a training run resumes from, if it has a `CheckpointSpec`.
+        restored_step: The step of the checkpoint that it was restored from, if any.
+        request_save: If the run saves, a function that makes it do so as soon as the actions are done.
         stop_reason: At the end, why the run ended; None if an exception ended it.
     """
 
@@ -108,6 +112,9 @@ class Run:
     clock: Clock
     limits: Mapping[str, float]
     expected_steps: int | None = None
+    checkpoint_dir: epath.Path | None = None
+    restored_step: int | None = None
+    request_save: Callable[[], None] | None = None
     stop_reason: str | None = None
 
 

@@ -166,6 +166,11 @@ def test_arrays_that_share_no_size_are_reported_once(said):
     assert len(said("count_examples")) == 1
 
 
+def test_lists_of_numbers_are_not_silently_one_example(said):
+    jl.EvalLoop(jl.FunctionStep(lambda state, batch: None, train=False))({}, [{"x": [0.0, 1.0]}])
+    assert said("batch/x is a list")
+
+
 @pytest.mark.parametrize("make", [parts.adder, STEPS["hooked"]])
 def test_a_recompile_is_reported_once_and_a_short_batch_is_not(make, said):
     loop = jl.TrainLoop(make())
@@ -267,10 +272,12 @@ def test_data_that_ends_early_is_reported(said):
         (lambda: jl.TrainLoop(parts.adder())(parts.counter(), []), "no batches"),
         (lambda: jl.TrainLoop(parts.adder())(parts.counter(), parts.arrays()), "ArrayLoader"),
         (lambda: jl.TrainLoop(parts.adder())({"step": 0, "total": "a"}, [1]), "state/total is a str"),
+        (lambda: jl.TrainLoop(parts.adder())({"step": 0, "total": 3 * 10**9}, [1]), "state/total holds"),
+        (lambda: jl.EvalLoop(parts.reader())({}, lambda: parts.loader(repeat=True)), "without end"),
         (lambda: jl.EvalLoop(parts.reader())({}, parts.loader(repeat=True)), "without end"),
         (lambda: jl.TrainLoop(parts.adder(), [lambda state, outputs: state])(parts.counter(), [1]), "override `end`"),
     ],
 )
 def test_mistakes(mistake, message):
-    with pytest.raises((TypeError, ValueError), match=message):
+    with pytest.raises((TypeError, ValueError, OverflowError), match=message):
         mistake()

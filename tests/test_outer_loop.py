@@ -216,6 +216,98 @@ def test_a_second_call_goes_on_with_the_batches_that_were_read_ahead():
     assert (state["step"], state["total"]) == (10, 45)
 
 
+def collecting(**options):
+    seen = []
+
+    def step(state, batch):
+        seen.append(int(batch[0]))
+        return parts.add(state, batch)
+
+    return seen, jl.OuterLoop(jl.TrainLoop(step, **options))
+
+
+@pytest.mark.parametrize("make", [list, iter])
+def test_a_call_that_failed_loses_no_batch(make):
+    failures = [KeyError(), KeyError()]
+
+    def fn(state, batch):
+        if failures:
+            raise failures.pop()
+        return parts.add(state, batch)
+
+    outer, data = jl.OuterLoop(jl.TrainLoop(jl.FunctionStep(fn))), make(parts.numbers(5))
+    for _ in range(2):
+        with pytest.raises(KeyError):
+            outer(parts.counter(), data, 5)
+    assert outer(parts.counter(), data, 5)[1]["loss"] == [0, 1, 2, 3, 4]
+
+
+def test_a_lost_data_position_is_reported(said):
+    class Data:
+        def batches(self):
+            return parts.numbers(9)
+
+    (seen, outer), data = collecting(), Data()
+    state, _ = outer(outer(parts.counter(), data.batches, 2)[0], data.batches, 4)
+    assert (seen, said()) == ([0, 1, 2, 3], [])
+    outer(state, parts.numbers(9), 6)
+    assert said("Step 4 comes with no data position")
+
+
+@pytest.mark.parametrize("data", DATASETS.values(), ids=DATASETS)
+@pytest.mark.parametrize("loop", [jl.TrainLoop, Wrapping])
+def test_going_on_from_the_end_of_an_epoch(data, loop):
+    seen = parts.Seen()
+    outer = jl.OuterLoop(loop(parts.adder(), end_actions=[seen]))
+    outer(outer(parts.counter(), data, 5, train_epochs=3)[0], data, train_epochs=3)
+    assert seen.steps == [5, 10, 15]
+
+
+def test_each_call_evaluates_its_own_data_on_its_own_schedule():
+    seen = parts.Seen()
+    outer = jl.OuterLoop(jl.TrainLoop(parts.adder()), [jl.EvalLoop(parts.reader(), (), [seen])])
+    for _ in range(2):
+        state, _ = outer(parts.counter(), parts.numbers(4), 4, 1, [jl.EvalSpec([1], eval_loop_interval=3)])
+    assert seen.steps == [3, 4, 3, 4]
+    assert outer(state, parts.numbers(4), 4, 1, [jl.EvalSpec([7])])[1].evals["eval"].summary() == {"value": 7}
+
+
+def test_a_run_of_ones_own_keeps_the_limits_the_weights_and_the_guard():
+    class Own(jl.TrainLoop):
+        def run(self, state, dataset, num_steps=None):
+            losses = []
+            for batch in dataset:
+                state, outputs = self.step(state, batch)
+                losses.append(outputs["loss"])
+            return state, {"loss": losses}
+
+    data = jl.data.ArrayLoader(np.arange(10.0), 4, repeat=True)
+    assert run(data, loop=Own, train_total_examples=10)[1].summary() == {"loss": 4.5}
+    with pytest.raises(jl.NonFiniteError, match="step 2"):
+        run([np.ones(1), np.full(1, np.nan)], loop=Own)
+
+
+def test_ctrl_c_while_reading_ahead_is_not_lost():
+    def data():
+        yield from parts.numbers(50)
+        raise KeyboardInterrupt
+
+    def stop(state, outputs):
+        raise jl.StopTraining
+
+    with pytest.raises(KeyboardInterrupt):
+        run(data(), 99, 5, actions=[stop])
+
+
+def test_a_stop_before_a_loops_first_step_and_a_log_on_the_step(tmp_path):
+    def stop(state, outputs):
+        raise jl.StopTraining
+
+    stop.interval, log = 11, jl.SummaryAction(jl.writers.JsonlWriter(tmp_path), interval=4)
+    assert run(parts.numbers(30), 30, 5, step=parts.adder(begin_actions=[stop], end_actions=[log]))[2] == [5, 10]
+    assert [(row["step"], row["train/loss"]) for row in parts.read_log(tmp_path)] == [(4, 3), (8, 7), (10, 9)]
+
+
 def test_the_loops_count_for_a_state_without_a_step(said):
     outer = jl.OuterLoop(jl.TrainLoop(jl.FunctionStep(lambda total, batch: (total + batch.sum(), None))))
     total, outputs = outer(0.0, parts.numbers(9), 5, 2)

@@ -9,12 +9,14 @@ from tests import parts
 
 VALUES = {"types", "metrics", "outputs", "schedule", "errors"}
 VALUES |= {"_batches", "_checks", "_convolutions", "_paths", "_recompile", "_record", "_settings", "_states"}
-VALUES |= {"_text", "_tree"}
-PARTS = {"partition", "models", "data", "writers"}
+VALUES |= {"_extras", "_json", "_select", "_text", "_tree"}
+PARTS = {"partition", "models", "data", "checkpoint", "writers"}
 LOOPS = {"loop", "train_loop", "eval_loop", "outer_loop", "_engine", "_outer"}
+TOOLS = {"_cli", "__main__"}
 MAY_IMPORT = {
+    **dict.fromkeys(TOOLS, VALUES | PARTS | LOOPS | TOOLS | {"actions", "step"}),
     **dict.fromkeys(VALUES | PARTS, VALUES),
-    "actions": VALUES | {"writers"},
+    "actions": VALUES | {"checkpoint", "writers"},
     "step": VALUES | PARTS | {"actions"},
     **dict.fromkeys(LOOPS, VALUES | PARTS | LOOPS | {"actions", "step"}),
 }
@@ -66,3 +68,10 @@ def test_digits(tmp_path):
     last = parts.python("examples/digits.py", "--workdir", tmp_path).stdout.splitlines()[-1]
     assert re.fullmatch(r"test accuracy 0\.9[789]\d\d", last)
     assert [row["step"] for row in parts.read_log(tmp_path) if "test/loss" in row] == list(range(100, 6001, 100))
+    log, again = parts.read_log(tmp_path), parts.python("examples/digits.py", "--workdir", tmp_path)
+    assert "Resuming from step 6000" in again.stderr
+    assert (again.stdout.splitlines()[-1], parts.read_log(tmp_path)) == (last, log)
+
+
+def test_a_short_soak():
+    assert "4 of 4 interruptions" in parts.python("benchmarks/soak.py", "--kills=4", "--seed=1").stdout

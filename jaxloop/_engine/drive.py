@@ -2,6 +2,7 @@
 
 import bisect
 import collections
+import contextlib
 import itertools
 import time
 from collections.abc import Callable
@@ -11,10 +12,10 @@ from jaxloop import _record, _states
 from jaxloop._engine.executors import Executor, Fetch, is_compiled
 from jaxloop._engine.feed import Feed
 from jaxloop._engine.guard import NonFiniteGuard, check_step_count
-from jaxloop._engine.session import Session
-from jaxloop._engine.source import Mark
+from jaxloop._engine.session import Moment, Session, Unfinished
 from jaxloop._engine.window import Window
 from jaxloop.actions._base import ActionList
+from jaxloop.outputs import Outputs
 from jaxloop.schedule import Clock
 from jaxloop.types import State
 
@@ -31,6 +32,7 @@ class _Call(NamedTuple):
     dispatched: float | None
     since: float | None
     steps_since: int
+    moment: Moment | None
 
 
 class Drive:
@@ -46,48 +48,71 @@ class Drive:
         executor: Executor,
         feed: Feed,
         session: Session,
-        record: _record.Record,
+        loop: Unfinished,
         *,
         name: str,
         trains: bool,
         guard: NonFiniteGuard | None,
     ) -> None:
         self._step, self._executor, self._feed, self._session = step, executor, feed, session
-        self._record, self._name, self._trains, self._guard = record, name, trains, guard
+        self._loop, self._name, self._trains, self._guard = loop, name, trains, guard
         self._begin_actions, self._end_actions = step_actions(step)
         self._flight: collections.deque[_Call] = collections.deque()
         self._latest: tuple[dict[str, Any], list[int]] = {}, []
-        self._mark: Mark | None = None
+        self._keeper = session.keeper if trains else None
+        self._actions_ran = True
         self.done = 0
 
     def run(self, state: State, steps: float) -> State:
         """Runs until `steps` are done, the data ends, or the session ends the loop."""
         session = self._session
-        self._start = session.clock
         self._carry = self._executor.enter(state)
         self._counted = self._trains and session.feed is not None and _states.step_of(state) is not None
-        while self.done < steps and (window := self._reading(self._feed.window)) and self._begin_step():
-            self._dispatch(window, int(min(steps - self.done, self._allowed(window))))
-            self._end_step()
-            session.report_progress()
-            if self._trains and self._loop_is_over():
-                break
+        try:
+            while self.done < steps and not self._loop_is_over() and self._advance(steps - self.done):
+                session.report_progress()
+        except BaseException:
+            # The steps in flight are good work, which a checkpoint should hold.
+            with contextlib.suppress(Exception):
+                while self._keeper and self._flight:
+                    self._retire()
+            raise
         state = self._executor.state(self._carry)
         finish = self._guard.check_params(state, session.clock.steps) if self._guard and self.done else None
         if self._trains and self.done == steps and not self._loop_is_over() and (window := self._feed.staged):
-            self._reading(
-                lambda: self._executor.anticipate(self._carry, window, int(min(steps, self._allowed(window))))
-            )
+            ahead = int(min(steps, self._allowed(window)))
+            self._compiling(lambda: self._executor.anticipate(self._carry, window, ahead))
         self._settle()
         if finish:
             finish()
+        if self._trains and self.done and self._end_actions.actions:
+            session.finish_step = self._finish_step
         return state
+
+    def _advance(self, most: float) -> bool:
+        """Makes one call, with all that is due around it. Returns whether there may be another."""
+        if (window := self._reading(self._feed.window)) is None:
+            return False
+        if (self._executor.seconds_per_step or 0) * self._feed.num_waiting > 2 * _SECONDS_PER_CALL:
+            self._feed.raise_interruption()
+        steps = int(min(most, self._allowed(window)))
+        self._make_room(steps)
+        if (keeper := self._session.keeper) and keeper.is_due(self._trains):
+            self._settle()
+            keeper.act()
+        if not self._begin_step():
+            return False
+        self._dispatch(window, steps)
+        self._end_step()
+        return True
 
     def _loop_is_over(self) -> bool:
         session = self._session
+        if not (self._trains and session.clock.steps > self._loop.began.steps):
+            return False
         if session.stop or session.limit_met():
             return True
-        return any(every.is_due(self._start, session.clock) for every in session.loop_ends)
+        return any(every.is_due(self._loop.began, session.clock) for every in session.loop_ends)
 
     @property
     def _count(self) -> int:
@@ -98,14 +123,24 @@ class Drive:
         if not self._begin_actions.any_due(self._count + 1, self._session.clock):
             return True
         stopped = self._session.fire(self._begin_actions, self._settle(), None, self._count + 1)
+        self._actions_ran = True
         return not (stopped and self._trains)
 
     def _end_step(self) -> None:
         if self._end_actions.any_due(self._count, self._session.clock):
             state = self._settle()
-            stacked, counts = self._latest
-            outputs = _record.single(_record.last_of(stacked), self._name, self._session.clock.steps, counts[-1])
-            self._session.fire(self._end_actions, state, outputs, self._count)
+            self._session.fire(self._end_actions, state, self._last_outputs(), self._count)
+            if self._keeper and (moment := self._moment()):
+                self._keeper.note(moment)
+
+    def _finish_step(self, state: State) -> None:
+        if self._end_actions.last.steps != self._session.clock.steps:
+            self._end_actions.skipped = list(self._end_actions.actions)
+        self._end_actions.finish(state, self._last_outputs())
+
+    def _last_outputs(self) -> Outputs:
+        stacked, counts = self._latest
+        return _record.single(_record.last_of(stacked), self._name, self._session.clock.steps, counts[-1])
 
     def _allowed(self, window: Window) -> float:
         """Returns how many of the window's steps may run before the host has something to do."""
@@ -120,32 +155,34 @@ class Drive:
         bounds += [period - (count + 1) % period for period in self._begin_actions.periods()]
         if self._trains:
             schedules = self._begin_actions.schedules() + self._end_actions.schedules() + session.loop_ends
-            bounds += [_steps_until(e.unit, e.next_after(session.clock), session.clock, window) for e in schedules]
-            bounds += [_steps_until(unit, limit, session.clock, window) for unit, limit in session.limits.items()]
+            pauses = [(every.unit, every.next_after(session.clock)) for every in schedules]
+            pauses += [*session.limits.items(), *(self._keeper.pauses() if self._keeper else ())]
+            bounds += [_steps_until(unit, reading, session.clock, window) for unit, reading in pauses]
         return min(bounds)
 
+    def _moment(self) -> Moment | None:
+        if self._keeper is None:
+            return None
+        return Moment(self._executor.freeze(self._carry), self._session.clock, self._feed.mark, self._loop)
+
     def _dispatch(self, window: Window, steps: int) -> None:
-        executor, session, flight = self._executor, self._session, self._flight
-        pace = executor.seconds_per_step
-        self._make_room(steps)
-        compiled = executor.compile_seconds
-        self._carry, fetch = executor.call(self._carry, window, steps, 0 if self._trains else self.done)
-        session.spent["compile"] += executor.compile_seconds - compiled
+        executor, session, flight, feed = self._executor, self._session, self._flight, self._feed
+        index, before = 0 if self._trains else self.done, session.clock.steps
+        self._carry, fetch = self._compiling(lambda: executor.call(self._carry, window, steps, index))
         counts = window.counts[window.cursor : window.cursor + steps]
-        dispatched = executor.dispatched
-        since = dispatched and (flight[0].dispatched if flight else dispatched)
-        ahead = sum(len(call.counts) for call in flight)
-        flight.append(_Call(fetch, counts, session.clock.steps, dispatched, since, ahead + steps))
         window.cursor += steps
         self.done += steps
         if is_compiled(self._step):
             self._step._calls += steps
         if self._trains:
             session.tick(steps, sum(counts))
-        self._mark = window.marks[window.cursor - 1] if window.marks else None
+        feed.mark = window.marks[window.cursor - 1] if window.marks else None
+        dispatched, ahead = executor.dispatched, sum(len(call.counts) for call in flight)
+        since = dispatched and (flight[0].dispatched if flight else dispatched)
+        flight.append(_Call(fetch, counts, before, dispatched, since, ahead + steps, self._moment()))
         self._reading(self._look_ahead)
-        session.tick(epochs=self._mark.epochs if self._mark else None)
-        if pace is None:
+        session.tick(epochs=feed.mark.epochs if feed.mark else None)
+        if executor.seconds_per_step is None:
             self._settle()
 
     def _make_room(self, steps: int) -> None:
@@ -164,27 +201,40 @@ class Drive:
         """Reads on while the device works. That is also how the end of an epoch shows."""
         if self._executor.reads_ahead:
             self._feed.stage()
-        if self._mark is not None and min(self._session.left("steps"), self._session.left("examples")) > 0:
-            self._feed.peek(self._mark)
+        if self._feed.mark and min(self._session.left("steps"), self._session.left("examples")) > 0:
+            self._feed.peek(self._feed.mark)
 
     def _reading(self, read: Callable[[], Any]) -> Any:
-        compiled, started, spent = self._executor.compile_seconds, time.perf_counter(), self._session.spent
-        result = read()
-        compiling = self._executor.compile_seconds - compiled
-        spent["compile"] += compiling
-        spent["input"] += time.perf_counter() - started - compiling
+        compiled = self._executor.compile_seconds
+        result = self._compiling(lambda: self._session.read(read))
+        self._session.spent["input"] -= self._executor.compile_seconds - compiled
+        return result
+
+    def _compiling(self, work: Callable[[], Any]) -> Any:
+        """Calls something that may compile, and books that time."""
+        compiled = self._executor.compile_seconds
+        result = work()
+        self._session.spent["compile"] += self._executor.compile_seconds - compiled
         return result
 
     def _retire(self) -> None:
         """Waits for the oldest call, and checks and records its outputs."""
-        call = self._flight.popleft()
-        stacked = call.fetch()
+        call = self._flight[0]
+        try:
+            stacked = call.fetch()
+            if self._guard:
+                self._guard.check_losses(stacked, call.steps_before)
+        except Exception:
+            self._flight.clear()  # The later calls built on this one.
+            raise
+        self._flight.popleft()
         if call.since is not None:
             self._executor.seconds_per_step = (time.perf_counter() - call.since) / call.steps_since
-        if self._guard:
-            self._guard.check_losses(stacked, call.steps_before)
-        self._record.add(stacked, call.counts)
+        self._loop.record.add(stacked, call.counts)
         self._latest = stacked, call.counts
+        if self._keeper and call.moment:
+            self._keeper.note(call.moment, self._actions_ran)
+            self._actions_ran = False
 
     def _settle(self) -> State:
         """Waits for all calls, and returns the state."""

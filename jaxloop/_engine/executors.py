@@ -1,5 +1,6 @@
 """The two ways to run steps: several in one compiled call, or one by one through the step's own hooks."""
 
+import functools
 import operator
 import time
 import weakref
@@ -55,6 +56,10 @@ class Executor:
 
     def state(self, carry: Any) -> State:
         return carry
+
+    def freeze(self, carry: Any) -> Callable[[], State]:
+        """Returns a function that gives this state later, whatever happens to its containers."""
+        return _states.frozen(carry)
 
     def open(self, batch: Batch) -> Window:
         return Window.holding(batch)
@@ -160,6 +165,9 @@ class Fused(Executor):
         # Checking the leaves costs more than a small step, so those that come back as they left are spared.
         self._handed_out = [weakref.ref(leaf) for leaf in carry]
         return self._structure.unflatten(carry)
+
+    def freeze(self, carry: list[jax.Array]) -> Callable[[], State]:
+        return functools.partial(self._structure.unflatten, carry)
 
     def open(self, batch: Batch) -> Window:
         form = Form.of(batch)

@@ -1,5 +1,6 @@
 """Turns an iterator of batches into windows, one window ahead of the device."""
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -28,20 +29,27 @@ class Packer(Protocol):
 
 
 class Feed:
-    """Reads batches within a budget. An error is raised only once the batches before it have been run."""
+    """Reads batches within a budget. An error is raised only once the batches before it have been run.
+
+    Attributes:
+        mark: The place in `source` after the last batch that was dispatched.
+    """
 
     def __init__(self, source: Source | None = None) -> None:
         self.source = source
+        self.mark = source.mark if source else None
         self._ready: Window | None = None
         self._open: Window | None = None
         self._error: BaseException | None = None
         self._iterator: Iterator[Any] = iter(())
+        self._failed: list[Batch] = []
         self._steps: float = 0
         self._examples: float = 0
 
     def attach(self, iterator: Iterator[Any], packer: Packer, steps: float, examples: float = math.inf) -> None:
         """Goes on with `iterator`, until `steps` or `examples` are reached with those that are waiting."""
-        self._iterator, self._packer = iterator, packer
+        self._iterator, self._packer = itertools.chain(self._failed, iterator) if self._failed else iterator, packer
+        self._failed = []
         waiting = [count for w in (self._ready, self._open) if w for count in w.counts[w.cursor :]]
         self._steps, self._examples = steps - len(waiting), examples - sum(waiting)
 
@@ -51,8 +59,13 @@ class Feed:
         return self._ready if self._ready and self._ready.left else None
 
     @property
+    def num_waiting(self) -> int:
+        """How many batches have been read, and not yet run."""
+        return sum(window.left for window in (self._ready, self._open) if window)
+
+    @property
     def has_waiting(self) -> bool:
-        return bool(self.staged or self._open or self._error)
+        return bool(self.staged or self._open or self._error or self._failed)
 
     def window(self) -> Window | None:
         """Returns the window that holds the next batch, or None at the end."""
@@ -61,6 +74,12 @@ class Feed:
             error, self._error = self._error, None
             raise error
         return self._ready
+
+    def raise_interruption(self) -> None:
+        """Raises a Ctrl-C that came during a read, without waiting for the batches before it."""
+        if self._error is not None and not isinstance(self._error, Exception):
+            error, self._error = self._error, None
+            raise error
 
     def stage(self) -> None:
         """Reads the next window, if the current one is used up."""
@@ -97,15 +116,18 @@ class Feed:
             except StopIteration:
                 self._steps = 0
                 return
-            if preprocess:
-                batch = preprocess(batch)
-            if window is not None and packer.counts_by_shape and window.add(batch):
-                count = window.counts[0]
-            else:
-                count = packer.count(batch)
-                if window is None or packer.counts_by_shape or not window.add(batch):
-                    self._open, self._ready = packer.open(batch), window
-                    window = self._open
+            try:
+                prepared = preprocess(batch) if preprocess else batch
+                if window is not None and packer.counts_by_shape and window.add(prepared):
+                    count = window.counts[0]
+                else:
+                    count = packer.count(prepared)
+                    if window is None or packer.counts_by_shape or not window.add(prepared):
+                        self._open, self._ready = packer.open(prepared), window
+                        window = self._open
+            except BaseException:
+                self._failed = [batch]  # A later call, with the cause mended, starts with it.
+                raise
             window.counts.append(count)
             if source is not None:
                 window.marks.append(source.mark)

@@ -5,13 +5,40 @@ import dataclasses
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from jaxloop._engine.feed import Feed
+from jaxloop._engine.source import Mark
+from jaxloop._record import Record
 from jaxloop.actions._base import ActionList
 from jaxloop.errors import StopTraining
 from jaxloop.schedule import Clock, Every
 from jaxloop.types import Run, State
+
+
+class Unfinished(NamedTuple):
+    """A train loop that is under way: the clock at its start, and its outputs so far."""
+
+    began: Clock
+    record: Record
+
+
+class Moment(NamedTuple):
+    """A point from which the run could go on."""
+
+    state: Callable[[], State]
+    clock: Clock
+    mark: Mark | None
+    loop: Unfinished | None = None
+
+
+class Keeper(Protocol):
+    """What a loop needs from whoever saves the run."""
+
+    def note(self, moment: Moment, actions_ran: bool = True) -> None: ...
+    def pauses(self) -> list[tuple[str, float]]: ...
+    def is_due(self, training: bool) -> bool: ...
+    def act(self) -> None: ...
 
 
 class Session:
@@ -26,6 +53,12 @@ class Session:
         stop: An action's request to stop.
         stop_reason: Why the run ended, once it has.
         spent: Seconds by purpose.
+        keeper: Who saves the run, if anyone.
+        unfinished: The loop that a restart interrupted, until it is taken up.
+        finish_step: Calls the train step's actions that must see the last step, and did not.
+        reading: Whether the host is waiting for the dataset.
+        muted: Whether actions are passed over.
+        facts: Further fields of the `Run` that actions are told.
     """
 
     def __init__(
@@ -45,7 +78,11 @@ class Session:
         self.spent = dict.fromkeys(("input", "compile", "action", "save"), 0.0)
         self.actions = list({id(action): action for listed in lists for action in listed.actions}.values())
         self._followers = [action.on_progress for action in self.actions if hasattr(action, "on_progress")]
-        self._expected_steps = expected_steps
+        self.keeper: Keeper | None = None
+        self.unfinished: Unfinished | None = None
+        self.finish_step: Callable[[State], None] | None = None
+        self.reading = self.muted = False
+        self.facts: dict[str, Any] = {"expected_steps": expected_steps}
         self.set_clock(clock)
 
     def set_clock(self, clock: Clock) -> None:
@@ -68,12 +105,21 @@ class Session:
 
     def fire(self, actions: ActionList, state: State, outputs: Any, count: int) -> bool:
         """Calls the due actions. Returns whether one of them asked to stop."""
-        if not actions.actions:
+        if self.muted or not actions.actions:
             return False
         with self.timing("action"):
             stop = actions.fire(state, outputs, count, self.clock)
         self.stop = self.stop or stop
         return stop is not None
+
+    def read(self, reader: Callable[[], Any]) -> Any:
+        """Calls something that waits for the dataset."""
+        self.reading = True
+        try:
+            with self.timing("input"):
+                return reader()
+        finally:
+            self.reading = False
 
     def report_progress(self) -> None:
         for follower in self._followers:
@@ -121,4 +167,4 @@ class Session:
                 stack.callback(ending, dataclasses.replace(self._described(), stop_reason=self.stop_reason))
 
     def _described(self) -> Run:
-        return Run(state=self.state, clock=self.clock, limits=self.limits, expected_steps=self._expected_steps)
+        return Run(state=self.state, clock=self.clock, limits=self.limits, **self.facts)

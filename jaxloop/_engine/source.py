@@ -1,8 +1,12 @@
 """Reads a training dataset over epochs, and knows its place in it."""
 
+import copy
 import dataclasses
-from collections.abc import Iterator, Mapping, Sized
+import itertools
+from collections.abc import Callable, Mapping, Sized
 from typing import Any
+
+from absl import logging
 
 from jaxloop.data import ArrayLoader
 
@@ -33,6 +37,11 @@ def is_endless(dataset: Any) -> bool:
     return isinstance(dataset, ArrayLoader) and dataset.repeat
 
 
+def check_ends(dataset: Any, num_steps: int | None) -> None:
+    if num_steps is None and is_endless(dataset):
+        raise ValueError("The dataset repeats without end. Give `num_steps`, or use `repeat=False`.")
+
+
 def length_of(dataset: Any) -> int | None:
     """Returns the number of batches in one pass, if the dataset tells."""
     try:
@@ -49,11 +58,15 @@ class Mark:
         epoch: The batch's epoch, counted from 0.
         taken: How many batches of that epoch were taken, this one included.
         last: Whether the batch ended its epoch. Set once the next one has been asked for.
+        holder: "iterator" or "dataset", whichever has a state of its own; None if neither.
+        state: That state. It is read at once, as the live one runs ahead with the reading.
     """
 
     epoch: int = 0
     taken: int = 0
     last: bool = False
+    holder: str | None = None
+    state: Any = None
 
     @property
     def epochs(self) -> int:
@@ -61,70 +74,118 @@ class Mark:
 
 
 class Source:
-    """An iterator over all epochs of a dataset.
+    """An iterator over all epochs of a dataset, from `start` on.
 
     Attributes:
         mark: The place after the batch that was handed out last.
         epochs: The number of epochs at which to end, or None for one pass.
-        pause: Raise `StopIteration` at the end of this epoch, if not None.
     """
 
-    def __init__(self, dataset: Any, epochs: int | None, first_epoch: int = 0) -> None:
+    def __init__(
+        self, dataset: Any, epochs: int | None, start: Mark, *, with_states: bool = False, fast_forward: bool = True
+    ) -> None:
         self.dataset = dataset
         self.epochs = epochs
-        self.pause: int | None = None
-        self.mark = self._read_mark = Mark(first_epoch)
-        self._first_epoch = first_epoch
-        self.handed_out = 0
-        self._iterator: Iterator[Any] | None = None
+        self.mark = self._read_mark = start
+        self._first_epoch = start.epoch
+        self._with_states, self._fast_forward = with_states, fast_forward
+        self._iterator: Any = None
         self._held: Any = _NOTHING
-        self._length = len(dataset) if isinstance(dataset, ArrayLoader) else None
+        self._holder: str | None = None
+        self._length: int | None = None
+        self._get_state: Callable[[], Any] | None = None
+        self._is_loader = isinstance(dataset, ArrayLoader)
 
     @property
     def counts_epochs(self) -> bool:
-        return self.epochs is not None or self._length is not None
+        return self.epochs is not None or self._is_loader
 
     def __iter__(self) -> "Source":
         return self
 
     def __next__(self) -> Any:
-        mark = self._read_mark
-        if self._held is _NOTHING and self._iterator is not None and not mark.last:  # Mid-epoch: the hot path.
-            batch = next(self._iterator, _NOTHING)
-            if batch is not _NOTHING:
-                self.mark = self._read_mark = Mark(mark.epoch, mark.taken + 1, mark.taken + 1 == self._length)
-                self.handed_out += 1
-                return batch
-            mark.last = True
-        if not self.has_next() or (self.pause is not None and self._read_mark.epoch > self.pause):
+        if self._held is _NOTHING and not self.has_next():
             raise StopIteration
         batch, self._held, self.mark = self._held, _NOTHING, self._read_mark
-        self.handed_out += 1
         return batch
 
     def has_next(self) -> bool:
         """Reads one batch ahead, which also shows whether the one before it ended an epoch."""
         while self._held is _NOTHING:
             before = self._read_mark
-            epoch, taken = (before.epoch + 1, 0) if before.last else (before.epoch, before.taken)
-            if not self._reads(epoch):
-                return False
+            epoch, taken = before.epoch, before.taken
             if before.last or self._iterator is None:
-                self._iterator = iter(opened(self.dataset, epoch))
-            try:
-                self._held = next(self._iterator)
-            except StopIteration:
-                if not taken:
-                    raise ValueError(_no_batches(epoch - self._first_epoch)) from None
+                if not self._reads(before.epochs):
+                    return False
+                # Even at an epoch's end, a dataset's own state may hold what shuffles the next one.
+                if self._iterator is None and taken and (not before.last or before.holder == "dataset"):
+                    self._resume(before)
+                else:
+                    epoch, taken = before.epochs, 0
+                    self._open(opened(self.dataset, epoch))
+            self._held = next(self._iterator, _NOTHING)
+            if self._held is not _NOTHING:
+                last = self._is_loader and self._iterator.ends_epoch()
+                last = last or taken + 1 == self._length
+                self._read_mark = Mark(epoch, taken + 1, last, self._holder, self._get_state and self._get_state())
+            elif taken:
                 before.last = True
             else:
-                self._read_mark = Mark(epoch, taken + 1, taken + 1 == self._length)
+                raise ValueError(_no_batches(epoch - self._first_epoch))
         return True
 
     def _reads(self, epoch: int) -> bool:
         if self.epochs is not None:
             return epoch < self.epochs
         return epoch == self._first_epoch or is_endless(self.dataset)
+
+    def _open(self, iterable: Any) -> None:
+        self._iterator = iter(iterable)
+        self._is_loader |= isinstance(iterable, ArrayLoader) and self.epochs is not None
+        self._length = len(iterable) if type(iterable) in (list, tuple) else None
+        holders = {"iterator": self._iterator, "dataset": iterable} if self._with_states else {}
+        self._holder = next((name for name, holder in holders.items() if _accessors(holder)), None)
+        self._get_state = None
+        if self._holder is not None:
+            get = _accessors(holders[self._holder])[0]
+            self._get_state = get if self._is_loader else lambda: _snapshot(get())
+
+    def _resume(self, mark: Mark) -> None:
+        iterable = opened(self.dataset, mark.epoch)
+        if restored := mark.holder == "dataset" and bool(_accessors(iterable)):
+            _accessors(iterable)[1](mark.state)
+        self._open(iterable)
+        if mark.holder == "iterator" == self._holder:
+            _accessors(self._iterator)[1](mark.state)
+            if self._is_loader and self._iterator.ends_epoch():
+                self._iterator = iter(())
+        elif not restored:
+            self._skip(mark.taken)
+
+    def _skip(self, count: int) -> None:
+        if not self._fast_forward:
+            logging.warning("The dataset has no saved state, and `fast_forward=False`: it is read from where it is.")
+            return
+        logging.warning("The dataset has no saved state, so it is fast-forwarded by %d batches.", count)
+        if (found := sum(1 for _ in itertools.islice(self._iterator, count))) < count:
+            raise ValueError(
+                f"The run had taken {count} batches from `train_dataset`, but it now has only {found}. Pass the same "
+                "data from its start; or, for data that goes on from there, `CheckpointSpec(fast_forward=False)`."
+            )
+
+
+def _accessors(holder: Any) -> list[Callable[..., Any]]:
+    """Returns the methods that get and set the state of an iterator or a dataset; none if it has none."""
+    for names in (("get_state", "set_state"), ("state_dict", "load_state_dict")):
+        if all(hasattr(holder, name) for name in names):
+            return [getattr(holder, name) for name in names]
+    return []
+
+
+def _snapshot(state: Any) -> Any:
+    if type(state) is dict and all(type(value) in (int, str, float, bool) for value in state.values()):
+        return dict(state)  # The usual case, and far quicker.
+    return copy.deepcopy(state)
 
 
 def _no_batches(epoch: int) -> str:

@@ -6,6 +6,8 @@ from typing import Any
 
 from jaxloop import _checks, schedule
 from jaxloop._engine import source
+from jaxloop._engine.executors import is_compiled
+from jaxloop._engine.session import Session
 from jaxloop.eval_loop import EvalLoop
 from jaxloop.outputs import Outputs
 from jaxloop.schedule import Clock, Interval
@@ -50,8 +52,7 @@ class EvalSpec:
         _checks.optional_whole("num_steps", self.num_steps)
         if self.eval_loop_interval is not None:
             schedule._checked("eval_loop_interval", self.eval_loop_interval)
-        if self.num_steps is None and source.is_endless(self.dataset):
-            raise ValueError("The eval dataset repeats without end. Give `num_steps`, or use `repeat=False`.")
+        source.check_ends(self.dataset, self.num_steps)
         if not (self.should_eval_fn is None or callable(self.should_eval_fn)):
             raise TypeError(f"`should_eval_fn` must be a function of an `EvalContext`; got {self.should_eval_fn!r}.")
 
@@ -64,12 +65,14 @@ class Turn:
         asked: The clock when it was last asked whether it is due.
         owed: Whether it is due, and has not finished.
         step: The step that it last evaluated, or declined to.
-        outputs: Its last outputs.
+        ran: Whether it did evaluate that step.
+        outputs: Its last outputs in this process.
     """
 
     asked: Clock
     owed: bool = False
     step: int | None = None
+    ran: bool = False
     outputs: Outputs | None = None
 
 
@@ -90,8 +93,21 @@ class Evaluation:
         if not turn.owed:
             return None
         if self.spec.should_eval_fn is None or self.spec.should_eval_fn(context):
-            # Always epoch 0, so that a shuffled loader gives the same batches to every evaluation.
-            _, outputs = self.loop(state, source.opened(self.spec.dataset, epoch=0), self.spec.num_steps)
-            turn.outputs = outputs
-        turn.owed, turn.step = False, context.step_num
+            outputs = self.run(state)
+        turn.owed, turn.step, turn.ran = False, context.step_num, outputs is not None
         return outputs
+
+    def rerun(self, session: Session) -> Outputs:
+        """Evaluates again for the outputs alone: no action sees it, and no count moves."""
+        counts = self.loop.loop_count, getattr(self.loop.step, "_calls", 0)
+        session.muted = True
+        outputs = self.run(session.state)
+        session.muted, self.loop.loop_count = False, counts[0]
+        if is_compiled(self.loop.step):
+            self.loop.step._calls = counts[1]
+        return outputs
+
+    def run(self, state: State) -> Outputs:
+        # Always epoch 0, so that a shuffled loader gives the same batches to every evaluation.
+        _, self.turn.outputs = self.loop(state, source.opened(self.spec.dataset, epoch=0), self.spec.num_steps)
+        return self.turn.outputs

@@ -1,174 +1,163 @@
-"""One call of an `OuterLoop`: train, evaluate, and end in good order."""
+"""One call of an `OuterLoop`: train, evaluate, save, and end in good order."""
 
+import contextlib
 import copy
-import dataclasses
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 from absl import logging
 
 from jaxloop import _states
-from jaxloop._engine.feed import Feed
-from jaxloop._engine.session import Session
-from jaxloop._engine.source import Source, is_endless, length_of
-from jaxloop._outer.evaluation import EvalContext, EvalSpec, Evaluation, Turn
+from jaxloop._engine.rationed import Rationed
+from jaxloop._engine.session import Moment, Session
+from jaxloop._outer import ledger
+from jaxloop._outer.evaluation import EvalContext
+from jaxloop._outer.job import Job
+from jaxloop._outer.saver import Saver
 from jaxloop.errors import StopTraining
-from jaxloop.eval_loop import EvalLoop
-from jaxloop.loop import Loop
 from jaxloop.outputs import STOP_LOOP, Outputs
-from jaxloop.schedule import Clock, Every
 from jaxloop.types import State
 
 
-@dataclasses.dataclass
-class Memory:
-    """What an `OuterLoop` keeps, so that a second call goes on where the first ended."""
-
-    clock: Clock | None = None
-    feed: Feed | None = None
-    turns: dict[str, Turn] = dataclasses.field(default_factory=dict)
-    outputs: Outputs | None = None
-
-
 class OuterRun:
-    def __init__(
-        self,
-        train_loop: Loop | None,
-        evals: Sequence[tuple[EvalLoop, EvalSpec]],
-        memory: Memory,
-        state: State,
-        dataset: Any,
-        limits: dict[str, Any],
-        loop_steps: int | None,
-    ) -> None:
-        self._train_loop, self._memory, self._loop_steps = train_loop, memory, loop_steps
-        self._loops: list[Loop] = [loop for loop in (train_loop, *(loop for loop, _ in evals)) if loop]
-        lists = [listed for loop in self._loops for listed in loop._action_lists()]
-        step = _states.step_of(state)
-        if memory.clock is None or train_loop is None or step not in (None, memory.clock.steps):
-            memory.clock, memory.turns, memory.outputs = Clock(steps=step or 0), {}, None
-            if memory.feed and memory.feed.source and not isinstance(memory.feed.source.dataset, Iterator):
-                memory.feed = None
-            for listed in lists:
-                listed.last, listed.skipped = memory.clock, []
-        self._evals = [
-            Evaluation(loop, spec, memory.turns.setdefault(loop.name, Turn(memory.clock))) for loop, spec in evals
-        ]
-        self._session = Session(lists, state, memory.clock, limits, _expected_steps(dataset, limits))
-        if train_loop is not None:
-            self._open(train_loop, dataset, limits.get("epochs"))
+    """Runs a job from where its session stands.
 
-    def _open(self, loop: Loop, dataset: Any, epochs: int | None) -> None:
-        memory, session = self._memory, self._session
-        if epochs is not None and epochs > 1 and isinstance(dataset, Iterator):
-            raise ValueError(
-                f"`train_epochs={epochs}` reads the data again, but a {type(dataset).__name__} can be read only "
-                "once. Pass a list, a loader, or a function that returns a new iterator."
-            )
-        if memory.feed is None or memory.feed.source is None or memory.feed.source.dataset is not dataset:
-            memory.feed = Feed(Source(dataset, epochs, first_epoch=session.clock.epochs))
-        assert memory.feed.source is not None
-        session.feed, self._source = memory.feed, memory.feed.source
-        self._source.epochs = epochs
-        intervals = [evaluation.spec.eval_loop_interval for evaluation in self._evals]
-        own = [i for i in intervals if isinstance(i, Every)]
-        own += loop._begin_actions.schedules() + loop._end_actions.schedules()
-        others = [every for each in self._loops for listed in each._action_lists() for every in listed.schedules()]
-        if not self._source.counts_epochs and any(every.unit == "epochs" for every in own + others):
-            raise ValueError("`Every(epochs=...)` needs `train_epochs`, or an `ArrayLoader` as `train_dataset`.")
-        if self._loop_steps is None:
-            session.loop_ends = own if epochs is None else [Every(epochs=1)]
+    Attributes:
+        saver: Set by whoever wants the run saved.
+        on_training: Called before the first step that this run trains.
+    """
 
-    def run(self) -> tuple[State, Outputs]:
-        for loop in self._loops:
-            loop._session = self._session
+    def __init__(self, job: Job, session: Session) -> None:
+        self._job, self._session = job, session
+        self.saver: Saver | None = None
+        self.on_training: Callable[[], None] = lambda: None
+        self._trained = False
+
+    def capture(self) -> dict[str, object]:
+        return ledger.capture(self._job.loops, self._job.evaluations)
+
+    def run(self, body: Callable[[], str] | None = None) -> tuple[State, Outputs]:
+        """Calls `body`, which returns why it ended; by default, trains."""
+        job, session = self._job, self._session
+        for loop in job.loops:
+            loop._session = session
         try:
-            return self._session.run(self._body)
+            session.run(lambda: self._guarded(body or self._train_to_the_end))
         finally:
-            self._memory.clock = self._session.clock
-            for loop in self._loops:
+            for loop in job.loops:
                 loop._session = None
-
-    def _body(self) -> tuple[State, Outputs]:
-        session = self._session
-        start = session.clock.steps
-        while (reason := self._reason_to_end()) is None:
-            self._train()
-            self._evaluate()
-        self._finish()
-        self._explain(reason, trained=session.clock.steps > start)
-        session.stop_reason = reason
-        name = self._train_loop.name if self._train_loop else "train"
-        last = self._memory.outputs
+        job.memory.clock = session.clock
+        name, last = job.train_loop.name if job.train_loop else "train", job.memory.outputs
         outputs = Outputs(name=name, step=session.clock.steps) if last is None else copy.copy(last)
-        outputs.evals = {e.loop.name: e.turn.outputs for e in self._evals if e.turn.outputs is not None}
-        outputs.stop_reason = reason
+        outputs.evals = {e.loop.name: e.turn.outputs for e in job.evaluations if e.turn.outputs is not None}
+        outputs.stop_reason = session.stop_reason
         return session.state, outputs
 
+    def _guarded(self, body: Callable[[], str]) -> None:
+        self._note()
+        with self.saver.guarding() if self.saver else contextlib.nullcontext():
+            reason = body()
+            if self._session.feed:
+                self._session.feed.raise_interruption()
+        self._session.stop_reason = reason
+
+    def _train_to_the_end(self) -> str:
+        session, job = self._session, self._job
+        if any(evaluation.turn.owed for evaluation in job.evaluations):
+            self._after_training()
+        reason = None
+        while session.unfinished or (reason := self._reason_to_end()) is None:
+            self._train()
+            self._after_training()
+        assert reason is not None
+        self.finish(EvalContext(session.clock.steps, job.train_loop.loop_count if job.train_loop else 0))
+        self._explain(reason)
+        return reason
+
     def _reason_to_end(self) -> str | None:
-        session = self._session
+        session, feed = self._session, self._session.feed
         session.tick()
         if session.stop:
             return "stopped"
-        if session.feed is None:
+        if feed is None or feed.source is None or feed.mark is None:
             return "completed"
         if unit := session.limit_met():
             return "time_limit" if unit == "seconds" else "completed"
-        with session.timing("input"):
-            if session.feed.has_waiting or self._source.has_next():
-                return None
-        session.tick(epochs=self._source.mark.epochs if self._source.counts_epochs else None)
+        more = feed.has_waiting or session.read(feed.source.has_next)
+        session.tick(epochs=feed.mark.epochs if feed.source.counts_epochs else None)
+        if more:
+            return None
         return "completed" if session.left("epochs") <= 0 else "data_exhausted"
 
     def _train(self) -> None:
-        session, loop = self._session, self._train_loop
-        assert loop is not None
-        before = session.clock
-        # A hook that reads the data itself learns of an epoch's end only if the data stops there.
-        by_epoch = self._loop_steps is None and "epochs" in session.limits and loop._overrides_reading()
-        self._source.pause = before.epochs if by_epoch else None
-        session.state, outputs = loop(session.state, self._source, self._steps_in_next_loop())
-        if session.clock.steps == before.steps:
+        session, job, loop = self._session, self._job, self._job.train_loop
+        assert loop is not None and session.feed is not None and session.feed.source is not None
+        if not self._trained:
+            self._trained = True
+            self.on_training()
+        began = session.unfinished.began if session.unfinished else session.clock
+        ends = [every.next_after(began) - session.clock.steps for every in session.loop_ends if every.steps]
+        steps = max(0, min([session.left("steps"), *ends]))
+        dataset = (
+            Rationed(session, began) if loop._overrides("begin") or loop._overrides("run") else session.feed.source
+        )
+        session.state, outputs = loop(session.state, dataset, None if steps == math.inf else int(steps))
+        session.unfinished = None
+        if session.clock.steps == began.steps:
             if session.stop:
                 return
             raise ValueError(f"The loop {loop.name!r} ran no step, though there is data left. Check its hooks.")
-        self._memory.outputs = outputs
-        self._heed(outputs)
-        for evaluation in self._evals:
+        job.memory.outputs = outputs
+        for evaluation in job.evaluations:
             evaluation.ask(loop.loop_count, session.clock)
+        self._heed(outputs)
 
-    def _steps_in_next_loop(self) -> int | None:
-        session = self._session
-        periods = [every.steps for every in session.loop_ends] + [self._loop_steps]
-        steps = min([session.left("steps")] + [n - session.clock.steps % n for n in periods if n])
-        return None if steps == math.inf else int(steps)
+    def _after_training(self) -> None:
+        count = self._job.train_loop.loop_count if self._job.train_loop else 0
+        self.evaluate(EvalContext(self._session.clock.steps, count))
+        if self.saver:
+            self.saver.after_loop(count)
 
-    def _evaluate(self) -> None:
-        session = self._session
-        context = EvalContext(session.clock.steps, self._train_loop.loop_count if self._train_loop else 0)
-        for evaluation in self._evals:
-            if (outputs := evaluation.settle(session.state, context)) is not None:
+    def evaluate(self, context: EvalContext) -> None:
+        """Runs the evaluations that are owed."""
+        for evaluation in self._job.evaluations:
+            if (outputs := evaluation.settle(self._session.state, context)) is not None:
                 self._heed(outputs)
 
     def _heed(self, outputs: Outputs) -> None:
         if STOP_LOOP in outputs and np.any(outputs[STOP_LOOP]):
             self._session.stop = self._session.stop or StopTraining(f"the loop {outputs.name!r} set STOP_LOOP")
+        if self.saver:
+            self.saver.observe(outputs)
+        self._note()
 
-    def _finish(self) -> None:
-        """Logs and evaluates the last step, where the intervals passed it over."""
+    def _note(self) -> None:
         session = self._session
-        if self._train_loop and self._memory.outputs is not None:
-            self._train_loop._end_actions.finish(session.state, self._memory.outputs)
-        for evaluation in self._evals:
-            evaluation.turn.owed = evaluation.turn.step != session.clock.steps
-        self._evaluate()
-        for evaluation in self._evals:
-            if evaluation.turn.outputs is not None and evaluation.turn.outputs.step == session.clock.steps:
-                evaluation.loop._end_actions.finish(session.state, evaluation.turn.outputs)
+        if self.saver and session.feed:
+            self.saver.outputs = self._job.memory.outputs
+            self.saver.note(Moment(_states.frozen(session.state), session.clock, session.feed.mark, session.unfinished))
 
-    def _explain(self, reason: str, trained: bool) -> None:
+    def finish(self, context: EvalContext) -> None:
+        """Logs and evaluates the last step, where the intervals passed it over."""
+        session, job = self._session, self._job
+        if session.finish_step:
+            session.finish_step(session.state)
+        if job.train_loop and job.memory.outputs is not None:
+            job.train_loop._end_actions.finish(session.state, job.memory.outputs)
+        for evaluation in job.evaluations:
+            evaluation.turn.owed = evaluation.turn.step != context.step_num
+        self._note()
+        self.evaluate(context)
+        for evaluation in job.evaluations:
+            if evaluation.turn.ran:
+                outputs = evaluation.turn.outputs
+                if outputs is None:  # It ran before a restart, and its actions saw it then.
+                    outputs = evaluation.rerun(session)
+                evaluation.loop._end_actions.finish(session.state, outputs)
+        self._note()
+
+    def _explain(self, reason: str) -> None:
         session = self._session
         step = session.clock.steps
         if reason == "data_exhausted":
@@ -179,17 +168,10 @@ class OuterRun:
             )
         elif reason == "stopped":
             logging.warning("Training was stopped at step %d: %s.", step, str(session.stop) or "an action asked")
-        elif not trained and step and (unit := session.limit_met()):
+        elif not self._trained and step and session.feed and (unit := session.limit_met()):
             logging.warning(
                 "There was nothing to train at step %d: the limit of %s %s is a total, and is already met.",
                 step,
                 session.limits[unit],
                 unit,
             )
-
-
-def _expected_steps(dataset: Any, limits: dict[str, Any]) -> int | None:
-    length = length_of(dataset)
-    if length is None or ("epochs" not in limits and ("steps" in limits or is_endless(dataset))):
-        return limits.get("steps")
-    return min(length * limits.get("epochs", 1), limits.get("steps", math.inf))

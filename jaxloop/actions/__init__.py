@@ -3,6 +3,7 @@
 from jaxloop.actions._base import Action
 from jaxloop.actions._early_stopping import EarlyStoppingAction
 from jaxloop.actions._progress import ProgressAction
+from jaxloop.actions._saving import CheckpointAction, ExportAction
 from jaxloop.actions._summary import SummaryAction
 
-__all__ = ["Action", "EarlyStoppingAction", "ProgressAction", "SummaryAction"]
+__all__ = ["Action", "CheckpointAction", "EarlyStoppingAction", "ExportAction", "ProgressAction", "SummaryAction"]

@@ -15,6 +15,7 @@ class Bar:
         # Prints are routed above the bar, unless standard output goes somewhere else than the screen.
         self._live = Live(console=console, auto_refresh=False, redirect_stdout=sys.stdout.isatty())
         self._live.start()
+        console.show_cursor(True)  # A process that is killed could not bring it back.
 
     @classmethod
     def open(cls, file: TextIO) -> "Bar | None":

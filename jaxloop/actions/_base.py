@@ -16,7 +16,8 @@ ActionLike = Callable[[State, Any], Any]
 class Action(abc.ABC):
     """The base of actions that have a schedule.
 
-    Any action may also define `on_run_begin(run)`, `on_run_end(run)`, `on_progress(clock)` and `flush()`.
+    Any action may also define `on_run_begin(run)`, `on_run_end(run)`, `on_progress(clock)` and `flush()`;
+    and `get_state()` with `set_state(saved)`, to have plain data of its own kept in checkpoints.
 
     Args:
         interval: An `Every`, or a number of runs of what the action is attached to: loops on a loop,

@@ -1,6 +1,7 @@
 """Ends a run that has stopped improving."""
 
 import math
+from typing import Any
 
 from jaxloop import _checks
 from jaxloop.actions._base import Action, needs_outputs
@@ -45,6 +46,15 @@ class EarlyStoppingAction(Action):
         if run.clock.steps < self._step:
             self._reset()
 
+    def get_state(self) -> dict[str, Any]:
+        """Returns the best result, and how many have missed it."""
+        return {"best": self.best, "best_step": self.best_step, "misses": self._misses, "step": self._step}
+
+    def set_state(self, saved: dict[str, Any]) -> None:
+        """Undoes `get_state`."""
+        self.best, self.best_step = saved["best"], saved["best_step"]
+        self._misses, self._step = saved["misses"], saved["step"]
+
     def __call__(self, state: State, outputs: Outputs | None) -> None:
         outputs = needs_outputs(self, outputs)
         value = self._read(outputs)
@@ -55,7 +65,8 @@ class EarlyStoppingAction(Action):
         self._misses += 1
         if self._misses >= self._patience:
             best = "" if self.best is None else f"; the best was {self.best:.6g}, at step {self.best_step}"
-            raise StopTraining(f"{self._monitor} did not improve {self._misses} times in a row{best}")
+            self._misses = 0  # A run that goes on regardless gets its patience anew.
+            raise StopTraining(f"{self._monitor} did not improve {self._patience} times in a row{best}")
 
     def _read(self, outputs: Outputs) -> float:
         if self._loop not in (None, outputs.name):

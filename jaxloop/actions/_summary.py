@@ -7,7 +7,7 @@ import numpy as np
 from jaxloop.actions._base import Action, needs_outputs
 from jaxloop.outputs import Outputs
 from jaxloop.schedule import Interval
-from jaxloop.types import MetricType, MetricWithMetadata, State
+from jaxloop.types import MetricType, MetricWithMetadata, Run, State
 
 _METHODS = {
     MetricType.IMAGE: "write_images",
@@ -38,6 +38,11 @@ class SummaryAction(Action):
             )
         self._writer = summary_writer
         self._flush_each_call = flush_each_call
+
+    def on_run_begin(self, run: Run) -> None:
+        """Cuts the log back to where a run with checkpoints starts, if the writer has `rewind(step)`."""
+        if run.checkpoint_dir is not None and hasattr(self._writer, "rewind"):
+            self._writer.rewind(run.clock.steps)
 
     def __call__(self, state: State, outputs: Outputs | None) -> None:
         outputs = needs_outputs(self, outputs)

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import optax
 from absl import logging
 
-from jaxloop import _batches
+from jaxloop import _batches, _paths
 from jaxloop.actions._base import ActionLike
+from jaxloop.checkpoint import _reading
 from jaxloop.models import Variables, as_model
 from jaxloop.partition import Partitioner
 from jaxloop.step import _keys, _loss
@@ -127,6 +128,23 @@ class Step(BaseStep):
         if log_num_params:
             logging.warning("The model has %s parameters.", f"{self._num_params:,}")
         return state
+
+    def restore_model(
+        self, state: TrainState, checkpoint_dir: _paths.PathLike, step: int | str | None = None
+    ) -> TrainState:
+        """Returns a checkpoint's state, laid out like `state`. An eval step reads no optimizer state.
+
+        `step` is a step, "best", or None for the latest. With None, a directory without checkpoints gives `state`
+        back, with a warning.
+        """
+        try:
+            checkpoint = _reading.locate(checkpoint_dir, step)
+        except FileNotFoundError as error:
+            if step is not None:
+                raise
+            logging.warning("%s The state stays as it is.", error)
+            return state
+        return checkpoint.restore(state, for_evaluation=not self.train)
 
     def bind(self, state: TrainState) -> Any:
         """Returns your kind of model with the weights of `state`, ready for inference."""

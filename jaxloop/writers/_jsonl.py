@@ -4,6 +4,8 @@ import json
 import math
 from typing import Any
 
+from absl import logging
+
 from jaxloop import _paths
 from jaxloop.writers._base import Named, Writer, as_numbers
 
@@ -21,6 +23,7 @@ class JsonlWriter(Writer):
         self.path = _paths.resolve("directory", directory) / "metrics.jsonl"
         _paths.make_directory(self.path.parent)
         self._appended = False
+        self._written: tuple[int, set[str]] = -1, set()
 
     def write_scalars(self, step: int, scalars: Named) -> None:
         numbers = as_numbers(scalars)
@@ -29,9 +32,31 @@ class JsonlWriter(Writer):
     def write_texts(self, step: int, texts: Named) -> None:
         self._append(step, {str(name): str(text) for name, text in texts.items()})
 
+    def rewind(self, step: int) -> None:
+        """Cuts the log back to `step`. Later rows, and torn ones, move to `metrics.discarded.jsonl`.
+
+        What the log already holds for `step` itself is not written a second time.
+        """
+        kept, cut, names = [], [], set[str]()
+        for line in self.path.read_bytes().splitlines() if self.path.exists() else ():
+            row = _parsed(line)
+            if row is not None and row["step"] <= step:
+                kept.append(line + b"\n")
+                names.update(row if row["step"] == step else ())
+            elif line.strip():
+                cut.append(line + b"\n")
+        if cut:
+            with (discarded := self.path.with_name("metrics.discarded.jsonl")).open("ab") as file:
+                file.writelines(cut)
+            _paths.write_whole(self.path, b"".join(kept))
+            logging.warning("Cut %s back to step %d; %d row(s) moved to %s.", self.path, step, len(cut), discarded.name)
+        self._written = step, names
+
     def _append(self, step: int, values: dict[str, Any]) -> None:
         if "step" in values:
             raise ValueError('A metric cannot be named "step", which holds the step in the log. Rename it.')
+        if step == self._written[0] and not (values := {k: x for k, x in values.items() if k not in self._written[1]}):
+            return
         line = json.dumps({"step": int(step), **values}) + "\n"
         if not self._appended and self._ends_torn():
             line = "\n" + line
@@ -46,3 +71,11 @@ class JsonlWriter(Writer):
         with self.path.open("rb") as file:
             file.seek(size - 1)
             return bool(file.read(1) != b"\n")
+
+
+def _parsed(line: bytes) -> dict[str, Any] | None:
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return None
+    return row if isinstance(row, dict) and isinstance(row.get("step"), int | float) else None

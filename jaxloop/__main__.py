@@ -1,0 +1,5 @@
+import sys
+
+from jaxloop._cli import main
+
+sys.exit(main())

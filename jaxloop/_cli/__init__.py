@@ -1,0 +1,23 @@
+"""The `jaxloop` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from jaxloop import _text
+from jaxloop._cli import inspect
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("jaxloop", description="Tools for jaxloop runs.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    inspect.add_to(commands)
+    options = parser.parse_args(arguments)
+    try:
+        return int(options.run(options))
+    except BrokenPipeError:
+        return 1
+    except (OSError, ValueError) as error:
+        lines = map(_text.printable, str(error).splitlines())
+        print(f"jaxloop {options.command}:", "\n".join(lines), file=sys.stderr)
+        return 1

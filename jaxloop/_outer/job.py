@@ -1,0 +1,163 @@
+"""The parts of one call of an `OuterLoop`, and how they are set to the point where it starts."""
+
+import dataclasses
+import inspect
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from absl import logging
+
+from jaxloop import _json, _states
+from jaxloop._engine.executors import is_compiled
+from jaxloop._engine.feed import Feed
+from jaxloop._engine.session import Session, Unfinished
+from jaxloop._engine.source import Mark, Source, is_endless, length_of
+from jaxloop._outer import ledger, stored_outputs
+from jaxloop._outer.evaluation import EvalSpec, Evaluation, Turn
+from jaxloop._outer.resume import Restored
+from jaxloop.checkpoint import CheckpointSpec
+from jaxloop.errors import StopTraining
+from jaxloop.eval_loop import EvalLoop
+from jaxloop.loop import Loop
+from jaxloop.outputs import Outputs
+from jaxloop.schedule import Clock, Every
+from jaxloop.types import State
+
+
+@dataclasses.dataclass
+class Memory:
+    """What an `OuterLoop` keeps, so that a second call goes on where the first ended.
+
+    Attributes:
+        clock: None unless the last call ended in good order.
+    """
+
+    clock: Clock | None = None
+    feed: Feed | None = None
+    turns: dict[str, Turn] = dataclasses.field(default_factory=dict)
+    outputs: Outputs | None = None
+
+
+@dataclasses.dataclass
+class Job:
+    """What an `OuterLoop` was made and called with."""
+
+    train_loop: Loop | None
+    evals: Sequence[tuple[EvalLoop, EvalSpec]]
+    spec: CheckpointSpec | None
+    dataset: Any
+    limits: dict[str, Any]
+    loop_steps: int | None
+    memory: Memory
+
+    def __post_init__(self) -> None:
+        self.loops: list[Loop] = [loop for loop in (self.train_loop, *(loop for loop, _ in self.evals)) if loop]
+        self.lists = [listed for loop in self.loops for listed in loop._action_lists()]
+        self.evaluations: list[Evaluation] = []
+        epochs = self.limits.get("epochs", 0)
+        if epochs > 1 and isinstance(self.dataset, Iterator):
+            raise ValueError(
+                f"`train_epochs={epochs}` reads the data again, but a {type(self.dataset).__name__} can be read only "
+                "once. Pass a list, a loader, or a function that returns a new iterator."
+            )
+        by_epochs = any(every.unit == "epochs" for listed in self.lists for every in listed.schedules()) or any(
+            getattr(interval, "epochs", None) for interval in [self.spec and self.spec.interval, *self._intervals()]
+        )
+        if self.train_loop and by_epochs and not Source(self.dataset, self.limits.get("epochs"), Mark()).counts_epochs:
+            raise ValueError("`Every(epochs=...)` needs `train_epochs`, or an `ArrayLoader` as `train_dataset`.")
+
+    def continues(self, state: State) -> bool:
+        """Whether `state` is where the last call ended."""
+        clock = self.memory.clock
+        return clock is not None and self.train_loop is not None and _states.step_of(state) in (None, clock.steps)
+
+    def start(self, state: State, restored: Restored | None = None) -> Session:
+        """Sets loops, actions and data to where `restored`, or else `state`, is, and returns the session."""
+        memory, saved = self.memory, restored.manifest.run if restored and restored.manifest else None
+        continues = self.continues(state) and (restored is None or restored.step == getattr(memory.clock, "steps", 0))
+        state = restored.state if restored and not continues else state
+        last_clock, memory.clock = memory.clock, None
+        if last_clock and continues and not saved:
+            clock = last_clock
+        else:
+            clock = (
+                Clock(**saved["clock"]) if saved else Clock(restored.step if restored else _states.step_of(state) or 0)
+            )
+            self._reset(clock)
+        turns = {loop.name: Turn(memory.turns.get(loop.name, Turn(clock)).asked) for loop, _ in self.evals}
+        memory.turns, self.evaluations = turns, [Evaluation(loop, spec, turns[loop.name]) for loop, spec in self.evals]
+        session = Session(self.lists, state, clock, self.limits, self._expected_steps())
+        if saved:
+            self._apply(session, saved)
+        if self.train_loop is not None:
+            mark = Mark(**_json.decode(saved["data"][0])) if saved else None
+            memory.feed = session.feed = self._feed(clock, mark, continues, restored is not None)
+            session.loop_ends = self._loop_ends(self.train_loop)
+        return session
+
+    def _reset(self, clock: Clock) -> None:
+        self.memory.turns, self.memory.outputs = {}, None
+        for listed in self.lists:
+            listed.last, listed.skipped = clock, []
+        for loop in self.loops:
+            loop.loop_count = 0
+            if is_compiled(loop.step):
+                loop.step._calls = 0
+
+    def _apply(self, session: Session, saved: dict[str, Any]) -> None:
+        assert self.spec is not None
+        ledger.apply(saved["loops"], self.loops, self.evaluations)
+        self.memory.outputs = saved["outputs"] and stored_outputs.decode_outputs(saved["outputs"])
+        if loop := saved["unfinished"]:
+            session.unfinished = Unfinished(Clock(**loop["began"]), stored_outputs.decode_record(loop["record"]))
+        if saved["stop"] is not None and not self.spec.ignore_stop:
+            reason = (saved["stop"] or "an action asked").partition(_STAYS_STOPPED)[0]
+            session.stop = StopTraining(reason + _STAYS_STOPPED)
+
+    def _feed(self, clock: Clock, mark: Mark | None, continues: bool, restored: bool) -> Feed:
+        """Keeps the last call's feed, with what it read ahead, wherever that is at the right place."""
+        old, is_iterator = self.memory.feed, isinstance(self.dataset, Iterator)
+        if old and old.source and old.mark and _is_same(old.source.dataset, self.dataset):
+            in_place = mark is None or (old.mark.epoch, old.mark.taken) == (mark.epoch, mark.taken)
+            if in_place and (continues or (is_iterator and not (mark and mark.holder))):
+                old.source.epochs = self.limits.get("epochs")
+                return old
+            if mark and is_iterator and not mark.holder and self.spec and self.spec.fast_forward:
+                raise ValueError(
+                    f"The checkpoint is at batch {mark.taken} of `train_dataset`, but this iterator is at batch "
+                    f"{old.mark.taken}, and cannot go back. Pass a new one."
+                )
+        if mark is None and clock.steps and (restored or not is_iterator):
+            logging.warning(
+                "Step %d %s no data position, so `train_dataset` is read from its start%s.",
+                clock.steps,
+                "comes from a checkpoint that holds" if restored else "comes with",
+                "" if continues else ", and epochs, examples and seconds count from zero",
+            )
+        options = {"with_states": True, "fast_forward": self.spec.fast_forward} if self.spec else {}
+        return Feed(Source(self.dataset, self.limits.get("epochs"), mark or Mark(clock.epochs), **options))
+
+    def _intervals(self) -> list[Any]:
+        return [spec.eval_loop_interval for _, spec in self.evals]
+
+    def _loop_ends(self, loop: Loop) -> list[Every]:
+        if self.loop_steps is not None:
+            return [Every(steps=self.loop_steps)]
+        if "epochs" in self.limits:
+            return [Every(epochs=1)]
+        evaluations = [interval for interval in self._intervals() if isinstance(interval, Every)]
+        return evaluations + loop._begin_actions.schedules() + loop._end_actions.schedules()
+
+    def _expected_steps(self) -> int | None:
+        length, limits = length_of(self.dataset), self.limits
+        if length is None or ("epochs" not in limits and ("steps" in limits or is_endless(self.dataset))):
+            return limits.get("steps")
+        return min(length * limits.get("epochs", 1), limits.get("steps", math.inf))
+
+
+_STAYS_STOPPED = ". That was decided earlier; to train on, use `CheckpointSpec(ignore_stop=True)`"
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    return old is new or (inspect.ismethod(new) and new == old)

@@ -1,0 +1,51 @@
+"""Keeps two writers out of one local directory. The system frees the lock when its process dies."""
+
+import errno
+import os
+import threading
+from typing import IO
+
+from absl import logging
+from etils import epath
+
+from jaxloop import _paths
+from jaxloop.errors import CheckpointError
+
+# A POSIX lock, unlike `flock`, does not live on in a loader's forked workers. But it lets its own process in again.
+_held: set[str] = set()
+_guard = threading.Lock()
+
+
+class Lock:
+    def __init__(self, directory: epath.Path) -> None:
+        self._file: IO[str] | None = None
+        if not _paths.is_local(directory) or os.name != "posix":
+            return
+        self._path = os.path.realpath(directory / ".lock")
+        with _guard:
+            if self._path in _held or not self._acquire():
+                raise CheckpointError(
+                    f"Another run is writing checkpoints to {directory}. Stop it, or use another directory."
+                )
+            _held.add(self._path)
+
+    def _acquire(self) -> bool:
+        import fcntl
+
+        file = open(self._path, "a")  # noqa: SIM115
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                file.close()
+                return False
+            logging.warning("%s cannot be locked (%s), so a second run there would go unnoticed.", self._path, error)
+        self._file = file
+        return True
+
+    def release(self) -> None:
+        if self._file is not None:
+            with _guard:
+                self._file.close()
+                self._file = None
+                _held.discard(self._path)

@@ -1,0 +1,47 @@
+"""Where and when an `OuterLoop` saves."""
+
+import dataclasses
+from collections.abc import Callable
+
+from jaxloop import _checks, _paths, schedule
+from jaxloop.schedule import Interval
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointSpec:
+    """Makes an `OuterLoop` resume from, and save to, a directory.
+
+    Attributes:
+        checkpoint_dir: The directory.
+        interval: An `Every`, or a number of train loops. None only restores.
+        keep: How many of the latest checkpoints to keep; None keeps all.
+        best: A metric, such as "eval/loss". The step at which it is best is saved, and kept as well.
+        best_mode: "min" or "max".
+        fast_forward: Bring an iterator that has no state to its place by skipping batches.
+        ignore_stop: Go on with a run that an action stopped.
+        iterate_interval_secs: Without a train loop, how often to look for a new checkpoint.
+        iterate_stop_fn: Without a train loop, asked whenever there is none; True ends the wait.
+    """
+
+    checkpoint_dir: _paths.PathLike
+    _: dataclasses.KW_ONLY
+    interval: Interval | None = 1
+    keep: int | None = 3
+    best: str | None = None
+    best_mode: str = "min"
+    fast_forward: bool = True
+    ignore_stop: bool = False
+    iterate_interval_secs: float = 1
+    iterate_stop_fn: Callable[[], bool] | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "checkpoint_dir", _paths.resolve("checkpoint_dir", self.checkpoint_dir))
+        object.__setattr__(self, "keep", _checks.optional_whole("keep", self.keep))
+        if self.interval is not None:
+            schedule._checked("interval", self.interval)
+        _checks.one_of("best_mode", self.best_mode, ("min", "max"))
+        _checks.positive("iterate_interval_secs", self.iterate_interval_secs)
+        if not isinstance(self.best, str | None):
+            raise TypeError(f'`best` must be the name of a metric, such as "eval/loss"; got {self.best!r}.')
+        if not (self.iterate_stop_fn is None or callable(self.iterate_stop_fn)):
+            raise TypeError(f"`iterate_stop_fn` must be a function; got {self.iterate_stop_fn!r}.")

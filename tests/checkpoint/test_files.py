@@ -1,0 +1,265 @@
+"""Checkpoints without a loop."""
+
+import json
+import shutil
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+import safetensors.numpy
+from flax.training import train_state
+
+import jaxloop as jl
+from jaxloop import checkpoint
+from jaxloop._cli import main
+from jaxloop.checkpoint import _checksum, _manifest
+from jaxloop.errors import CheckpointError, DamagedCheckpointError
+from tests import parts
+
+
+def odd(n):
+    return {
+        "keys": (jax.random.key(n), jax.random.split(jax.random.key(n, impl="rbg"), 3), jax.random.PRNGKey(n)),
+        "narrow": [jnp.full(3, n, dtype) for dtype in (jnp.bfloat16, jnp.int8, bool, jnp.complex64, jnp.float8_e5m2)],
+        "numbered": {0: jnp.full(2, n), 7: None, 10: ()},
+        "empty": (jnp.zeros((0, 3)), np.zeros((2, 0), np.int8), {}),
+        "host": (np.float32(n), np.full(2, n + 2**40), np.full(2, n / 7), n, n / 3, n > 0, str(n)),
+    }
+
+
+STATES = {
+    "odd": odd,
+    "dots": lambda n: {"a.b": jnp.full(2, n), "a": {"b": jnp.full(2, -n)}, "a/b": jnp.full(2, 2 * n), "": n, **odd(n)},
+    "bare": lambda n: jnp.full(2, n),
+    "nothing": lambda n: {},
+    **{name: lambda n, name=name: parts.build(name, seed=n)[2] for name in parts.LIBRARIES},
+    "nnx module": lambda n: parts.NnxNet(n),
+}
+
+
+@pytest.mark.parametrize("make", STATES.values(), ids=STATES)
+def test_any_state_round_trips(make, tmp_path):
+    checkpoint.save(tmp_path, make(3), step=0)
+    restored = checkpoint.restore(tmp_path, make(0))
+    parts.assert_same(restored, make(3))
+    assert list(map(type, jax.tree.leaves(restored))) == list(map(type, jax.tree.leaves(make(3))))
+    assert main(["inspect", str(tmp_path), "--verify"]) == 0
+
+
+def test_an_equinox_model_with_functions_in_it_and_an_abstract_target(tmp_path):
+    model, like = (parts.LIBRARIES["equinox"][0](jax.random.key(n))[0] for n in (1, 2))
+    checkpoint.save(tmp_path, model, step=0)
+    like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype) if isinstance(x, jax.Array) else x, like)
+    restored = checkpoint.restore(tmp_path, like)
+    assert restored.layers[1] is model.layers[1]
+    parts.assert_same(restored.layers[::2], model.layers[::2])
+
+
+@pytest.mark.parametrize("name", ["relative/dir", "~/home", "with space/é 日本", "a#b%20c?[d]\\e"])
+def test_any_path(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    checkpoint.save(name, {"step": 4, "w": np.ones(2)})
+    assert (tmp_path / name.removeprefix("~/") / "4").is_dir()
+    assert checkpoint.restore(name, {"step": 0, "w": np.zeros(2)})["w"].tolist() == [1, 1]
+
+
+def test_wrong_paths_and_step_zero(tmp_path, said):
+    train, _, state = parts.build()
+    for read in (checkpoint.restore, checkpoint.warm_start):
+        with pytest.raises(FileNotFoundError, match="missing"):
+            read(tmp_path / "missing", state)
+    assert train.restore_model(state, tmp_path / "missing") is state
+    assert said("stays as it is")
+    assert not (tmp_path / "missing").exists()
+    checkpoint.save(tmp_path, state)
+    checkpoint.save(tmp_path, parts.build(seed=1)[2], step=10)
+    assert checkpoint.steps(tmp_path) == [0, 10]
+    parts.assert_same(checkpoint.restore(tmp_path, parts.build(seed=2)[2], step=0), state)
+    for read in (checkpoint.restore, checkpoint.warm_start, lambda d, s, step: train.restore_model(s, d, step)):
+        with pytest.raises(FileNotFoundError, match=r"step 5 .*\[0, 10\]"):
+            read(tmp_path, state, step=5)
+    with pytest.raises(FileNotFoundError, match="best="):
+        checkpoint.restore(tmp_path, state, "best")
+
+
+def layers(*widths, dtype=jnp.float32, seed=0):
+    model = nn.Sequential([nn.Dense(width, param_dtype=dtype) for width in widths])
+    step = jl.Step(jax.random.key(seed), model, optax.adam(1), train=True, loss_fn=lambda m, x, ctx: m(x).mean())
+    return step, step.initialize_model((1, 2))
+
+
+def files(directory):
+    return {path: path.read_bytes() for path in directory.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        (lambda: layers(3), "params/layers_1/bias is in the checkpoint, but not in the state"),
+        (lambda: layers(3, 4, 5), "params/layers_2/bias is in the state, but not in the checkpoint"),
+        (lambda: layers(3, 5), r"params/layers_1/bias is float32\[4\] in the checkpoint, but float32\[5\]"),
+        (lambda: layers(3, 4, dtype=jnp.bfloat16), r"params/layers_0/bias is float32\[3\] .* but bfloat16\[3\]"),
+    ],
+)
+def test_another_model(other, message, tmp_path):
+    checkpoint.save(tmp_path, layers(3, 4)[1], 1)
+    before, (step, state) = files(tmp_path), other()
+    with pytest.raises(CheckpointError, match=message):
+        checkpoint.restore(tmp_path, state)
+    with pytest.raises(CheckpointError, match=message):
+        jl.OuterLoop(jl.TrainLoop(step), None, jl.CheckpointSpec(tmp_path))(state, [np.ones((1, 2))], 5)
+    assert files(tmp_path) == before
+
+
+def test_an_eval_step_reads_no_optimizer_state(tmp_path):
+    checkpoint.save(tmp_path, saved := parts.build(seed=1)[2])
+    _, evaluate, other = parts.build(optimizer=optax.sgd(1))
+    for like in (other, evaluate.initialize_model(parts.arrays(1))):
+        restored = evaluate.restore_model(like, tmp_path)
+        parts.assert_same(restored.params, saved.params)
+        assert restored.opt_state == like.opt_state
+
+
+def test_save_refuses_what_would_lose_work(tmp_path):
+    checkpoint.save(tmp_path, {"w": np.ones(1)}, 5)
+    checkpoint.save(tmp_path, {"w": np.ones(1)}, 5)
+    for state, step, message in [
+        ({"w": np.ones(1)}, 3, "holds step 5"),
+        ({"w": np.zeros(1)}, 5, "another state"),
+        ({"w": jnp.full(1, np.nan)}, 6, "NaN in w"),
+        ({"w": object()}, 6, "state/w is a object"),
+        ({"w": 1}, None, "step="),
+    ]:
+        with pytest.raises((ValueError, TypeError, FloatingPointError), match=message):
+            checkpoint.save(tmp_path, state, step)
+    assert checkpoint.steps(tmp_path) == [5]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.int8, np.complex64])
+def test_the_checksum_sees_any_flipped_bit_and_any_swap(dtype):
+    rng = np.random.default_rng(0)
+    array = (rng.permutation(60).reshape(3, 4, 5) + 1).astype(dtype)
+    variants = [array, array[::-1].copy(), -array]
+    for byte in rng.choice(array.nbytes, 30, replace=False):
+        variants.append(array.copy())
+        variants[-1].reshape(-1).view(np.uint8)[byte] ^= 1 << rng.integers(8)
+    sums = [checksum for checksum, _ in _checksum.start(variants)()]
+    assert sums[0] not in sums[1:]
+    assert _checksum.start([jnp.asarray(array)])() == [(sums[0], False)]
+
+
+def test_damage_to_any_file_is_caught_or_harmless(tmp_path):
+    state = {"step": jnp.int32(1), "w": jax.random.normal(jax.random.key(0), (5000,))}
+    checkpoint.save(tmp_path, state)
+    caught = []
+    for path, content in files(tmp_path / "1").items():
+        flipped = bytearray(content or b" ")
+        flipped[len(flipped) // 2] ^= 4
+        for damaged in (flipped, content[: len(content) // 2]):
+            path.write_bytes(damaged)
+            try:
+                parts.assert_same(checkpoint.restore(tmp_path, state), state)
+            except DamagedCheckpointError as error:
+                caught.append(str(error))
+        path.write_bytes(content)
+    assert any("checksum does not match for w" in message for message in caught)
+
+
+def test_plain_orbax_opens_ours_and_the_other_way_round(tmp_path, said):
+    state = parts.build(seed=1)[2]
+    checkpoint.save(tmp_path / "ours", state)
+    with ocp.CheckpointManager(tmp_path / "ours") as manager:
+        parts.assert_same(manager.restore(0, args=ocp.args.PyTreeRestore(parts.build()[2])), state)
+
+    step, first = layers(3)
+    theirs = train_state.TrainState.create(apply_fn=None, params=layers(3, seed=1)[1].params, tx=optax.adam(1))
+    with ocp.CheckpointManager(tmp_path / "theirs") as manager:
+        manager.save(2, args=ocp.args.PyTreeSave(theirs.replace(step=2)))
+    ocp.PyTreeCheckpointer().save(tmp_path / "single", theirs)
+    for name in ("theirs", "single"):
+        parts.assert_same(checkpoint.restore(tmp_path / name, first).params, theirs.params)
+    outer = jl.OuterLoop(jl.TrainLoop(step), None, jl.CheckpointSpec(tmp_path / "theirs"))
+    assert outer(first, [np.ones((1, 2))] * 9, 5)[1].num_steps == 3
+    assert said("holds no data position")
+
+
+def test_format_1_keeps_opening(tmp_path):
+    """The fixture was interrupted at step 7 of this very run, within a loop."""
+    shutil.copytree(parts.ROOT / "tests/fixtures/format_1", tmp_path / "run")
+
+    def train(directory):
+        stop = jl.EarlyStoppingAction("value", patience=2)
+        loops = jl.TrainLoop(parts.adder()), [jl.EvalLoop(parts.reader(), end_actions=[stop])]
+        data = jl.data.ArrayLoader(np.arange(10.0), 3, shuffle=True, repeat=True)
+        return jl.OuterLoop(*loops, jl.CheckpointSpec(directory))(parts.counter(), data, 99, 3, [jl.EvalSpec([1])])
+
+    assert checkpoint.steps(tmp_path / "run") == [7]
+    (state, outputs), (expected_state, expected) = train(tmp_path / "run"), train(tmp_path / "fresh")
+    assert (state, outputs, outputs.step) == (expected_state, expected, 9)
+
+
+def test_a_later_format_is_refused_and_not_taken_for_damage(tmp_path):
+    checkpoint.save(tmp_path, {"step": 1})
+    file = tmp_path / "1/jaxloop/metadata"
+    body = {key: value for key, value in json.loads(file.read_text()).items() if key != "crc32"} | {"format": 2}
+    file.write_text(json.dumps({**body, "crc32": _manifest._crc(body)}))
+    with pytest.raises(CheckpointError, match="Upgrade") as caught:
+        checkpoint.restore(tmp_path, {"step": 0})
+    assert not isinstance(caught.value, DamagedCheckpointError)
+
+
+def test_warm_start(tmp_path, said):
+    source, target = layers(2, 4, seed=1)[1], layers(2, 2, 4)[1]
+    checkpoint.save(tmp_path, source, 9)
+    with pytest.raises(CheckpointError, match=r"layers_1/bias is float32\[4\] there"):
+        checkpoint.warm_start(tmp_path, target)
+    state = checkpoint.warm_start(tmp_path, target, rename={"layers_1": "layers_2"})
+    expected = [source.params["layers_0"], target.params["layers_1"], source.params["layers_1"]]
+    parts.assert_same(state, target.replace(params=expected))
+    assert said("Left as initialised: 2 (layers_1/bias, layers_1/kernel)")
+    params = checkpoint.warm_start(tmp_path, target.params, where="0/kernel")
+    parts.assert_same(params["layers_0"]["kernel"], source.params["layers_0"]["kernel"])
+    for options, message in [
+        ({"where": "head"}, "matches no parameter.*layers_0/bias"),
+        ({"where": "layers_2"}, "has no layers_2/bias"),
+        ({"rename": {"head": "x"}}, "matches nothing"),
+        ({"rename": lambda path: "x"}, "sends both"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            checkpoint.warm_start(tmp_path, target, **options)
+
+
+def test_export_and_import(tmp_path):
+    params = {"a": {"w": np.arange(6.0, dtype=np.float32).reshape(2, 3).T, "b": jnp.ones((), jnp.bfloat16)}}
+    file = tmp_path / "out/w.safetensors"
+    checkpoint.export_weights(file, params)
+    parts.assert_same(checkpoint.import_weights(file, jax.tree.map(jnp.zeros_like, params)), params)
+    with pytest.raises(CheckpointError, match=r"a/b is in the file.*a/w is float32\[3, 2\] in the file"):
+        checkpoint.import_weights(file, {"a": {"w": np.ones(2)}})
+    file.write_bytes(file.read_bytes()[:-3])
+    with pytest.raises(DamagedCheckpointError):
+        checkpoint.import_weights(file, params)
+
+    step, state = layers(3)
+    loop = jl.TrainLoop(step, end_actions=[jl.ExportAction(tmp_path / "run", interval=2)])
+    state, _ = jl.OuterLoop(loop)(state, [np.ones((1, 2))] * 3, 3, 1)
+    assert sorted(path.name for path in (tmp_path / "run").iterdir()) == ["2.safetensors", "3.safetensors"]
+    exported = safetensors.numpy.load_file(tmp_path / "run/3.safetensors")
+    parts.assert_same(exported["layers_0/kernel"], state.params["layers_0"]["kernel"])
+
+
+def test_inspect(tmp_path, capsys):
+    loop, spec = jl.TrainLoop(parts.adder()), jl.CheckpointSpec(tmp_path, keep=1, best="train/loss")
+    jl.OuterLoop(loop, None, spec)({**parts.counter(), "total": jnp.zeros(500)}, parts.numbers(3), 3, 1)
+    text = parts.python("-m", "jaxloop", "inspect", tmp_path, "--verify").stdout
+    assert all(x in text for x in ("2.0 kB  verified  train/loss 0  (best train/loss)", "float32[500]", "completed"))
+    shutil.rmtree(tmp_path / "3/default")
+    assert main(["inspect", str(tmp_path), "--verify"]) == main(["inspect", str(tmp_path / "nowhere")]) == 1
+    printed = capsys.readouterr()
+    assert "DAMAGED" in printed.out
+    assert "no checkpoint directory" in printed.err
