@@ -4,40 +4,15 @@ python benchmarks/speed.py [--workloads mlp,cnn] [--rounds 21]
 """
 
 import statistics
-import time
 
 import contenders
 import jax
-import numpy as np
 from absl import app, flags, logging
+from timing import check_that_they_train, ratio, seconds_in_turns
 from workloads import WORKLOADS
 
 NAMES = flags.DEFINE_list("workloads", list(WORKLOADS), "Which workloads to time.")
 ROUNDS = flags.DEFINE_integer("rounds", 21, "Timed turns for each loop.", lower_bound=1)
-
-
-def seconds_in_turns(trainers, rounds):
-    """Returns each trainer's times. Who goes first changes from round to round."""
-    times = {name: [] for name in trainers}
-    for turn in range(rounds):
-        for name in list(trainers)[:: -1 if turn % 2 else 1]:
-            started = time.perf_counter()
-            trainers[name]()
-            times[name].append(time.perf_counter() - started)
-    return times
-
-
-def check_that_they_train(trainers):
-    """Runs each once, which also compiles it. All start from the same weights, so their losses must agree."""
-    curves = [train() for train in trainers.values()]
-    for name, losses in zip(trainers, curves, strict=True):
-        if not (losses[-1] < losses[0] and np.isclose(losses[0], curves[0][0], rtol=1e-2)):
-            raise RuntimeError(f"{name} does not train like the others: its losses are {losses[0]} ... {losses[-1]}.")
-
-
-def ratio(slow, fast):
-    ratios = [a / b for a, b in zip(slow, fast, strict=True)]
-    return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def main(_):

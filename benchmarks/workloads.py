@@ -26,6 +26,15 @@ class CNN(nn.Module):
         return nn.Dense(10)(x.reshape(len(x), -1))
 
 
+class Block(nn.Module):
+    heads: int
+
+    @nn.compact
+    def __call__(self, x):
+        x += nn.MultiHeadAttention(self.heads)(nn.LayerNorm()(x), mask=nn.make_causal_mask(x[..., 0]))
+        return x + nn.Dense(x.shape[-1])(nn.gelu(nn.Dense(4 * x.shape[-1])(nn.LayerNorm()(x))))
+
+
 def loss_fn(model, batch, ctx=None):
     logits = model(batch["x"])
     loss = optax.softmax_cross_entropy_with_integer_labels(logits, batch["y"]).mean()

@@ -4,6 +4,7 @@ from jaxloop import (
     actions,
     checkpoint,
     data,
+    distributed,
     errors,
     eval_loop,
     loop,
@@ -12,8 +13,10 @@ from jaxloop import (
     outer_loop,
     outputs,
     partition,
+    plan,
     schedule,
     step,
+    testing,
     train_loop,
     types,
     writers,
@@ -25,7 +28,14 @@ from jaxloop.eval_loop import EvalLoop
 from jaxloop.loop import Loop
 from jaxloop.outer_loop import EvalContext, EvalSpec, OuterLoop
 from jaxloop.outputs import Outputs
-from jaxloop.partition import Partitioner, SingleDevicePartitioner
+from jaxloop.partition import (
+    DataParallelPartitioner,
+    FSDPPartitioner,
+    MeshPartitioner,
+    Partitioner,
+    SingleDevicePartitioner,
+    SPMDPartitioner,
+)
 from jaxloop.schedule import Every
 from jaxloop.step import FunctionStep, Step
 from jaxloop.train_loop import TrainLoop
@@ -35,20 +45,24 @@ __all__ = [
     "Action",
     "CheckpointAction",
     "CheckpointSpec",
+    "DataParallelPartitioner",
     "EarlyStoppingAction",
     "EvalContext",
     "EvalLoop",
     "EvalSpec",
     "Every",
     "ExportAction",
+    "FSDPPartitioner",
     "FunctionStep",
     "Loop",
+    "MeshPartitioner",
     "NonFiniteError",
     "OuterLoop",
     "Outputs",
     "Partitioner",
     "Preempted",
     "ProgressAction",
+    "SPMDPartitioner",
     "SingleDevicePartitioner",
     "Step",
     "StopTraining",
@@ -58,6 +72,7 @@ __all__ = [
     "actions",
     "checkpoint",
     "data",
+    "distributed",
     "errors",
     "eval_loop",
     "loop",
@@ -66,8 +81,10 @@ __all__ = [
     "outer_loop",
     "outputs",
     "partition",
+    "plan",
     "schedule",
     "step",
+    "testing",
     "train_loop",
     "types",
     "writers",

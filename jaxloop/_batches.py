@@ -66,6 +66,10 @@ class Counter:
         return 1
 
 
+def is_empty(batch: Any) -> bool:
+    return {leaf.shape[0] for leaf in jax.tree.leaves(batch) if len(getattr(leaf, "shape", ()))} == {0}
+
+
 def copied(tree: Any) -> Any:
     """Copies the NumPy leaves, which their owner may go on to overwrite."""
     return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, tree)

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from absl import logging
 
-from jaxloop import _tree, metrics
+from jaxloop import _tree, _wire, metrics
 from jaxloop.outputs import Outputs, _average, _Total, _weighted_mean
 from jaxloop.types import MetricType, MetricWithMetadata
 
@@ -59,7 +59,7 @@ def stack_of_one(outputs: Mapping[str, Any]) -> dict[str, Any]:
 
     def lift(leaf: Any) -> np.ndarray:
         if _tree.is_array(leaf) or isinstance(leaf, numbers.Number):
-            return np.array(jax.device_get(leaf))[None]
+            return np.array(_wire.to_host(leaf))[None]
         box = np.empty(1, object)
         box[0] = leaf
         return box

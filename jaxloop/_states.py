@@ -1,6 +1,7 @@
 """Reading the few things that the loops need from a state of any type."""
 
 import functools
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxloop import _batches, _tree
+from jaxloop import _batches, _tree, _wire
 
 
 def field(state: Any, name: str, default: Any = None) -> Any:
@@ -30,6 +31,17 @@ def frozen(state: Any) -> Callable[[], Any]:
     return functools.partial(jax.tree.unflatten, structure, [x.copy() if type(x) is np.ndarray else x for x in leaves])
 
 
+def recognizer(state: Any) -> Callable[[Any], bool]:
+    """Returns a test for having the very leaves of `state`. It keeps no array alive."""
+    known = [weakref.ref(x) if isinstance(x, jax.Array | np.ndarray) else x for x in jax.tree.leaves(state)]
+
+    def recognizes(other: Any) -> bool:
+        leaves = [leaf() if isinstance(leaf, weakref.ref) else leaf for leaf in known]
+        return list(map(id, leaves)) == list(map(id, jax.tree.leaves(other)))
+
+    return recognizes
+
+
 def params_of(state: Any) -> Any:
     return field(state, "params", state)
 
@@ -46,7 +58,7 @@ def as_array(path: str, leaf: Any) -> jax.Array:
     )
 
 
-@jax.jit
+@_wire.jit
 def has_nans(leaves: list[jax.Array]) -> jax.Array:
     """Returns one flag for each array."""
     return jnp.array([jnp.isnan(leaf).any() for leaf in leaves], bool)
@@ -58,7 +70,7 @@ def inexact_params(state: Any) -> list[Any]:
 
 def flagged_params(state: Any, flags: Any) -> list[str]:
     """Turns the result of `has_nans(inexact_params(state))` into paths. Waits for the device."""
-    flags = jax.device_get(flags)
+    flags = _wire.to_host(flags)
     if not flags.any():
         return []
     paths = [path for path, leaf in _tree.named_leaves(params_of(state)) if _tree.is_inexact(leaf)]

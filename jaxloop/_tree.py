@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax.core import meta
 
+from jaxloop import _wire
+
 
 def is_box(node: Any) -> bool:
     """Whether `node` is one of the boxes in which Flax keeps a sharding annotation."""
@@ -26,6 +28,20 @@ def is_key(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
+def bits(leaf: Any) -> Any:
+    """Returns a key as its integers, and anything else as it is."""
+    return jax.random.key_data(leaf) if is_key(leaf) else leaf
+
+
+def untied(leaf: Any) -> Any:
+    """Frees an array from the devices or the mesh that it was made on, so that any partitioner can use it."""
+    if isinstance(leaf, jax.core.Tracer) or not getattr(leaf, "committed", False):
+        return leaf
+    with jax.set_mesh(None):
+        host = _wire.to_host(bits(leaf))
+        return jax.random.wrap_key_data(jnp.asarray(host), dtype=leaf.dtype) if is_key(leaf) else jnp.asarray(host)
+
+
 def named_leaves(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[tuple[str, Any]]:
     """Returns the leaves in `jax.tree.leaves` order, with paths such as `"Dense_0/kernel"`."""
     nodes, _ = jax.tree.flatten_with_path(tree, lambda node: is_box(node) or bool(is_leaf and is_leaf(node)))
@@ -34,6 +50,21 @@ def named_leaves(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> lis
         for path, node in nodes
         for leaf in (jax.tree.leaves(node) if is_box(node) else [node])
     ]
+
+
+def boxes(tree: Any) -> list[Any]:
+    """Returns, for each leaf, the box that it is in, or None."""
+    nodes = jax.tree.leaves(tree, is_box)
+    return [node if is_box(node) else None for node in nodes for _ in jax.tree.leaves(node)]
+
+
+def unboxed(tree: Any) -> Any:
+    """Takes sharding annotations off. Flax would apply them, whatever the partitioner and its mesh."""
+
+    def value(node: Any) -> Any:
+        return node.value if isinstance(node, meta.Partitioned) else node
+
+    return jax.tree.map(value, tree, is_leaf=is_box)
 
 
 def map_named(fn: Callable[[str, Any], Any], tree: Any) -> Any:
@@ -52,7 +83,20 @@ def placed_like(array: Any, like: Any) -> Any:
         return array[()] if isinstance(like, np.generic) else array
     dtype: Any = like.dtype
     value = jax.random.wrap_key_data(array, dtype=dtype) if is_key(like) else array.astype(dtype, copy=False)
-    return jax.device_put(value, like.sharding if getattr(like, "committed", True) else None)
+    sharding = like.sharding if getattr(like, "committed", True) else None
+    return (
+        jax.device_put(value, sharding)
+        if sharding is None or sharding.is_fully_addressable
+        else placed_on(value, sharding)
+    )
+
+
+def placed_on(array: Any, sharding: Any) -> jax.Array:
+    """Lays out an array that every process has whole. Unlike `device_put`, it sends nothing between them."""
+    if is_key(array):
+        return jax.random.wrap_key_data(placed_on(jax.random.key_data(array), sharding), dtype=array.dtype)
+    host = np.asarray(jax.device_get(array))
+    return jax.make_array_from_callback(host.shape, sharding, host.__getitem__)
 
 
 def under(root: str, path: str) -> str:

@@ -22,7 +22,7 @@ class ArrayLoader:
 
     Args:
         arrays: Arrays that all have the same number of rows.
-        batch_size: Rows in a batch.
+        batch_size: Rows in a batch. In a job of several processes, each gets its share of those.
         shuffle: Use a new order in each epoch, which depends only on `seed` and the epoch.
         seed: An integer.
         repeat: Go on from epoch to epoch without end.
@@ -81,6 +81,7 @@ class ArrayLoader:
 class _ArrayIterator:
     def __init__(self, loader: ArrayLoader, epoch: int) -> None:
         self._loader = loader
+        self._processes, self._process = jax.process_count(), jax.process_index()
         self._seek(epoch, 0)
 
     def _seek(self, epoch: int, row: int) -> None:
@@ -97,6 +98,8 @@ class _ArrayIterator:
             self._seek(self._epoch + 1, 0)
         rows = self._order[self._row : self._row + loader._batch_size]
         self._row += len(rows)
+        if self._processes > 1:
+            rows = np.array_split(rows, self._processes)[self._process]
         return loader._structure.unflatten([column.take(rows, 0) for column in loader._columns])
 
     def ends_epoch(self) -> bool:

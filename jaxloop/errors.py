@@ -2,7 +2,7 @@
 
 from typing import Any
 
-__all__ = ["CheckpointError", "DamagedCheckpointError", "NonFiniteError", "Preempted", "StopTraining"]
+__all__ = ["CheckpointError", "DamagedCheckpointError", "NonFiniteError", "PeerError", "Preempted", "StopTraining"]
 
 
 class NonFiniteError(FloatingPointError):
@@ -26,6 +26,10 @@ class CheckpointError(ValueError):
 
 class DamagedCheckpointError(CheckpointError):
     """A checkpoint's files cannot be read, or do not match their checksums."""
+
+
+class PeerError(RuntimeError):
+    """Another process of the job has failed, or is out of step with this one."""
 
 
 class Preempted(SystemExit):

@@ -9,12 +9,12 @@ from typing import Any, Literal
 import numpy as np
 from absl import logging
 
-from jaxloop import _checks, _record, _states
+from jaxloop import _checks, _record, _shares, _states, _team
 from jaxloop._engine import executors, source
 from jaxloop._engine.drive import Drive, step_actions
 from jaxloop._engine.feed import Feed
 from jaxloop._engine.guard import NonFiniteGuard
-from jaxloop._engine.rationed import Rationed
+from jaxloop._engine.rationed import Rationed, watched
 from jaxloop._engine.session import Session, Unfinished
 from jaxloop.actions._base import ActionLike, ActionList
 from jaxloop.outputs import Outputs
@@ -96,7 +96,7 @@ class Loop:
 
     def run(self, state: State, dataset: Any, num_steps: int | None = None) -> tuple[State, Outputs]:
         """Runs the steps, without the loop's hooks and actions."""
-        session = self._session or Session([], state, self._clock_at(state), {})
+        session = self._session or Session([], state, self._clock_at(state), {}, shared=self._is_shared(state))
         executor, loop = self._executor(), Unfinished(session.clock, _record.Record())
         if self._trains and session.unfinished:
             loop, session.unfinished = session.unfinished, None
@@ -113,7 +113,8 @@ class Loop:
                 trains=self._trains,
                 guard=self._guard,
             )
-            state = drive.run(state, steps)
+            with _team.guarded(session.shared):
+                state = drive.run(state, steps)
             self._check_length(session, drive.done, num_steps)
         return state, loop.record.outputs(self.name, session.clock.steps)
 
@@ -146,11 +147,12 @@ class Loop:
             _, dataset = pair(self.begin(_states.frozen(state)(), dataset), "`begin`", "(state, dataset)")
         else:
             self.loop_count += 1
-            if session.fire(self._begin_actions, state, None, self.loop_count) and self._trains:
+            if session.agree(session.fire(self._begin_actions, state, None, self.loop_count)) and self._trains:
                 self.loop_count -= 1
                 return state, Outputs(name=self.name, step=session.clock.steps)
             state, dataset = pair(self.begin(state, dataset), "`begin`", "(state, dataset)")
         state, outputs = self._checked_run(session, state, dataset, steps, data)
+        session.agree()
         if self._trains and session.stop and not outputs.num_steps:
             self.loop_count -= 1
             return given, outputs
@@ -158,7 +160,7 @@ class Loop:
         ended, entries = pair(self.end(state, outputs), "`end`", "(state, outputs)")
         outputs = entries if entries is outputs else outputs._with(_entries("`end`", entries))
         seen, session.state = self._states_after(given, state, ended)
-        session.fire(self._end_actions, seen, outputs, self.loop_count)
+        session.agree(session.fire(self._end_actions, seen, outputs, self.loop_count))
         _add_stats(outputs, started, spent, session)
         return session.state, outputs
 
@@ -213,7 +215,13 @@ class Loop:
             if clock.steps < listed.last.steps or (self._trains and clock.steps != self._clock.steps):
                 listed.last = clock
         length = source.length_of(dataset) if num_steps is None else num_steps
-        return Session(lists, state, clock, {}, clock.steps + length if self._trains and length else None)
+        expected = clock.steps + length if self._trains and length else None
+        return Session(lists, state, clock, {}, expected, self._is_shared(state))
+
+    def _is_shared(self, state: State) -> bool:
+        """Whether the other processes of a job run this loop too."""
+        spans = isinstance(self._step, BaseStep) and self._step.partitioner._spans_processes()
+        return _team.exists() and (spans or _shares.is_global(state))
 
     def _executor(self) -> executors.Executor:
         layout = executors.layout_for_fusing(self._step)
@@ -236,7 +244,10 @@ class Loop:
                 steps = session.left("steps")
         iterable = source.opened(dataset)
         source.check_ends(iterable, None if steps == math.inf else 0)
-        feed.attach(iter(iterable), executor, steps, examples)
+        iterator = iter(iterable)
+        if session.keeper and feed.source and dataset is not feed.source:
+            iterator = watched(iterator, feed.source)
+        feed.attach(iterator, executor, steps, examples)
         return feed
 
     def _check_length(self, session: Session, done: int, asked: int | None) -> None:

@@ -4,6 +4,8 @@ import collections
 from collections.abc import Sequence
 from typing import Any
 
+from absl import logging
+
 from jaxloop import _checks
 from jaxloop._engine import source
 from jaxloop._outer.evaluation import EvalContext, EvalSpec
@@ -13,6 +15,7 @@ from jaxloop.checkpoint import CheckpointSpec
 from jaxloop.eval_loop import EvalLoop
 from jaxloop.loop import Loop
 from jaxloop.outputs import STOP_LOOP, Outputs
+from jaxloop.partition import SingleDevicePartitioner
 from jaxloop.types import State
 
 __all__ = ["STOP_LOOP", "CheckpointSpec", "EvalContext", "EvalSpec", "OuterLoop"]
@@ -49,6 +52,9 @@ class OuterLoop:
         for name, count in names.items():
             if count > 1:
                 raise ValueError(f"{count} loops are named {name!r}, so their metrics would mix. Give each a `name=`.")
+        if train_loop is not None:
+            for loop in self._eval_loops:
+                _check_meshes(train_loop, loop)
         if not isinstance(checkpoint_spec, CheckpointSpec | None):
             raise TypeError(f"`checkpoint_spec` must be a `CheckpointSpec(directory)`; got {checkpoint_spec!r}.")
         best = checkpoint_spec and checkpoint_spec.best
@@ -115,3 +121,19 @@ class OuterLoop:
     CheckpointSpec = CheckpointSpec
     EvalSpec = EvalSpec
     STOP_LOOP = STOP_LOOP
+
+
+def _check_meshes(train_loop: Loop, eval_loop: Loop) -> None:
+    ours, theirs = (getattr(loop.step, "partitioner", None) for loop in (train_loop, eval_loop))
+    if ours is None or theirs is None or ours.mesh is None or ours.mesh.size == 1:
+        return
+    found = f"The loop {train_loop.name!r} runs on the mesh {dict(ours.mesh.shape)}, but {eval_loop.name!r} on"
+    if isinstance(theirs, SingleDevicePartitioner):
+        if ours._spans_processes():
+            raise ValueError(f"{found} a single device. Give both steps the same partitioner.")
+        logging.warning("%s none, so its batches are not split. Give both steps the same partitioner.", found)
+    elif theirs.mesh is not None:
+        same_axes = list(ours.mesh.shape.items()) == list(theirs.mesh.shape.items())
+        if not same_axes or ours.mesh.device_ids.tolist() != theirs.mesh.device_ids.tolist():
+            other = "other devices, or the same in another order" if same_axes else dict(theirs.mesh.shape)
+            raise ValueError(f"{found} {other}. They share a state, so give both steps the same mesh.")

@@ -1,6 +1,9 @@
 import logging
 
+import jax
 import pytest
+
+jax.config.update("jax_num_cpu_devices", 8)
 
 
 @pytest.fixture

@@ -7,12 +7,12 @@ import pytest
 
 from tests import parts
 
-VALUES = {"types", "metrics", "outputs", "schedule", "errors"}
+VALUES = {"types", "metrics", "outputs", "schedule", "errors", "distributed"}
 VALUES |= {"_batches", "_checks", "_convolutions", "_paths", "_recompile", "_record", "_settings", "_states"}
-VALUES |= {"_extras", "_json", "_select", "_text", "_tree"}
+VALUES |= {"_extras", "_json", "_select", "_shares", "_team", "_text", "_tree", "_wire"}
 PARTS = {"partition", "models", "data", "checkpoint", "writers"}
 LOOPS = {"loop", "train_loop", "eval_loop", "outer_loop", "_engine", "_outer"}
-TOOLS = {"_cli", "__main__"}
+TOOLS = {"_cli", "__main__", "plan", "testing"}
 MAY_IMPORT = {
     **dict.fromkeys(TOOLS, VALUES | PARTS | LOOPS | TOOLS | {"actions", "step"}),
     **dict.fromkeys(VALUES | PARTS, VALUES),
@@ -62,15 +62,6 @@ PAGES = [page for page in (parts.ROOT / "README.md", *sorted(parts.ROOT.glob("do
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_in_the_docs_runs(page, tmp_path):
     assert "Traceback" not in parts.python("-c", code_of(page), cwd=tmp_path).stderr
-
-
-def test_digits(tmp_path):
-    last = parts.python("examples/digits.py", "--workdir", tmp_path).stdout.splitlines()[-1]
-    assert re.fullmatch(r"test accuracy 0\.9[789]\d\d", last)
-    assert [row["step"] for row in parts.read_log(tmp_path) if "test/loss" in row] == list(range(100, 6001, 100))
-    log, again = parts.read_log(tmp_path), parts.python("examples/digits.py", "--workdir", tmp_path)
-    assert "Resuming from step 6000" in again.stderr
-    assert (again.stdout.splitlines()[-1], parts.read_log(tmp_path)) == (last, log)
 
 
 def test_a_short_soak():

@@ -5,13 +5,14 @@ import sys
 from collections.abc import Sequence
 
 from jaxloop import _text
-from jaxloop._cli import inspect
+from jaxloop._cli import inspect, plan
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("jaxloop", description="Tools for jaxloop runs.")
     commands = parser.add_subparsers(dest="command", required=True)
-    inspect.add_to(commands)
+    for command in (inspect, plan):
+        command.add_to(commands)
     options = parser.parse_args(arguments)
     try:
         return int(options.run(options))

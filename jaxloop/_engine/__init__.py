@@ -2,5 +2,5 @@
 
 `Source` reads a dataset over epochs, `Feed` stacks batches into `Window`s, an executor (`Fused` or
 `Stepwise`) runs part of a window in one call, and `Drive` keeps a few such calls in flight. `Session`
-holds what the loops of one run share.
+holds what the loops of one run share, and `Lockstep` keeps the processes of a job together.
 """

@@ -4,6 +4,8 @@ import bisect
 import collections
 import contextlib
 import itertools
+import math
+import sys
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,6 +14,7 @@ from jaxloop import _record, _states
 from jaxloop._engine.executors import Executor, Fetch, is_compiled
 from jaxloop._engine.feed import Feed
 from jaxloop._engine.guard import NonFiniteGuard, check_step_count
+from jaxloop._engine.lockstep import Lockstep, Wish
 from jaxloop._engine.session import Moment, Session, Unfinished
 from jaxloop._engine.window import Window
 from jaxloop.actions._base import ActionList
@@ -61,6 +64,8 @@ class Drive:
         self._latest: tuple[dict[str, Any], list[int]] = {}, []
         self._keeper = session.keeper if trains else None
         self._actions_ran = True
+        alone = is_compiled(step) and not trains and not step.partitioner._spans_processes()
+        self._lockstep: Any = Lockstep(step, executor, trains) if session.shared and not alone else None
         self.done = 0
 
     def run(self, state: State, steps: float) -> State:
@@ -69,7 +74,7 @@ class Drive:
         self._carry = self._executor.enter(state)
         self._counted = self._trains and session.feed is not None and _states.step_of(state) is not None
         try:
-            while self.done < steps and not self._loop_is_over() and self._advance(steps - self.done):
+            while self._advance(steps - self.done):
                 session.report_progress()
         except BaseException:
             # The steps in flight are good work, which a checkpoint should hold.
@@ -79,32 +84,45 @@ class Drive:
             raise
         state = self._executor.state(self._carry)
         finish = self._guard.check_params(state, session.clock.steps) if self._guard and self.done else None
-        if self._trains and self.done == steps and not self._loop_is_over() and (window := self._feed.staged):
+        goes_on = self._trains and self.done == steps and not (self._lockstep or self._loop_is_over())
+        if goes_on and (window := self._feed.staged):
             ahead = int(min(steps, self._allowed(window)))
             self._compiling(lambda: self._executor.anticipate(self._carry, window, ahead))
         self._settle()
         if finish:
             finish()
         if self._trains and self.done and self._end_actions.actions:
-            session.finish_step = self._finish_step
+            session.last_step = self._last_outputs
         return state
 
     def _advance(self, most: float) -> bool:
         """Makes one call, with all that is due around it. Returns whether there may be another."""
-        if (window := self._reading(self._feed.window)) is None:
+        goes_on = most > 0 and not self._loop_is_over()
+        window = self._reading(self._feed.window) if goes_on else None
+        wish = self._wish(window, most) if window else Wish(int(min(most, sys.maxsize)) if goes_on else 0)
+        if self._lockstep:
+            window, wish = self._compiling(lambda: self._lockstep.agree(window, wish))
+        if window is None:
             return False
         if (self._executor.seconds_per_step or 0) * self._feed.num_waiting > 2 * _SECONDS_PER_CALL:
             self._feed.raise_interruption()
-        steps = int(min(most, self._allowed(window)))
-        self._make_room(steps)
+        self._make_room(wish.steps)
         if (keeper := self._session.keeper) and keeper.is_due(self._trains):
             self._settle()
+            if self._session.follows_with_state and self.done and (moment := self._moment()):
+                keeper.note(moment)
             keeper.act()
-        if not self._begin_step():
+        if wish.acts and not self._begin_step():
             return False
-        self._dispatch(window, steps)
+        self._dispatch(window, wish.steps)
         self._end_step()
         return True
+
+    def _wish(self, window: Window, most: float) -> Wish:
+        clock = self._session.clock
+        examples = [reading - clock.examples for unit, reading in self._pauses() if unit == "examples"]
+        acts = self._begin_actions.any_due(self._count + 1, clock)
+        return Wish(int(min(most, self._allowed(window))), min(examples, default=math.inf), acts)
 
     def _loop_is_over(self) -> bool:
         session = self._session
@@ -120,9 +138,8 @@ class Drive:
         return self._session.clock.steps if self._trains else getattr(self._step, "_calls", 0)
 
     def _begin_step(self) -> bool:
-        if not self._begin_actions.any_due(self._count + 1, self._session.clock):
-            return True
         stopped = self._session.fire(self._begin_actions, self._settle(), None, self._count + 1)
+        stopped = self._session.agree(stopped) if self._lockstep else stopped
         self._actions_ran = True
         return not (stopped and self._trains)
 
@@ -132,11 +149,6 @@ class Drive:
             self._session.fire(self._end_actions, state, self._last_outputs(), self._count)
             if self._keeper and (moment := self._moment()):
                 self._keeper.note(moment)
-
-    def _finish_step(self, state: State) -> None:
-        if self._end_actions.last.steps != self._session.clock.steps:
-            self._end_actions.skipped = list(self._end_actions.actions)
-        self._end_actions.finish(state, self._last_outputs())
 
     def _last_outputs(self) -> Outputs:
         stacked, counts = self._latest
@@ -150,15 +162,20 @@ class Drive:
             1 if pace is None else max(1, _SECONDS_PER_CALL // max(pace, 1e-9)),
         ]
         bounds.append(self._executor.anticipated() or window.left)
-        count, session = self._count, self._session
+        count, clock = self._count, self._session.clock
         bounds += [period - count % period for period in self._end_actions.periods()]
         bounds += [period - (count + 1) % period for period in self._begin_actions.periods()]
-        if self._trains:
-            schedules = self._begin_actions.schedules() + self._end_actions.schedules() + session.loop_ends
-            pauses = [(every.unit, every.next_after(session.clock)) for every in schedules]
-            pauses += [*session.limits.items(), *(self._keeper.pauses() if self._keeper else ())]
-            bounds += [_steps_until(unit, reading, session.clock, window) for unit, reading in pauses]
+        bounds += [_steps_until(unit, reading, clock, window) for unit, reading in self._pauses()]
         return min(bounds)
+
+    def _pauses(self) -> list[tuple[str, float]]:
+        """Returns the readings of the clock at which a call must end."""
+        if not self._trains:
+            return []
+        session = self._session
+        schedules = self._begin_actions.schedules() + self._end_actions.schedules() + session.loop_ends
+        pauses = [(every.unit, every.next_after(session.clock)) for every in schedules]
+        return [*pauses, *session.limits.items(), *(self._keeper.pauses() if self._keeper else ())]
 
     def _moment(self) -> Moment | None:
         if self._keeper is None:
@@ -170,7 +187,7 @@ class Drive:
         index, before = 0 if self._trains else self.done, session.clock.steps
         self._carry, fetch = self._compiling(lambda: executor.call(self._carry, window, steps, index))
         counts = window.counts[window.cursor : window.cursor + steps]
-        window.cursor += steps
+        window.advance(steps)
         self.done += steps
         if is_compiled(self._step):
             self._step._calls += steps
@@ -182,8 +199,10 @@ class Drive:
         flight.append(_Call(fetch, counts, before, dispatched, since, ahead + steps, self._moment()))
         self._reading(self._look_ahead)
         session.tick(epochs=feed.mark.epochs if feed.mark else None)
-        if executor.seconds_per_step is None:
+        if executor.seconds_per_step is None or self._lockstep:
             self._settle()
+        if self._lockstep:
+            session.agree()
 
     def _make_room(self, steps: int) -> None:
         """Bounds the calls in flight, by their time and by the memory of the states that they return."""
@@ -234,7 +253,7 @@ class Drive:
         self._latest = stacked, call.counts
         if self._keeper and call.moment:
             self._keeper.note(call.moment, self._actions_ran)
-            self._actions_ran = False
+            self._actions_ran = self._session.follows_with_state
 
     def _settle(self) -> State:
         """Waits for all calls, and returns the state."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxloop import _batches, _record, _settings, _states, _tree
+from jaxloop import _batches, _record, _settings, _shares, _states, _team, _tree
 from jaxloop._engine.program import Program
 from jaxloop._engine.window import Form, Window, bytes_of
 from jaxloop._recompile import shape_of
@@ -49,7 +49,8 @@ class Executor:
         self.preprocess = step.preprocess_batch if own and step._overrides("preprocess_batch") else None
         self.counts_by_shape = not (isinstance(step, BaseStep) and step._overrides("count_examples"))
         counter = step.count_examples if isinstance(step, BaseStep) else _batches.Counter()
-        self.count: Callable[[Batch], int] = lambda batch: int(counter(batch))
+        may_be_empty = _team.exists()  # A short batch may leave a process no rows.
+        self.count: Callable[[Batch], int] = lambda x: 0 if may_be_empty and _batches.is_empty(x) else int(counter(x))
 
     def enter(self, state: State) -> Any:
         return state
@@ -61,8 +62,12 @@ class Executor:
         """Returns a function that gives this state later, whatever happens to its containers."""
         return _states.frozen(carry)
 
-    def open(self, batch: Batch) -> Window:
-        return Window.holding(batch)
+    def open(self, batch: Batch, whole: bool = False) -> Window:
+        return Window.holding(batch, whole or _shares.is_global(batch))
+
+    def can_run(self, window: Window) -> bool:
+        """Whether a window can be run as it is, given that the other processes have one like it."""
+        return True
 
     def place(self, window: Window) -> None:
         pass
@@ -94,7 +99,8 @@ class Stepwise(Executor):
         step, batch, started = self._step, window.batch(window.cursor), time.perf_counter()
         if is_compiled(step):
             traces = step._traces
-            state, _, exact = step._hooked(_distinct(carry) if self._donate else carry, batch, index, self._donate)
+            state = _distinct(carry) if self._donate else carry
+            state, _, exact = step._hooked(state, batch, index, self._donate, window.whole)
             outputs = exact()
             self._note_call(started, compiled=step._traces != traces)
         else:
@@ -141,7 +147,7 @@ class Fused(Executor):
         self._structure: Any = jax.tree.structure(None)
         self._types: list[Any] = []
         self._handed_out: list[Any] = []
-        self._plans: dict[Form, _Plan] = {}
+        self._plans: dict[Form, _Plan | None] = {}
         self._cache = step._cache
         self._ahead: _Ahead | None = None
 
@@ -159,6 +165,10 @@ class Fused(Executor):
             self._shapes = tuple(map(shape_of, leaves))
             self.most_in_flight = max(2, min(_MOST_IN_FLIGHT, _BYTES_IN_FLIGHT // max(1, bytes_of(self._shapes))))
             self._platform = self._layout.platform(leaves)
+            self._bytes_a_device = [
+                bytes_of(x.update(shape=leaf.sharding.shard_shape(x.shape)))
+                for x, leaf in zip(self._shapes, leaves, strict=True)
+            ]
         return _distinct(leaves) if self._donate else leaves
 
     def state(self, carry: list[jax.Array]) -> State:
@@ -169,19 +179,24 @@ class Fused(Executor):
     def freeze(self, carry: list[jax.Array]) -> Callable[[], State]:
         return functools.partial(self._structure.unflatten, carry)
 
-    def open(self, batch: Batch) -> Window:
-        form = Form.of(batch)
-        window = Window(form, self._plan(form, batch).capacity)
+    def open(self, batch: Batch, whole: bool = False) -> Window:
+        form = Form.of(batch, whole or _shares.is_global(batch))
+        plan = self._plan(form, batch)
+        window = Window(form, plan.capacity if plan else 1)
         window.add(batch)
         return window
+
+    def can_run(self, window: Window) -> bool:
+        return window.form is not None and self._plan(window.form, window.batch(0)) is not None
 
     def place(self, window: Window) -> None:
         if window.form is None:  # It was read under `jax.disable_jit()`.
             counts, marks = window.counts, window.marks
             vars(window).update(vars(self.open(window.batch(0))), counts=counts, marks=marks)
-        if window.placed is None:
-            plan = self._plan_for(window)
-            window.placed = self._layout.place_batches(plan.spec, window.columns(plan.paths), window.capacity > 1)
+        assert window.form is not None
+        if window.placed is None and (plan := self._plans.get(window.form) or self._plan(window.form, window.batch(0))):
+            count = window.size if window.capacity > 1 else None
+            window.placed = self._layout.place_batches(plan.spec, window.columns(plan.paths), count, window.whole)
 
     def call(self, carry: list[jax.Array], window: Window, steps: int, index: int) -> tuple[Any, Fetch]:
         ahead, self._ahead = self._ahead, None
@@ -218,23 +233,31 @@ class Fused(Executor):
 
     def _plan_for(self, window: Window) -> _Plan:
         assert window.form is not None
-        return self._plans.get(window.form) or self._plan(window.form, window.batch(0))
+        plan = self._plans.get(window.form) or self._plan(window.form, window.batch(0))
+        assert plan is not None
+        return plan
 
-    def _plan(self, form: Form, batch: Batch) -> _Plan:
+    def _plan(self, form: Form, batch: Batch) -> _Plan | None:
+        """Returns None for shares that must first be put together on the host."""
         if form not in self._plans:
             started = time.perf_counter()
             spec = jax.tree.map(shape_of, _batches.as_arrays(batch))
-            key = (self._structure, self._shapes, form.structure, tuple(jax.tree.leaves(spec)))
-            if key not in self._cache:
-                with self._layout.context():
-                    self._cache[key] = Program(self._step, self._structure.unflatten(self._shapes), spec)
-            program = self._cache[key]
-            paths = [path for path, _ in _tree.named_leaves(spec)]
-            self._plans[form] = _Plan(
-                program, spec, paths, self._steps_per_call or program.steps_per_call(self._platform)
-            )
+            spec = spec if form.whole else self._layout.whole_spec(spec)
+            self._plans[form] = None if spec is None else self._new_plan(spec, form.whole)
             self.compile_seconds += time.perf_counter() - started
         return self._plans[form]
+
+    def _new_plan(self, spec: Batch, whole: bool) -> _Plan:
+        key = (self._structure, self._shapes, jax.tree.structure(spec), tuple(jax.tree.leaves(spec)), whole)
+        if key not in self._cache:
+            with self._layout.context():
+                state = self._structure.unflatten(self._shapes)
+                self._cache[key] = Program(
+                    self._step, state, spec, functools.partial(self._layout.constrain, whole=whole)
+                )
+        program, paths = self._cache[key], [path for path, _ in _tree.named_leaves(spec)]
+        auto = program.steps_per_call(self._platform, self._bytes_a_device, self._layout.shards)
+        return _Plan(program, spec, paths, self._steps_per_call or auto)
 
 
 def is_compiled(step: Any) -> bool:

@@ -30,11 +30,11 @@ class Program:
         is_pure: Whether running it has no effect but its results: no print, no callback.
     """
 
-    def __init__(self, step: BaseStep, state: Any, batch: Any) -> None:
+    def __init__(self, step: BaseStep, state: Any, batch: Any, constrain: Callable[[Any], Any]) -> None:
         """Traces `step` for the shapes in `state` and `batch`."""
 
         def one(state: Any, batch: Any, index: Any) -> tuple[Any, Any]:
-            state, outputs = step._traced(state, batch, index)
+            state, outputs = step._traced(state, constrain(batch), index)
             return state, _record.named(outputs)
 
         index = jax.ShapeDtypeStruct((), jnp.int32)
@@ -52,12 +52,12 @@ class Program:
             groups[i if leaf.shape else str(leaf.dtype)].append(i)
         self._groups = list(groups.values())
 
-    def steps_per_call(self, platform: str) -> int:
-        """The "auto" rule. It reads only the program and the platform, so that every run decides alike."""
-        if bytes_of([self._state[i] for i in self.changed]) > _MOST_STATE_BYTES:
+    def steps_per_call(self, platform: str, bytes_a_device: list[int], shards: int) -> int:
+        """The "auto" rule. It reads only the program and its layout, so that every run and process decides alike."""
+        if sum(bytes_a_device[i] for i in self.changed) > _MOST_STATE_BYTES:
             return 1
         budget = _WINDOW_BYTES.get(platform, _ACCELERATOR_WINDOW_BYTES)
-        return max(1, min(_MOST_STEPS, budget // max(1, self._batch_bytes + bytes_of(self._outputs))))
+        return max(1, min(_MOST_STEPS, budget // max(1, self._batch_bytes // shards + bytes_of(self._outputs))))
 
     def function(self, capacity: int, platform: str) -> Callable[..., Any]:
         """Returns `(changed, unchanged, columns, span) -> (changed, buffers)`.

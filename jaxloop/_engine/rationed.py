@@ -1,9 +1,13 @@
 """The training data as a loop's own `begin` or `run` sees it."""
 
+from collections.abc import Iterator
 from typing import Any
 
-from jaxloop import _batches
+from absl import logging
+
+from jaxloop import _batches, _team
 from jaxloop._engine.session import Session
+from jaxloop._engine.source import Source
 from jaxloop.schedule import Clock
 
 
@@ -26,12 +30,37 @@ class Rationed:
         return self
 
     def __next__(self) -> Any:
-        self._session.tick()
-        if self.counts and (self._examples <= 0 or self._session.left("seconds") <= 0):
+        session = self._session
+        # A feed reads ahead as each process sees fit, and they agree later. A hook that reads must agree now.
+        together = session.shared and not session.reading
+        session.tick()
+        ends = self._ends()
+        if session.agree(ends) if together else ends:
             raise StopIteration
-        if not self._source.has_next() or self._source.mark.epochs >= self._last_epoch:
-            raise StopIteration
+        if not session.reading and session.keeper and session.keeper.is_due(training=False):
+            session.keeper.act()  # The hook has the newer state to itself, so this saves the loop's start.
         batch = next(self._source)
-        self.counts.append(self._count(batch))
+        count = 0 if session.shared and _batches.is_empty(batch) else self._count(batch)
+        self.counts.append(sum(_team.exchange("counting examples", count)) if together else count)
         self._examples -= self.counts[-1]
         return batch
+
+    def _ends(self) -> bool:
+        if self.counts and (self._examples <= 0 or self._session.left("seconds") <= 0):
+            return True
+        return not self._source.has_next() or self._source.mark.epochs >= self._last_epoch
+
+
+def watched(iterator: Iterator[Any], source: Source) -> Iterator[Any]:
+    """Yields what a hook made of `source`, and warns if the hook may be holding batches back."""
+    before = source.mark
+    for batch in iterator:
+        now = source.mark
+        if not source.said_ahead and now.taken > (before.taken if now.epoch == before.epoch else 0) + 1:
+            source.said_ahead = True
+            logging.warning(
+                "The loop's hook took several batches to give one. If it holds some back, as a prefetcher does, a "
+                "resume will skip those. Prefetch in the dataset instead."
+            )
+        before = now
+        yield batch

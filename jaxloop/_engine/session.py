@@ -7,10 +7,12 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from jaxloop import _team
 from jaxloop._engine.feed import Feed
 from jaxloop._engine.source import Mark
 from jaxloop._record import Record
 from jaxloop.actions._base import ActionList
+from jaxloop.checkpoint._store import await_started
 from jaxloop.errors import StopTraining
 from jaxloop.schedule import Clock, Every
 from jaxloop.types import Run, State
@@ -39,6 +41,8 @@ class Keeper(Protocol):
     def pauses(self) -> list[tuple[str, float]]: ...
     def is_due(self, training: bool) -> bool: ...
     def act(self) -> None: ...
+    def wishes(self) -> Any: ...
+    def hear(self, wishes: list[Any]) -> None: ...
 
 
 class Session:
@@ -55,9 +59,11 @@ class Session:
         spent: Seconds by purpose.
         keeper: Who saves the run, if anyone.
         unfinished: The loop that a restart interrupted, until it is taken up.
-        finish_step: Calls the train step's actions that must see the last step, and did not.
+        last_step: Returns the outputs of the last train step, if this process ran it.
         reading: Whether the host is waiting for the dataset.
+        follows_with_state: Whether an action's saved state may change with every call.
         muted: Whether actions are passed over.
+        shared: Whether other processes take part. Seconds and epochs then move only in `agree`.
         facts: Further fields of the `Run` that actions are told.
     """
 
@@ -68,7 +74,9 @@ class Session:
         clock: Clock,
         limits: Mapping[str, float],
         expected_steps: int | None = None,
+        shared: bool = False,
     ) -> None:
+        self.shared = shared
         self.state = state
         self.limits = limits
         self.loop_ends: list[Every] = []
@@ -78,23 +86,45 @@ class Session:
         self.spent = dict.fromkeys(("input", "compile", "action", "save"), 0.0)
         self.actions = list({id(action): action for listed in lists for action in listed.actions}.values())
         self._followers = [action.on_progress for action in self.actions if hasattr(action, "on_progress")]
+        self.follows_with_state = any(hasattr(a, "on_progress") and hasattr(a, "get_state") for a in self.actions)
         self.keeper: Keeper | None = None
         self.unfinished: Unfinished | None = None
-        self.finish_step: Callable[[State], None] | None = None
+        self.last_step: Callable[[], Any] | None = None
         self.reading = self.muted = False
         self.facts: dict[str, Any] = {"expected_steps": expected_steps}
         self.set_clock(clock)
 
     def set_clock(self, clock: Clock) -> None:
-        self.clock = clock
+        self.clock, self._own_epochs = clock, clock.epochs
         self._origin = time.monotonic() - clock.seconds
 
     def tick(self, steps: int = 0, examples: int = 0, epochs: int | None = None) -> Clock:
         """Adds steps and examples to the clock, and reads the time."""
         old = self.clock
         epochs = old.epochs if epochs is None else epochs
-        self.clock = Clock(old.steps + steps, old.examples + examples, epochs, time.monotonic() - self._origin)
+        seconds = time.monotonic() - self._origin
+        if self.shared:
+            self._own_epochs, epochs, seconds = max(self._own_epochs, epochs), old.epochs, old.seconds
+        self.clock = Clock(old.steps + steps, old.examples + examples, epochs, seconds)
         return self.clock
+
+    def agree(self, flag: bool = False) -> bool:
+        """Takes over process 0's time, and any process's stop, epochs and signals. Returns whether any has `flag`."""
+        if not self.shared:
+            return flag
+        stop, wishes = None if self.stop is None else str(self.stop), self.keeper and self.keeper.wishes()
+        mine = [flag, time.monotonic() - self._origin, self._own_epochs, stop, wishes]
+        flags, seconds, epochs, stops, wishes = zip(*_team.exchange("the clock", mine), strict=True)
+        self.clock = dataclasses.replace(self.clock, seconds=seconds[0], epochs=max(epochs))
+        if self.stop is None and (reasons := [stop for stop in stops if stop is not None]):
+            self.stop = StopTraining(reasons[0])
+        if self.keeper:
+            self.keeper.hear(list(wishes))
+        return any(flags)
+
+    def decide(self, ask: Callable[[], Any]) -> bool:
+        """Asks a question of the user's code, in process 0 for all."""
+        return _team.decide("a decision", lambda: bool(ask())) if self.shared else bool(ask())
 
     def left(self, unit: str) -> float:
         return self.limits.get(unit, math.inf) - getattr(self.clock, unit)
@@ -107,6 +137,9 @@ class Session:
         """Calls the due actions. Returns whether one of them asked to stop."""
         if self.muted or not actions.actions:
             return False
+        if outputs is not None:
+            with self.timing("save"):
+                await_started()
         with self.timing("action"):
             stop = actions.fire(state, outputs, count, self.clock)
         self.stop = self.stop or stop
@@ -144,10 +177,11 @@ class Session:
 
     def run(self, body: Callable[[], Any]) -> Any:
         """Calls `body` between the actions' `on_run_begin` and, on every way out, their `on_run_end`."""
-        with contextlib.ExitStack() as stack:
+        with _team.guarded(self.shared), contextlib.ExitStack() as stack:
             stack.callback(self.flush)
             endings: list[Any] = []
             stack.callback(self._end, endings)
+            stack.enter_context(_team.guarded(self.shared))  # The others should not wait for a slow writer.
             try:
                 for action in self.actions:
                     if hasattr(action, "on_run_begin"):

@@ -6,9 +6,11 @@ import itertools
 from collections.abc import Callable, Mapping, Sized
 from typing import Any
 
+import jax
 from absl import logging
 
 from jaxloop.data import ArrayLoader
+from jaxloop.errors import CheckpointError
 
 _NOTHING = object()
 
@@ -73,6 +75,13 @@ class Mark:
         return self.epoch + self.last
 
 
+@dataclasses.dataclass(slots=True)
+class ForeignMark(Mark):
+    """Process 0's place in a job that had another number of processes."""
+
+    processes: int = 1
+
+
 class Source:
     """An iterator over all epochs of a dataset, from `start` on.
 
@@ -86,7 +95,10 @@ class Source:
     ) -> None:
         self.dataset = dataset
         self.epochs = epochs
+        if epochs is None and not is_endless(dataset):
+            start.last = False  # The data may have been made longer since it ended.
         self.mark = self._read_mark = start
+        self.said_ahead = False
         self._first_epoch = start.epoch
         self._with_states, self._fast_forward = with_states, fast_forward
         self._iterator: Any = None
@@ -112,17 +124,17 @@ class Source:
     def has_next(self) -> bool:
         """Reads one batch ahead, which also shows whether the one before it ended an epoch."""
         while self._held is _NOTHING:
-            before = self._read_mark
-            epoch, taken = before.epoch, before.taken
+            before, resumed = self._read_mark, False
             if before.last or self._iterator is None:
                 if not self._reads(before.epochs):
                     return False
-                # Even at an epoch's end, a dataset's own state may hold what shuffles the next one.
-                if self._iterator is None and taken and (not before.last or before.holder == "dataset"):
+                # Even at an epoch's end, a saved state may hold what shuffles the next one.
+                carries_over = before.holder is not None and not isinstance(before, ForeignMark)
+                if resumed := bool(self._iterator is None and before.taken and (carries_over or not before.last)):
                     self._resume(before)
                 else:
-                    epoch, taken = before.epochs, 0
-                    self._open(opened(self.dataset, epoch))
+                    self._open(opened(self.dataset, before.epochs))
+            epoch, taken = before.epochs, 0 if before.last else before.taken
             self._held = next(self._iterator, _NOTHING)
             if self._held is not _NOTHING:
                 last = self._is_loader and self._iterator.ends_epoch()
@@ -130,7 +142,7 @@ class Source:
                 self._read_mark = Mark(epoch, taken + 1, last, self._holder, self._get_state and self._get_state())
             elif taken:
                 before.last = True
-            else:
+            elif not (resumed and before.last):
                 raise ValueError(_no_batches(epoch - self._first_epoch))
         return True
 
@@ -152,13 +164,28 @@ class Source:
 
     def _resume(self, mark: Mark) -> None:
         iterable = opened(self.dataset, mark.epoch)
+        # These two count the rows of the whole batch. Any other position is one in a shard that is gone.
+        if isinstance(mark, ForeignMark) and type(iterable).__name__ not in ("ArrayLoader", "ElasticIterator"):
+            logging.warning(
+                "The checkpoint is of %d process(es), and this job has %d. The position in a %s does not carry over, "
+                "so it is read from the start of the epoch, and the run is not exact. An `ArrayLoader` would be.",
+                mark.processes,
+                jax.process_count(),
+                type(iterable).__name__,
+            )
+            mark.taken = 0
+            self._open(iterable)
+            return
         if restored := mark.holder == "dataset" and bool(_accessors(iterable)):
-            _accessors(iterable)[1](mark.state)
+            _set_state(iterable, mark.state)
+            opened(iterable, mark.epochs)
         self._open(iterable)
         if mark.holder == "iterator" == self._holder:
-            _accessors(self._iterator)[1](mark.state)
+            _set_state(self._iterator, mark.state)
             if self._is_loader and self._iterator.ends_epoch():
                 self._iterator = iter(())
+        elif mark.last and not restored:
+            self._iterator = iter(())
         elif not restored:
             self._skip(mark.taken)
 
@@ -180,6 +207,16 @@ def _accessors(holder: Any) -> list[Callable[..., Any]]:
         if all(hasattr(holder, name) for name in names):
             return [getattr(holder, name) for name in names]
     return []
+
+
+def _set_state(holder: Any, state: Any) -> None:
+    try:
+        _accessors(holder)[1](state)
+    except (LookupError, TypeError, ValueError) as error:
+        raise CheckpointError(
+            f"The saved data position, {state!r:.200}, does not fit this {type(holder).__name__}: {error!r}. Pass the "
+            "same kind of dataset; or, to start on new data, restore the state and train into another directory."
+        ) from error
 
 
 def _snapshot(state: Any) -> Any:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxloop import _batches, _tree
+from jaxloop import _batches, _tree, _wire
 from jaxloop._engine.source import Mark
 from jaxloop.types import Batch
 
@@ -21,18 +21,19 @@ class Form(NamedTuple):
     Attributes:
         structure: Their pytree structure.
         leaves: Each leaf's shape and dtype as the dataset gives it, and `jax.Array` or `np.ndarray`.
+        whole: In a job of several processes, whether these are whole batches, not this process's shares.
     """
 
     structure: Any
     leaves: tuple[tuple[tuple[int, ...], Any, type], ...]
+    whole: bool
 
     @classmethod
-    def of(cls, batch: Batch) -> "Form":
+    def of(cls, batch: Batch, whole: bool) -> "Form":
         leaves, structure = jax.tree.flatten(batch)
         arrays = (leaf if isinstance(leaf, jax.Array) else np.asarray(leaf) for leaf in leaves)
-        return cls(
-            structure, tuple((x.shape, x.dtype, jax.Array if isinstance(x, jax.Array) else np.ndarray) for x in arrays)
-        )
+        kinds = tuple((x.shape, x.dtype, jax.Array if isinstance(x, jax.Array) else np.ndarray) for x in arrays)
+        return cls(structure, kinds, whole)
 
 
 class Window:
@@ -44,6 +45,8 @@ class Window:
         counts: Each batch's number of examples.
         marks: The place in the data after each batch, in a run that follows it.
         placed: The columns on the device, once an executor has put them there.
+        whole: As for a `Form`.
+        origin: This process's own window, if this one stands for those of all processes.
     """
 
     def __init__(self, form: Form | None, capacity: int) -> None:
@@ -53,6 +56,8 @@ class Window:
         self.counts: list[int] = []
         self.marks: list[Mark] = []
         self.placed: Any = None
+        self.whole = bool(form and form.whole)
+        self.origin: Window | None = None
         self._raw: Batch = None
         self._slots: list[tuple[int, Any, tuple[int, ...], Any, type]] = [
             (i, [None] * capacity if kind is jax.Array else _empty((capacity, *shape), dtype), shape, dtype, kind)
@@ -61,15 +66,28 @@ class Window:
         self._columns = [slot[1] for slot in self._slots]
 
     @classmethod
-    def holding(cls, batch: Batch) -> "Window":
+    def holding(cls, batch: Batch, whole: bool = False) -> "Window":
         """Returns a window of one batch that may hold anything, for steps that are run one by one."""
         window = cls(None, 1)
-        window._raw, window.size = _batches.copied(batch), 1
+        window._raw, window.size, window.whole = _batches.copied(batch), 1, whole
         return window
 
     @property
     def left(self) -> int:
         return self.size - self.cursor
+
+    def advance(self, steps: int) -> None:
+        self.cursor += steps
+        if self.origin is not None:
+            self.origin.advance(steps)
+
+    def compact(self) -> None:
+        """Moves the batches that are left to the front."""
+        if self.cursor:
+            fresh = Window(self.form, self.capacity)
+            for row in range(self.cursor, self.size):
+                fresh.add(self.batch(row))
+            vars(self).update(vars(fresh), counts=self.counts[self.cursor :], marks=self.marks[self.cursor :])
 
     def add(self, batch: Batch) -> bool:
         """Copies the batch in, if it has this window's form. This runs once for every step."""
@@ -123,6 +141,6 @@ def _empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
-@jax.jit
+@_wire.jit
 def _stack(arrays: list[jax.Array]) -> jax.Array:
     return jnp.stack(arrays)

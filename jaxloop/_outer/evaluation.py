@@ -87,13 +87,14 @@ class Evaluation:
         self.turn.owed = schedule._is_due(self.spec.eval_loop_interval or 1, loop_count, self.turn.asked, clock)
         self.turn.asked = clock
 
-    def settle(self, state: State, context: EvalContext) -> Outputs | None:
+    def settle(self, session: Session, context: EvalContext) -> Outputs | None:
         """Runs the evaluation if it is owed."""
         turn, outputs = self.turn, None
         if not turn.owed:
             return None
-        if self.spec.should_eval_fn is None or self.spec.should_eval_fn(context):
-            outputs = self.run(state)
+        should_eval = self.spec.should_eval_fn
+        if should_eval is None or session.decide(lambda: should_eval(context)):
+            outputs = self.run(session.state)
         turn.owed, turn.step, turn.ran = False, context.step_num, outputs is not None
         return outputs
 

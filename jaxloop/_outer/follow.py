@@ -1,11 +1,13 @@
 """Yields the checkpoints of a run in another process as they appear."""
 
+import functools
 import time
 from collections.abc import Iterator
 
 from absl import logging
+from etils import epath
 
-from jaxloop import _paths
+from jaxloop import _paths, _team
 from jaxloop._outer.resume import Restored
 from jaxloop.checkpoint import CheckpointSpec
 from jaxloop.checkpoint._reading import Checkpoint, list_steps
@@ -20,19 +22,26 @@ def checkpoints(spec: CheckpointSpec, like: State) -> Iterator[Restored]:
     if not list_steps(directory):
         logging.warning("Waiting for the first checkpoint in %s.", directory)
     while True:
-        # In this order, a run that ends in between still has its last step listed.
-        ended = (directory / STOPPED).exists()
-        last_before, last = last, next((step for step in list_steps(directory) if step > last), last)
-        if last == last_before:
-            if ended or (spec.iterate_stop_fn and spec.iterate_stop_fn()):
+        step, ended = _team.decide("following", functools.partial(_look, spec, directory, last))
+        if step is None:
+            if ended:
                 return
             time.sleep(spec.iterate_interval_secs)
             continue
+        last = step
         path = directory / str(last)
         try:
-            checkpoint = Checkpoint(path)
+            checkpoint = Checkpoint(path, shared=True)
             state = checkpoint.restore(like, for_evaluation=True)
         except DamagedCheckpointError as error:
             logging.warning("%s It is skipped.", error if path.exists() else f"The checkpoint {path} was deleted.")
         else:
             yield Restored(last, state, checkpoint.manifest)
+
+
+def _look(spec: CheckpointSpec, directory: epath.Path, last: int) -> tuple[int | None, bool]:
+    """Returns the next step after `last`, and whether to stop waiting for one."""
+    # In this order, a run that ends in between still has its last step listed.
+    ended = (directory / STOPPED).exists()
+    step = next((step for step in list_steps(directory) if step > last), None)
+    return step, step is None and bool(ended or (spec.iterate_stop_fn and spec.iterate_stop_fn()))

@@ -1,18 +1,20 @@
 """The parts of one call of an `OuterLoop`, and how they are set to the point where it starts."""
 
+import contextlib
 import dataclasses
 import inspect
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 from absl import logging
 
-from jaxloop import _json, _states
+from jaxloop import _json, _states, _team
 from jaxloop._engine.executors import is_compiled
 from jaxloop._engine.feed import Feed
 from jaxloop._engine.session import Session, Unfinished
-from jaxloop._engine.source import Mark, Source, is_endless, length_of
+from jaxloop._engine.source import ForeignMark, Mark, Source, is_endless, length_of
 from jaxloop._outer import ledger, stored_outputs
 from jaxloop._outer.evaluation import EvalSpec, Evaluation, Turn
 from jaxloop._outer.resume import Restored
@@ -31,12 +33,14 @@ class Memory:
 
     Attributes:
         clock: None unless the last call ended in good order.
+        is_last_state: Tells whether a state is the very one that it returned.
     """
 
     clock: Clock | None = None
     feed: Feed | None = None
     turns: dict[str, Turn] = dataclasses.field(default_factory=dict)
     outputs: Outputs | None = None
+    is_last_state: Callable[[State], bool] = lambda state: False
 
 
 @dataclasses.dataclass
@@ -69,8 +73,15 @@ class Job:
 
     def continues(self, state: State) -> bool:
         """Whether `state` is where the last call ended."""
-        clock = self.memory.clock
-        return clock is not None and self.train_loop is not None and _states.step_of(state) in (None, clock.steps)
+        clock, step = self.memory.clock, _states.step_of(state)
+        if clock is None or self.train_loop is None:
+            return False
+        # A state that counts no steps might be a new one, which must not replace a checkpoint.
+        return (self.spec is None or self.memory.is_last_state(state)) if step is None else step == clock.steps
+
+    def is_shared(self, state: State) -> bool:
+        """Whether the other processes of a job take part. They always do in a checkpoint."""
+        return _team.exists() and (self.spec is not None or any(loop._is_shared(state) for loop in self.loops))
 
     def start(self, state: State, restored: Restored | None = None) -> Session:
         """Sets loops, actions and data to where `restored`, or else `state`, is, and returns the session."""
@@ -87,11 +98,11 @@ class Job:
             self._reset(clock)
         turns = {loop.name: Turn(memory.turns.get(loop.name, Turn(clock)).asked) for loop, _ in self.evals}
         memory.turns, self.evaluations = turns, [Evaluation(loop, spec, turns[loop.name]) for loop, spec in self.evals]
-        session = Session(self.lists, state, clock, self.limits, self._expected_steps())
+        session = Session(self.lists, state, clock, self.limits, self._expected_steps(), self.is_shared(state))
         if saved:
             self._apply(session, saved)
         if self.train_loop is not None:
-            mark = Mark(**_json.decode(saved["data"][0])) if saved else None
+            mark = _own_mark(saved["data"]) if saved else None
             memory.feed = session.feed = self._feed(clock, mark, continues, restored is not None)
             session.loop_ends = self._loop_ends(self.train_loop)
         return session
@@ -122,6 +133,8 @@ class Job:
             in_place = mark is None or (old.mark.epoch, old.mark.taken) == (mark.epoch, mark.taken)
             if in_place and (continues or (is_iterator and not (mark and mark.holder))):
                 old.source.epochs = self.limits.get("epochs")
+                with contextlib.suppress(KeyboardInterrupt, SystemExit):  # It has ended the last call already.
+                    old.raise_interruption()
                 return old
             if mark and is_iterator and not mark.holder and self.spec and self.spec.fast_forward:
                 raise ValueError(
@@ -157,6 +170,12 @@ class Job:
 
 
 _STAYS_STOPPED = ". That was decided earlier; to train on, use `CheckpointSpec(ignore_stop=True)`"
+
+
+def _own_mark(marks: list[Any]) -> Mark:
+    if len(marks) == jax.process_count():
+        return Mark(**_json.decode(marks[jax.process_index()]))
+    return ForeignMark(**_json.decode(marks[0]), processes=len(marks))
 
 
 def _is_same(old: Any, new: Any) -> bool:

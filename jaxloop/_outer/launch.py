@@ -4,7 +4,7 @@ import contextlib
 
 from absl import logging
 
-from jaxloop import _paths, _states
+from jaxloop import _paths, _states, _team, distributed
 from jaxloop._outer import follow, resume
 from jaxloop._outer.evaluation import EvalContext
 from jaxloop._outer.job import Job
@@ -14,14 +14,18 @@ from jaxloop.actions import CheckpointAction
 from jaxloop.checkpoint import CheckpointSpec
 from jaxloop.checkpoint._store import STOPPED, Store
 from jaxloop.outputs import Outputs
-from jaxloop.schedule import Clock
+from jaxloop.schedule import Clock, Every
 from jaxloop.types import State
+
+# A run that is one loop would never come to a number of loops.
+_WITHIN_ONE_LOOP = Every(seconds=300)
 
 
 def launch(job: Job, state: State) -> tuple[State, Outputs]:
-    if job.spec is None:
-        return OuterRun(job, job.start(state)).run()
-    return (_follow if job.train_loop is None else _train)(job, job.spec, state)
+    with _team.guarded(job.is_shared(state)):
+        if job.spec is None:
+            return OuterRun(job, job.start(state)).run()
+        return (_follow if job.train_loop is None else _train)(job, job.spec, state)
 
 
 def _train(job: Job, spec: CheckpointSpec, state: State) -> tuple[State, Outputs]:
@@ -29,6 +33,10 @@ def _train(job: Job, spec: CheckpointSpec, state: State) -> tuple[State, Outputs
     directory = _paths.resolve("checkpoint_dir", spec.checkpoint_dir)
     actions = [a for listed in job.lists for a in listed.actions if isinstance(a, CheckpointAction)]
     actions = [action for action in actions if action.directory == directory]
+    if any(action._keep is not None for action in actions):
+        raise ValueError(
+            f"The `CheckpointSpec` decides what is kept in {directory}. Move `keep=` from the action to it."
+        )
     writes = bool(actions) or spec.interval is not None
     saves = writes and not any(action._manager for action in actions)
     best = {"metric": spec.best, "mode": spec.best_mode} if spec.best else None
@@ -37,16 +45,18 @@ def _train(job: Job, spec: CheckpointSpec, state: State) -> tuple[State, Outputs
         session = job.start(state, restored)
         session.facts.update(checkpoint_dir=directory, restored_step=restored and restored.step)
         run = OuterRun(job, session)
-        if restored:
+        if restored and distributed.is_main():
             logging.warning("Resuming from step %d of %s.", restored.step, directory)
         if store:
             interval = None if actions else spec.interval
+            if isinstance(interval, int | float) and not session.loop_ends:
+                interval = _WITHIN_ONE_LOOP
             run.saver = Saver(store, interval, spec.best, session, run.capture, job.train_loop._donate, restored)
             session.keeper, session.facts["request_save"] = run.saver, run.saver.request
-        if writes:
+        if writes and distributed.is_main():
             run.on_training = lambda: (directory / STOPPED).unlink(missing_ok=True)
         state, outputs = run.run()
-        if writes:
+        if writes and distributed.is_main():
             _paths.write_whole(directory / STOPPED, f"{outputs.stop_reason} at step {session.clock.steps}\n".encode())
     return state, outputs
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxloop import _json
+from jaxloop._engine.drive import step_actions
 from jaxloop._engine.executors import is_compiled
 from jaxloop._outer.evaluation import Evaluation
 from jaxloop.loop import Loop
@@ -23,7 +24,8 @@ def capture(loops: Sequence[Loop], evaluations: Sequence[Evaluation]) -> dict[st
             "count": loop.loop_count,
             "step_calls": loop.step._calls if is_compiled(loop.step) and loop.name in turns else 0,
             "asked": {place: vars(listed.last) for place, listed in zip(_PLACES, loop._action_lists(), strict=True)},
-            "skipped": [key for key, action in actions.items() if any(action is a for a in loop._end_actions.skipped)],
+            "skipped": _keys_of(loop._end_actions.skipped, actions),
+            "step_skipped": _keys_of(step_actions(loop.step)[1].skipped, actions),
             "actions": {
                 key: _json.encode(action.get_state(), f"{type(action).__name__}.get_state()")
                 for key, action in actions.items()
@@ -49,6 +51,7 @@ def apply(saved: dict[str, Any], loops: Sequence[Loop], evaluations: Sequence[Ev
         for place, listed in zip(_PLACES, loop._action_lists(), strict=True):
             listed.last = Clock(**entry["asked"][place])
         loop._end_actions.skipped = [actions[key] for key in entry["skipped"] if key in actions]
+        step_actions(loop.step)[1].skipped = [actions[key] for key in entry.get("step_skipped", ()) if key in actions]
         for key, action in actions.items():
             if key in entry["actions"] and _has_state(action) and id(action) not in restored:
                 restored.add(id(action))
@@ -56,6 +59,10 @@ def apply(saved: dict[str, Any], loops: Sequence[Loop], evaluations: Sequence[Ev
     for evaluation in evaluations:
         if turn := saved.get(evaluation.loop.name, {}).get("turn"):
             vars(evaluation.turn).update(turn, asked=Clock(**turn["asked"]))
+
+
+def _keys_of(some: list[Any], actions: dict[str, Any]) -> list[str]:
+    return [key for key, action in actions.items() if any(action is other for other in some)]
 
 
 def _has_state(action: Any) -> bool:

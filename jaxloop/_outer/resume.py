@@ -1,13 +1,14 @@
 """Finds the checkpoint from which a run goes on."""
 
+import functools
 from typing import Any, NamedTuple
 
 from absl import logging
 from etils import epath
 
-from jaxloop import _states
+from jaxloop import _states, _team
 from jaxloop.checkpoint._manifest import Manifest
-from jaxloop.checkpoint._reading import Checkpoint, list_steps
+from jaxloop.checkpoint._reading import Checkpoint, agreed_steps
 from jaxloop.checkpoint._store import set_aside
 from jaxloop.errors import CheckpointError, DamagedCheckpointError
 from jaxloop.types import State
@@ -23,13 +24,13 @@ def newest_whole(
     directory: epath.Path, like: State, limits: dict[str, Any], may_write: bool, continues: bool
 ) -> Restored | None:
     """Restores the newest checkpoint that is whole, and sets aside the damaged ones after it."""
-    steps, given = list_steps(directory), _states.step_of(like) or 0
+    steps, given = agreed_steps(directory), _states.step_of(like) or 0
     if continues and given > max(steps, default=0):
         return None
     damaged = {}
     for step in reversed(steps):
         try:
-            checkpoint = Checkpoint(directory / str(step))
+            checkpoint = Checkpoint(directory / str(step), shared=True)
             state = checkpoint.restore(like)
         except DamagedCheckpointError as error:
             damaged[step] = error
@@ -37,7 +38,8 @@ def newest_whole(
         _check_order(directory, step, given, limits.get("steps", step))
         # Only now: with none left in place, the next launch would start afresh.
         for bad, damage in damaged.items():
-            moved = f" It was moved to {set_aside(directory, bad)}." if may_write else ""
+            place = may_write and _team.decide("setting aside", functools.partial(set_aside, directory, bad))
+            moved = f" It was moved to {place}." if place else ""
             logging.warning("%s%s Step %d is used instead.", damage, moved, step)
         count = _states.step_of(state)
         return Restored(step if count is None else count, state, checkpoint.manifest)

@@ -8,13 +8,15 @@ from collections.abc import Callable
 import numpy as np
 from absl import logging
 
-from jaxloop import _states
+from jaxloop import _states, distributed
+from jaxloop._engine.drive import step_actions
 from jaxloop._engine.rationed import Rationed
 from jaxloop._engine.session import Moment, Session
 from jaxloop._outer import ledger
 from jaxloop._outer.evaluation import EvalContext
 from jaxloop._outer.job import Job
 from jaxloop._outer.saver import Saver
+from jaxloop.actions._base import ActionList
 from jaxloop.errors import StopTraining
 from jaxloop.outputs import STOP_LOOP, Outputs
 from jaxloop.types import State
@@ -47,7 +49,7 @@ class OuterRun:
         finally:
             for loop in job.loops:
                 loop._session = None
-        job.memory.clock = session.clock
+        job.memory.clock, job.memory.is_last_state = session.clock, _states.recognizer(session.state)
         name, last = job.train_loop.name if job.train_loop else "train", job.memory.outputs
         outputs = Outputs(name=name, step=session.clock.steps) if last is None else copy.copy(last)
         outputs.evals = {e.loop.name: e.turn.outputs for e in job.evaluations if e.turn.outputs is not None}
@@ -72,12 +74,14 @@ class OuterRun:
             self._after_training()
         assert reason is not None
         self.finish(EvalContext(session.clock.steps, job.train_loop.loop_count if job.train_loop else 0))
-        self._explain(reason)
+        if distributed.is_main() or not session.shared:
+            self._explain(reason)
         return reason
 
     def _reason_to_end(self) -> str | None:
         session, feed = self._session, self._session.feed
         session.tick()
+        session.agree()
         if session.stop:
             return "stopped"
         if feed is None or feed.source is None or feed.mark is None:
@@ -86,7 +90,7 @@ class OuterRun:
             return "time_limit" if unit == "seconds" else "completed"
         more = feed.has_waiting or session.read(feed.source.has_next)
         session.tick(epochs=feed.mark.epochs if feed.source.counts_epochs else None)
-        if more:
+        if not session.agree(not more):
             return None
         return "completed" if session.left("epochs") <= 0 else "data_exhausted"
 
@@ -122,12 +126,13 @@ class OuterRun:
     def evaluate(self, context: EvalContext) -> None:
         """Runs the evaluations that are owed."""
         for evaluation in self._job.evaluations:
-            if (outputs := evaluation.settle(self._session.state, context)) is not None:
+            if (outputs := evaluation.settle(self._session, context)) is not None:
                 self._heed(outputs)
 
     def _heed(self, outputs: Outputs) -> None:
         if STOP_LOOP in outputs and np.any(outputs[STOP_LOOP]):
             self._session.stop = self._session.stop or StopTraining(f"the loop {outputs.name!r} set STOP_LOOP")
+        self._session.agree()
         if self.saver:
             self.saver.observe(outputs)
         self._note()
@@ -141,9 +146,8 @@ class OuterRun:
     def finish(self, context: EvalContext) -> None:
         """Logs and evaluates the last step, where the intervals passed it over."""
         session, job = self._session, self._job
-        if session.finish_step:
-            session.finish_step(session.state)
         if job.train_loop and job.memory.outputs is not None:
+            self._finish_step(step_actions(job.train_loop.step)[1], job.memory.outputs)
             job.train_loop._end_actions.finish(session.state, job.memory.outputs)
         for evaluation in job.evaluations:
             evaluation.turn.owed = evaluation.turn.step != context.step_num
@@ -157,13 +161,24 @@ class OuterRun:
                 evaluation.loop._end_actions.finish(session.state, outputs)
         self._note()
 
+    def _finish_step(self, actions: ActionList, outputs: Outputs) -> None:
+        session = self._session
+        if actions.last.steps != session.clock.steps:
+            actions.last, actions.skipped = session.clock, list(actions.actions)
+        if actions.skipped:
+            # After a restart, the loop's scalars are all that is left of its last step.
+            scalars = {name: entries[-1] for name, entries in outputs.items() if isinstance(entries, list) and entries}
+            last = session.last_step() if session.last_step else Outputs(scalars, name=outputs.name, step=outputs.step)
+            actions.finish(session.state, last)
+
     def _explain(self, reason: str) -> None:
         session = self._session
         step = session.clock.steps
         if reason == "data_exhausted":
             logging.warning(
-                "The training data ended at step %d, before any limit was met. To go through it again, set "
+                "The training data%s ended at step %d, before any limit was met. To go through it again, set "
                 "`train_epochs`, or repeat the dataset.",
+                " of a process" if session.shared else "",
                 step,
             )
         elif reason == "stopped":

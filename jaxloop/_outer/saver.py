@@ -4,22 +4,32 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from absl import logging
 
-from jaxloop import _json, schedule
+from jaxloop import _json, _team, schedule
 from jaxloop._engine.session import Moment, Session
+from jaxloop._engine.source import ForeignMark, Mark
 from jaxloop._outer import stored_outputs
 from jaxloop._outer.resume import Restored
-from jaxloop._outer.signals import Signals
+from jaxloop._outer.signals import Signals, exception_for
 from jaxloop.checkpoint._store import Store
-from jaxloop.errors import Preempted
+from jaxloop.errors import CheckpointError, Preempted
 from jaxloop.outputs import Outputs
 from jaxloop.schedule import Every, Interval
 
 _SECONDS_TO_CATCH_UP = 0.5
+_MARK = [field.name for field in dataclasses.fields(Mark)]
+
+
+class _Wishes(NamedTuple):
+    """A signal to leave on, whether to save at once, and whether to save at the next point in training."""
+
+    leave: int | None = None
+    signalled: bool = False
+    requested: bool = False
 
 
 class Saver:
@@ -53,6 +63,7 @@ class Saver:
         self._signals = Signals(self._on_signal, lambda: session.reading)
         self._asked = session.clock
         self._requested = False
+        self._heard = _Wishes()
         self._catch_up: tuple[int, float] | None = None
         self._saved: Any = None
         self._moment: Any = None
@@ -80,6 +91,17 @@ class Saver:
     def request(self) -> None:
         self._requested = True
 
+    def wishes(self) -> _Wishes:
+        """Returns what this process has been asked for."""
+        return _Wishes(self._signals.leave, self._signals.save, self._requested)
+
+    def hear(self, wishes: list[Any]) -> None:
+        """Takes what any process has been asked for as what all will do."""
+        self._heard = _Wishes(*(next(filter(None, column), column[0]) for column in zip(*wishes, strict=True)))
+
+    def _agreed(self) -> _Wishes:
+        return self._heard if self._session.shared else self.wishes()
+
     def pauses(self) -> list[tuple[str, float]]:
         """Returns the readings of the clock at which a compiled call should end."""
         found: list[tuple[str, float]] = []
@@ -93,29 +115,37 @@ class Saver:
         """Whether `act` has something to do within a loop."""
         self._store.check()
         periodic = isinstance(self._interval, Every) and self._interval.is_due(self._asked, self._session.clock)
-        return self._signals.save or self._must_leave() or (training and (periodic or self._requested))
+        wishes = self._agreed()
+        return wishes.signalled or self._must_leave() or (training and (periodic or wishes.requested))
 
     def act(self) -> None:
         """Saves the last moment that was noted, or leaves, which saves it too."""
         if self._must_leave():
-            raise self._signals.exception()
+            raise exception_for(self._agreed().leave)
         self.save()
 
     def after_loop(self, count: int) -> None:
         """Called once a train loop and the evaluations that it made due are done."""
         clock = self._session.tick()
         due = self._interval is not None and schedule._is_due(self._interval, count, self._asked, clock)
-        if due or self._requested or self._store.is_better(self._metrics_at(clock.steps), clock.steps):
+        if self._session.agree(
+            due or self._requested or self._store.is_better(self._metrics_at(clock.steps), clock.steps)
+        ):
             self.save()
         if self.is_due(training=False):
             self.act()
 
     def save(self) -> None:
         self._signals.save = self._requested = False
-        self._asked = self._session.tick()
-        if self._saved is self._moment:
-            return
+        self._asked, self._heard = self._session.tick(), _Wishes(self._heard.leave)
         moment, ledger, outputs, metrics = self._moment
+        mark = moment.mark and _json.encode({key: getattr(moment.mark, key) for key in _MARK}, "the dataset's state")
+        place = [moment.clock.steps, moment.loop is None]
+        saved, places, marks = zip(*_team.exchange("saving", [self._saved is self._moment, place, mark]), strict=True)
+        if all(saved):
+            return
+        if any(other != place for other in places):
+            raise CheckpointError("The processes were stopped at different points of the run.")
         with self._session.timing("save"):
             self._session.flush()  # A log must never be behind its checkpoint.
             clock = dataclasses.replace(moment.clock, seconds=self._asked.seconds)
@@ -124,7 +154,7 @@ class Saver:
             run = {
                 **ledger,
                 "clock": vars(clock),
-                "data": [moment.mark and _json.encode(dataclasses.asdict(moment.mark), "the dataset's state")],
+                "data": [mark] * moment.mark.processes if isinstance(moment.mark, ForeignMark) else list(marks),
                 "outputs": None if outputs is None else stored_outputs.encode_outputs(outputs),
                 "unfinished": moment.loop
                 and {"began": vars(moment.loop.began), "record": stored_outputs.encode_record(moment.loop.record)},
@@ -142,18 +172,21 @@ class Saver:
                 self.save()
                 with self._session.timing("save"):
                     self._store.wait()
-                if self._signals.leave:
-                    raise self._signals.exception()
+                self._session.agree()
+                if leave := self._agreed().leave:
+                    raise exception_for(leave)
             except BaseException as error:
                 if self._moment is first:  # No work was done, and a checkpoint would tie the directory to this state.
                     self._saved = first
-                self._rescue(error)
+                if _team.announce(error):
+                    self._rescue(error, first)
                 raise
 
-    def _rescue(self, error: BaseException) -> None:
+    def _rescue(self, error: BaseException, first: Any) -> None:
         moment = self._moment[0]
         state, step = moment.state(), moment.clock.steps
-        if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in jax.tree.leaves(state)):
+        is_gone = any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in jax.tree.leaves(state))
+        if any(_team.exchange("rescuing the state", is_gone)):
             logging.warning("The last good state was donated, so the run will resume from its last checkpoint.")
             return
         self._session.state = state
@@ -167,20 +200,23 @@ class Saver:
                 raise  # A silent exit would pass for a saved run.
             error.add_note(f"The last good state could not be saved either: {failure}")
         else:
-            if isinstance(error, Preempted | KeyboardInterrupt):
-                logging.warning("Interrupted at step %d. Run the same command to resume.", step)
+            if isinstance(error, Preempted | KeyboardInterrupt) and jax.process_index() == 0:
+                ending = (
+                    "Run the same command to resume." if self._moment is not first else "There was no new work to save."
+                )
+                logging.warning("Interrupted at step %d. %s", step, ending)
 
     def _on_signal(self) -> None:
         """A signal that comes while batches are read lets the device reach that batch, if that is quick."""
         session = self._session
-        if session.reading and session.feed is not None:
+        if session.reading and session.feed is not None and not session.shared:
             self._catch_up = session.clock.steps + session.feed.num_waiting, self._now()
 
     def _now(self) -> float:
         return time.perf_counter() - self._session.spent["compile"]
 
     def _must_leave(self) -> bool:
-        if self._signals.leave is None or self._catch_up is None:
-            return self._signals.leave is not None
+        if self._catch_up is None:
+            return self._agreed().leave is not None
         step, since = self._catch_up
         return self._session.clock.steps >= step or self._now() - since > _SECONDS_TO_CATCH_UP

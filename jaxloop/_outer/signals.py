@@ -13,6 +13,10 @@ from jaxloop.errors import Preempted
 _SECONDS_FOR_A_READ = 1.0
 
 
+def exception_for(number: int | None) -> BaseException:
+    return KeyboardInterrupt() if number == signal.SIGINT else Preempted()
+
+
 class Signals:
     """What has been asked for.
 
@@ -27,9 +31,6 @@ class Signals:
         self._on_signal, self._is_reading = on_signal, is_reading
         self._since = 0.0
         self._done = threading.Event()
-
-    def exception(self) -> BaseException:
-        return KeyboardInterrupt() if self.leave == signal.SIGINT else Preempted()
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -63,7 +64,7 @@ class Signals:
             if hasattr(signal, "pthread_kill") and not self._done.is_set():
                 self._watcher.start()
         elif self._is_reading() and time.perf_counter() - self._since >= _SECONDS_FOR_A_READ:
-            raise self.exception()
+            raise exception_for(self.leave)
 
     def _nudge(self) -> None:
         """Signals again while the loop waits for a loader, so that the handler can break into that wait."""

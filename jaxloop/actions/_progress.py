@@ -8,7 +8,7 @@ import sys
 import time
 from typing import TYPE_CHECKING, TextIO
 
-from jaxloop import _text
+from jaxloop import _text, distributed
 from jaxloop.actions._base import Action
 from jaxloop.outputs import Outputs
 from jaxloop.schedule import Clock
@@ -46,7 +46,7 @@ class ProgressAction(Action):
         self._latest = {}
         self._next_time = time.monotonic() + _SECONDS_PER_LINE
         file = self._file or sys.stderr
-        if file.isatty():
+        if file.isatty() and distributed.is_main():
             from jaxloop.actions._bar import Bar
 
             self._bar = Bar.open(file)
@@ -83,7 +83,7 @@ class ProgressAction(Action):
         lines = [_metrics(outputs) for outputs in self._latest.values()]
         if self._bar:
             self._bar.draw(1.0 if ending == "completed" else self._gauge.fraction(), status, lines)
-        else:
+        elif distributed.is_main():
             print("  ".join([status, *lines]), file=self._file or sys.stderr, flush=True)
         self._next_time = time.monotonic() + (_SECONDS_PER_FRAME if self._bar else _SECONDS_PER_LINE)
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxloop import _checks, _extras, _paths, _states, checkpoint
+from jaxloop import _checks, _extras, _paths, _states, _team, checkpoint
 from jaxloop.actions._base import Action
 from jaxloop.checkpoint import _orbax, _store
 from jaxloop.checkpoint._manifest import Packed
@@ -45,8 +45,13 @@ class CheckpointAction(Action):
         if self._manager is None and run.checkpoint_dir == self.directory:
             self._request_save = run.request_save
             return
-        _store.refuse_rollback(self.directory, run.clock.steps)
+        if run.checkpoint_dir is None:
+            _store.refuse_rollback(self.directory, run.clock.steps)
         self._store = None if self._manager else _store.Store(self.directory, self._keep)
+        if run.checkpoint_dir not in (None, self.directory):
+            _team.decide("superseding checkpoints", lambda: _store.supersede(self.directory, run.clock.steps))
+            if self._manager:
+                self._manager.reload()
 
     def __call__(self, state: State, outputs: Outputs | None) -> None:
         if self._request_save:
@@ -83,6 +88,7 @@ class CheckpointAction(Action):
         if bad := packed.finish():
             _store.refuse_nans(bad, step, strict=False)
         elif step not in checkpoint.steps(self.directory):
+            _store.await_started()
             _orbax.save_with(self._manager, step, packed.tree)
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxloop import distributed
 from jaxloop.actions._base import Action, needs_outputs
 from jaxloop.outputs import Outputs
 from jaxloop.schedule import Interval
@@ -41,11 +42,13 @@ class SummaryAction(Action):
 
     def on_run_begin(self, run: Run) -> None:
         """Cuts the log back to where a run with checkpoints starts, if the writer has `rewind(step)`."""
-        if run.checkpoint_dir is not None and hasattr(self._writer, "rewind"):
+        if run.checkpoint_dir is not None and hasattr(self._writer, "rewind") and distributed.is_main():
             self._writer.rewind(run.clock.steps)
 
     def __call__(self, state: State, outputs: Outputs | None) -> None:
         outputs = needs_outputs(self, outputs)
+        if not distributed.is_main():
+            return
         prefix = f"{outputs.name}/" if outputs.name else ""
         summary = outputs.summary(prefix)
         if scalars := {name: value for name, value in summary.items() if not np.ndim(value)}:
@@ -61,7 +64,7 @@ class SummaryAction(Action):
 
     def flush(self) -> None:
         """Flushes the writer."""
-        if hasattr(self._writer, "flush"):
+        if hasattr(self._writer, "flush") and distributed.is_main():
             self._writer.flush()
 
     def _write_media(self, step: int, name: str, media: MetricWithMetadata) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxloop import _checks, _paths, _states
+from jaxloop import _checks, _paths, _states, _team
 from jaxloop.checkpoint import _reading
 from jaxloop.checkpoint._store import Store
 from jaxloop.types import State
@@ -12,14 +12,16 @@ def save(directory: _paths.PathLike, state: State, step: int | None = None) -> N
     """Writes `state` as a step of `directory`, and returns once the files are whole. Deletes nothing.
 
     `step` defaults to the state's own. It is an error if the directory holds a later step, or another state at
-    this one, or if a parameter is NaN.
+    this one, or if a parameter is NaN. In a job of several processes, all must call it.
     """
     number: Any = _states.step_of(state if step is None else {"step": step})
     if number is None and step is None:
         raise ValueError("The state has no `step`. Pass `step=`.")
     number = _checks.whole("step", step if number is None else number, minimum=0)
-    with Store(_paths.resolve("directory", directory)) as store:
+    with _team.guarded(), Store(_paths.resolve("directory", directory)) as store:
         store.save(number, state, strict=True)
+        store.wait()
+        _team.exchange("having saved")
 
 
 def restore(directory: _paths.PathLike, like: State, step: int | str | None = None) -> State:

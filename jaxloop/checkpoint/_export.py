@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxloop import _extras, _paths, _tree
+from jaxloop import _extras, _paths, _tree, _wire
 from jaxloop.checkpoint._manifest import unique_paths
 from jaxloop.errors import CheckpointError, DamagedCheckpointError
 
@@ -15,16 +15,20 @@ _KINDS = {"F": "float", "I": "int", "U": "uint", "C": "complex"}
 
 
 def export_weights(path: _paths.PathLike, params: Any) -> None:
-    """Writes the arrays of `params` to a safetensors file, under names such as `"Dense_0/kernel"`."""
+    """Writes the arrays of `params` to a safetensors file, under names such as `"Dense_0/kernel"`.
+
+    Process 0 writes it. If the arrays are spread over several processes, all must call this.
+    """
     safetensors = _extras.require("safetensors.numpy", "export", "Exporting weights")
     file = _paths.resolve("path", path)
-    arrays = {name: np.array(jax.device_get(_bits(leaf)), order="C") for name, leaf in _arrays(params).items()}
+    arrays = {name: np.array(_wire.to_host(_tree.bits(leaf)), order="C") for name, leaf in _arrays(params).items()}
     if not arrays:
         raise ValueError(f"`params` holds no arrays to export; it is a {type(params).__name__}.")
     if file.is_dir():
         raise IsADirectoryError(f"{file} is a directory. Give the path of a file, such as weights.safetensors.")
-    _paths.make_directory(file.parent)
-    _paths.write_whole(file, safetensors.save(arrays))
+    if jax.process_index() == 0:
+        _paths.make_directory(file.parent)
+        _paths.write_whole(file, safetensors.save(arrays))
 
 
 def import_weights(path: _paths.PathLike, like: Any) -> Any:
@@ -36,7 +40,7 @@ def import_weights(path: _paths.PathLike, like: Any) -> Any:
     except safetensors.SafetensorError as error:
         raise DamagedCheckpointError(f"{file} is not a whole safetensors file: {error}.") from error
     targets = _arrays(like)
-    bits = {name: jax.eval_shape(_bits, x) if _tree.is_key(x) else x for name, x in targets.items()}
+    bits = {name: jax.eval_shape(_tree.bits, x) if _tree.is_key(x) else x for name, x in targets.items()}
     problems = [f"{name} is in the file, but not in the model" for name in sorted(stored.keys() - bits.keys())]
     for name, leaf in bits.items():
         if name not in stored:
@@ -51,10 +55,6 @@ def import_weights(path: _paths.PathLike, like: Any) -> Any:
 
 def _arrays(tree: Any) -> dict[str, Any]:
     return {name: leaf for name, leaf in unique_paths(tree) if hasattr(leaf, "dtype") and hasattr(leaf, "shape")}
-
-
-def _bits(leaf: Any) -> Any:
-    return jax.random.key_data(leaf) if _tree.is_key(leaf) else leaf
 
 
 def _array(dtype: str, shape: list[int], data: bytearray) -> np.ndarray:

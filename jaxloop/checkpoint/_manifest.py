@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxloop import _json, _states, _tree
+from jaxloop import _json, _states, _team, _tree, _wire
 from jaxloop.checkpoint import _checksum, _orbax
 from jaxloop.errors import CheckpointError
 
@@ -143,7 +143,9 @@ def _storable(path: str, leaf: Any) -> Any:
     if isinstance(leaf, str) or is_static(leaf):
         return None
     if isinstance(leaf, jax.Array):
-        return leaf if leaf.size else None
+        if not leaf.size:
+            return None
+        return _from_process_0(leaf) if _team.exists() and leaf.is_fully_addressable else leaf
     if type(leaf) in (int, float):
         return leaf
     if (_tree.is_array(leaf) or isinstance(leaf, bool | complex)) and np.asarray(leaf).dtype.kind in "biufcV":
@@ -152,6 +154,14 @@ def _storable(path: str, leaf: Any) -> Any:
         f"{_tree.under('state', path)} is {_tree.describe(leaf)}, which a checkpoint cannot hold. "
         "A state's leaves must be arrays, numbers or strings."
     )
+
+
+def _from_process_0(array: Any) -> Any:
+    """In a job of several processes, Orbax refuses an array that only one has. It takes process 0's NumPy arrays."""
+    if not _tree.is_key(array):
+        return np.array(array)
+    bits = _team.decide("saving a key", lambda: jax.random.key_data(array).tolist())
+    return jax.random.wrap_key_data(_wire.replicated(np.array(bits, np.uint32)), dtype=array.dtype)
 
 
 def _described(path: str, leaf: Any, keys: list[str] | None) -> Leaf:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
-from jaxloop import _checks, _paths, _states, _tree
+from jaxloop import _checks, _paths, _states, _team, _tree
 from jaxloop.checkpoint import _checksum, _orbax
 from jaxloop.checkpoint._manifest import Leaf, Manifest, is_static, unique_paths
 from jaxloop.errors import CheckpointError, DamagedCheckpointError
@@ -24,6 +24,18 @@ def list_steps(directory: epath.Path) -> list[int]:
         return sorted(_orbax.finished_steps(directory))
     names = (path.name for path in directory.iterdir() if path.is_dir())
     return sorted(int(name) for name in names if name.isascii() and name.isdigit() and name == str(int(name)))
+
+
+def agreed_steps(directory: epath.Path) -> list[int]:
+    """Lists the steps in every process."""
+    first, *others = _team.exchange("listing checkpoints", list_steps(directory))
+    for index, steps in enumerate(others, 1):
+        if steps != first:
+            raise CheckpointError(
+                f"In {directory}, process 0 sees the steps {first}, but process {index} sees {steps}. "
+                "Use a directory that all processes share."
+            )
+    return first
 
 
 def best_of(scores: Mapping[int, Mapping[str, float]], metric: str, mode: str) -> int | None:
@@ -81,10 +93,11 @@ class Checkpoint:
         leaves: The stored leaves, by path.
     """
 
-    def __init__(self, path: epath.Path) -> None:
-        self.path = path
+    def __init__(self, path: epath.Path, shared: bool = False) -> None:
+        """With `shared`, all processes open and read it together, and damage that one finds is raised by all."""
+        self.path, self._shared = path, shared
         self._item = path if _orbax.is_tree(path) else path / _orbax.STATE_ITEM
-        with self._as_damage():
+        with self._as_damage(shared):
             own = _orbax.had_manifest(path)
             self.manifest = Manifest.from_json(json.loads(_orbax.manifest_file(path).read_text())) if own else None
             leaves = self.manifest.leaves if self.manifest else _foreign_leaves(self._item)
@@ -130,8 +143,10 @@ class Checkpoint:
         """Reads and verifies the leaves at these paths. Each is placed like its target, which may be None."""
         stored = {path: self.leaves[path] for path in targets if self.leaves[path].keys}
         wanted = {tuple(leaf.keys or ()): _sharding(leaf, targets[path]) for path, leaf in stored.items()}
-        with self._as_damage(), jax.transfer_guard("allow"):
+        shared = self._shared or any(to is not None and not to.is_fully_addressable for to in wanted.values())
+        with self._as_damage(shared), jax.transfer_guard("allow"):
             arrays = dict(zip(stored, _orbax.read(self._item, wanted).values(), strict=True)) if wanted else {}
+        with self._as_damage(shared), jax.transfer_guard("allow"):
             checked = [path for path in stored if stored[path].checksum is not None]
             sums = _checksum.start([arrays[path] for path in checked])()
             bad = [
@@ -155,7 +170,8 @@ class Checkpoint:
         self.read(group)
 
     @contextlib.contextmanager
-    def _as_damage(self) -> Iterator[None]:
+    def _as_damage(self, shared: bool) -> Iterator[None]:
+        damage = None
         try:
             yield
         except (CheckpointError, MemoryError, PermissionError):
@@ -165,7 +181,11 @@ class Checkpoint:
             if any(sign in causes for sign in ("RESOURCE_EXHAUSTED", "PERMISSION_DENIED", "UNAVAILABLE")):
                 raise
             reason = str(error).partition("\n")[0][:200] or type(error).__name__
-            raise DamagedCheckpointError(f"The checkpoint {self.path} is damaged: {reason.rstrip('.')}.") from error
+            damage = DamagedCheckpointError(f"The checkpoint {self.path} is damaged: {reason.rstrip('.')}.")
+            damage.__cause__ = error
+        found = _team.exchange("reading a checkpoint", damage and str(damage)) if shared else [damage]
+        if any(found):
+            raise damage or DamagedCheckpointError(next(filter(None, found)))
 
 
 def _foreign_leaves(item: epath.Path) -> list[Leaf]:

@@ -6,6 +6,7 @@ import functools
 import itertools
 import json
 import re
+import threading
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -13,33 +14,49 @@ import jax
 from absl import logging
 from etils import epath
 
-from jaxloop import _paths, _tree
+from jaxloop import _paths, _team, _tree
 from jaxloop.checkpoint import _orbax, _reading
 from jaxloop.checkpoint._lock import Lock
 from jaxloop.checkpoint._manifest import Manifest, Packed
-from jaxloop.errors import CheckpointError, DamagedCheckpointError, NonFiniteError
+from jaxloop.errors import CheckpointError, DamagedCheckpointError, NonFiniteError, PeerError
 
 STOPPED = "STOPPED"
 _LEFTOVER = re.compile(r"\d+\.(deleting|orbax-checkpoint-tmp.*)")
 _REPLACED = re.compile(r"(\d+)\.replaced")
 
+# Orbax numbers its saves with one counter for the process, so two that start at the same time corrupt each other.
+_worker = concurrent.futures.ThreadPoolExecutor(1, "jaxloop-save")
+_starting: list[threading.Event] = []
+
+
+def await_started() -> None:
+    """Returns once other code may start an Orbax save."""
+    for event in _starting[-1:]:
+        event.wait()
+
 
 class Store:
-    """Saves in the background, one checkpoint at a time, and deletes those that are no longer kept."""
+    """Saves in the background, one checkpoint at a time, and deletes those that are no longer kept.
+
+    Every process of a job has one, and saves together with the others. Only process 0 locks, moves and deletes.
+    """
 
     def __init__(self, directory: epath.Path, keep: int | None = None, best: dict[str, str] | None = None) -> None:
         self.directory = directory
         self._keep, self._best = keep, best
-        _paths.make_directory(directory)
-        self._lock = Lock(directory)
-        self._worker = concurrent.futures.ThreadPoolExecutor(1, "jaxloop-save")
+        self._lock: Lock | None = None
         self._pending: concurrent.futures.Future[None] | None = None
         self._saver: _orbax.Saver | None = None
         try:
-            self._tidy()
+            _team.decide("taking the checkpoint directory", self._take)
         except BaseException:
             self.close()
             raise
+
+    def _take(self) -> None:
+        _paths.make_directory(self.directory)
+        self._lock = Lock(self.directory)
+        self._tidy()
 
     @functools.cached_property
     def _scores(self) -> dict[int, dict[str, float]]:
@@ -77,16 +94,25 @@ class Store:
         refuse_rollback(self.directory, step)
         with jax.transfer_guard("allow"):
             packed = Packed(state)
-            if donated:
+            if donated and not _team.exists():
                 packed.detach()
         manifest = Manifest(step=step, leaves=packed.leaves, metrics=metrics or {}, best=self._best, run=run)
         self._scores[step] = manifest.metrics
 
         def job() -> None:
-            if self._begin(packed, manifest, strict):
+            try:
+                writes = self._begin(packed, manifest, strict)
+            finally:
+                started.set()
+            if writes:
                 self._commit(step)
 
-        self._pending = self._worker.submit(job)
+        if not _team.exists():
+            started = threading.Event()
+            self._pending = _worker.submit(job)
+            _starting[:] = [started]
+        elif self._begin(packed, manifest, strict):  # It has collectives, which must keep their order among the steps'.
+            self._pending = _worker.submit(self._commit, step)
 
     def check(self) -> None:
         """Raises the error of a save that has failed, without waiting."""
@@ -101,9 +127,8 @@ class Store:
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
-            stack.callback(self._lock.release)
+            stack.callback(lambda: self._lock.release() if self._lock else None)
             stack.callback(lambda: self._saver.close() if self._saver else None)
-            stack.callback(self._worker.shutdown)
             self.wait()
 
     def is_better(self, metrics: dict[str, float], step: int) -> bool:
@@ -114,30 +139,42 @@ class Store:
         """Does the part that needs the state's arrays. Returns whether there is a write to wait for."""
         step, path = manifest.step, self.directory / str(manifest.step)
         with _naming(step, self.directory), jax.transfer_guard("allow"):
-            if bad := packed.finish():
+            if bad := next(filter(None, _team.exchange("checking a state", packed.finish())), None):
                 self._scores.pop(step)
                 refuse_nans(bad, step, strict)
                 return False
-            if path.exists():
-                same = _holds(path, manifest)
-                if strict and not same:
-                    raise CheckpointError(f"{path} already holds another state. Use another step or directory.")
-                if same:
-                    if not strict:
-                        _paths.write_whole(_orbax.manifest_file(path), json.dumps(manifest.to_json()).encode())
-                        self._prune()
-                    return False
-                path.rename(self.directory / f"{step}.replaced")
+            if not _team.decide("making room", lambda: self._make_room(path, manifest, strict)):
+                return False
             self._saver = self._saver or _orbax.Saver()
             self._saver.start(path, packed.tree, manifest.to_json())
         return True
+
+    def _make_room(self, path: epath.Path, manifest: Manifest, strict: bool) -> bool:
+        """Returns False if `path` holds these arrays already."""
+        if not path.exists():
+            return True
+        if not _holds(path, manifest):
+            if strict:
+                raise CheckpointError(f"{path} already holds another state. Use another step or directory.")
+            if not _orbax.is_tree(path / _orbax.STATE_ITEM):
+                logging.warning(
+                    "%s is not a checkpoint. It was moved to %s.", path, set_aside(self.directory, manifest.step)
+                )
+                return True
+            path.rename(self.directory / f"{manifest.step}.replaced")
+            return True
+        if not strict:
+            _paths.write_whole(_orbax.manifest_file(path), json.dumps(manifest.to_json()).encode())
+            self._prune()
+        return False
 
     def _commit(self, step: int) -> None:
         assert self._saver is not None
         with _naming(step, self.directory):
             self._saver.wait()
-            self._tidy()
-            self._prune()
+            if jax.process_index() == 0:
+                self._tidy()
+                self._prune()
 
     def _prune(self) -> None:
         if self._keep is None:
@@ -162,13 +199,25 @@ class Store:
                 path.rmtree()
 
 
-def set_aside(directory: epath.Path, step: int) -> epath.Path:
-    """Moves a damaged step out of the way. It is never deleted."""
-    names = (directory / "damaged" / (f"{step}.{n}" if n else str(step)) for n in itertools.count())
+def set_aside(directory: epath.Path, step: int, place: str = "damaged") -> str:
+    """Moves a step out of the way. It is never deleted."""
+    names = (directory / place / (f"{step}.{n}" if n else str(step)) for n in itertools.count())
     target = next(path for path in names if not path.exists())
     target.parent.mkdir(exist_ok=True)
     (directory / str(step)).rename(target)
-    return target
+    return str(target)
+
+
+def supersede(directory: epath.Path, step: int) -> None:
+    """Moves away the steps after `step`, which a resumed run is about to take again."""
+    for later in _reading.list_steps(directory):
+        if later > step:
+            logging.warning(
+                "The run is back at step %d, so step %d was moved to %s.",
+                step,
+                later,
+                set_aside(directory, later, "superseded"),
+            )
 
 
 def refuse_rollback(directory: epath.Path, step: int) -> None:
@@ -202,7 +251,7 @@ def _holds(path: epath.Path, manifest: Manifest) -> bool:
 def _naming(step: int, directory: epath.Path) -> Iterator[None]:
     try:
         yield
-    except (CheckpointError, NonFiniteError):
+    except (CheckpointError, NonFiniteError, PeerError):
         raise
     except Exception as error:
         reason = str(error).partition("\n")[0][:300]

@@ -1,5 +1,6 @@
 """Picks the adapter for a model."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable
@@ -54,13 +55,19 @@ class Lazy(Model):
         self._build = build
 
     def init(self, ctx: Context, use: Use) -> Variables:
-        return as_model(self._build(ctx.key)).init(ctx, use)
+        return self._built(ctx.key).init(ctx, use)
 
     def apply(self, variables: Variables, ctx: Context, use: Use) -> tuple[Any, Variables]:
         return self._skeleton.apply(variables, ctx, use)
 
     def bind(self, variables: Variables) -> Any:
         return self._skeleton.bind(variables)
+
+    def _built(self, key: jax.Array) -> Model:
+        # NNX would apply annotations at once, and fail without their mesh. That is the partitioner's job.
+        nnx = sys.modules.get("flax.nnx")
+        with nnx.use_eager_sharding(False) if nnx else contextlib.nullcontext():
+            return as_model(self._build(key))
 
     @functools.cached_property
     def _skeleton(self) -> Model:
@@ -71,7 +78,7 @@ class Lazy(Model):
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if isinstance(leaf, jax.core.Tracer) else leaf
 
         def trace() -> None:
-            adapter = as_model(self._build(jax.random.key(0)))
+            adapter = self._built(jax.random.key(0))
             vars(adapter).update(jax.tree.map(forget, vars(adapter)))
             found.append(adapter)
 

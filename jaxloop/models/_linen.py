@@ -8,6 +8,7 @@ import flax.linen as nn
 import jax
 from flax.core import DenyList, unfreeze
 
+from jaxloop import _tree
 from jaxloop.models._base import Model, Use, Variables
 from jaxloop.types import Context
 
@@ -44,7 +45,7 @@ class LinenModel(Model):
 
 def _collections(variables: Variables) -> dict[str, Any]:
     stats = {"batch_stats": variables.batch_stats} if variables.batch_stats else {}
-    return {"params": variables.params, **stats, **variables.model_state}
+    return {"params": _tree.unboxed(variables.params), **stats, **variables.model_state}
 
 
 def _rngs(ctx: Context) -> dict[str, jax.Array]:

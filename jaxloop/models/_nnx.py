@@ -41,7 +41,7 @@ class NnxModel(Model):
 
     def _build(self, variables: Variables, ctx: Context | None) -> Any:
         flat = {}
-        for part, tree in zip(self._parts, meta.unbox(variables), strict=True):
+        for part, tree in zip(self._parts, _tree.unboxed(variables), strict=True):
             for index, (path, template) in enumerate(part.items()):
                 value = _lookup(tree, path)
                 if ctx is not None and isinstance(template, nnx.RngKey):
@@ -66,8 +66,10 @@ def _value(variable: Any) -> Any:
 
 def _nested(flat: dict[Any, Any]) -> dict[Any, Any]:
     def boxed(variable: Any) -> Any:
-        names = variable.get_metadata().get("out_sharding") if isinstance(variable, nnx.Variable) else None
-        return meta.Partitioned(_value(variable), tuple(names)) if names else _value(variable)
+        metadata = variable.get_metadata() if isinstance(variable, nnx.Variable) else {}
+        names, rules = metadata.get("out_sharding"), dict(metadata.get("sharding_rules") or ())
+        names = tuple(rules.get(name, name) for name in getattr(names, "spec", names) or ())
+        return meta.Partitioned(_value(variable), names) if names else _value(variable)
 
     return traverse_util.unflatten_dict({path: boxed(variable) for path, variable in flat.items()})
 

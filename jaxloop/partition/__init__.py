@@ -1,5 +1,16 @@
 """Partitioners say where the state and the batches live."""
 
 from jaxloop.partition._base import Partitioner, SingleDevicePartitioner
+from jaxloop.partition._make_mesh import make_mesh
+from jaxloop.partition._mesh import MeshPartitioner
+from jaxloop.partition._strategies import DataParallelPartitioner, FSDPPartitioner, SPMDPartitioner
 
-__all__ = ["Partitioner", "SingleDevicePartitioner"]
+__all__ = [
+    "DataParallelPartitioner",
+    "FSDPPartitioner",
+    "MeshPartitioner",
+    "Partitioner",
+    "SPMDPartitioner",
+    "SingleDevicePartitioner",
+    "make_mesh",
+]

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from absl import logging
 
-from jaxloop.partition._layout import Layout, jit_init
+from jaxloop import _settings, _team
+from jaxloop.partition._layout import Layout, run_init
 from jaxloop.types import Batch, State
 
 
@@ -47,6 +49,17 @@ class Partitioner(abc.ABC):
         """Returns what the loops need in order to fuse steps, or None if only the methods above will do."""
         return None
 
+    def _spans_processes(self) -> bool:
+        return _team.exists() and (self.mesh is None or self.mesh.is_multi_process)
+
+    def _row_axis(self, path: str, leaf: Any) -> int | None:
+        """Returns the dimension of a batch's leaf along which the processes' shares are joined."""
+        return 0 if leaf.shape else None
+
+    def _shard_whole(self, batch: Batch) -> Batch | None:
+        """Places a batch that is not a share, or whose rows do not divide; None if this partitioner cannot."""
+        return None
+
     def _overrides(self, base: type) -> bool:
         methods = ("shard_batch", "partition")
         return any(getattr(getattr(self, name), "__func__", None) is not getattr(base, name) for name in methods)
@@ -55,14 +68,36 @@ class Partitioner(abc.ABC):
 class SingleDevicePartitioner(Partitioner):
     """Keeps everything on JAX's default device."""
 
+    _said_not_alone = False
+
     def shard_init_fn(self, init_fn: Callable[[Batch], State]) -> Callable[[Batch], State]:
-        return lambda batch: jit_init(init_fn, batch, lambda shapes: None)
+        def init(batch: Batch) -> State:
+            self._warn_if_not_alone()
+            if _settings.jit_is_off():
+                return init_fn(batch)
+            return run_init(*jax.make_jaxpr(init_fn, return_shape=True)(batch), batch)
+
+        return init
 
     def shard_batch(self, batch: Batch) -> Batch:
         return jax.device_put(batch)
 
     def partition(self, fn: Callable[..., Any], **jit_options: Any) -> Callable[..., Any]:
+        self._warn_if_not_alone()
         return jax.jit(fn, **jit_options)
 
     def _layout(self) -> Layout | None:
+        self._warn_if_not_alone()
         return None if self._overrides(SingleDevicePartitioner) else Layout()
+
+    def _spans_processes(self) -> bool:
+        return False
+
+    def _warn_if_not_alone(self) -> None:
+        if not self._said_not_alone and _team.exists():
+            self._said_not_alone = True
+            logging.warning(
+                "This job has %d processes, but a step runs on a single device, so each process works on a copy of "
+                "its own, with only its own data. To work together, give the step `DataParallelPartitioner()`.",
+                jax.process_count(),
+            )

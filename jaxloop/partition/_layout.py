@@ -6,12 +6,18 @@ from typing import Any
 
 import jax
 
-from jaxloop import _settings
+from jaxloop import _tree
 from jaxloop.types import Batch, State
 
 
 class Layout:
-    """Places flat states and stacked batches. This one leaves them on the default device."""
+    """Places flat states and stacked batches. This one leaves them on the default device.
+
+    Attributes:
+        shards: Into how many parts a batch is split.
+    """
+
+    shards = 1
 
     def context(self) -> contextlib.AbstractContextManager[Any]:
         """The context in which steps are traced and called."""
@@ -27,8 +33,16 @@ class Layout:
             return jax.device_put(leaves, next(iter(pinned[0].devices())))
         return leaves
 
-    def place_batches(self, spec: Batch, columns: list[Any], stacked: bool) -> list[Any]:
-        """Places the leaves of one batch shaped like `spec`, or of a stack of such batches."""
+    def whole_spec(self, spec: Batch) -> Batch | None:
+        """Returns the shapes of a batch of which each process has a share like `spec`; None if those do not fit."""
+        return spec
+
+    def constrain(self, batch: Batch, whole: bool = True) -> Batch:
+        """Says, under a trace, how the step should split a batch that was placed whole, or from shares."""
+        return batch
+
+    def place_batches(self, spec: Batch, columns: list[Any], count: int | None, whole: bool) -> list[Any]:
+        """Places the leaves of one batch shaped like `spec`, or of a stack of `count`; `whole` if not of shares."""
         # A CPU reads host arrays where they are. An accelerator's transfer can overlap with its work.
         return columns if jax.default_backend() == "cpu" else jax.device_put(columns)
 
@@ -37,16 +51,13 @@ class Layout:
         return jax.jit(fn, **options)
 
 
-def jit_init(init_fn: Callable[[Batch], State], batch: Batch, shardings: Callable[[State], Any]) -> State:
-    """Runs `init_fn` compiled, with the output shardings that follow from the state's shapes."""
-    if _settings.jit_is_off():
-        return init_fn(batch)
-    traced, shapes = jax.make_jaxpr(init_fn, return_shape=True)(batch)
+def run_init(traced: Any, shapes: State, batch: Batch, shardings: Any = None) -> State:
+    """Compiles and runs the jaxpr of an `init_fn`."""
 
-    # Weights that `init_fn` closes over go in as arguments: as constants they would be compiled in.
+    # Weights that it closes over go in as arguments: as constants they would be compiled in.
     def run(weights: list[Any], leaves: list[Any]) -> State:
         return jax.tree.unflatten(jax.tree.structure(shapes), jax.core.eval_jaxpr(traced.jaxpr, weights, *leaves))
 
-    layout = shardings(shapes)
-    options = {} if layout is None else {"out_shardings": layout}
-    return jax.jit(run, **options)(list(traced.consts), jax.tree.leaves(batch))
+    options = {} if shardings is None else {"out_shardings": shardings}
+    weights = [_tree.untied(weight) if options else weight for weight in traced.consts]
+    return jax.jit(run, **options)(weights, jax.tree.leaves(batch))

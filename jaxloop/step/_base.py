@@ -1,15 +1,19 @@
 """What all steps share: compilation, the host hooks and the actions around a pure `run`."""
 
 import abc
+import collections
+import contextlib
 import contextvars
+import re
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from absl import logging
 
-from jaxloop import _batches, _record, _settings, _states, _tree
+from jaxloop import _batches, _record, _settings, _shares, _states, _team, _tree, _wire
 from jaxloop._recompile import RecompileNotice
 from jaxloop.actions._base import ActionLike, ActionList
 from jaxloop.partition import Partitioner, SingleDevicePartitioner
@@ -46,6 +50,7 @@ class BaseStep(abc.ABC):
         self._traces = 0
         self._jit_options: dict[str, Any] = {}
         self._cache: dict[Any, Any] = {}
+        self._in_flight: collections.deque[jax.Array] = collections.deque()
 
     @property
     def train(self) -> bool:
@@ -118,17 +123,21 @@ class BaseStep(abc.ABC):
         return getattr(getattr(self, name), "__func__", None) is not getattr(base or BaseStep, name)
 
     def _hooked(
-        self, state: State, batch: Batch, index: int = 0, donate: bool = False
+        self, state: State, batch: Batch, index: int = 0, donate: bool = False, whole: bool = False
     ) -> tuple[State, Output | None, Callable[[], Output]]:
         """Runs `begin`, the compiled step and `end`. The third result gives the outputs with their weights."""
         state, batch = pair(self.begin(state, batch), "`begin`", "(state, batch)")
-        batch = self.partitioner.shard_batch(_batches.as_arrays(batch))
+        placed = self._placed(batch := _batches.as_arrays(batch), whole)
         state = _states.as_arrays(state)
         indexed = bool(index) and hasattr(state, "step") and hasattr(state, "replace")
         if indexed:
             # A partitioner compiles functions of exactly two arguments, so the index travels with the step.
             state = state.replace(step=_with_index(state.step, index))
-        state, (outputs, weighed) = self._compiled(indexed, donate)(state, batch)
+        if placed is None:
+            state, (outputs, weighed, token) = self._unsharded(indexed, state)(state, batch)
+        else:
+            state, (outputs, weighed, token) = self._compiled(indexed, donate)(state, placed)
+        self._limit_flight(token)
         plain = {name: outputs[name] for name in weighed}
         state, outputs = pair(self.end(state, outputs), "`end`", "(state, outputs)")
 
@@ -138,7 +147,24 @@ class BaseStep(abc.ABC):
 
         return state, outputs, exact
 
-    def _compiled(self, indexed: bool, donate: bool) -> Callable[..., Any]:
+    def _placed(self, batch: Batch, whole: bool) -> Batch | None:
+        """Returns None for a batch that the partitioner cannot place, since its rows do not divide."""
+        if not whole or _shares.is_global(batch):
+            try:
+                return self.partitioner.shard_batch(batch)
+            except ValueError as error:
+                if _team.exists() or not re.search("divisible|evenly divide", str(error)):
+                    raise
+        return self.partitioner._shard_whole(batch)
+
+    def _limit_flight(self, token: Any) -> None:
+        """With jax 0.10, some 40 calls with collectives in flight deadlock on a CPU."""
+        if not isinstance(token, jax.core.Tracer) and isinstance(token, jax.Array) and token.sharding.num_devices > 1:
+            self._in_flight.append(token)
+            if len(self._in_flight) > 8:
+                self._in_flight.popleft().block_until_ready()
+
+    def _single(self, indexed: bool) -> Callable[..., Any]:
         def step(state: State, batch: Batch) -> tuple[State, Any]:
             index = 0
             if indexed:
@@ -146,12 +172,32 @@ class BaseStep(abc.ABC):
             state, outputs = self._traced(state, batch, index)
             entries = outputs.items() if isinstance(outputs, dict) else ()
             weighed = {name: value for name, value in entries if isinstance(value, _record.Averaged)}
-            return state, (as_plain(outputs) if weighed else outputs, weighed)
+            return state, (as_plain(outputs) if weighed else outputs, weighed, jnp.zeros(()))
 
+        return step
+
+    def _compiled(self, indexed: bool, donate: bool) -> Callable[..., Any]:
         if (indexed, donate) not in self._cache:
             options = {**({"donate_argnums": 0} if donate else {}), **self._jit_options}
-            self._cache[indexed, donate] = self.partitioner.partition(step, **options)
+            self._cache[indexed, donate] = self.partitioner.partition(self._single(indexed), **options)
         return self._cache[indexed, donate]
+
+    def _unsharded(self, indexed: bool, state: State) -> Callable[..., Any]:
+        """Compiles the step for a batch that goes whole to every device. The state stays laid out as it is."""
+        leaves, structure = jax.tree.flatten(state)
+        key = ("unsharded", indexed, structure, shardings := tuple(x.sharding if x.committed else None for x in leaves))
+        if key not in self._cache:
+            logging.warning("A batch's rows do not divide among the devices, so each device runs all of them.")
+            self._cache[key] = jax.jit(
+                self._single(indexed), out_shardings=(jax.tree.unflatten(structure, shardings), None)
+            )
+        compiled, mesh = self._cache[key], self.partitioner.mesh
+
+        def call(state: State, batch: Batch) -> Any:
+            with contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh):
+                return compiled(state, batch)
+
+        return call
 
     def _run_exactly(self, state: State, batch: Batch) -> Any:
         """Like `run`, but an average may keep its weight."""
@@ -193,6 +239,6 @@ def pair(result: Any, who: str, what: str) -> tuple[Any, Any]:
     return result
 
 
-@jax.jit
+@_wire.jit
 def _with_index(step: jax.Array, index: int) -> jax.Array:
     return jnp.stack([step, jnp.full_like(step, index)])

@@ -18,7 +18,7 @@ def checked(base_prng: Any) -> Any:
         raise TypeError(
             f"`base_prng` must be one key, such as `jax.random.key(0)`, or a dict of keys; got {base_prng!r:.80}."
         )
-    return dict(base_prng) if isinstance(base_prng, Mapping) else base_prng
+    return jax.tree.map(_tree.untied, dict(base_prng) if isinstance(base_prng, Mapping) else base_prng)
 
 
 def _is_one_key(key: Any) -> bool:

@@ -96,7 +96,17 @@ class Step(BaseStep):
             model_state: For a plain pytree, the first value of `ctx.model_state`.
             **kwargs: For a Linen model without a `loss_fn`, further arguments of its call.
         """
-        batch = _batches.as_arrays(self.preprocess_batch(_batches.from_spec(spec)))
+        init, batch = self._initializer(spec, init_fn, model_state, kwargs)
+        state = self.partitioner.shard_init_fn(init)(batch)
+        self._num_params = sum(leaf.size for leaf in jax.tree.leaves(state.params))
+        if log_num_params:
+            logging.warning("The model has %s parameters.", f"{self._num_params:,}")
+        return state
+
+    def _initializer(
+        self, spec: Any, init_fn: Any, model_state: Any, kwargs: dict[str, Any]
+    ) -> tuple[Callable[[Batch], TrainState], Batch]:
+        """Returns the function from a batch to the first state, and the batch to give it."""
         unused = {
             *kwargs,
             *(["init_fn"] if init_fn else []),
@@ -123,11 +133,7 @@ class Step(BaseStep):
                 )
             return TrainState.create(apply_fn=self._adapter._apply_fn, tx=self._optimizer, **variables._asdict())
 
-        state = self.partitioner.shard_init_fn(init)(batch)
-        self._num_params = sum(leaf.size for leaf in jax.tree.leaves(state.params))
-        if log_num_params:
-            logging.warning("The model has %s parameters.", f"{self._num_params:,}")
-        return state
+        return init, _batches.as_arrays(self.preprocess_batch(_batches.from_spec(spec)))
 
     def restore_model(
         self, state: TrainState, checkpoint_dir: _paths.PathLike, step: int | str | None = None

@@ -2,7 +2,7 @@
 
 from typing import TextIO
 
-from jaxloop import _text
+from jaxloop import _text, distributed
 from jaxloop.writers._base import Named, Writer, as_numbers
 
 
@@ -23,4 +23,5 @@ class ConsoleWriter(Writer):
         self._print("  ".join(f"{name}={value}" for name, value in hparams.items()))
 
     def _print(self, line: str) -> None:
-        print(_text.printable(line), file=self._file, flush=True)
+        if distributed.is_main():
+            print(_text.printable(line), file=self._file, flush=True)

@@ -1,12 +1,13 @@
 """Metrics as JSON lines."""
 
+import collections
 import json
 import math
 from typing import Any
 
 from absl import logging
 
-from jaxloop import _paths
+from jaxloop import _paths, distributed
 from jaxloop.writers._base import Named, Writer, as_numbers
 
 
@@ -23,7 +24,7 @@ class JsonlWriter(Writer):
         self.path = _paths.resolve("directory", directory) / "metrics.jsonl"
         _paths.make_directory(self.path.parent)
         self._appended = False
-        self._written: tuple[int, set[str]] = -1, set()
+        self._written: tuple[int, collections.Counter[str]] = -1, collections.Counter()
 
     def write_scalars(self, step: int, scalars: Named) -> None:
         numbers = as_numbers(scalars)
@@ -37,12 +38,14 @@ class JsonlWriter(Writer):
 
         What the log already holds for `step` itself is not written a second time.
         """
-        kept, cut, names = [], [], set[str]()
+        if not distributed.is_main():
+            return
+        kept, cut, names = [], [], collections.Counter[str]()
         for line in self.path.read_bytes().splitlines() if self.path.exists() else ():
             row = _parsed(line)
             if row is not None and row["step"] <= step:
                 kept.append(line + b"\n")
-                names.update(row if row["step"] == step else ())
+                names.update(row.keys() if row["step"] == step else ())
             elif line.strip():
                 cut.append(line + b"\n")
         if cut:
@@ -55,7 +58,11 @@ class JsonlWriter(Writer):
     def _append(self, step: int, values: dict[str, Any]) -> None:
         if "step" in values:
             raise ValueError('A metric cannot be named "step", which holds the step in the log. Rename it.')
-        if step == self._written[0] and not (values := {k: x for k, x in values.items() if k not in self._written[1]}):
+        if step == self._written[0]:
+            self._written[1].subtract(values.keys())
+            if not (values := {name: x for name, x in values.items() if self._written[1][name] < 0}):
+                return
+        if not distributed.is_main():
             return
         line = json.dumps({"step": int(step), **values}) + "\n"
         if not self._appended and self._ends_torn():

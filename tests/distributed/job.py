@@ -1,0 +1,279 @@
+"""One of the processes of a job: `python job.py PORT INDEX DIRECTORY SCENARIO...`. Each scenario asserts for itself."""
+
+import collections
+import os
+import pathlib
+import signal
+import sys
+import time
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import jaxloop as jl
+from jaxloop._engine import session
+from jaxloop.checkpoint import _orbax
+from tests import parts
+
+
+def fit(directory, total, *actions, partitioner=None, data=None, donate=False, library="nnx"):
+    """Dropout, shuffling, BatchNorm, FSDP, and epochs that end in a batch of one row."""
+    train, evaluate, state = parts.build(
+        library, optimizer=optax.sgd(0.05, 0.5), partitioner=partitioner or jl.FSDPPartitioner(), end_actions=actions
+    )
+    log = jl.SummaryAction(jl.writers.JsonlWriter(directory))
+    loops = jl.TrainLoop(train, end_actions=[log], donate=donate), [jl.EvalLoop(evaluate, end_actions=[log])]
+    outer = jl.OuterLoop(*loops, jl.CheckpointSpec(directory / "ck"))
+    data = data or parts.loader(25, shuffle=True, repeat=True)
+    return outer(state, data, total, 3, [jl.EvalSpec(parts.loader(11))])[0]
+
+
+def me():
+    return jax.process_index()
+
+
+def adder(**options):
+    return parts.adder(partitioner=jl.DataParallelPartitioner(), **options)
+
+
+def collector(partitioner=None):
+    def collect(state, x):
+        x = x["x"] if isinstance(x, dict) else x[0]
+        return {"mean": x.mean(), "rows": jl.metrics.Collect(x)}
+
+    return jl.FunctionStep(collect, partitioner or jl.DataParallelPartitioner(), train=False)
+
+
+def ones(count):
+    return [np.ones(2, np.float32)] * count
+
+
+def uneven_shards(directory):
+    state, outputs = jl.OuterLoop(jl.TrainLoop(adder()))(parts.counter(), ones(3 - me()), 10)
+    assert (outputs.step, outputs.stop_reason, state["total"], outputs.num_examples) == (2, "data_exhausted", 8, 8)
+    shards = [[[0, 1], [4, 5], [8, 9]], [[2, 3], [6]]], [[], [[1, 2, 3]]]
+    for hooked in (False, True):
+        step = collector()
+        if hooked:
+            step.end = lambda state, outputs: (state, outputs)
+        for both, rows in zip(shards, ([0, 1, 2, 3, 4, 5, 6, 8, 9], [1, 2, 3]), strict=True):
+            _, outputs = jl.EvalLoop(step)(state, [{"x": np.array(x, float)} for x in both[me()]])
+            assert (outputs.concatenate("rows").tolist(), outputs.num_examples) == (rows, len(rows))
+            assert outputs.summary()["mean"] == pytest.approx(np.mean(rows))
+
+
+def random_shards(directory):
+    """Windows of unlike lengths and shapes, on a mesh whose model axis crosses the processes too."""
+    rng = np.random.default_rng(0)
+    crossing = jax.sharding.Mesh(np.array(jax.devices()).reshape(2, 2).T, ("data", "model"))
+    for mesh, axis in (None, "data"), (crossing, "data"), (crossing, "model"), (crossing, ("model", "data")):
+        loop = jl.EvalLoop(collector(jl.DataParallelPartitioner(mesh, axis)), steps_per_call=4)
+        assert loop.step({}, [np.arange(2) + 2 * me()])[1]["rows"].compute().tolist() == [0, 1, 2, 3]
+        for _ in range(3):
+            sizes = [rng.choice([2, 2, 2, 2, 2, 4, 1], rng.integers(1, 14)) for _ in range(2)]
+            both = [[rng.integers(100, size=size) for size in own] for own in sizes]
+            rows = [x for i in range(14) for own in both for batch in own[i : i + 1] for x in batch]
+            _, outputs = loop(parts.counter(), [(batch, 7) for batch in both[me()]])
+            assert (outputs.concatenate("rows").tolist(), outputs.num_examples) == (rows, len(rows))
+
+
+def slow_loader(directory):
+    def batches():
+        for i in range(40):
+            time.sleep(0.03 * me())
+            yield np.full(2, i, np.float32)
+
+    outer = jl.OuterLoop(jl.TrainLoop(adder()))
+    state, outputs = outer(parts.counter(), batches(), train_total_examples=4 * 30 - 1)
+    assert (outputs["loss"], state["total"]) == (list(range(30)), 4 * sum(range(30)))
+
+
+def clocks_disagree(directory):
+    now, real, evaluated = [0.0], session.time, parts.Seen()
+
+    def pass_time(state, outputs):
+        now[0] += 1 + me()
+
+    session.time = collections.namedtuple("Time", "monotonic perf_counter")(lambda: now[0], time.perf_counter)
+    spec = jl.CheckpointSpec(directory, interval=jl.Every(seconds=4), keep=None)
+    evals = [jl.EvalLoop(collector(), end_actions=[evaluated])]
+    outer = jl.OuterLoop(jl.TrainLoop(adder(), end_actions=[pass_time]), evals, spec)
+    eval_spec = jl.EvalSpec([ones(1)], should_eval_fn=lambda context: (context.step_num % 5 == 0) != me())
+    _, outputs = outer(parts.counter(), ones(50), None, 1, [eval_spec], train_total_seconds=10)
+    session.time = real
+    assert (outputs.stop_reason, jl.checkpoint.steps(directory), evaluated.steps) == ("time_limit", [4, 8, 10], [5, 10])
+
+
+def one_process_has_actions(directory):
+    def stop(state, outputs):
+        if int(state["step"]) == 7:
+            raise jl.StopTraining("enough")
+
+    for where in ("begin_actions", "end_actions"):
+        _, outputs = jl.OuterLoop(jl.TrainLoop(adder(**{where: [stop] * me()})))(parts.counter(), ones(20), 20)
+        assert (outputs.step, outputs.stop_reason) == (7, "stopped")
+    loop = jl.TrainLoop(adder(), end_actions=[parts.Seen(jl.Every(steps=7)), stop] * me())
+    assert jl.OuterLoop(loop)(parts.counter(), ones(20), 20)[1].step == 7
+
+
+def epochs_and_own_loops(directory):
+    class Manual(jl.TrainLoop):
+        def run(self, state, dataset, num_steps=None):
+            for batch in dataset:
+                state, _ = self.step(state, batch)
+            return state, {}
+
+    for kind in (jl.TrainLoop, Manual):
+        seen = parts.Seen()
+        data = jl.data.ArrayLoader(np.ones(9), 4, shuffle=True)
+        state, outputs = jl.OuterLoop(kind(adder(), end_actions=[seen]))(parts.counter(), data, train_epochs=2)
+        assert (seen.steps, state["total"], outputs.stop_reason, outputs.num_examples) == ([3, 6], 18, "completed", 9)
+    whole = adder().partitioner.shard_batch(np.ones(2))
+    assert jl.TrainLoop(adder())(parts.counter(), [whole] * 3)[1].num_examples == 12
+
+
+def one_is_signalled(directory):
+    def batches(count, at):
+        for i in range(count):
+            if i == at and me() == 1:
+                os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(0.01)
+            yield [np.ones(2)]
+
+    for name, train_at, eval_at in ("training", 5, None), ("evaluation", None, 2):
+        step = jl.FunctionStep(lambda state, batch: parts.add(state, batch[0]), jl.DataParallelPartitioner())
+        seen = parts.Seen()
+        evals = [jl.EvalLoop(collector(), end_actions=[seen])]
+        outer = jl.OuterLoop(jl.TrainLoop(step), evals, jl.CheckpointSpec(directory / name, interval=100))
+        with pytest.raises(jl.Preempted) as caught:
+            outer(parts.counter(), batches(500, train_at), 500, 50, [jl.EvalSpec(batches(500, eval_at))])
+        saved = jl.checkpoint.restore(directory / name, caught.value.state)
+        assert jl.checkpoint.steps(directory / name) == [saved["step"]] == [caught.value.state["step"]]
+        assert (saved["total"], seen.steps) == (4 * saved["step"], [])
+        assert saved["step"] == 50 if name == "evaluation" else saved["step"] < 50
+
+
+def errors_reach_all(directory):
+    def batches():
+        yield from ones(4)
+        if me() == 1:
+            raise OSError("the disk is gone")
+        yield from ones(9)
+
+    outer = jl.OuterLoop(jl.TrainLoop(adder()), None, jl.CheckpointSpec(directory))
+    with pytest.raises(OSError if me() else jl.errors.PeerError, match="the disk is gone"):
+        outer(parts.counter(), batches(), 10)
+    assert jl.checkpoint.steps(directory) == [4]
+    with pytest.raises(jl.NonFiniteError, match="step 2"):
+        jl.TrainLoop(adder())(parts.counter(), [np.ones(2), np.full(2, np.nan if me() else 1.0)])
+    for library in ("linen", "equinox"):
+        with pytest.raises(ValueError, match="same key"):
+            parts.build(library, seed=me(), partitioner=jl.FSDPPartitioner())
+    with pytest.raises(ValueError, match="batch/1 is not split by rows"):
+        jl.EvalLoop(collector())({}, [(np.ones(2), me())])
+    with pytest.raises(ValueError, match=r"float32\[2, 1\] in process 0, but float32\[2, 2\] in process 1"):
+        jl.EvalLoop(collector())({}, [[np.ones((2, 1 + me()))]])
+
+
+def partitioners(directory):
+    class ThreeMethods(jl.Partitioner):
+        mesh = jl.partition.make_mesh()
+        whole, rows = jax.NamedSharding(mesh, jax.P()), jax.NamedSharding(mesh, jax.P("data"))
+
+        def shard_init_fn(self, init_fn):
+            return jax.jit(init_fn, out_shardings=self.whole)
+
+        def shard_batch(self, batch):
+            return jax.make_array_from_process_local_data(self.rows, batch)
+
+        def partition(self, fn, **options):
+            return jax.jit(fn, **options)
+
+    for partitioner in (jl.FSDPPartitioner(), ThreeMethods()):
+        jl.testing.check_partitioner(partitioner, directory=directory / type(partitioner).__name__)
+
+
+def only_process_0_speaks(directory):
+    writers = jl.writers.JsonlWriter(directory), jl.writers.ConsoleWriter()
+    actions = [*map(jl.SummaryAction, writers), jl.ProgressAction(sys.stdout), jl.ExportAction(directory)]
+    step = parts.adder(partitioner=jl.FSDPPartitioner())
+    outer = jl.OuterLoop(jl.TrainLoop(step, end_actions=actions), None, jl.CheckpointSpec(directory / "ck"))
+    outer(parts.counter(), ones(2), 2, 1)
+    assert [row["step"] for row in parts.read_log(directory)] == [1, 2]
+
+
+def single_devices(directory):
+    def run(total):
+        def add(state, batch):
+            return {**state, **parts.add(state, batch)[0]}, None
+
+        outer = jl.OuterLoop(jl.TrainLoop(jl.FunctionStep(add)), None, jl.CheckpointSpec(directory))
+        return outer({**parts.counter(), "key": jax.random.key(total)}, ones(9), total)[0]
+
+    run(2)
+    assert (run(4)["total"], run(4)["key"]) == (8, jax.random.key(2))
+
+
+def straight(directory):
+    fit(directory, 12)
+
+
+def cut(directory):
+    fit(directory, 5, donate=True)
+
+
+def killed(directory):
+    def kill(state, outputs):
+        if outputs.step == 8 and me() == 1 and not (directory / "dead").exists():
+            while 6 not in jl.checkpoint.steps(directory / "ck"):
+                time.sleep(0.01)
+            (directory / "dead").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    fit(directory, 12, kill)
+
+
+def from_one_process(directory):
+    fit(directory, 12)
+
+
+def damaged(directory):
+    """Only the process that reads a shard can see that it is damaged."""
+    fit(directory, 6)
+    read = _orbax.read
+
+    def fail_once(*arguments):
+        _orbax.read = read
+        raise OSError("truncated")
+
+    _orbax.read = fail_once if me() else read
+    fit(directory, 12)
+    assert (directory / "ck/damaged/6").is_dir()
+
+
+def one_is_stuck(directory):
+    def fail(state, outputs):
+        time.sleep(600 * (1 - me()))
+        raise ValueError("a bad action")
+
+    jl.TrainLoop(adder(), end_actions=[fail])(parts.counter(), ones(2))
+
+
+def one_fails_outside_a_loop(directory):
+    state, _ = jl.TrainLoop(adder())(parts.counter(), ones(2))
+    if me() == 1:
+        raise ValueError("a bad script")
+    jl.TrainLoop(adder())(state, ones(2))
+
+
+if __name__ == "__main__":
+    port, index, root, *scenarios = sys.argv[1:]
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 2)
+    initialize = jax.distributed.initialize if os.environ.get("PLAIN_JAX") else jl.distributed.initialize
+    address = f"127.0.0.1:{port}"
+    initialize(address, 2, int(index), coordinator_bind_address=address, cluster_detection_method="deactivate")
+    for name in scenarios:
+        globals()[name](pathlib.Path(root, name))
