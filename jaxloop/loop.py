@@ -245,8 +245,8 @@ class Loop:
         iterable = source.opened(dataset)
         source.check_ends(iterable, None if steps == math.inf else 0)
         iterator = iter(iterable)
-        if session.keeper and feed.source and dataset is not feed.source:
-            iterator = watched(iterator, feed.source)
+        if session.keeper and feed.source and feed.mark and dataset is not feed.source:
+            iterator = watched(iterator, feed.source, feed.source.mark if feed.has_waiting else feed.mark)
         feed.attach(iterator, executor, steps, examples)
         return feed
 

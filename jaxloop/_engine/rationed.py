@@ -7,7 +7,7 @@ from absl import logging
 
 from jaxloop import _batches, _team
 from jaxloop._engine.session import Session
-from jaxloop._engine.source import Source
+from jaxloop._engine.source import Mark, Source
 from jaxloop.schedule import Clock
 
 
@@ -51,9 +51,8 @@ class Rationed:
         return not self._source.has_next() or self._source.mark.epochs >= self._last_epoch
 
 
-def watched(iterator: Iterator[Any], source: Source) -> Iterator[Any]:
+def watched(iterator: Iterator[Any], source: Source, before: Mark) -> Iterator[Any]:
     """Yields what a hook made of `source`, and warns if the hook may be holding batches back."""
-    before = source.mark
     for batch in iterator:
         now = source.mark
         if not source.said_ahead and now.taken > (before.taken if now.epoch == before.epoch else 0) + 1:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from absl import logging
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxloop import _shares, _states, _tree
@@ -73,6 +74,11 @@ class MeshPartitioner(Partitioner):
 
     def shard_init_fn(self, init_fn: Callable[[Batch], State]) -> Callable[[Batch], State]:
         def init(batch: Batch) -> State:
+            if jax.sharding.get_abstract_mesh().explicit_axes:
+                logging.warning(
+                    "A mesh with Explicit axes is set, under which JAX refuses to compute on this state outside the "
+                    "steps. Use `jax.set_mesh(partitioner.mesh)`, or set no mesh."
+                )
             traced, shapes, batch = self._trace_init(init_fn, batch)
             if self._mesh.is_multi_process:
                 check_same_everywhere(traced.consts)

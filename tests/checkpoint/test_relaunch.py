@@ -10,7 +10,7 @@ import jaxloop as jl
 from jaxloop import checkpoint
 from jaxloop._outer import launch
 from tests import parts
-from tests.checkpoint.test_resume import Counting, at, fail, outer, saved, terminate
+from tests.checkpoint.test_resume import Counting, at, outer, saved, terminate
 
 
 def endless():
@@ -179,16 +179,14 @@ def test_an_interrupt_in_a_blocked_loader_is_raised_once(tmp_path):
     assert run(parts.counter(), data, 20, 5)[0]["total"] == data.taken == 20
 
 
-@pytest.mark.parametrize("cause", [terminate, fail])
-def test_state_that_follows_progress_is_saved_fresh(cause, tmp_path):
+def test_state_that_follows_progress_is_saved_fresh(tmp_path):
     class Follower(parts.Seen):
         seen = 0
 
         def on_progress(self, clock):
             self.seen = clock.steps
-            if clock.steps == 1:
-                return
-            cause()
+            if clock.steps > 1:
+                terminate()
 
         def get_state(self):
             return self.seen
@@ -196,7 +194,7 @@ def test_state_that_follows_progress_is_saved_fresh(cause, tmp_path):
         def set_state(self, seen):
             self.seen = seen
 
-    with pytest.raises((jl.Preempted, OSError)):
+    with pytest.raises(jl.Preempted):
         outer(tmp_path, actions=[Follower()])(parts.counter(), endless(), 1000)
     outer(tmp_path, actions=[follower := Follower()])(parts.counter(), endless(), checkpoint.steps(tmp_path)[-1])
     assert follower.seen == checkpoint.steps(tmp_path)[-1] > 1

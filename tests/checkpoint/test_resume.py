@@ -263,8 +263,8 @@ def test_a_slow_save_does_not_race_training(donate, tmp_path, monkeypatch):
             self.live = {"step": np.zeros(1)}
 
         def __call__(self, state, outputs):
-            self.live["step"][:] = outputs.step
-            if outputs.step == 5:
+            self.live["step"][:] = state["step"] + 1
+            if state["step"] == 4:
                 trained.set()
 
         def get_state(self):
@@ -274,8 +274,9 @@ def test_a_slow_save_does_not_race_training(donate, tmp_path, monkeypatch):
             self.live = saved
 
     def train(total):
-        step, live = jl.FunctionStep(lambda state, batch: (jax.tree.map(lambda x: x + 1, state), None)), Live()
-        run = outer(tmp_path, step=step, actions=[live], interval=3, donate=donate)
+        live = Live()
+        step = jl.FunctionStep(lambda state, batch: (jax.tree.map(lambda x: x + 1, state), None), begin_actions=[live])
+        run = outer(tmp_path, step=step, interval=3, donate=donate)
         return run({"step": 0, "w": jnp.zeros(10**5)}, parts.numbers(9), total, 1)[0], live.live
 
     train(5)

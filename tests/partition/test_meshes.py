@@ -168,7 +168,7 @@ def test_a_logical_name_without_a_rule_warns(said):
     assert len(said("layers_0/kernel has the logical axis 'wide'")) == 1
 
 
-def test_constraints_embeddings_and_dropout_on_an_explicit_mesh():
+def test_constraints_embeddings_and_dropout_on_an_explicit_mesh(said):
     class Net(nn.Module):
         @nn.compact
         def __call__(self, tokens):
@@ -180,10 +180,11 @@ def test_constraints_embeddings_and_dropout_on_an_explicit_mesh():
     with jax.set_mesh(mesh):
         step = jl.Step(jax.random.key(0), Net(), optax.sgd(1), jl.FSDPPartitioner(mesh), True)
         state = step.initialize_model(((1, 3), "int32"))
-        assert jl.TrainLoop(step)(state, [np.ones((8, 3), int), jnp.ones((8, 3), int)])[0].step == 2
+        assert int(jl.TrainLoop(step)(state, [np.ones((8, 3), int), jnp.ones((8, 3), int)])[0].step) == 2
         for library in ("nnx", "equinox", "pytree"):
             train, _, state = parts.build(library, partitioner=step.partitioner)
-            assert jl.TrainLoop(train)(state, parts.loader(16))[0].step == 2
+            assert int(jl.TrainLoop(train)(state, parts.loader(16))[0].step) == 2
+    assert said("jax.set_mesh(partitioner.mesh)")
 
 
 def test_a_checkpoint_is_not_tied_to_its_devices(tmp_path):
