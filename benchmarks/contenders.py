@@ -47,9 +47,9 @@ def by_hand(workload, batches):
     return train
 
 
-def with_jaxloop(workload, batches, partitioner=None):
+def with_jaxloop(workload, batches, partitioner=None, **options):
     """`OuterLoop` with default settings, and an action that reads the summary of each loop."""
-    step = jl.Step(jax.random.key(0), workload.model, OPTIMIZER, partitioner, train=True, loss_fn=loss_fn)
+    step = jl.Step(jax.random.key(0), workload.model, OPTIMIZER, partitioner, train=True, loss_fn=loss_fn, **options)
     state = step.initialize_model(batches[0])
 
     def train():

@@ -13,9 +13,15 @@ from jaxloop import _tree, _wire, metrics
 from jaxloop.outputs import Outputs, _average, _Total, _weighted_mean
 from jaxloop.types import MetricType, MetricWithMetadata
 
+_NO_ROWS = np.zeros(0, bool)
+
 
 class Averaged(metrics.Mean):
     """The mean of an array that a `loss_fn` returned. Outside the loops it shows as a plain scalar."""
+
+
+class Skipped(metrics.Sum):
+    """Whether a step made no update. Such a step is left out of the other outputs' summaries."""
 
 
 def named(outputs: Any) -> dict[str, Any]:
@@ -108,18 +114,22 @@ class Record:
     def outputs(self, name: str, step: int) -> Outputs:
         outputs = Outputs(name=name, step=step, num_steps=len(self.counts), num_examples=sum(self.counts))
         outputs._counts = np.array(self.counts)
+        flags = [stack.value.total for stack in self.stacks.get("skipped", ()) if isinstance(stack.value, Skipped)]
+        kept = np.concatenate(flags) == 0 if any(map(np.any, flags)) else _NO_ROWS
         for key, stacks in sorted(self.stacks.items(), key=lambda item: (item[0] != "loss", item[0])):
             first = stacks[0].value
             if isinstance(first, Unshaped):
                 logging.warning("The output %r of the loop that was interrupted could not be rebuilt.", key)
                 continue
+            applies = key != "skipped" and kept.any() and len(kept) == sum(len(stack.counts) for stack in stacks)
+            rows = kept if applies else slice(None)
             if isinstance(first, metrics.Collect):
                 totals = {key: _Total([x for stack in stacks for x in _entries(stack.value.values)], None)}
             elif metrics._is_metric(first):
                 merge = _merge_own if isinstance(first, metrics.Metric) else _merge_foreign
-                outputs.metrics[key], totals = merge(key, stacks)
+                outputs.metrics[key], totals = merge(key, stacks, rows)
             else:
-                totals = {key: _plain(stacks)}
+                totals = {key: _plain(stacks, rows)}
             outputs._totals.update(totals)
         outputs.update({key: total.entries for key, total in outputs._totals.items()})
         return outputs
@@ -141,34 +151,34 @@ def _entries(array: np.ndarray) -> list[Any]:
     return (array.astype(np.float32) if array.dtype.kind == "V" else array).tolist()
 
 
-def _plain(stacks: list[Stack]) -> _Total:
+def _plain(stacks: list[Stack], rows: Any) -> _Total:
     counts = np.concatenate([stack.counts for stack in stacks])
     values = [stack.value for stack in stacks]
     if all(isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype != object for value in values):
         scalars = np.concatenate(values)
         if scalars.dtype.kind in "biufcV":
-            return _Total(_entries(scalars), _weighted_mean(scalars, counts))
+            return _Total(_entries(scalars), _weighted_mean(scalars[rows], counts[rows]))
     entries = [entry for stack in stacks for entry in stack.steps()]
     return _Total(entries, _average(entries, counts))
 
 
-def _merge_own(name: str, stacks: list[Stack]) -> tuple[Any, dict[str, _Total]]:
+def _merge_own(name: str, stacks: list[Stack], rows: Any) -> tuple[Any, dict[str, _Total]]:
     kinds = {type(stack.value).__name__ for stack in stacks}
     if len(kinds) > 1:
         raise TypeError(f"The output {name!r} is not the same kind of metric in every step: {sorted(kinds)}.")
     joined = jax.tree.map(lambda *leaves: np.concatenate(leaves), *(stack.value for stack in stacks))._wide()
     with np.errstate(invalid="ignore"):
-        merged = joined._reduce()
+        merged = jax.tree.map(lambda leaf: leaf[rows], joined)._reduce()
         entries, values = named({name: joined._value(np)}), named({name: merged._value(np)})
     return merged, {key: _Total(entries[key].tolist(), value.item()) for key, value in values.items()}
 
 
-def _merge_foreign(name: str, stacks: list[Stack]) -> tuple[Any, dict[str, _Total]]:
+def _merge_foreign(name: str, stacks: list[Stack], rows: Any) -> tuple[Any, dict[str, _Total]]:
     """Merges clu's metrics, or a user's, through their own methods."""
     wide = (Stack(jax.tree.map(metrics._widen, stack.value), stack.counts) for stack in stacks)
     steps = [step for stack in wide for step in stack.steps()]
     with np.errstate(invalid="ignore", divide="ignore"):
-        merged = metrics._merge_all(steps)
+        merged = metrics._merge_all([steps[i] for i in np.arange(len(steps))[rows]])
         values = _computed(name, merged)
         entries = [_computed_or_nothing(name, step) for step in steps]
     return merged, {key: _Total([e.get(key, np.nan) for e in entries], value) for key, value in values.items()}

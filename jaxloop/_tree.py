@@ -11,6 +11,10 @@ from flax.core import meta
 from jaxloop import _wire
 
 
+class Unnamed(str):
+    """A key that is left out of paths, so that a weight keeps its path when others are put beside it."""
+
+
 def is_box(node: Any) -> bool:
     """Whether `node` is one of the boxes in which Flax keeps a sharding annotation."""
     return isinstance(node, meta.AxisMetadata)
@@ -45,11 +49,12 @@ def untied(leaf: Any) -> Any:
 def named_leaves(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[tuple[str, Any]]:
     """Returns the leaves in `jax.tree.leaves` order, with paths such as `"Dense_0/kernel"`."""
     nodes, _ = jax.tree.flatten_with_path(tree, lambda node: is_box(node) or bool(is_leaf and is_leaf(node)))
-    return [
-        (jax.tree_util.keystr(path, simple=True, separator="/"), leaf)
-        for path, node in nodes
-        for leaf in (jax.tree.leaves(node) if is_box(node) else [node])
-    ]
+    return [(_path(path), leaf) for path, node in nodes for leaf in (jax.tree.leaves(node) if is_box(node) else [node])]
+
+
+def _path(keys: Any) -> str:
+    shown = tuple(key for key in keys if not isinstance(getattr(key, "key", None), Unnamed))
+    return jax.tree_util.keystr(shown, simple=True, separator="/")
 
 
 def boxes(tree: Any) -> list[Any]:

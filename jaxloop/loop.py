@@ -188,7 +188,8 @@ class Loop:
             outputs.num_examples, outputs._counts = sum(counts), np.array(counts) if counts else None
         if is_manual and self._guard:
             for row, loss in enumerate(outputs["loss"] if isinstance(outputs.get("loss"), list) else ()):
-                self._guard.check_losses(_record.stack_of_one({"loss": loss}), before + row)
+                skipped = {"skipped": outputs["skipped"][row]} if isinstance(outputs.get("skipped"), list) else {}
+                self._guard.check_losses(_record.stack_of_one({"loss": loss, **skipped}), before + row)
             self._guard.check_params(state, session.clock.steps)()
         return state, outputs
 

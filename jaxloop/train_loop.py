@@ -36,4 +36,5 @@ class TrainLoop(Loop):
         super().__init__(step, begin_actions, end_actions, name=name, steps_per_call=steps_per_call, donate=donate)
         if not self._trains:
             raise ValueError("`TrainLoop` got a step that does not train. Make the step with `train=True`.")
-        self._guard = NonFiniteGuard(warn=_checks.one_of("on_nonfinite", on_nonfinite, ("raise", "warn")) == "warn")
+        warn = _checks.one_of("on_nonfinite", on_nonfinite, ("raise", "warn")) == "warn"
+        self._guard = NonFiniteGuard(warn, skips=getattr(step, "_skips", False))

@@ -30,7 +30,7 @@ class TrainState(train_state.TrainState):
     Attributes:
         batch_stats: BatchNorm statistics of a Linen or NNX model.
         model_state: Every other variable of the model that is not trained.
-        extras: Anything else that should travel with the state.
+        extras: Anything else that should travel with the state. A `Step` keeps "ema" and "loss_scale" here.
     """
 
     batch_stats: Any = struct.field(default_factory=dict)
@@ -75,6 +75,7 @@ class Context:
     model_state: Any = None
     _variables: Any = None
     _updated: bool = False
+    _penalties: list[Any] = dataclasses.field(default_factory=list)
 
     @property
     def variables(self) -> Any:

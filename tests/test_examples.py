@@ -23,3 +23,9 @@ def test_multi_process(tmp_path):
     out = parts.python("examples/multi_process.py", "--workdir", tmp_path).stdout
     assert len(re.findall(r"accuracy 0\.9\d+ on 401 examples", out)) == 1
     assert [row["step"] for row in parts.read_log(tmp_path)] == [200, 200, 400, 400]
+
+
+def test_function_modules():
+    accuracy, elbo = map(float, re.findall(r"\d+\.\d+", parts.python("examples/function_modules.py").stdout))
+    assert accuracy > 0.95
+    assert elbo < 28  # Grey pixels cost 64 ln 2 = 44.

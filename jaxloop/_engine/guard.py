@@ -11,22 +11,44 @@ from jaxloop import _states, _tree
 from jaxloop.errors import NonFiniteError
 from jaxloop.types import State
 
+_MOST_SKIPS = 100
+
 
 class NonFiniteGuard:
-    """Raises or, with `warn`, says so once for each stretch of bad steps."""
+    """Raises or, with `warn`, says so once for each stretch of bad steps. With `skips`, skipped steps are exempt."""
 
-    def __init__(self, warn: bool) -> None:
+    def __init__(self, warn: bool, skips: bool) -> None:
+        self._skips, self._in_a_row = skips, 0
         self._warn = warn
         self._said = False
         self._healthy = True
 
     def check_losses(self, stacked: dict[str, Any], steps_before: int) -> None:
         leaves = [leaf for leaf in jax.tree.leaves(stacked.get("loss")) if leaf.dtype.kind in "fcV"]
-        rows = [np.argwhere(~finite)[0][0] for finite in map(np.isfinite, leaves) if not finite.all()]
+        checks = list(map(np.isfinite, leaves))
+        if skipped := jax.tree.leaves(stacked.get("skipped"))[:1]:
+            exempt = self._count_skips(skipped[0], steps_before)
+            checks = [(finite.T | exempt).T for finite in checks]
+        rows = [np.argwhere(~finite)[0][0] for finite in checks if not finite.all()]
         if rows:
             row = int(min(rows))
             kind = "NaN" if any(np.isnan(leaf[row]).any() for leaf in leaves) else "infinite"
             self._report(f"The loss is {kind} at step {steps_before + row + 1}.", steps_before + row + 1)
+
+    def _count_skips(self, skipped: np.ndarray, steps_before: int) -> np.ndarray:
+        """Returns which steps were skipped."""
+        if not self._skips:
+            return np.zeros(len(skipped), bool)
+        for step, flag in enumerate(skipped.tolist(), steps_before + 1):
+            self._in_a_row = self._in_a_row + 1 if flag else 0
+            if self._in_a_row == _MOST_SKIPS:
+                first, self._in_a_row = step - _MOST_SKIPS + 1, 0
+                raise NonFiniteError(
+                    f"{_MOST_SKIPS} steps in a row, from step {first} on, were skipped for a loss or a gradient that "
+                    "is not finite. Look for bad values in the data, or go back to a lower learning rate.",
+                    first,
+                )
+        return skipped != 0
 
     def check_params(self, state: State, step: int) -> Callable[[], None]:
         """Starts the check on the device, and returns the function that finishes it."""

@@ -14,7 +14,11 @@ from jaxloop.types import MetricWithMetadata
 _MOST_ARRAY_BYTES = 2**20
 _KINDS: dict[str, Any] = {
     kind.__name__: kind
-    for kind in (_record.Averaged, *(getattr(metrics, name) for name in metrics.__all__ if name != "Metric"))
+    for kind in (
+        _record.Averaged,
+        _record.Skipped,
+        *(getattr(metrics, name) for name in metrics.__all__ if name != "Metric"),
+    )
 }
 
 

@@ -12,14 +12,18 @@ import jax
 from jaxloop import _tree
 from jaxloop.models._base import Model, Use, Variables
 from jaxloop.models._linen import LinenModel
+from jaxloop.models._module import Module
+from jaxloop.models._module_model import ModuleModel
 from jaxloop.models._pytree import PytreeModel, holds
 from jaxloop.types import Context
 
 
 def as_model(model: Any) -> Model:
-    """Returns a `Model` for a Linen, NNX or Equinox module or a pytree of arrays, or `model` if it is one."""
+    """Returns the `Model` for a Linen, NNX, Equinox or `jaxloop.nn` module, or for a pytree of arrays."""
     if isinstance(model, Model):
         return model
+    if isinstance(model, Module):
+        return ModuleModel(model)
     if isinstance(model, type):
         raise TypeError(
             f"The model is the class {model.__name__}, not an instance. Construct it first, or pass "
@@ -67,7 +71,10 @@ class Lazy(Model):
         # NNX would apply annotations at once, and fail without their mesh. That is the partitioner's job.
         nnx = sys.modules.get("flax.nnx")
         with nnx.use_eager_sharding(False) if nnx else contextlib.nullcontext():
-            return as_model(self._build(key))
+            model = as_model(self._build(key))
+        if hasattr(model, "_inner"):
+            raise TypeError(f"Put `Lazy` inside the wrapper: `{type(model).__name__}(Lazy(...), ...)`.")
+        return model
 
     @functools.cached_property
     def _skeleton(self) -> Model:

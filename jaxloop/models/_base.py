@@ -4,6 +4,8 @@ import abc
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
+
 from jaxloop.types import Context
 
 Use = Callable[[Any, Context], Any]
@@ -23,6 +25,8 @@ class Model(abc.ABC):
 
     # For `TrainState.apply_fn`. Only Linen has one.
     _apply_fn: Callable[..., Any] | None = None
+    _takes_init_fn = False
+    _scales_loss = False
 
     @abc.abstractmethod
     def init(self, ctx: Context, use: Use) -> Variables:
@@ -35,3 +39,7 @@ class Model(abc.ABC):
     @abc.abstractmethod
     def bind(self, variables: Variables) -> Any:
         """Returns the user's kind of model, ready for inference."""
+
+    def _trainable(self, params: Any) -> Any:
+        """Returns `params` with a bool in place of each array."""
+        return jax.tree.map(lambda leaf: True, params)

@@ -14,6 +14,8 @@ from jaxloop.types import Context
 
 
 class LinenModel(Model):
+    _takes_init_fn = True
+
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self._apply_fn = module.apply

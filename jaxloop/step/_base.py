@@ -171,7 +171,7 @@ class BaseStep(abc.ABC):
                 state, index = state.replace(step=state.step[0]), state.step[1]
             state, outputs = self._traced(state, batch, index)
             entries = outputs.items() if isinstance(outputs, dict) else ()
-            weighed = {name: value for name, value in entries if isinstance(value, _record.Averaged)}
+            weighed = {name: value for name, value in entries if isinstance(value, _record.Averaged | _record.Skipped)}
             return state, (as_plain(outputs) if weighed else outputs, weighed, jnp.zeros(()))
 
         return step
@@ -227,7 +227,7 @@ class BaseStep(abc.ABC):
 
 def as_plain(outputs: Output) -> Output:
     def plain(value: Any) -> Any:
-        return value._value(jnp) if isinstance(value, _record.Averaged) else value
+        return value._value(jnp) if isinstance(value, _record.Averaged | _record.Skipped) else value
 
     return {name: plain(value) for name, value in outputs.items()}
 

@@ -8,6 +8,9 @@ import jax.numpy as jnp
 from jaxloop import _record, _tree, metrics
 from jaxloop.types import MetricWithMetadata, Output
 
+# Not a name that `loss_fn` can give an output, which might be "penalty" too.
+PENALTY = "\0penalty"
+
 
 def outputs_of(result: Any, train: bool, has_loss_fn: bool) -> Output:
     """Returns the loss and the metrics by name. Arrays become means that remember their size."""
@@ -62,3 +65,14 @@ def _averaged(name: str, value: Any) -> Any:
             f"The metric {name!r} is {_tree.describe(value)}, but it must be a number, an array or a metric."
         )
     return _record.Averaged(value) if jnp.ndim(value) else jnp.asarray(value)
+
+
+def with_own(outputs: Output, own: Output) -> Output:
+    """Adds the outputs that the step makes itself."""
+    outputs = dict(outputs)
+    own = {"penalty": outputs.pop(PENALTY), **own} if PENALTY in outputs else own
+    if clashes := sorted(own.keys() & outputs.keys() - {"learning_rate"}):
+        raise ValueError(
+            f"`loss_fn` returned a metric named {clashes[0]!r}, which this step reports itself. Rename it."
+        )
+    return {**own, **outputs}

@@ -1,6 +1,7 @@
 """A step made of a model, a loss and an optimizer."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,9 +15,12 @@ from jaxloop import _batches, _paths
 from jaxloop.actions._base import ActionLike
 from jaxloop.checkpoint import _reading
 from jaxloop.models import Variables, as_model
+from jaxloop.models._module import Module
+from jaxloop.models._wrappers import Wrapper
 from jaxloop.partition import Partitioner
-from jaxloop.step import _keys, _loss
+from jaxloop.step import _gradients, _keys, _loss, _recipe
 from jaxloop.step._base import BaseStep, as_plain, batch_index
+from jaxloop.step._microbatches import Microbatches
 from jaxloop.types import Batch, Context, LossFn, Output, TrainState
 
 
@@ -28,12 +32,17 @@ class Step(BaseStep):
 
     Args:
         base_prng: A key, or a dict of keys, from which all of the step's randomness follows.
-        model: A Linen, NNX or Equinox module, a pytree of arrays, or a `models.Model`.
+        model: A Linen, NNX, Equinox or `jaxloop.nn` module, a pytree of arrays, or a `models.Model`.
         optimizer: An optax optimizer; needed with `train=True`.
         partitioner: Where the state and the batches live; by default, on one device.
         train: Whether the step updates the state.
         loss_fn: `(model, batch, ctx) -> loss` or `(loss, metrics)`. `model` is your own kind of object with
             the current weights, and `ctx` is a `types.Context`. In evaluation the loss may be None.
+        microbatches: Run a batch in that many parts, one after the other, for one update and less memory.
+        skip_nonfinite: A step with a NaN or infinite loss or gradient changes only the step count.
+        ema_decay: Keep an exponential moving average of the weights, in `state.extras["ema"]`.
+        use_ema: Evaluate and `bind` with that average.
+        log_norms: Add the outputs `grad_norm` and `update_norm`.
         begin_actions: Called before a step.
         end_actions: Called after a step, with its outputs.
     """
@@ -47,6 +56,11 @@ class Step(BaseStep):
         train: bool = False,
         *,
         loss_fn: LossFn | None = None,
+        microbatches: int = 1,
+        skip_nonfinite: bool = False,
+        ema_decay: float | None = None,
+        use_ema: bool = False,
+        log_norms: bool = False,
         begin_actions: Sequence[ActionLike] | None = (),
         end_actions: Sequence[ActionLike] | None = (),
     ) -> None:
@@ -62,6 +76,20 @@ class Step(BaseStep):
         self._optimizer = optimizer
         self._loss_fn = loss_fn
         self._num_params: int | None = None
+        self._recipe = _recipe.Recipe(
+            train=train,
+            microbatches=microbatches,
+            skip_nonfinite=skip_nonfinite,
+            ema_decay=ema_decay,
+            use_ema=use_ema,
+            log_norms=log_norms,
+            scales_loss=self._adapter._scales_loss,
+        )
+        self._skips = skip_nonfinite or self._adapter._scales_loss
+        self._computed = False
+        names = getattr(getattr(self.run, "__code__", None), "co_names", ["run"])
+        if self._overrides("run", Step) and "run" not in names and not set(names) & set(vars(type(self))):
+            self._refuse_ignored_options()  # An override that might call `super().run` is judged once it has run.
 
     @property
     def model(self) -> Any:
@@ -70,7 +98,7 @@ class Step(BaseStep):
 
     @property
     def num_params(self) -> int | None:
-        """The number of trained values, once `initialize_model` has run."""
+        """The number of values in the parameters, once `initialize_model` has run."""
         return self._num_params
 
     def prng_key(self, step: Any) -> Any:
@@ -125,13 +153,18 @@ class Step(BaseStep):
                 ctx, model_state=model_state, _variables=init_fn and init_fn(self._base_prng, batch)
             )
             variables = self._adapter.init(ctx, use)
-            unused.discard("init_fn" if self._adapter._apply_fn else "model_state")
+            unused.discard("init_fn" if self._adapter._takes_init_fn else "model_state")
             if unused:
                 raise TypeError(
                     f"`initialize_model` has no use for {', '.join(sorted(unused))} here. `init_fn` is for Linen, "
                     "`model_state` for plain pytrees, and other keywords for a Linen model without a `loss_fn`."
                 )
-            return TrainState.create(apply_fn=self._adapter._apply_fn, tx=self._optimizer, **variables._asdict())
+            trained = self._trained(variables.params).of(variables.params)
+            if self.train and jax.tree.leaves(variables.params) and not jax.tree.leaves(trained):
+                raise ValueError("Every parameter is frozen, so there is nothing to train. Narrow `where`.")
+            fields = {**variables._asdict(), "params": trained, "extras": self._recipe.extras(trained)}
+            state = TrainState.create(apply_fn=self._adapter._apply_fn, tx=self._optimizer, **fields)
+            return state.replace(params=variables.params)
 
         return init, _batches.as_arrays(self.preprocess_batch(_batches.from_spec(spec)))
 
@@ -154,7 +187,7 @@ class Step(BaseStep):
 
     def bind(self, state: TrainState) -> Any:
         """Returns your kind of model with the weights of `state`, ready for inference."""
-        return self._adapter.bind(_variables(state))
+        return self._adapter.bind(self._for_inference(state))
 
     def run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Output | None]:
         """Runs the loss and, in training, one update. Pure. An override advances `state.step` itself."""
@@ -162,39 +195,78 @@ class Step(BaseStep):
         return state, as_plain(outputs)
 
     def _run_exactly(self, state: TrainState, batch: Batch) -> Any:
-        return self.run(state, batch) if self._overrides("run", Step) else self._compute(state, batch)
+        if not self._overrides("run", Step):
+            return self._compute(state, batch)
+        result = self.run(state, batch)
+        if not self._computed:
+            self._refuse_ignored_options()
+        return result
+
+    def _refuse_ignored_options(self) -> None:
+        wrappers = [type(self._adapter).__name__] if isinstance(self._adapter, Wrapper) and self.train else []
+        if ignored := self._recipe.given() + wrappers:
+            raise ValueError(
+                f"{type(self).__name__} overrides `run`, which would ignore {' and '.join(ignored)}. Drop that, or "
+                "call `super().run(state, batch)`."
+            )
 
     def _compute(self, state: TrainState, batch: Batch) -> tuple[TrainState, Output]:
-        variables = _variables(state)
-        keys = _keys.streams(self.prng_key(state.step))
-        ctx = Context(**keys, train=self.train, step=state.step, batch_index=batch_index.get())
+        self._computed = True
+        variables = _variables(state) if self.train else self._for_inference(state)
+        carried = {"batch_stats": variables.batch_stats, "model_state": variables.model_state}
+        count = self._recipe.microbatches
+        parts = Microbatches(batch, count, self.partitioner) if count > 1 else None
+        forward = functools.partial(self._forward, state.step)
         if not self.train:
-            return state, self._forward(variables, batch, ctx)[0]
+            if parts is None:
+                return state, forward(variables.params, carried, batch, None)[0]
+            return state, parts.scan(
+                lambda _, part, i, rows: (None, forward(variables.params, carried, part, i)[0]), None
+            )[1]
         if state.tx is None:
             raise ValueError("The state has no optimizer state. Make it with the train step's `initialize_model`.")
+        trained, scale = self._trained(state.params), self._recipe.scale(state)
 
-        def objective(params: Any) -> tuple[jax.Array, tuple[Output, Variables]]:
-            outputs, after = self._forward(variables._replace(params=params), batch, ctx)
-            return _loss.objective(outputs["loss"]), (outputs, after)
+        def of_trained(params: Any, *rest: Any) -> tuple[Output, Any]:
+            return forward(trained.into(state.params, params), *rest)
 
-        (value, (outputs, after)), grads = jax.value_and_grad(objective, has_aux=True)(state.params)
-        updated = state.replace(tx=self._optimizer).apply_gradients(
-            grads=grads, value=value, batch_stats=after.batch_stats, model_state=after.model_state
-        )
-        return updated.replace(tx=state.tx), outputs
+        if parts is None:
+            found = _gradients.whole(of_trained, trained.of(state.params), carried, batch, scale)
+        else:
+            found = _gradients.accumulated(of_trained, trained.of(state.params), carried, parts, scale)
+        state, own = self._recipe.update(state, self._optimizer, trained, found)
+        return state, _loss.with_own(found.outputs, own)
 
-    def _forward(self, variables: Variables, batch: Batch, ctx: Context) -> tuple[Output, Variables]:
+    def _forward(self, step: Any, params: Any, carried: Any, batch: Batch, microbatch: Any) -> tuple[Output, Any]:
         def use(model: Any, ctx: Context) -> Output:
             result = self._loss_fn(model, batch, ctx) if self._loss_fn else self._call_model(model, batch)
             return _loss.outputs_of(result, self.train, self._loss_fn is not None)
 
-        return self._adapter.apply(variables, ctx, use)
+        keys = self.prng_key(step) if microbatch is None else _keys.fold(self.prng_key(step), microbatch)
+        ctx = Context(**_keys.streams(keys), train=self.train, step=step, batch_index=batch_index.get())
+        outputs, after = self._adapter.apply(Variables(params, **carried), ctx, use)
+        if self.train and ctx._penalties:
+            outputs = {**outputs, _loss.PENALTY: sum(ctx._penalties)}
+        return outputs, {"batch_stats": after.batch_stats, "model_state": after.model_state}
+
+    def _trained(self, params: Any) -> _recipe.Trained:
+        return _recipe.Trained(self._adapter._trainable(params))
+
+    def _for_inference(self, state: TrainState) -> Variables:
+        variables = _variables(state)
+        if not self._recipe.use_ema:
+            return variables
+        trained = self._trained(state.params)
+        live = trained.of(state.params)
+        return variables._replace(
+            params=trained.into(state.params, optax.tree.cast_like(_recipe.averaged(state, live), live))
+        )
 
     def _call_model(self, model: Any, batch: Batch, /, **kwargs: Any) -> Any:
         if not callable(model):
             raise TypeError(f"A {type(model).__name__} cannot be called for a loss. Pass a `loss_fn`.")
         try:
-            return model(batch, **kwargs)
+            return model(*batch if isinstance(model, Module) and type(batch) is tuple else [batch], **kwargs)
         except Exception as error:
             error.add_note("The step has no `loss_fn`, so it called the model with the whole batch.")
             raise

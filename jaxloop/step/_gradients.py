@@ -1,0 +1,76 @@
+"""The gradient of a batch's loss and of the model's penalties, in one go or by microbatches."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxloop import metrics
+from jaxloop.step import _loss
+from jaxloop.step._microbatches import Microbatches
+from jaxloop.types import Batch, Output
+
+Forward = Callable[[Any, Any, Batch, Any], tuple[Output, Any]]
+"""`(params, model's other variables, batch, microbatch or None) -> (outputs, those variables)`."""
+
+
+class Gradients(NamedTuple):
+    """`value` is what was differentiated, before any scaling."""
+
+    value: jax.Array
+    grads: Any
+    outputs: Output
+    carried: Any
+
+
+def whole(forward: Forward, params: Any, carried: Any, batch: Batch, scale: Any) -> Gradients:
+    def objective(params: Any) -> Any:
+        outputs, after = forward(params, carried, batch, None)
+        value = _value(outputs)
+        return value if scale is None else value * scale, (outputs, after)
+
+    grads, (outputs, after) = jax.grad(objective, has_aux=True)(params)
+    return Gradients(_value(outputs), grads if scale is None else _divided(grads, scale, params), outputs, after)
+
+
+def accumulated(forward: Forward, params: Any, carried: Any, parts: Microbatches, scale: Any) -> Gradients:
+    """Adds up the gradients of the parts' totals, and divides once by the whole weight."""
+    scale = 1.0 if scale is None else scale
+
+    def body(carry: Any, batch: Batch, index: Any, rows: int) -> tuple[Any, Output]:
+        sums, weight, carried = carry
+
+        def objective(params: Any) -> Any:
+            outputs, after = forward(params, carried, batch, index)
+            total, own = _total_and_weight(outputs["loss"], rows)
+            so_far = weight + jax.lax.stop_gradient(own).astype(weight.dtype)
+            if _loss.PENALTY in outputs:  # It joins the last part, which knows what the sum will be divided by.
+                total += jnp.where(index == parts.count - 1, _or_one(so_far), 0) * outputs[_loss.PENALTY]
+            return total * scale, (outputs, so_far, after)
+
+        grads, (outputs, so_far, after) = jax.grad(objective, has_aux=True)(params)
+        return (jax.tree.map(jnp.add, sums, grads), so_far, after), outputs
+
+    zeros = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, jnp.promote_types(leaf.dtype, "float32")), params)
+    (sums, weight, after), outputs = parts.scan(body, (zeros, jnp.zeros((), float), carried))
+    return Gradients(_value(outputs), _divided(sums, _or_one(weight) * scale, params), outputs, after)
+
+
+def _value(outputs: Output) -> jax.Array:
+    loss = _loss.objective(outputs["loss"])
+    return loss + outputs[_loss.PENALTY] if _loss.PENALTY in outputs else loss
+
+
+def _total_and_weight(loss: Any, rows: int) -> tuple[Any, jax.Array]:
+    if isinstance(loss, metrics.Mean):
+        return loss.total, loss.weight
+    return (loss.total, jnp.zeros(())) if isinstance(loss, metrics.Sum) else (loss * rows, jnp.asarray(rows, float))
+
+
+def _or_one(weight: jax.Array) -> jax.Array:
+    return jnp.where(weight != 0, weight, 1)
+
+
+def _divided(grads: Any, divisor: Any, like: Any) -> Any:
+    return jax.tree.map(lambda grad, param: (grad / divisor).astype(param.dtype), grads, like)
