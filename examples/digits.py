@@ -43,7 +43,7 @@ def main(_):
 
     actions = [jl.SummaryAction(jl.writers.JsonlWriter(WORKDIR.value)), jl.ProgressAction()]
     outer_loop = jl.OuterLoop(
-        train_loop=jl.TrainLoop(train_step, end_actions=actions),
+        train_loop=jl.TrainLoop(train_step, [jl.RunInfoAction(WORKDIR.value, flags.FLAGS)], actions),
         eval_loops=[jl.EvalLoop(test_step, end_actions=actions, name="test")],
         checkpoint_spec=jl.CheckpointSpec(f"{WORKDIR.value}/checkpoints", interval=jl.Every(seconds=2)),
     )

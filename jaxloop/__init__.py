@@ -15,6 +15,7 @@ from jaxloop import (
     outputs,
     partition,
     plan,
+    report,
     schedule,
     step,
     testing,
@@ -22,7 +23,17 @@ from jaxloop import (
     types,
     writers,
 )
-from jaxloop.actions import Action, CheckpointAction, EarlyStoppingAction, ExportAction, ProgressAction, SummaryAction
+from jaxloop.actions import (
+    Action,
+    CheckpointAction,
+    EarlyStoppingAction,
+    ExportAction,
+    ProfileAction,
+    ProgressAction,
+    RunInfoAction,
+    SummaryAction,
+    SystemStatsAction,
+)
 from jaxloop.checkpoint import CheckpointSpec
 from jaxloop.errors import NonFiniteError, Preempted, StopTraining
 from jaxloop.eval_loop import EvalLoop
@@ -62,12 +73,15 @@ __all__ = [
     "Outputs",
     "Partitioner",
     "Preempted",
+    "ProfileAction",
     "ProgressAction",
+    "RunInfoAction",
     "SPMDPartitioner",
     "SingleDevicePartitioner",
     "Step",
     "StopTraining",
     "SummaryAction",
+    "SystemStatsAction",
     "TrainLoop",
     "TrainState",
     "actions",
@@ -84,6 +98,7 @@ __all__ = [
     "outputs",
     "partition",
     "plan",
+    "report",
     "schedule",
     "step",
     "testing",

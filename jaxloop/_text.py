@@ -33,3 +33,9 @@ def size(count: float) -> str:
             return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
         count /= 1000
     return f"{count:.1f} TB"
+
+
+def scaled(count: float) -> str:
+    """Returns, say, `1.5 G`, for a unit to follow."""
+    power = min(max(int(math.log(max(count, 1) * 1.0005, 1000)), 0), 6)
+    return f"{count / 1000**power:.3g} {' kMGTPE'[power].strip()}"

@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+import jax
 import numpy as np
 from absl import logging
 
@@ -42,6 +43,7 @@ class Loop:
     """
 
     _default_name = "loop"
+    _peak_flops: float | None = None
 
     def __init__(
         self,
@@ -118,8 +120,16 @@ class Loop:
             self._check_length(session, drive.done, num_steps)
         return state, loop.record.outputs(self.name, session.clock.steps)
 
-    def __call__(self, state: State, dataset: Any, num_steps: int | None = None) -> tuple[State, Outputs]:
+    def __call__(
+        self, state: State, dataset: Any, num_steps: int | None = None, *, log_num_flops: bool = False
+    ) -> tuple[State, Outputs]:
         """Runs `num_steps` steps, or all of `dataset`: an iterable of batches, or a function that returns one."""
+        result = self._in_session(state, dataset, num_steps)
+        if log_num_flops and isinstance(self._step, BaseStep):
+            self._step._log_flops()
+        return result
+
+    def _in_session(self, state: State, dataset: Any, num_steps: int | None) -> tuple[State, Outputs]:
         num_steps = _checks.optional_whole("num_steps", num_steps, minimum=0)
         source.check_dataset("dataset", dataset)
         if self._session is not None:
@@ -141,7 +151,7 @@ class Loop:
         return result
 
     def _once(self, session: Session, state: State, dataset: Any, steps: int | None) -> tuple[State, Outputs]:
-        started, spent, given, data = time.perf_counter(), dict(session.spent), state, dataset
+        started, spent, given, data = time.perf_counter(), session.meter.read(), state, dataset
         if self._trains and session.unfinished:
             # The state has been through `begin` before the restart, but the dataset has not.
             _, dataset = pair(self.begin(_states.frozen(state)(), dataset), "`begin`", "(state, dataset)")
@@ -151,7 +161,9 @@ class Loop:
                 self.loop_count -= 1
                 return state, Outputs(name=self.name, step=session.clock.steps)
             state, dataset = pair(self.begin(state, dataset), "`begin`", "(state, dataset)")
-        state, outputs = self._checked_run(session, state, dataset, steps, data)
+        session.meter.peak_flops = self._peak_flops or session.meter.peak_flops
+        with session.meter.timing("steps" if self._trains else "eval"):
+            state, outputs = self._checked_run(session, state, dataset, steps, data)
         session.agree()
         if self._trains and session.stop and not outputs.num_steps:
             self.loop_count -= 1
@@ -181,6 +193,7 @@ class Loop:
                 sum(counts),
                 feed.mark.epochs if feed and feed.mark else None,
             )
+            session.ring(lambda: jax.block_until_ready(state))
         outputs = result
         if not isinstance(result, Outputs):
             now = session.clock.steps
@@ -271,10 +284,10 @@ def _entries(who: str, outputs: Any) -> Mapping[str, Any] | None:
 
 
 def _add_stats(outputs: Outputs, started: float, spent: dict[str, float], session: Session) -> None:
-    seconds = time.perf_counter() - started
+    seconds, now = time.perf_counter() - started, session.meter.read()
     outputs.stats.update(
         steps_per_sec=outputs.num_steps / seconds,
         examples_per_sec=outputs.num_examples / seconds,
         seconds=seconds,
-        **{f"{purpose}_seconds": total - spent[purpose] for purpose, total in session.spent.items()},
+        **{f"{purpose}_seconds": now[purpose] - spent[purpose] for purpose in ("input", "compile", "action", "save")},
     )

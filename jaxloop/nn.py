@@ -80,6 +80,10 @@ def _call_layer(layer: flax.linen.Module, *inputs: Any, **keywords: Any) -> Any:
     mutable = [_params.STATISTICS] if run.train and run.is_outermost() else []
     try:
         result, written = layer.apply(variables, *inputs, rngs=rngs, mutable=mutable, **keywords)
+    except flax.errors.ScopeCollectionNotFound as error:
+        raise ValueError(
+            f"{type(layer).__name__} has no statistics. Pass the whole state, not `state.params`."
+        ) from error
     except (flax.errors.InvalidRngError, flax.errors.ModifyScopeVariableError) as error:
         raise ValueError(
             f"{type(layer).__name__} draws random numbers or updates statistics. That needs a `key`, and does not "

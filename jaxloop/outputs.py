@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxloop import _tree
+from jaxloop._usage import Usage
 from jaxloop.metrics import _widen
 
 __all__ = ["STOP_LOOP", "Outputs"]
@@ -37,6 +38,7 @@ class Outputs(dict[str, Any]):
         metrics: The merged metric behind each output that was one, such as a `Confusion` with its `matrix`.
         evals: From `OuterLoop` only: the last outputs of each eval loop, by name.
         stop_reason: From `OuterLoop` only: "completed", "data_exhausted", "time_limit" or "stopped".
+        usage: From `OuterLoop` only: where the time of the whole call went.
     """
 
     def __init__(
@@ -57,6 +59,7 @@ class Outputs(dict[str, Any]):
         self.metrics: dict[str, Any] = {}
         self.evals: dict[str, Outputs] = {}
         self.stop_reason: str | None = None
+        self.usage: Usage | None = None
         self._totals: dict[str, _Total] = {}
         self._counts: np.ndarray | None = None
 

@@ -7,6 +7,7 @@ from jaxloop import _checks
 from jaxloop._engine.guard import NonFiniteGuard
 from jaxloop.actions._base import ActionLike
 from jaxloop.loop import Loop
+from jaxloop.step import BaseStep
 
 __all__ = ["TrainLoop"]
 
@@ -17,7 +18,10 @@ class TrainLoop(Loop):
     Args:
         on_nonfinite: "raise" ends the run with `errors.NonFiniteError` if the output "loss" is NaN or
             infinite, or a parameter is NaN at the loop's end, before any end action sees that state.
-            "warn" goes on. The other arguments are those of `Loop`.
+            "warn" goes on.
+        peak_flops: The most FLOP/s of one device, from which the run's summary gives the utilisation.
+
+    The other arguments are those of `Loop`.
     """
 
     _default_name = "train"
@@ -32,9 +36,13 @@ class TrainLoop(Loop):
         steps_per_call: int | Literal["auto"] = "auto",
         donate: bool = False,
         on_nonfinite: Literal["raise", "warn"] = "raise",
+        peak_flops: float | None = None,
     ) -> None:
         super().__init__(step, begin_actions, end_actions, name=name, steps_per_call=steps_per_call, donate=donate)
         if not self._trains:
             raise ValueError("`TrainLoop` got a step that does not train. Make the step with `train=True`.")
+        if peak_flops is not None:
+            mesh = step.partitioner.mesh if isinstance(step, BaseStep) else None
+            self._peak_flops = _checks.positive("peak_flops", peak_flops) * (1 if mesh is None else mesh.size)
         warn = _checks.one_of("on_nonfinite", on_nonfinite, ("raise", "warn")) == "warn"
         self._guard = NonFiniteGuard(warn, skips=getattr(step, "_skips", False))

@@ -12,9 +12,10 @@ from etils import epath
 from flax import struct
 from flax.training import train_state
 
+from jaxloop._usage import Usage
 from jaxloop.schedule import Clock
 
-__all__ = ["Batch", "Context", "MetricType", "MetricWithMetadata", "Output", "Run", "State", "TrainState"]
+__all__ = ["Batch", "Context", "MetricType", "MetricWithMetadata", "Output", "Run", "State", "TrainState", "Usage"]
 
 Batch = Any
 """Any pytree of arrays."""
@@ -102,6 +103,8 @@ class Run:
         state: The state at that moment.
         clock: The clock at that moment.
         limits: The readings of the clock that end the run, by unit, such as `{"steps": 1000}`.
+        usage: Returns where the time has gone so far, without waiting for the device.
+        call_at: `call_at(step, fn)` has `fn()` called once the device has done that training step and no later one.
         expected_steps: The step at which the run should end, if a limit or the data's length tells.
         checkpoint_dir: The directory that a training run resumes from, if it has a `CheckpointSpec`.
         restored_step: The step of the checkpoint that it was restored from, if any.
@@ -112,6 +115,8 @@ class Run:
     state: State
     clock: Clock
     limits: Mapping[str, float]
+    usage: Callable[[], Usage]
+    call_at: Callable[[int, Callable[[], None]], None]
     expected_steps: int | None = None
     checkpoint_dir: epath.Path | None = None
     restored_step: int | None = None

@@ -135,6 +135,14 @@ def numbers(count, start=0):
     return [np.array([i], np.float32) for i in range(start, start + count)]
 
 
+def logged_run(directory, writer, total, *actions):
+    """Logs every 10 steps, and saves every 20."""
+    log, spec = jl.SummaryAction(writer), jl.CheckpointSpec(directory / "checkpoints", interval=2, keep=None)
+    loops = jl.TrainLoop(adder(), end_actions=[log, *actions]), [jl.EvalLoop(reader(), end_actions=[log])]
+    data = jl.data.ArrayLoader(np.arange(100.0), 1)
+    return jl.OuterLoop(*loops, spec)(counter(), data, total, 10, [jl.EvalSpec(numbers(2))])[1]
+
+
 class Seen(jl.Action):
     def __init__(self, interval=1):
         super().__init__(interval)

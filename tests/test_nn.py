@@ -114,6 +114,7 @@ def test_flax_layers_train_in_a_step(tmp_path):
     assert outputs["loss"][-1] < outputs["loss"][0] / 2
     assert all(leaf.any() for leaf in jax.tree.leaves(state.batch_stats))
     parts.assert_close(step.bind(state)(*data).mean(), jl.Step(KEY, loss)(state, data)[1]["loss"])
+    assert (net.apply_from({loss: state}, data[0]).argmax(-1) == data[1]).mean() > 0.8
     jl.checkpoint.save(tmp_path, state)
     parts.assert_same(jl.checkpoint.restore(tmp_path, step.initialize_model(data)), state)
 
@@ -142,3 +143,26 @@ def test_mistakes():
         layer.apply(X, params)
     with pytest.raises(TypeError, match="`lift`"):
         Sequential(flax.linen.Dense(2))
+
+
+@pytest.mark.parametrize("transform", [jax.jit, jax.checkpoint])
+def test_a_transformation_does_not_tie_layers(transform):
+    helper = transform(lambda x: Dense(4)(x))
+    module = parametrized(lambda x: helper(helper(x)))
+    params = module.init_parameters(X, key=KEY)
+    parts.assert_close(module.apply(params, X), X @ params.dense0.kernel @ params.dense1.kernel)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_shared_layer_is_penalised_and_carried_over_whoever_calls_it_first(order):
+    shared = Dense(4)
+    net = Sequential(shared, relu, Dense(4))
+    block = parametrized(lambda x: L2Regularized(Dense(4), 2)(x))
+    modules = [L2Regularized(net, 2), shared, block, block][::order]
+    loss = parametrized(lambda x: sum(0 * module(x).sum() for module in modules))
+    own = net.init_parameters(X, key=jax.random.key(5))
+    params = loss.init_parameters(X, key=KEY, reuse={net: own})
+    assert len(jax.tree.leaves(params)) == 6
+    assert loss.apply(params, X) == pytest.approx(sum((leaf**2).sum() for leaf in jax.tree.leaves(params)))
+    for jit in (False, True):
+        parts.assert_close(net.apply_from({loss: params}, X, jit=jit), net.apply(own, X))

@@ -11,16 +11,10 @@ from jaxloop.errors import DamagedCheckpointError
 
 def add_to(commands: Any) -> None:
     parser = commands.add_parser("inspect", help="list the checkpoints in a directory, and the shapes in one")
-    parser.add_argument("directory", type=_not_empty)
+    parser.add_argument("directory")
     parser.add_argument("--step", type=int, help="whose shapes to show; by default, the latest that is whole")
     parser.add_argument("--verify", action="store_true", help="read every array and check its checksum")
     parser.set_defaults(run=run)
-
-
-def _not_empty(text: str) -> str:
-    if not text:
-        raise argparse.ArgumentTypeError("must not be empty")
-    return text
 
 
 def run(options: argparse.Namespace) -> int:

@@ -10,6 +10,8 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
+
 from jaxloop import _record, _states
 from jaxloop._engine.executors import Executor, Fetch, is_compiled
 from jaxloop._engine.feed import Feed
@@ -36,6 +38,7 @@ class _Call(NamedTuple):
     since: float | None
     steps_since: int
     moment: Moment | None
+    result: Any
 
 
 class Drive:
@@ -97,8 +100,10 @@ class Drive:
 
     def _advance(self, most: float) -> bool:
         """Makes one call, with all that is due around it. Returns whether there may be another."""
+        if self._trains:
+            self._session.ring(self._settle)
         goes_on = most > 0 and not self._loop_is_over()
-        window = self._reading(self._feed.window) if goes_on else None
+        window = (self._feed.staged or self._reading(self._feed.window)) if goes_on else None
         wish = self._wish(window, most) if window else Wish(int(min(most, sys.maxsize)) if goes_on else 0)
         if self._lockstep:
             window, wish = self._compiling(lambda: self._lockstep.agree(window, wish))
@@ -175,6 +180,7 @@ class Drive:
         session = self._session
         schedules = self._begin_actions.schedules() + self._end_actions.schedules() + session.loop_ends
         pauses = [(every.unit, every.next_after(session.clock)) for every in schedules]
+        pauses += [("steps", step) for step, _ in session.alarms[:1]]
         return [*pauses, *session.limits.items(), *(self._keeper.pauses() if self._keeper else ())]
 
     def _moment(self) -> Moment | None:
@@ -185,7 +191,8 @@ class Drive:
     def _dispatch(self, window: Window, steps: int) -> None:
         executor, session, flight, feed = self._executor, self._session, self._flight, self._feed
         index, before = 0 if self._trains else self.done, session.clock.steps
-        self._carry, fetch = self._compiling(lambda: executor.call(self._carry, window, steps, index))
+        with jax.profiler.TraceAnnotation("jaxloop/steps", after_step=before, steps=steps):
+            self._carry, fetch = self._compiling(lambda: executor.call(self._carry, window, steps, index))
         counts = window.counts[window.cursor : window.cursor + steps]
         window.advance(steps)
         self.done += steps
@@ -193,10 +200,12 @@ class Drive:
             self._step._calls += steps
         if self._trains:
             session.tick(steps, sum(counts))
+            if executor.work:
+                session.meter.work[executor.work] += steps
         feed.mark = window.marks[window.cursor - 1] if window.marks else None
         dispatched, ahead = executor.dispatched, sum(len(call.counts) for call in flight)
         since = dispatched and (flight[0].dispatched if flight else dispatched)
-        flight.append(_Call(fetch, counts, before, dispatched, since, ahead + steps, self._moment()))
+        flight.append(_Call(fetch, counts, before, dispatched, since, ahead + steps, self._moment(), executor.result))
         self._reading(self._look_ahead)
         session.tick(epochs=feed.mark.epochs if feed.mark else None)
         if executor.seconds_per_step is None or self._lockstep:
@@ -224,23 +233,21 @@ class Drive:
             self._feed.peek(self._feed.mark)
 
     def _reading(self, read: Callable[[], Any]) -> Any:
-        compiled = self._executor.compile_seconds
-        result = self._compiling(lambda: self._session.read(read))
-        self._session.spent["input"] -= self._executor.compile_seconds - compiled
-        return result
+        return self._session.read(lambda: self._compiling(read), self._flight[-1].result if self._flight else None)
 
     def _compiling(self, work: Callable[[], Any]) -> Any:
         """Calls something that may compile, and books that time."""
         compiled = self._executor.compile_seconds
         result = work()
-        self._session.spent["compile"] += self._executor.compile_seconds - compiled
+        self._session.meter.move(self._executor.compile_seconds - compiled, "compile")
         return result
 
     def _retire(self) -> None:
         """Waits for the oldest call, and checks and records its outputs."""
         call = self._flight[0]
         try:
-            stacked = call.fetch()
+            with jax.profiler.TraceAnnotation("jaxloop/wait"):
+                stacked = call.fetch()
             if self._guard:
                 self._guard.check_losses(stacked, call.steps_before)
         except Exception:

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxloop import _batches, _record, _settings, _shares, _states, _team, _tree
+from jaxloop._cost import Work
 from jaxloop._engine.program import Program
 from jaxloop._engine.window import Form, Window, bytes_of
 from jaxloop._recompile import shape_of
@@ -34,6 +35,8 @@ class Executor:
         compile_seconds: The time spent tracing and compiling so far.
         dispatched: When the last call began; None if it compiled, and so tells nothing about speed.
         seconds_per_step: An upper estimate, which `Drive` keeps; None until a call has been timed.
+        result: An array that is ready once the last call is done, if it has one.
+        work: The work in each step of the last call, if it was compiled.
     """
 
     reads_ahead = False
@@ -45,6 +48,8 @@ class Executor:
         self.compile_seconds = 0.0
         self.dispatched: float | None = None
         self.seconds_per_step: float | None = None
+        self.result: jax.Array | None = None
+        self.work: Work | None = None
         own = is_compiled(step)
         self.preprocess = step.preprocess_batch if own and step._overrides("preprocess_batch") else None
         self.counts_by_shape = not (isinstance(step, BaseStep) and step._overrides("count_examples"))
@@ -101,12 +106,13 @@ class Stepwise(Executor):
             traces = step._traces
             state = _distinct(carry) if self._donate else carry
             state, _, exact = step._hooked(state, batch, index, self._donate, window.whole)
-            outputs = exact()
+            outputs, self.work = exact(), step._work_for(batch)
             self._note_call(started, compiled=step._traces != traces)
         else:
             state, outputs = pair(step(carry, batch), "A step", "(state, outputs)")
             self._note_call(started, compiled=False)
         outputs = {name: _batches.copied(value) for name, value in _record.named(outputs).items()}
+        self.result = next((leaf for leaf in jax.tree.leaves(outputs) if isinstance(leaf, jax.Array)), None)
 
         def fetch() -> dict[str, Any]:
             if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(outputs)):
@@ -217,6 +223,7 @@ class Fused(Executor):
                 )
             changed, buffers = self._cache[key](changed, unchanged, window.placed, span)
         self._note_call(started, compiled=fresh)
+        self.result, self.work = buffers[0], program.work
         carry = list(carry)
         for i, leaf in zip(program.changed, changed, strict=True):
             carry[i] = leaf

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxloop import _convolutions, _record
+from jaxloop._cost import Work
 from jaxloop._engine.window import bytes_of
 from jaxloop.step import BaseStep
 
@@ -28,6 +29,7 @@ class Program:
     Attributes:
         changed: The indices of the state's leaves that the step writes. Only those are carried and returned.
         is_pure: Whether running it has no effect but its results: no print, no callback.
+        work: The work in one step.
     """
 
     def __init__(self, step: BaseStep, state: Any, batch: Any, constrain: Callable[[Any], Any]) -> None:
@@ -40,6 +42,7 @@ class Program:
         index = jax.ShapeDtypeStruct((), jnp.int32)
         self._traced, (_, outputs) = jax.make_jaxpr(one, return_shape=True)(state, batch, index)
         jaxpr = self._traced.jaxpr
+        self.work = step._note_work(Work(lambda: self._traced))
         self._state = jax.tree.leaves(state)
         self._batch_bytes = bytes_of(batch)
         self._outputs, self._output_structure = jax.tree.flatten(outputs)

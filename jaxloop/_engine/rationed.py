@@ -34,7 +34,7 @@ class Rationed:
         # A feed reads ahead as each process sees fit, and they agree later. A hook that reads must agree now.
         together = session.shared and not session.reading
         session.tick()
-        ends = self._ends()
+        ends = self._ends() if session.reading else session.read(self._ends)
         if session.agree(ends) if together else ends:
             raise StopIteration
         if not session.reading and session.keeper and session.keeper.is_due(training=False):

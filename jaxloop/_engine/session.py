@@ -1,21 +1,23 @@
 """What the loops of one run share: the clock, the limits, and the actions' life cycle."""
 
+import bisect
 import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from jaxloop import _team
 from jaxloop._engine.feed import Feed
+from jaxloop._engine.meter import Meter
 from jaxloop._engine.source import Mark
 from jaxloop._record import Record
 from jaxloop.actions._base import ActionList
 from jaxloop.checkpoint._store import await_started
 from jaxloop.errors import StopTraining
 from jaxloop.schedule import Clock, Every
-from jaxloop.types import Run, State
+from jaxloop.types import Run, State, Usage
 
 
 class Unfinished(NamedTuple):
@@ -56,7 +58,8 @@ class Session:
         feed: The training batches, where they outlive one loop.
         stop: An action's request to stop.
         stop_reason: Why the run ended, once it has.
-        spent: Seconds by purpose.
+        meter: Where the time goes.
+        alarms: Functions to call once the device has done a step, in order of the steps.
         keeper: Who saves the run, if anyone.
         unfinished: The loop that a restart interrupted, until it is taken up.
         last_step: Returns the outputs of the last train step, if this process ran it.
@@ -75,6 +78,7 @@ class Session:
         limits: Mapping[str, float],
         expected_steps: int | None = None,
         shared: bool = False,
+        meter: Meter | None = None,
     ) -> None:
         self.shared = shared
         self.state = state
@@ -83,7 +87,8 @@ class Session:
         self.feed: Feed | None = None
         self.stop: StopTraining | None = None
         self.stop_reason: str | None = None
-        self.spent = dict.fromkeys(("input", "compile", "action", "save"), 0.0)
+        self.meter = meter or Meter()
+        self.alarms: list[tuple[int, Callable[[], None]]] = []
         self.actions = list({id(action): action for listed in lists for action in listed.actions}.values())
         self._followers = [action.on_progress for action in self.actions if hasattr(action, "on_progress")]
         self.follows_with_state = any(hasattr(a, "on_progress") and hasattr(a, "get_state") for a in self.actions)
@@ -95,7 +100,7 @@ class Session:
         self.set_clock(clock)
 
     def set_clock(self, clock: Clock) -> None:
-        self.clock, self._own_epochs = clock, clock.epochs
+        self.clock, self._first, self._own_epochs = clock, clock, clock.epochs
         self._origin = time.monotonic() - clock.seconds
 
     def tick(self, steps: int = 0, examples: int = 0, epochs: int | None = None) -> Clock:
@@ -138,39 +143,46 @@ class Session:
         if self.muted or not actions.actions:
             return False
         if outputs is not None:
-            with self.timing("save"):
+            with self.meter.timing("save"):
                 await_started()
-        with self.timing("action"):
+        with self.meter.timing("action"):
             stop = actions.fire(state, outputs, count, self.clock)
         self.stop = self.stop or stop
         return stop is not None
 
-    def read(self, reader: Callable[[], Any]) -> Any:
-        """Calls something that waits for the dataset."""
+    def read(self, reader: Callable[[], Any], pending: Any = None) -> Any:
+        """Calls something that waits for the dataset, while the device may be at work on the array `pending`."""
         self.reading = True
         try:
-            with self.timing("input"):
+            with self.meter.reading(pending):
                 return reader()
         finally:
             self.reading = False
 
     def report_progress(self) -> None:
         for follower in self._followers:
+            started = time.perf_counter()
             try:
                 follower(self.clock)
             except StopTraining as stop:
                 self.stop = self.stop or stop
+            self.meter.move(time.perf_counter() - started, "action")
 
-    @contextlib.contextmanager
-    def timing(self, purpose: str) -> Iterator[None]:
-        started = time.perf_counter()
-        try:
-            yield
-        finally:
-            self.spent[purpose] += time.perf_counter() - started
+    def usage(self) -> Usage:
+        return self.meter.usage(self.clock.steps - self._first.steps, self.clock.examples - self._first.examples)
+
+    def ring(self, settle: Callable[[], Any]) -> None:
+        """Calls the alarms that are due, once `settle` has waited for the device."""
+        while self.alarms and self.alarms[0][0] <= self.clock.steps:
+            settle()
+            with self.meter.timing("action"):
+                self.alarms.pop(0)[1]()
+
+    def _call_at(self, step: int, fn: Callable[[], None]) -> None:
+        bisect.insort(self.alarms, (step, fn), key=lambda alarm: alarm[0])
 
     def flush(self) -> None:
-        with contextlib.ExitStack() as stack:
+        with self.meter.timing("action"), contextlib.ExitStack() as stack:
             for action in self.actions:
                 if hasattr(action, "flush"):
                     stack.callback(action.flush)
@@ -185,7 +197,8 @@ class Session:
             try:
                 for action in self.actions:
                     if hasattr(action, "on_run_begin"):
-                        action.on_run_begin(self._described())
+                        with self.meter.timing("action"):
+                            action.on_run_begin(self._described())
                     endings.append(getattr(action, "on_run_end", None))
                 return body()
             except StopIteration as error:
@@ -196,9 +209,16 @@ class Session:
 
     def _end(self, endings: list[Any]) -> None:
         self.tick()
-        with contextlib.ExitStack() as stack:
+        with self.meter.timing("action"), contextlib.ExitStack() as stack:
             for ending in filter(None, reversed(endings)):
                 stack.callback(ending, dataclasses.replace(self._described(), stop_reason=self.stop_reason))
 
     def _described(self) -> Run:
-        return Run(state=self.state, clock=self.clock, limits=self.limits, **self.facts)
+        return Run(
+            state=self.state,
+            clock=self.clock,
+            limits=self.limits,
+            usage=self.usage,
+            call_at=self._call_at,
+            **self.facts,
+        )

@@ -13,6 +13,7 @@ from absl import logging
 from jaxloop import _json, _states, _team
 from jaxloop._engine.executors import is_compiled
 from jaxloop._engine.feed import Feed
+from jaxloop._engine.meter import Meter
 from jaxloop._engine.session import Session, Unfinished
 from jaxloop._engine.source import ForeignMark, Mark, Source, is_endless, length_of
 from jaxloop._outer import ledger, stored_outputs
@@ -59,6 +60,7 @@ class Job:
         self.loops: list[Loop] = [loop for loop in (self.train_loop, *(loop for loop, _ in self.evals)) if loop]
         self.lists = [listed for loop in self.loops for listed in loop._action_lists()]
         self.evaluations: list[Evaluation] = []
+        self.meter = Meter()
         epochs = self.limits.get("epochs", 0)
         if epochs > 1 and isinstance(self.dataset, Iterator):
             raise ValueError(
@@ -98,7 +100,9 @@ class Job:
             self._reset(clock)
         turns = {loop.name: Turn(memory.turns.get(loop.name, Turn(clock)).asked) for loop, _ in self.evals}
         memory.turns, self.evaluations = turns, [Evaluation(loop, spec, turns[loop.name]) for loop, spec in self.evals]
-        session = Session(self.lists, state, clock, self.limits, self._expected_steps(), self.is_shared(state))
+        session = Session(
+            self.lists, state, clock, self.limits, self._expected_steps(), self.is_shared(state), self.meter
+        )
         if saved:
             self._apply(session, saved)
         if self.train_loop is not None:

@@ -41,7 +41,8 @@ def _train(job: Job, spec: CheckpointSpec, state: State) -> tuple[State, Outputs
     saves = writes and not any(action._manager for action in actions)
     best = {"metric": spec.best, "mode": spec.best_mode} if spec.best else None
     with Store(directory, spec.keep, best) if saves else contextlib.nullcontext() as store:
-        restored = resume.newest_whole(directory, state, job.limits, writes, job.continues(state))
+        with job.meter.timing("save"):
+            restored = resume.newest_whole(directory, state, job.limits, writes, job.continues(state))
         session = job.start(state, restored)
         session.facts.update(checkpoint_dir=directory, restored_step=restored and restored.step)
         run = OuterRun(job, session)

@@ -53,7 +53,7 @@ class OuterRun:
         name, last = job.train_loop.name if job.train_loop else "train", job.memory.outputs
         outputs = Outputs(name=name, step=session.clock.steps) if last is None else copy.copy(last)
         outputs.evals = {e.loop.name: e.turn.outputs for e in job.evaluations if e.turn.outputs is not None}
-        outputs.stop_reason = session.stop_reason
+        outputs.stop_reason, outputs.usage = session.stop_reason, session.usage()
         return session.state, outputs
 
     def _guarded(self, body: Callable[[], str]) -> None:

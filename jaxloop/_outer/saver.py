@@ -146,7 +146,7 @@ class Saver:
             return
         if any(other != place for other in places):
             raise CheckpointError("The processes were stopped at different points of the run.")
-        with self._session.timing("save"):
+        with self._session.meter.timing("save"):
             self._session.flush()  # A log must never be behind its checkpoint.
             clock = dataclasses.replace(moment.clock, seconds=self._asked.seconds)
             if moment.mark is not None and moment.mark.epochs > clock.epochs:
@@ -170,7 +170,7 @@ class Saver:
             try:
                 yield
                 self.save()
-                with self._session.timing("save"):
+                with self._session.meter.timing("save"):
                     self._store.wait()
                 self._session.agree()
                 if leave := self._agreed().leave:
@@ -213,7 +213,7 @@ class Saver:
             self._catch_up = session.clock.steps + session.feed.num_waiting, self._now()
 
     def _now(self) -> float:
-        return time.perf_counter() - self._session.spent["compile"]
+        return time.perf_counter() - self._session.meter.spent["compile"]
 
     def _must_leave(self) -> bool:
         if self._catch_up is None:

@@ -2,8 +2,21 @@
 
 from jaxloop.actions._base import Action
 from jaxloop.actions._early_stopping import EarlyStoppingAction
+from jaxloop.actions._profile import ProfileAction
 from jaxloop.actions._progress import ProgressAction
+from jaxloop.actions._run_info import RunInfoAction
 from jaxloop.actions._saving import CheckpointAction, ExportAction
 from jaxloop.actions._summary import SummaryAction
+from jaxloop.actions._system import SystemStatsAction
 
-__all__ = ["Action", "CheckpointAction", "EarlyStoppingAction", "ExportAction", "ProgressAction", "SummaryAction"]
+__all__ = [
+    "Action",
+    "CheckpointAction",
+    "EarlyStoppingAction",
+    "ExportAction",
+    "ProfileAction",
+    "ProgressAction",
+    "RunInfoAction",
+    "SummaryAction",
+    "SystemStatsAction",
+]

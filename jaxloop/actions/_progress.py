@@ -25,7 +25,7 @@ class ProgressAction(Action):
     """Shows progress, speed, finish time, and the latest metrics of each loop that it is attached to.
 
     On a terminal that is a bar, which also moves within a loop. Elsewhere it is a plain line after the
-    first loop, every ten seconds, and at the end.
+    first loop, every ten seconds, and at the end. Last come a few lines on where the time went.
 
     Args:
         file: Where to print; by default, standard error.
@@ -77,6 +77,8 @@ class ProgressAction(Action):
             if self._bar:
                 self._bar.close()
             self._bar, self._latest = None, {}
+        if distributed.is_main() and (usage := run.usage()).steps:
+            print(usage, file=self._file or sys.stderr, flush=True)
 
     def _show(self, ending: str | None = None) -> None:
         status = self._gauge.status(ending)

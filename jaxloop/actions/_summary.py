@@ -9,6 +9,8 @@ from jaxloop.actions._base import Action, needs_outputs
 from jaxloop.outputs import Outputs
 from jaxloop.schedule import Interval
 from jaxloop.types import MetricType, MetricWithMetadata, Run, State
+from jaxloop.writers import MultiWriter
+from jaxloop.writers._base import check_writer
 
 _METHODS = {
     MetricType.IMAGE: "write_images",
@@ -32,17 +34,13 @@ class SummaryAction(Action):
 
     def __init__(self, summary_writer: Any, interval: Interval = 1, flush_each_call: bool = False) -> None:
         super().__init__(interval)
-        if not any(hasattr(summary_writer, name) for name in ("write_scalars", *_METHODS.values())):
-            raise TypeError(
-                f"`SummaryAction` needs a writer, with a method such as `write_scalars`; got {summary_writer!r}. "
-                "For a directory, use `writers.JsonlWriter(directory)`."
-            )
-        self._writer = summary_writer
+        check_writer("SummaryAction", summary_writer)
+        self._writer = MultiWriter(summary_writer)
         self._flush_each_call = flush_each_call
 
     def on_run_begin(self, run: Run) -> None:
         """Cuts the log back to where a run with checkpoints starts, if the writer has `rewind(step)`."""
-        if run.checkpoint_dir is not None and hasattr(self._writer, "rewind") and distributed.is_main():
+        if run.checkpoint_dir is not None and distributed.is_main():
             self._writer.rewind(run.clock.steps)
 
     def __call__(self, state: State, outputs: Outputs | None) -> None:
@@ -52,9 +50,9 @@ class SummaryAction(Action):
         prefix = f"{outputs.name}/" if outputs.name else ""
         summary = outputs.summary(prefix)
         if scalars := {name: value for name, value in summary.items() if not np.ndim(value)}:
-            self._write("write_scalars", outputs.step, scalars)
+            self._writer.write_scalars(outputs.step, scalars)
         if arrays := {name: value for name, value in summary.items() if np.ndim(value)}:
-            self._write("write_summaries", outputs.step, arrays)
+            self._writer.write_summaries(outputs.step, arrays)
         for name, entries in outputs.items():
             last = entries[-1] if isinstance(entries, list) and entries else entries
             if isinstance(last, MetricWithMetadata) and last.type in _METHODS:
@@ -62,9 +60,17 @@ class SummaryAction(Action):
         if self._flush_each_call:
             self.flush()
 
+    def get_state(self) -> dict[str, Any]:
+        """Returns the writer's state, if it has one."""
+        return self._writer.get_state()
+
+    def set_state(self, saved: dict[str, Any]) -> None:
+        """Undoes `get_state`."""
+        self._writer.set_state(saved)
+
     def flush(self) -> None:
         """Flushes the writer."""
-        if hasattr(self._writer, "flush") and distributed.is_main():
+        if distributed.is_main():
             self._writer.flush()
 
     def _write_media(self, step: int, name: str, media: MetricWithMetadata) -> None:
@@ -75,9 +81,4 @@ class SummaryAction(Action):
             options["sample_rate"] = metadata["sample_rate"]
         if media.type is MetricType.HISTOGRAM and "num_buckets" in metadata:
             options["num_buckets"] = {name: metadata["num_buckets"]}
-        self._write(_METHODS[media.type], step, {name: media.value}, **options)
-
-    def _write(self, method: str, step: int, values: dict[str, Any], **options: Any) -> None:
-        if not hasattr(self._writer, method):
-            raise TypeError(f"{type(self._writer).__name__} needs a method `{method}` to write {list(values)}.")
-        getattr(self._writer, method)(step, values, **options)
+        getattr(self._writer, _METHODS[media.type])(step, {name: media.value}, **options)

@@ -26,8 +26,8 @@ def warm_start(
 ) -> State:
     """Returns `like` with weights from a checkpoint, and logs what was and was not loaded.
 
-    Parameters and the model's other variables are loaded; the step and the optimizer state are not. Paths leave
-    out the collection: `"Dense_0/kernel"`.
+    Parameters and the model's other variables are loaded; the step, the optimizer state and an EMA are not. Paths
+    leave out the collection: `"Dense_0/kernel"`.
 
     Args:
         directory: A directory of steps, or one checkpoint.
@@ -60,12 +60,15 @@ def warm_start(
         raise CheckpointError(f"{checkpoint.path} does not fit: {_tree.some(found)}. Leave those out with `where`.")
     values = checkpoint.read({source: leaf for source, (_, leaf) in pairs.items()})
     loaded = {path: values[source] for source, (path, _) in pairs.items()}
+    has_ema = any(path.startswith("extras/ema") for path in checkpoint.leaves)
     logging.warning(
         "Warm start from %s. Loaded: %s. Left as initialised: %s. Not used from the checkpoint: %s.",
         checkpoint.path,
         _listed([name for (_, name), (path, _) in own.items() if path in loaded]),
         _listed([name for (_, name), (path, _) in own.items() if path not in loaded]),
-        _listed([name for (_, name), source in stored.items() if source not in pairs]),
+        _listed(
+            [name for (_, name), source in stored.items() if source not in pairs] + ["the averaged weights"] * has_ema
+        ),
     )
     return jax.tree.unflatten(jax.tree.structure(like), [loaded.get(path, leaf) for path, leaf in named])
 

@@ -40,6 +40,10 @@ class Model(abc.ABC):
     def bind(self, variables: Variables) -> Any:
         """Returns the user's kind of model, ready for inference."""
 
+    def _merged(self, params: Any) -> Any:
+        """Returns the parameters of the model within all wrappers."""
+        return params
+
     def _trainable(self, params: Any) -> Any:
         """Returns `params` with a bool in place of each array."""
         return jax.tree.map(lambda leaf: True, params)

@@ -12,6 +12,7 @@ from jaxloop import _tree
 from jaxloop.models import _params, _tracing
 from jaxloop.models._params import Params
 from jaxloop.models._tracing import Run
+from jaxloop.types import TrainState
 
 Reuse = Mapping["Module", Any]
 
@@ -60,35 +61,43 @@ class Module:
         """Returns the module's result, plus all penalties if that is a scalar.
 
         Args:
-            params: As `init_parameters` returns them.
+            params: As `init_parameters` returns them, or a `TrainState`.
             *inputs: The module's arguments.
             key: For `random_key` and dropout.
             jit: Compile the call. Otherwise the functions see concrete values.
             train: Whether dropout is on, and BatchNorm uses the batch's statistics; by default, if there is a key.
         """
-        if not isinstance(params, Params | Mapping):
+        if not isinstance(params, Params | Mapping | TrainState):
             raise TypeError(
                 f"`apply` takes the weights first, as `init_parameters` returns them; got {_tree.describe(params)}."
             )
+        return self._evaluate({None: params}, inputs, key, jit, train)
+
+    def apply_from(
+        self, reuse: Reuse, *inputs: Any, key: Any = None, jit: bool = False, train: bool | None = None
+    ) -> Any:
+        """Like `apply`, with the weights or the `TrainState` of modules that this one is a part of, or is made of."""
+        return self._evaluate(reuse, inputs, key, jit, train)
+
+    def _evaluate(self, given: Mapping[Any, Any], inputs: Sequence[Any], key: Any, jit: bool, train: Any) -> Any:
         key, train = None if key is None else _checked(key), key is not None if train is None else train
         if jit and self._jitted is None:
-            self._jitted = jax.jit(self._apply, static_argnums=3)
-        return (self._jitted if jit else self._apply)(_params.frozen(params), inputs, key, train)
+            self._jitted = jax.jit(self._apply, static_argnums=(0, 4))
+        return (self._jitted if jit else self._apply)(
+            tuple(given), list(map(_weights, given.values())), inputs, key, train
+        )
 
-    def apply_from(self, reuse: Reuse, *inputs: Any, key: Any = None, jit: bool = False) -> Any:
-        """Like `apply`, with weights from other modules that this one is a part of, or is made of."""
-        found = _expanded(reuse)
-        params = found.get(self._core())
-        if params is None:
-            params = self._run(Run(key=key, reuse=found), None, lambda: self(*inputs))[1]
-        return self.apply(params, *inputs, key=key, jit=jit)
+    def _merged(self, params: Any) -> Any:
+        return params
 
     def _core(self) -> "Module":
         """The module that owns the weights."""
         return self
 
-    def _apply(self, params: Any, inputs: Sequence[Any], key: Any, train: bool) -> Any:
-        run = Run(key=key, train=train)
+    def _apply(self, owners: Any, trees: list[Any], inputs: Sequence[Any], key: Any, train: bool) -> Any:
+        reuse = dict(zip(owners, trees, strict=True))
+        params = reuse.pop(None, None)
+        run = Run(key=key, train=train, reuse=_expanded(reuse))
         result = self._run(run, params, lambda: self(*inputs))[0]
         is_scalar = isinstance(result, float) or (_tree.is_array(result) and result.ndim == 0)
         return sum(run.penalties.values(), result) if is_scalar else result
@@ -98,7 +107,7 @@ class Module:
         with run.active(self._name, params, isolated=not self._is_flat) as top:
             result = body()
         own = run.nodes.get(self._core())
-        if own is None or len(top.children) > 1:
+        if own is None or sum(map(top.owns, top.children)) > 1:
             raise ValueError(f"`loss_fn` must call the model, {self}, before any other module, and none outside it.")
         self._is_flat = not run.is_nested
         for module, node in run.nodes.items():
@@ -147,13 +156,17 @@ def _checked(key: Any) -> Any:
     return key
 
 
+def _weights(given: Any) -> Any:
+    return _params.joined(given.params, given.batch_stats) if isinstance(given, TrainState) else _params.frozen(given)
+
+
 def _expanded(reuse: Reuse) -> dict[Module, Any]:
     found = {}
     for module, params in reuse.items():
         if not isinstance(module, Module):
             raise TypeError(f"Weights to reuse are given by module, as in `{{net: params}}`; got the key {module!r}.")
-        found.update({inner: find(_params.frozen(params)) for inner, find in module._places.items()})
-    return {**found, **{module._core(): _params.frozen(params) for module, params in reuse.items()}}
+        found.update({inner: find(_weights(params)) for inner, find in module._places.items()})
+    return {**found, **{module._core(): _weights(params) for module, params in reuse.items()}}
 
 
 def _at(path: list[str], params: Any) -> Any:

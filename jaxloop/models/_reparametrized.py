@@ -81,6 +81,10 @@ class Reparametrized(ForModulesToo):
 
     def _weights(self, params: Any) -> Any:
         def computed(node: _Derived) -> Any:
+            if not jax.tree.leaves(node.base):
+                raise ValueError(
+                    "These are only the trained weights. For the average, use `merge(state, use_ema=True)`."
+                )
             return jax.tree.map(lambda base: self._transform.apply(node._own, base).astype(base.dtype), node.base)
 
         if not _depth(params):
@@ -98,7 +102,7 @@ class Reparametrized(ForModulesToo):
 class LoRA(Reparametrized):
     """Adds `alpha / rank * lora_a @ lora_b` to each chosen matrix, and freezes all other parameters.
 
-    `merge(state)` returns plain weights. A weight with more axes counts as a matrix whose columns are its last axis.
+    `merge(state)` returns plain weights. A weight with more axes counts as the squarest matrix that it reshapes to.
 
     Args:
         model: Any model.
@@ -124,9 +128,9 @@ class LoRA(Reparametrized):
         scale = 1.0 if alpha is None else _checks.positive("alpha", alpha) / rank
 
         def adapted(weight: jax.Array) -> jax.Array:
-            rows = math.prod(weight.shape[:-1])
+            rows = min((math.prod(weight.shape[:i]) for i in range(1, weight.ndim)), key=lambda n: n + weight.size // n)
             a = parameter((rows, rank), jax.nn.initializers.lecun_normal(), "lora_a")
-            b = parameter((rank, weight.shape[-1]), jax.nn.initializers.zeros, "lora_b")
+            b = parameter((rank, weight.size // rows), jax.nn.initializers.zeros, "lora_b")
             return weight + scale * jnp.reshape(a @ b, weight.shape)
 
         super().__init__(model, adapted, where)
@@ -170,6 +174,13 @@ class _Recomputed(Module):
         for module, find in inner._places.items():
             self._places[module] = lambda params, find=find: find(self._inner_params(params))  # type: ignore[misc]
         return result
+
+    def merge(self, params: Any, *, use_ema: bool = False) -> Any:
+        """Returns plain weights for the module within."""
+        return self._wrapper.merge(params, use_ema=use_ema)
+
+    def _merged(self, params: Any) -> Any:
+        return self._wrapper._merged(params)
 
     def _inner_params(self, params: Any) -> Any:
         weights, statistics = _params.split(params)

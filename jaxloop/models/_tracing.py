@@ -39,12 +39,34 @@ class Node:
         """The names below the outermost module."""
         return [*self.parent.path(), self.parent.name_of(self.slot)] if self.parent and self.parent.parent else []
 
+    def owns(self, slot: _Slot) -> bool:
+        """A shared module has a slot in each of its callers, and its weights in the first."""
+        child = self.children[slot]
+        return not isinstance(child, Node) or (child.parent is self and child.slot == slot)
+
     def tree(self) -> Params:
-        found = {self.name_of(s): x.tree() if isinstance(x, Node) else x for s, x in self.children.items()}
-        if len(found) < len(self.children) or (self.source is None and any(f"{n}0" in found for n in found)):
+        names = {self.name_of(slot): slot for slot in self.children}
+        if len(names) < len(self.children) or (self.source is None and any(f"{name}0" in names for name in names)):
             raise ValueError(f"The names {sorted({n for n, _ in self.children})} clash once numbered. Rename one.")
-        old = {} if self.source is None else {name: self.source[name] for name in self.source}
-        return Params({**old, **{k: x for k, x in found.items() if self.source is None or k in old}, **self.written})
+        entries = {} if self.source is None else {name: self.source[name] for name in self.source}
+        for name, slot in names.items():
+            child = self.children[slot]
+            if not self.owns(slot):
+                entries.pop(name, None)
+            elif not isinstance(child, Node):
+                entries[name] = child
+            elif jax.tree.leaves(found := child.tree()) or self.source is None or name in entries:
+                entries[name] = found
+        return Params({**entries, **self.written})
+
+    def reached(self, seen: set["Node"]) -> Params:
+        """Like `tree`, with the weights that it shares with other modules, each once."""
+        seen.add(self)
+        entries = dict(self.tree()._entries)
+        for slot, child in self.children.items():
+            if isinstance(child, Node):
+                entries[self.name_of(slot)] = Params({}) if child in seen else child.reached(seen)
+        return Params(entries)
 
 
 @dataclasses.dataclass
@@ -67,7 +89,8 @@ class Run:
         train: Whether dropout and BatchNorm are in train mode.
         reuse: Weights to take over, by module.
         creates: Whether new weights may be made.
-        penalties: By the wrapper that they come from.
+        penalties: By the place of the wrapper that they come from.
+        places: Those, by wrapper.
         is_nested: Whether a module ran under a transformation that began within this run.
     """
 
@@ -76,6 +99,7 @@ class Run:
     reuse: dict[Any, Any] = dataclasses.field(default_factory=dict)
     creates: bool = False
     penalties: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    places: dict[Any, Any] = dataclasses.field(default_factory=dict)
     is_nested: bool = False
     trace: Any = dataclasses.field(default_factory=lambda: _trace())
     nodes: dict[Any, Node] = dataclasses.field(default_factory=dict)
@@ -89,7 +113,9 @@ class Run:
         self.calls.append(_Call(top))
         try:
             # JAX reuses the trace of a function that it has seen, and with it the weights of an earlier run.
-            with _isolation()(object()) if isolated else contextlib.nullcontext():
+            with contextlib.ExitStack() as self._contexts:
+                if isolated:
+                    self._contexts.enter_context(_isolation()(object()))
                 yield top
         finally:
             _current.reset(token)
@@ -98,13 +124,12 @@ class Run:
     def calling(self, module: Any, name: str) -> Iterator[Node]:
         """Yields a module's node: the same for every call of one module object."""
         call, node = self.calls[-1], self.nodes.get(module)
-        self.is_nested |= not self.is_outermost()
-        if module not in call.called and (node is None or node.parent is call.node):
+        self._note_nesting()
+        if module not in call.called:
             parent, slot = call.node, call.next_slot(name)
             if slot not in parent.children:
-                source = self.reuse.get(module) if parent.source is None else _child(parent, slot)
-                parent.children[slot] = Node(source, parent, slot)
-            node = self.nodes[module] = parent.children[slot]
+                parent.children[slot] = node or Node(self._source_for(module, parent, slot), parent, slot)
+            node = self.nodes[module] = node or parent.children[slot]
         assert node is not None
         call.called.add(module)
         self.calls.append(inner := _Call(node))
@@ -116,7 +141,7 @@ class Run:
 
     def weight(self, name: str, make: Callable[[jax.Array], Any]) -> Any:
         node, slot = self.calls[-1].node, self.calls[-1].next_slot(name)
-        self.is_nested |= not self.is_outermost()
+        self._note_nesting()
         if slot not in node.children:
             if node.source is not None and node.name_of(slot) in node.source:
                 node.children[slot] = node.source[node.name_of(slot)]
@@ -124,10 +149,33 @@ class Run:
                 node.children[slot] = self.made(node, node.name_of(slot), make)
         return node.children[slot]
 
+    def note_penalty(self, wrapper: Any, penalty: Any) -> None:
+        """Keeps one penalty for each wrapper. One that is made anew by each call is known by its place."""
+        call = self.calls[-1]
+        place = call.node, call.next_slot("a penalty")
+        self.penalties[self.places.setdefault(wrapper, place)] = penalty
+
+    def _source_for(self, module: Any, parent: Node, slot: _Slot) -> Any:
+        if parent.source is None:
+            return self.reuse.get(module)
+        name = parent.name_of(slot)
+        return parent.source[name] if name in parent.source else self.reuse.get(module, Params({}))
+
+    def _note_nesting(self) -> None:
+        if not self.is_outermost():
+            self.is_nested = True
+            # The next call of this transformed function must be traced too, since it may be due other weights.
+            self._contexts.enter_context(_isolation()(object()))
+
     def made(self, node: Node, name: str, make: Callable[[jax.Array], Any]) -> Any:
         """Makes new weights outside any `scan` or `jit` that the module is in, so that they outlive it."""
         if node.source is not None or not self.creates:
-            raise ValueError(f"The weights have no {'/'.join([*node.path(), name])}. Are they another module's?")
+            hint = (
+                " To take them out of one, first run that in this process, with `init_parameters`."
+                if self.reuse
+                else ""
+            )
+            raise ValueError(f"The weights have no {'/'.join([*node.path(), name])}. Are they another module's?{hint}")
         with self.outermost():
             return make(self.next_key())
 
@@ -161,16 +209,13 @@ def _isolation() -> Any:
     return jax.make_user_context()
 
 
-def _child(parent: Node, slot: _Slot) -> Any:
-    name = parent.name_of(slot)
-    return parent.source[name] if name in parent.source else Params({})
-
-
 def _check_numbers(call: _Call) -> None:
     """With a call left out, the later ones of that name would take the wrong weights."""
     source = call.node.source
     for name, count in call.counts.items() if source is not None else ():
-        if f"{name}{count}" in source and jax.tree.leaves([source[f"{name}{i}"] for i in range(count + 1)]):
+        if f"{name}{count}" in source and jax.tree.leaves(
+            [getattr(source, f"{name}{i}", None) for i in range(count + 1)]
+        ):
             raise ValueError(
                 f"{'/'.join(call.node.path()) or 'The module'} made {count} call(s) named {name!r}, but has weights "
                 "for more. Make the same calls each time, or give the optional one a function of its own."

@@ -15,7 +15,7 @@ from jaxloop.models import _params, _tracing
 from jaxloop.models._adapt import as_model
 from jaxloop.models._base import Model, Use, Variables
 from jaxloop.models._module import Module
-from jaxloop.types import Context
+from jaxloop.types import Context, TrainState
 
 
 class Wrapper(Model):
@@ -36,10 +36,20 @@ class Wrapper(Model):
     def bind(self, variables: Variables) -> Any:
         return self._inner.bind(variables._replace(params=self._weights(variables.params)))
 
-    def merge(self, params: Any) -> Any:
-        """Returns plain weights for the model without any wrapper, from a state or its `params`."""
-        weights = self._weights(params.params if hasattr(params, "opt_state") else params)
-        return self._inner.merge(weights) if isinstance(self._inner, Wrapper) else weights
+    def merge(self, params: Any, *, use_ema: bool = False) -> Any:
+        """Returns plain weights for the model without any wrapper, from a state or its `params`.
+
+        `use_ema` takes the state's averaged weights.
+        """
+        if use_ema:
+            if "ema" not in getattr(params, "extras", ()):
+                raise ValueError("`use_ema=True` needs the state of a train step that has `ema_decay`.")
+            averaged = dict(_tree.named_leaves(params.extras["ema"]))
+            params = _tree.map_named(lambda path, x: averaged.get(path, x).astype(x.dtype), params.params)
+        return self._merged(params.params if isinstance(params, TrainState) else params)
+
+    def _merged(self, params: Any) -> Any:
+        return self._inner._merged(self._weights(params))
 
     def _prepared(self, params: Any, key: jax.Array) -> Any:
         """Returns this wrapper's first parameters, given the inner model's."""
@@ -120,11 +130,14 @@ class _Penalized(Module):
     def __call__(self, *inputs: Any, **keywords: Any) -> Any:
         result, run = self._inner(*inputs, **keywords), _tracing.current("A module")
         with run.outermost():
-            run.penalties[self] = self._total(_params.split(run.nodes[self._core()].tree())[0])
+            run.note_penalty(self, self._total(_params.split(run.nodes[self._core()].reached(set()))[0]))
         return result
 
     def _core(self) -> Module:
         return self._inner._core()
+
+    def _merged(self, params: Any) -> Any:
+        return self._inner._merged(params)
 
 
 class Frozen(Wrapper):

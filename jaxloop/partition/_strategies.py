@@ -77,10 +77,14 @@ class SPMDPartitioner(MeshPartitioner):
             else:
                 self._logical.append((name, target))
         self._unmapped: set[str] = set()
+        self._paths: set[str] = set()
 
     def param_spec(self, path: str, leaf: jax.ShapeDtypeStruct) -> PartitionSpec | None:
         """Returns the spec of the first rule that matches. None leaves it to the annotation."""
-        return next((spec for pattern, spec in self._by_path if pattern.search(path)), None)
+        # A rule for a weight is not one for the values that a wrapper such as LoRA keeps below it.
+        base = path.rpartition("/")[0]
+        rules = [rule for rule in self._by_path if not (base in self._paths and rule[0].search(base))]
+        return next((spec for pattern, spec in rules if pattern.search(path)), None)
 
     def _variable_spec(self, path: str, leaf: Any, box: Any) -> PartitionSpec | None:
         spec = self.param_spec(path, leaf)
@@ -106,6 +110,7 @@ class SPMDPartitioner(MeshPartitioner):
         return self._logical or list(nn.get_logical_axis_rules())
 
     def _check_paths(self, paths: list[str]) -> None:
+        self._paths = set(paths)
         for pattern, _ in self._by_path:
             if not any(map(pattern.search, paths)):
                 raise ValueError(

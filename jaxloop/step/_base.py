@@ -4,6 +4,7 @@ import abc
 import collections
 import contextlib
 import contextvars
+import functools
 import re
 import time
 from collections.abc import Callable, Sequence
@@ -14,7 +15,8 @@ import jax.numpy as jnp
 from absl import logging
 
 from jaxloop import _batches, _record, _settings, _shares, _states, _team, _tree, _wire
-from jaxloop._recompile import RecompileNotice
+from jaxloop._cost import Work
+from jaxloop._recompile import RecompileNotice, shape_of
 from jaxloop.actions._base import ActionLike, ActionList
 from jaxloop.partition import Partitioner, SingleDevicePartitioner
 from jaxloop.schedule import Clock
@@ -48,6 +50,10 @@ class BaseStep(abc.ABC):
         self._counter = _batches.Counter()
         self._notice = RecompileNotice(f"The {'train' if train else 'eval'} step")
         self._traces = 0
+        self._first_work: Work | None = None
+        self._last_work: Work | None = None
+        self._works: dict[Any, Work | None] = {}
+        self._said_flops = False
         self._jit_options: dict[str, Any] = {}
         self._cache: dict[Any, Any] = {}
         self._in_flight: collections.deque[jax.Array] = collections.deque()
@@ -61,6 +67,11 @@ class BaseStep(abc.ABC):
     def partitioner(self) -> Partitioner:
         """Where the state and the batches live."""
         return self._partitioner
+
+    @property
+    def num_flops(self) -> int | None:
+        """The FLOPs of a step on the first batch that it ran, as `stats.flop` counts them; None before that."""
+        return self._first_work.flops if self._first_work else None
 
     @abc.abstractmethod
     def run(self, state: State, batch: Batch) -> tuple[State, Output | None]:
@@ -91,8 +102,34 @@ class BaseStep(abc.ABC):
             self._jit_options = previous
             raise
 
-    def __call__(self, state: State, batch: Batch) -> tuple[State, Output | None]:
-        """Runs the compiled step, with its hooks and actions. `state` stays valid."""
+    def __call__(self, state: State, batch: Batch, *, log_num_flops: bool = False) -> tuple[State, Output | None]:
+        """Runs the compiled step, with its hooks and actions. `state` stays valid. `log_num_flops` logs those once."""
+        result = self._call(state, batch)
+        if log_num_flops:
+            self._log_flops()
+        return result
+
+    def _log_flops(self) -> None:
+        if self._first_work and not self._said_flops:
+            self._said_flops = True
+            doubts = "".join(f"; {doubt}" for doubt in sorted(self._first_work.cost.doubts))
+            logging.warning("A step takes %s FLOPs%s.", f"{self.num_flops:,}", doubts)
+
+    def _note_work(self, work: Work) -> Work:
+        self._first_work, self._last_work = self._first_work or work, work
+        return work
+
+    def _work_for(self, batch: Batch) -> Work | None:
+        """Returns the work of the call that has just run `batch`."""
+        shapes = tuple(getattr(leaf, "shape", None) for leaf in jax.tree.leaves(batch))
+        return self._works.setdefault(shapes, self._last_work)
+
+    def _retrace(self, shapes: tuple[State, Batch]) -> Any:
+        layout, mesh = self.partitioner._layout(), self.partitioner.mesh
+        with layout.context() if layout else jax.set_mesh(mesh), jax.disable_jit(False):
+            return jax.make_jaxpr(lambda *arguments: self._run_exactly(*arguments))(*shapes)
+
+    def _call(self, state: State, batch: Batch) -> tuple[State, Output | None]:
         batch = self.preprocess_batch(batch)
         if not (self._begin_actions.actions or self._end_actions.actions):
             return self._hooked(state, batch)[:2]
@@ -169,6 +206,8 @@ class BaseStep(abc.ABC):
             index = 0
             if indexed:
                 state, index = state.replace(step=state.step[0]), state.step[1]
+            if not _settings.jit_is_off():
+                self._note_work(Work(functools.partial(self._retrace, jax.tree.map(shape_of, (state, batch)))))
             state, outputs = self._traced(state, batch, index)
             entries = outputs.items() if isinstance(outputs, dict) else ()
             weighed = {name: value for name, value in entries if isinstance(value, _record.Averaged | _record.Skipped)}

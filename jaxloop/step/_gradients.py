@@ -1,5 +1,6 @@
 """The gradient of a batch's loss and of the model's penalties, in one go or by microbatches."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -36,7 +37,6 @@ def whole(forward: Forward, params: Any, carried: Any, batch: Batch, scale: Any)
 
 def accumulated(forward: Forward, params: Any, carried: Any, parts: Microbatches, scale: Any) -> Gradients:
     """Adds up the gradients of the parts' totals, and divides once by the whole weight."""
-    scale = 1.0 if scale is None else scale
 
     def body(carry: Any, batch: Batch, index: Any, rows: int) -> tuple[Any, Output]:
         sums, weight, carried = carry
@@ -44,17 +44,19 @@ def accumulated(forward: Forward, params: Any, carried: Any, parts: Microbatches
         def objective(params: Any) -> Any:
             outputs, after = forward(params, carried, batch, index)
             total, own = _total_and_weight(outputs["loss"], rows)
-            so_far = weight + jax.lax.stop_gradient(own).astype(weight.dtype)
+            so_far = weight + (own := _constant(own)).astype(weight.dtype)
             if _loss.PENALTY in outputs:  # It joins the last part, which knows what the sum will be divided by.
                 total += jnp.where(index == parts.count - 1, _or_one(so_far), 0) * outputs[_loss.PENALTY]
-            return total * scale, (outputs, so_far, after)
+            # The scale suits a mean. A sum's gradient would overflow in float16.
+            factor = 1 if scale is None else scale / _or_one(own)
+            return total * factor, (outputs, so_far, after, factor)
 
-        grads, (outputs, so_far, after) = jax.grad(objective, has_aux=True)(params)
-        return (jax.tree.map(jnp.add, sums, grads), so_far, after), outputs
+        grads, (outputs, so_far, after, factor) = jax.grad(objective, has_aux=True)(params)
+        return (jax.tree.map(lambda x, grad: x + grad.astype(x.dtype) / factor, sums, grads), so_far, after), outputs
 
     zeros = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, jnp.promote_types(leaf.dtype, "float32")), params)
     (sums, weight, after), outputs = parts.scan(body, (zeros, jnp.zeros((), float), carried))
-    return Gradients(_value(outputs), _divided(sums, _or_one(weight) * scale, params), outputs, after)
+    return Gradients(_value(outputs), _divided(sums, _or_one(weight), params), outputs, after)
 
 
 def _value(outputs: Output) -> jax.Array:
@@ -66,6 +68,21 @@ def _total_and_weight(loss: Any, rows: int) -> tuple[Any, jax.Array]:
     if isinstance(loss, metrics.Mean):
         return loss.total, loss.weight
     return (loss.total, jnp.zeros(())) if isinstance(loss, metrics.Sum) else (loss * rows, jnp.asarray(rows, float))
+
+
+@jax.custom_jvp
+def _constant(weight: jax.Array) -> jax.Array:
+    return weight
+
+
+@functools.partial(_constant.defjvp, symbolic_zeros=True)
+def _refuse_a_gradient(primals: Any, tangents: Any) -> Any:
+    if not isinstance(tangents[0], jax.custom_derivatives.SymbolicZero):
+        raise ValueError(
+            "The weights of the loss's `Mean` depend on the parameters, and that gradient cannot be added up over "
+            "microbatches. Wrap them in `jax.lax.stop_gradient`, or use `microbatches=1`."
+        )
+    return primals[0], tangents[0]
 
 
 def _or_one(weight: jax.Array) -> jax.Array:

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxloop import _convolutions, _rewrite, _settings, _tree, metrics
 from jaxloop.partition import Partitioner, _specs
-from jaxloop.types import Batch, MetricWithMetadata, Output
+from jaxloop.types import Batch, MetricType, MetricWithMetadata, Output
 
 Body = Callable[[Any, Batch, Any, int], tuple[Any, Output]]
 """`(carry, microbatch, its index, its rows) -> (carry, outputs)`."""
@@ -70,6 +70,8 @@ class Microbatches:
         first = stacks[0]
         if isinstance(first, metrics.Collect):
             return metrics.Collect(self._in_order([stack.values for stack in stacks]))
+        if isinstance(first, MetricWithMetadata) and first.type is MetricType.HISTOGRAM:
+            return jax.tree.map(lambda *leaves: jnp.concatenate([leaf.ravel() for leaf in leaves]), *stacks)
         if isinstance(first, MetricWithMetadata):
             return jax.tree.map(lambda leaf: leaf[-1], stacks[-1])
         if isinstance(first, metrics.Metric):

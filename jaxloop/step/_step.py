@@ -1,5 +1,6 @@
 """A step made of a model, a loss and an optimizer."""
 
+import contextvars
 import dataclasses
 import functools
 import inspect
@@ -19,9 +20,12 @@ from jaxloop.models._module import Module
 from jaxloop.models._wrappers import Wrapper
 from jaxloop.partition import Partitioner
 from jaxloop.step import _gradients, _keys, _loss, _recipe
-from jaxloop.step._base import BaseStep, as_plain, batch_index
+from jaxloop.step._base import BaseStep, as_plain, batch_index, pair
 from jaxloop.step._microbatches import Microbatches
 from jaxloop.types import Batch, Context, LossFn, Output, TrainState
+
+# What `Step.run` returned to an override, with the weights that its averages get back if they are passed on.
+_weighed: contextvars.ContextVar[list[tuple[Any, Any]] | None] = contextvars.ContextVar("weighed", default=None)
 
 
 class Step(BaseStep):
@@ -192,15 +196,24 @@ class Step(BaseStep):
     def run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Output | None]:
         """Runs the loss and, in training, one update. Pure. An override advances `state.step` itself."""
         state, outputs = self._compute(state, batch)
-        return state, as_plain(outputs)
+        plain = as_plain(outputs)
+        if (weighed := _weighed.get()) is not None:
+            weighed.extend(zip(plain.values(), outputs.values(), strict=True))
+        return state, plain
 
     def _run_exactly(self, state: TrainState, batch: Batch) -> Any:
         if not self._overrides("run", Step):
             return self._compute(state, batch)
-        result = self.run(state, batch)
+        weighed: list[tuple[Any, Any]] = []
+        token = _weighed.set(weighed)
+        try:
+            state, outputs = pair(self.run(state, batch), "A step", "(state, outputs)")
+        finally:
+            _weighed.reset(token)
         if not self._computed:
             self._refuse_ignored_options()
-        return result
+        exact = {id(plain): value for plain, value in weighed}
+        return state, {name: exact.get(id(x), x) for name, x in outputs.items()} if type(outputs) is dict else outputs
 
     def _refuse_ignored_options(self) -> None:
         wrappers = [type(self._adapter).__name__] if isinstance(self._adapter, Wrapper) and self.train else []
@@ -211,11 +224,17 @@ class Step(BaseStep):
             )
 
     def _compute(self, state: TrainState, batch: Batch) -> tuple[TrainState, Output]:
-        self._computed = True
+        is_first, self._computed = not self._computed, True
         variables = _variables(state) if self.train else self._for_inference(state)
         carried = {"batch_stats": variables.batch_stats, "model_state": variables.model_state}
         count = self._recipe.microbatches
         parts = Microbatches(batch, count, self.partitioner) if count > 1 else None
+        if is_first and parts and parts.count < count:
+            logging.warning(
+                "A device has only %d row(s) of this batch, so there are that many microbatches, not %d.",
+                parts.count,
+                count,
+            )
         forward = functools.partial(self._forward, state.step)
         if not self.train:
             if parts is None:

@@ -1,11 +1,14 @@
 """The writer interface."""
 
 import abc
-from collections.abc import Mapping
+import collections
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
 from absl import logging
+
+from jaxloop import _config
 
 Named = Mapping[str, Any]
 
@@ -48,6 +51,16 @@ class Writer(abc.ABC):
         """Writes the run's hyperparameters."""
         self._skip("hyperparameters", hparams)
 
+    def get_state(self) -> Any:
+        """Returns the plain data by which a resumed run goes on with this one's log."""
+        return None
+
+    def set_state(self, saved: Any) -> None:  # noqa: B027
+        """Undoes `get_state`."""
+
+    def rewind(self, step: int) -> None:  # noqa: B027
+        """Is told the step from which a run with checkpoints starts, so that later ones are not logged twice."""
+
     def flush(self) -> None:  # noqa: B027
         """Returns once all that was written has left this process."""
 
@@ -62,10 +75,72 @@ class Writer(abc.ABC):
         self.close()
 
     def _skip(self, kind: str, values: Named) -> None:
-        skipped = vars(self).setdefault("_skipped", set())
-        if kind not in skipped:
-            skipped.add(kind)
-            logging.warning("%s cannot show %s, and skips %s.", type(self).__name__, kind, list(values))
+        self._say_once(
+            kind, f"{vars(self).get('_title', type(self).__name__)} cannot show {kind}, and skips {list(values)}."
+        )
+
+    def _say_once(self, topic: Any, message: str) -> None:
+        said = vars(self).setdefault("_said", set())
+        if topic not in said:
+            said.add(topic)
+            logging.warning("%s", message)
+
+
+class Forwarding(Writer):
+    """Hands every write to `_forward`, with only the options that were given."""
+
+    @abc.abstractmethod
+    def _forward(self, method: str, *arguments: Any, **options: Any) -> None: ...
+
+    def write_scalars(self, step: int, scalars: Named) -> None:
+        self._forward("write_scalars", step, as_numbers(scalars))
+
+    def write_images(self, step: int, images: Named) -> None:
+        self._forward("write_images", step, images)
+
+    def write_videos(self, step: int, videos: Named) -> None:
+        self._forward("write_videos", step, videos)
+
+    def write_audios(self, step: int, audios: Named, *, sample_rate: int) -> None:
+        self._forward("write_audios", step, audios, sample_rate=sample_rate)
+
+    def write_texts(self, step: int, texts: Named) -> None:
+        self._forward("write_texts", step, texts)
+
+    def write_histograms(self, step: int, arrays: Named, num_buckets: Mapping[str, int] | None = None) -> None:
+        self._forward("write_histograms", step, arrays, **({"num_buckets": num_buckets} if num_buckets else {}))
+
+    def write_summaries(self, step: int, values: Named, metadata: Named | None = None) -> None:
+        self._forward("write_summaries", step, values, **({"metadata": metadata} if metadata else {}))
+
+    def write_hparams(self, hparams: Named) -> None:
+        self._forward("write_hparams", _config.flat(hparams))
+
+
+class Repeats:
+    """What a log holds for the step that it was cut back to. A resumed run may write some of that again."""
+
+    def __init__(self, step: int = -1, names: Iterable[str] = ()) -> None:
+        self._step, self._names = step, collections.Counter(names)
+
+    def left_out_of(self, step: int, values: Named) -> Named:
+        if step != self._step:
+            return values
+        self._names.subtract(values.keys())
+        return {name: value for name, value in values.items() if self._names[name] < 0}
+
+
+def check_writer(who: str, writer: Any) -> None:
+    if isinstance(writer, type) or not any(hasattr(writer, name) for name in vars(Writer) if name.startswith("write_")):
+        raise TypeError(
+            f"`{who}` needs a writer, with a method such as `write_scalars`; got {writer!r}. "
+            "For a directory, use `writers.JsonlWriter(directory)`."
+        )
+
+
+def check_names(values: Named) -> None:
+    if "step" in values:
+        raise ValueError('A metric cannot be named "step", which holds the step in the log. Rename it.')
 
 
 def as_numbers(scalars: Named) -> dict[str, int | float]:

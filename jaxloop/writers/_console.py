@@ -2,7 +2,7 @@
 
 from typing import TextIO
 
-from jaxloop import _text, distributed
+from jaxloop import _config, _text, distributed
 from jaxloop.writers._base import Named, Writer, as_numbers
 
 
@@ -20,7 +20,7 @@ class ConsoleWriter(Writer):
             self._print(f"step {int(step):,}  {name}: {text}")
 
     def write_hparams(self, hparams: Named) -> None:
-        self._print("  ".join(f"{name}={value}" for name, value in hparams.items()))
+        self._print("  ".join(f"{name}={value}" for name, value in _config.flat(hparams).items()))
 
     def _print(self, line: str) -> None:
         if distributed.is_main():

@@ -1,20 +1,20 @@
 """Metrics as JSON lines."""
 
-import collections
 import json
 import math
 from typing import Any
 
 from absl import logging
 
-from jaxloop import _paths, distributed
-from jaxloop.writers._base import Named, Writer, as_numbers
+from jaxloop import _config, _logs, _paths, distributed
+from jaxloop.writers._base import Named, Repeats, Writer, as_numbers, check_names
 
 
 class JsonlWriter(Writer):
     """Appends to `directory/metrics.jsonl`: one object a line, with `"step"` and the names.
 
     JSON has no NaN or infinity, so they are written as the strings "NaN", "Infinity" and "-Infinity".
+    Hyperparameters go to `hparams.json`.
 
     Attributes:
         path: The file.
@@ -24,7 +24,7 @@ class JsonlWriter(Writer):
         self.path = _paths.resolve("directory", directory) / "metrics.jsonl"
         _paths.make_directory(self.path.parent)
         self._appended = False
-        self._written: tuple[int, collections.Counter[str]] = -1, collections.Counter()
+        self._repeats = Repeats()
 
     def write_scalars(self, step: int, scalars: Named) -> None:
         numbers = as_numbers(scalars)
@@ -33,6 +33,12 @@ class JsonlWriter(Writer):
     def write_texts(self, step: int, texts: Named) -> None:
         self._append(step, {str(name): str(text) for name, text in texts.items()})
 
+    def write_hparams(self, hparams: Named) -> None:
+        if distributed.is_main():
+            _paths.write_whole(
+                self.path.with_name("hparams.json"), json.dumps(_config.flat(hparams), indent=1).encode()
+            )
+
     def rewind(self, step: int) -> None:
         """Cuts the log back to `step`. Later rows, and torn ones, move to `metrics.discarded.jsonl`.
 
@@ -40,12 +46,12 @@ class JsonlWriter(Writer):
         """
         if not distributed.is_main():
             return
-        kept, cut, names = [], [], collections.Counter[str]()
+        kept, cut, names = [], [], list[str]()
         for line in self.path.read_bytes().splitlines() if self.path.exists() else ():
             row = _parsed(line)
             if row is not None and row["step"] <= step:
                 kept.append(line + b"\n")
-                names.update(row.keys() if row["step"] == step else ())
+                names.extend(row.keys() if row["step"] == step else ())
             elif line.strip():
                 cut.append(line + b"\n")
         if cut:
@@ -53,21 +59,17 @@ class JsonlWriter(Writer):
                 file.writelines(cut)
             _paths.write_whole(self.path, b"".join(kept))
             logging.warning("Cut %s back to step %d; %d row(s) moved to %s.", self.path, step, len(cut), discarded.name)
-        self._written = step, names
+        self._repeats = Repeats(step, names)
 
-    def _append(self, step: int, values: dict[str, Any]) -> None:
-        if "step" in values:
-            raise ValueError('A metric cannot be named "step", which holds the step in the log. Rename it.')
-        if step == self._written[0]:
-            self._written[1].subtract(values.keys())
-            if not (values := {name: x for name, x in values.items() if self._written[1][name] < 0}):
-                return
-        if not distributed.is_main():
+    def _append(self, step: int, values: Named) -> None:
+        check_names(values)
+        if not (values := self._repeats.left_out_of(step, values)) or not distributed.is_main():
             return
-        line = json.dumps({"step": int(step), **values}) + "\n"
+        line = json.dumps({"step": int(step), **values}).encode() + b"\n"
+        _logs.check_size(self.path, line, f"the row of step {step}")
         if not self._appended and self._ends_torn():
-            line = "\n" + line
-        with self.path.open("a") as file:
+            line = b"\n" + line
+        with self.path.open("ab") as file:
             file.write(line)
         self._appended = True
 

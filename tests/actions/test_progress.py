@@ -34,4 +34,6 @@ def test_a_log_file_gets_a_few_plain_lines(monkeypatch):
     lines = train(io.StringIO(), monkeypatch, 100).splitlines()
     assert all(line.isascii() and line.isprintable() for line in lines)
     assert 2 <= len(lines) < 10
-    assert re.fullmatch(r"step 2,000/2,000 .* completed after .* train/loss 1", lines[-1])
+    assert re.fullmatch(r"step 2,000/2,000 .* completed after .* train/loss 1", lines[-3])
+    assert lines[-2].startswith("2,000 steps and 2,000 examples in ")
+    assert lines[-1].startswith("Time: steps ")

@@ -121,3 +121,21 @@ def test_float16_scales_its_loss():
 def test_mistakes(wrap, message):
     with pytest.raises(ValueError, match=message):
         once(wrap(), optax.sgd(1))
+
+
+def test_float16_microbatches_scale_the_mean():
+    model = MixedPrecision(nn.Dense(4), jnp.float16)
+    step = jl.Step(KEY, model, optax.sgd(0.1), train=True, loss_fn=lambda m, x, ctx: m(x) ** 2, microbatches=2)
+    assert not step(step.initialize_model((1, 4)), np.full((4096, 4), 0.1))[1]["skipped"]
+
+
+def test_lora_under_rules_and_with_an_average():
+    rules = [("kernel", jax.P(None, "model"))]
+    partitioner = jl.SPMDPartitioner(jl.partition.make_mesh(data=2, model=4), "data", rules)
+    model, x = LoRA(nn.Dense(8), 2, "kernel"), np.ones((2, 3), np.float32)
+    options = {"loss_fn": lambda m, x, ctx: m(x) ** 2, "ema_decay": 0.5, "use_ema": True}
+    step = jl.Step(KEY, model, optax.sgd(0.1), partitioner, True, **options)
+    state, _ = step(step.initialize_model(x), x)
+    parts.assert_close(nn.Dense(8).apply({"params": model.merge(state, use_ema=True)}, x), step.bind(state)(x))
+    with pytest.raises(ValueError, match="use_ema=True"):
+        model.merge(state.extras["ema"])

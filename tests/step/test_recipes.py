@@ -214,3 +214,25 @@ def test_an_override_may_not_ignore_an_option():
         Ignores(KEY, WEIGHTS, optax.sgd(1), train=True, microbatches=2)
     step = Extends(KEY, WEIGHTS, optax.sgd(1), train=True, loss_fn=squared, log_norms=True)
     assert "grad_norm" in step(step.initialize_model(parts.arrays(1)), parts.arrays(2))[1]
+
+
+def test_an_override_that_passes_outputs_on_keeps_them_exact():
+    class Extends(jl.Step):
+        def run(self, state, batch):
+            state, outputs = super().run(state, batch)
+            return state, {**outputs, "twice": 2 * outputs["loss"]}
+
+    step = Extends(KEY, 1.0, optax.sgd(0), train=True, loss_fn=lambda w, x, ctx: w * x, skip_nonfinite=True)
+    batches = [np.ones((1, 3)), np.full((1, 1), np.nan), np.full((1, 1), 5.0)]
+    assert jl.TrainLoop(step)(step.initialize_model((1, 1)), batches)[1].summary() == {
+        "loss": 2,
+        "skipped": 1,
+        "twice": 6,
+    }
+
+
+def test_what_microbatches_cannot_do_is_said(said):
+    with pytest.raises(ValueError, match="depend on the parameters"):
+        fitted([np.ones(4)], optax.sgd(1), 1.0, lambda w, x, ctx: Mean(x, w * x), microbatches=2)
+    fitted([parts.arrays(2)], optax.sgd(1), microbatches=4)
+    assert said("only 2 row(s)")

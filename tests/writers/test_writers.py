@@ -1,7 +1,18 @@
+import csv
+import io
+import shutil
+import sys
+import threading
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from PIL import Image
+from tensorboard.backend.event_processing import plugin_event_accumulator
+from tensorboard.plugins.hparams import plugin_data_pb2
+from tensorboard.util import tensor_util
 
+import jaxloop as jl
 from jaxloop import writers
 from tests import parts
 
@@ -31,3 +42,154 @@ def test_mistakes(tmp_path):
 def test_the_console_gets_one_line_of_text(capsys):
     writers.ConsoleWriter().write_scalars(1200, {"a\x1b[2J\n": 0.123456, "n": 5000})
     assert capsys.readouterr().out == "step 1,200  a\\x1b[2J\\n 0.1235  n 5,000\n"
+
+
+def test_csv_columns_appear_late_and_text_stays_text(tmp_path):
+    writer = writers.CsvWriter(tmp_path)
+    writer.write_scalars(1, {"a": 2**40})
+    writer.write_scalars(2, {"=1+1": -1.5, 'b,"\n': np.nan})
+    writer.write_scalars(3, {"a": 1})
+    writer.write_hparams({"note": "@x", "opt": {"lr": -1}})
+    with (tmp_path / "metrics.csv").open(newline="") as file:
+        assert list(csv.reader(file)) == [
+            ["step", "a", "'=1+1", "'b,\"\n"],
+            ["1", str(2**40), "", ""],
+            ["2", "", "-1.5", "nan"],
+            ["3", "1", "", ""],
+        ]
+    assert list(jl.report.read_metrics(tmp_path)) == ["a", "=1+1", 'b,"\n']
+    assert (tmp_path / "hparams.csv").read_text() == "name,value\nnote,'@x\nopt.lr,-1\n"
+
+
+def test_csv_goes_on_after_a_spreadsheet_has_saved_it(tmp_path):
+    writer = writers.CsvWriter(tmp_path)
+    writer.write_scalars(1, {"a": 0.5})
+    writer.path.write_text("\ufeffMy run\r\nstep;a\r\n1;0,5\r\n")
+    writer.write_scalars(2, {"a": 0.25})
+    assert writer.path.read_bytes() == b"step,a\r\n1,0.5\r\n2,0.25\r\n"
+
+
+def events(directory):
+    reader = plugin_event_accumulator.EventAccumulator(str(directory), tensor_size_guidance={"scalars": 0})
+    return reader.Reload()
+
+
+def test_tensorboard_reads_every_kind_after_a_flush(tmp_path):
+    writer = writers.TensorBoardWriter(tmp_path)
+    writer.write_hparams({"opt": {"lr": 0.5}, "name": "a"})
+    writer.write_scalars(1, {"train/é x": jnp.float32(0.5)})
+    writer.write_images(1, {"grid": np.full((3, 4, 5, 1), 7.0)})
+    writer.write_histograms(1, {"h": np.array([1, 2, np.nan]), "none": np.array([np.nan])}, {"h": 2})
+    writer.write_texts(1, {"note": "<b>"})
+    writer.write_audios(1, {"sound": np.zeros((1, 80, 1))}, sample_rate=8000)
+    writer.flush()
+    reader = events(tmp_path)
+    values = {
+        tag: tensor_util.make_ndarray(reader.Tensors(tag)[0].tensor_proto)
+        for tag in reader.Tags()["tensors"]
+        if tag[0] != "_"
+    }
+    assert values["train/é x"] == 0.5
+    image = Image.open(io.BytesIO(values["grid"][2]))
+    assert (image.size, image.getpixel((0, 0))) == ((15, 4), (255, 255, 255))
+    assert values["h"][:, 2].sum() == 2
+    assert values["note"].tolist() == [b"<pre>&lt;b&gt;</pre>"]
+    assert values["sound"].flat[0].startswith(b"RIFF")
+    (content,) = reader.PluginTagToContent("hparams").values()
+    assert (
+        plugin_data_pb2.HParamsPluginData.FromString(content).session_start_info.hparams["opt.lr"].number_value == 0.5
+    )
+    writer.close()
+
+
+def test_a_resumed_run_logs_each_step_once(tmp_path):
+    class Own:
+        def __init__(self):
+            self.launches = 1
+
+        def write_scalars(self, step, scalars):
+            pass
+
+        def get_state(self):
+            return self.launches
+
+        def set_state(self, saved):
+            self.launches = saved + 1
+
+    for total in (20, 40, 50):
+        own, kinds = Own(), (writers.JsonlWriter, writers.CsvWriter, writers.TensorBoardWriter)
+        with writers.MultiWriter(*(kind(tmp_path) for kind in kinds), own) as writer:
+            parts.logged_run(tmp_path, writer, total)
+            writer.write_scalars(total, {"late": 1})
+        if total == 40:
+            shutil.rmtree(tmp_path / "checkpoints/40")
+    assert own.launches == 2
+    for name in ("train/loss", "eval/value"):
+        found = [
+            jl.report.read_metrics(tmp_path / log)[name].steps.tolist() for log in ("metrics.jsonl", "metrics.csv")
+        ]
+        assert [*found, [event.step for event in events(tmp_path).Tensors(name)]] == [[10, 20, 30, 40, 50]] * 3
+    for kind in kinds:
+        with kind(tmp_path) as writer:
+            writer.rewind(50)
+            writer.write_scalars(50, {"late": 1, "new": 1})
+    assert [event.step for event in events(tmp_path).Tensors("late")] == [20, 50]
+    assert jl.report.read_metrics(tmp_path / "metrics.csv")["late"].steps.tolist() == [20, 50]
+
+
+class Gated:
+    def __init__(self):
+        self.gate, self.seen = threading.Event(), []
+
+    def write_images(self, step, images):
+        self.gate.wait()
+        self.seen.append(images["a"].item())
+
+
+def test_the_background_keeps_the_order_and_bounds_its_queue():
+    slow, buffer, sent = Gated(), np.zeros(1), []
+    writer = writers.BackgroundWriter(slow, queue_size=2)
+
+    def send():
+        for buffer[0] in range(9):
+            writer.write_images(1, {"a": buffer})
+            sent.append(1)
+
+    (thread := threading.Thread(target=send)).start()
+    thread.join(0.3)
+    assert len(sent) <= 3
+    slow.gate.set()
+    thread.join()
+    writer.close()
+    assert slow.seen == list(range(9))
+
+
+def test_a_tracker_that_hangs_or_fails_only_warns(monkeypatch, said, tmp_path):
+    class Failing:
+        def write_scalars(self, step, scalars):
+            raise ConnectionError("no route")
+
+    with writers.BackgroundWriter(Failing(), on_error="warn") as writer:
+        assert parts.logged_run(tmp_path, writer, 20).stop_reason == "completed"
+    assert len(said("no route")) == len(said("lost 4 write")) == 1
+    monkeypatch.setattr(writers._background, "_SECONDS_TO_FLUSH", 0.01)
+    with writers.BackgroundWriter(hung := Gated(), queue_size=1, on_error="warn") as writer:
+        for _ in range(5):
+            writer.write_images(1, {"a": np.ones(1)})
+        writer.flush()
+        hung.gate.set()
+    assert said("does not keep up")
+
+
+@pytest.mark.parametrize("kind", [writers.JsonlWriter, writers.CsvWriter, writers.TensorBoardWriter])
+def test_a_local_log_that_cannot_be_written_raises(kind, tmp_path):
+    writer = kind(tmp_path / "log")
+    (tmp_path / "log").rmdir()
+    with pytest.raises(OSError), writer:
+        parts.logged_run(tmp_path, writer, 20)
+
+
+def test_a_missing_package_names_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    with pytest.raises(ImportError, match=r"\[wandb\]"):
+        writers.WandbWriter()

@@ -1,0 +1,7 @@
+"""Looking at the results of runs. Plots need the extra `plot`."""
+
+from jaxloop.report._metrics import Series, read_metrics
+from jaxloop.report._page import write_html
+from jaxloop.report._plot import plot
+
+__all__ = ["Series", "plot", "read_metrics", "write_html"]

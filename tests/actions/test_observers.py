@@ -1,0 +1,143 @@
+"""The run's record, its use of time, profiles and the machine's load."""
+
+import dataclasses
+import gzip
+import itertools
+import json
+import subprocess
+import sys
+import time
+import types
+
+import flax.linen as nn
+import jax
+import ml_collections
+import numpy as np
+import optax
+import pytest
+from absl import flags
+
+import jaxloop as jl
+from tests import parts
+
+SCRIPT = """
+import sys, jaxloop as jl
+from tests import parts
+step, _, state = parts.build()
+info = jl.RunInfoAction("run", {"lr": float(sys.argv[1]), "data": "https://me:hunter2@localhost/x", "fn": lambda: 0})
+jl.OuterLoop(jl.TrainLoop(step, end_actions=[info]))(state, parts.loader(), 3)
+"""
+
+
+def test_the_record_of_two_launches(tmp_path, monkeypatch):
+    def git(*arguments):
+        command = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost", *arguments]
+        return subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True).stdout.strip()
+
+    monkeypatch.setenv("MY_TOKEN", "hunter2")
+    (tmp_path / "train.py").write_text(SCRIPT)
+    (tmp_path / ".env").touch()
+    git("init")
+    git("add", ".")
+    git("commit", "-m", "first")
+    git("remote", "add", "origin", "https://me:hunter2@localhost/repo.git")
+    parts.python("train.py", 0.1, "--api_key", "hunter2", cwd=tmp_path)
+    before = (tmp_path / "run/run_info.json").read_text()
+    (tmp_path / "train.py").write_text(SCRIPT + "# changed\n")
+    (tmp_path / ".env").write_text("KEY=hunter2")
+    said = parts.python("train.py", 0.2, cwd=tmp_path).stderr
+    assert "config.lr was 0.1 and is 0.2; source has changed; git.diff has changed." in said
+    assert (tmp_path / "run/run_info.json").read_text() == before
+    assert not any("hunter2" in path.read_text() for path in (tmp_path / "run").iterdir())
+    record = json.loads((tmp_path / "run/run_info.2.json").read_text())
+    assert (record["git"]["commit"], record["git"]["remote"]) == (
+        git("rev-parse", "HEAD"),
+        "https://localhost/repo.git",
+    )
+    assert "+# changed" in record["git"]["diff"]
+    assert "Dense_0/kernel" in record["parameters"]
+    assert record["packages"]["jax"] == jax.__version__
+    assert json.loads((tmp_path / "run/usage.2.json").read_text())["usage"]["steps"] == 3
+
+
+def test_every_kind_of_config_without_git(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    values = flags.FlagValues()
+    flags.DEFINE_float("opt.lr", 0.5, "", flag_values=values)
+    nested = dataclasses.make_dataclass("Config", ["opt"])({"lr": np.float32(0.5)})
+    for i, config in enumerate([values, nested, ml_collections.ConfigDict({"opt": {"lr": 0.5}})]):
+        jl.TrainLoop(parts.adder(), [jl.RunInfoAction(tmp_path / str(i), config)])(parts.counter(), parts.numbers(1))
+        record = json.loads((tmp_path / f"{i}/run_info.json").read_text())
+        assert (record["config"], record["git"]) == ({"opt.lr": 0.5}, None)
+
+
+def test_the_time_adds_up_and_goes_to_its_cause(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+
+    def spend(seconds, result=None):
+        now[0] += seconds
+        return result
+
+    evaluation = jl.EvalLoop(lambda state, x: spend(7, (state, None)), end_actions=[lambda *_: spend(1)])
+    outer_loop = jl.OuterLoop(jl.TrainLoop(lambda state, x: spend(2, (state, None))), [evaluation])
+    data = (spend(5, np.ones(3)) for _ in itertools.count())
+    usage = outer_loop({}, data, 10, 5, [jl.EvalSpec([np.ones(1)])])[1].usage
+    assert usage.seconds == {"steps": 20, "input": 50, "compile": 0, "eval": 14, "action": 2, "save": 0}
+    assert (usage.wall_seconds, usage.steps, usage.examples) == (now[0], 10, 30)
+    assert usage.verdict.startswith("58% of the time went to waiting for input")
+
+
+@pytest.mark.parametrize("is_slow", [True, False])
+def test_only_a_slow_loader_gets_the_verdict(is_slow):
+    step, _, state = parts.build()
+    step = jl.FunctionStep(step.run)
+    data = (time.sleep(0.01) or batch if is_slow else batch for batch in parts.loader(48, repeat=True))
+    outer_loop = jl.OuterLoop(jl.TrainLoop(step))
+    state, _ = outer_loop(state, data, 1, 20)
+    assert ("waiting for input" in str(outer_loop(state, data, 100, 20)[1].usage)) == is_slow
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_flops_and_utilisation(fused):
+    step = jl.Step(jax.random.key(0), nn.Dense(256), optax.sgd(0), train=True, loss_fn=lambda m, x, ctx: m(x))
+    if not fused:
+        step.compile(keep_unused=True)
+    data = jl.data.ArrayLoader(np.ones((640, 512), np.float32), 256)
+    usage = jl.OuterLoop(jl.TrainLoop(step, peak_flops=1e12))(step.initialize_model((1, 512)), data, train_epochs=2)[
+        1
+    ].usage
+    assert usage.flops == pytest.approx(2 * 4 * 640 * 512 * 256, rel=0.01)
+    assert step.num_flops == pytest.approx(4 * 256 * 512 * 256, rel=0.01)
+    assert usage.utilization == usage.flops_per_sec / 1e12
+    assert "of the peak" in str(usage)
+
+
+def test_a_profile_holds_just_the_chosen_steps(tmp_path, said):
+    actions = [jl.ProfileAction(tmp_path, 13, 25), jl.ProfileAction(tmp_path, 999, 1)]
+    jl.OuterLoop(jl.TrainLoop(parts.adder(), end_actions=actions))(parts.counter(), parts.numbers(200), 200, 20)
+    (path,) = tmp_path.rglob("perfetto_trace.json.gz")
+    events = [
+        x for x in json.loads(gzip.decompress(path.read_bytes()))["traceEvents"] if "jaxloop/" in x.get("name", "")
+    ]
+    calls = [
+        (int(x["args"]["after_step"]), int(x["args"]["steps"])) for x in events if "after_step" in x.get("args", ())
+    ]
+    assert (min(calls)[0], sum(steps for _, steps in calls)) == (13, 25)
+    assert {"jaxloop/input", "jaxloop/action", "jaxloop/wait"} <= {x["name"] for x in events}
+    assert said("no profile from step 999")
+
+
+@pytest.mark.parametrize("gpus", [0, 1])
+def test_system_stats(tmp_path, monkeypatch, gpus):
+    if gpus:
+        idle = dict.fromkeys(["nvmlInit", "nvmlShutdown", "nvmlDeviceGetHandleByIndex"], lambda *_: None)
+        rates = {"nvmlDeviceGetUtilizationRates": lambda handle: types.SimpleNamespace(gpu=37)}
+        driver = types.SimpleNamespace(**idle, **rates, nvmlDeviceGetCount=lambda: 1, NVMLError=OSError)
+        monkeypatch.setitem(sys.modules, "pynvml", driver)
+    writer = jl.writers.JsonlWriter(tmp_path)
+    parts.logged_run(tmp_path, writer, 20, jl.SystemStatsAction(writer))
+    log = jl.report.read_metrics(tmp_path)
+    assert log["system/cpu_percent"].steps.tolist() == [10, 20]
+    assert log["system/process_memory_bytes"].values.min() > 1e7
+    assert not gpus or log["system/gpu0/utilization_percent"].values.tolist() == [37, 37]
