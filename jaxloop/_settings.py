@@ -1,10 +1,21 @@
-"""JAX settings that change how steps are run."""
+"""JAX settings and environment variables that change how steps are run."""
 
+import contextlib
+import os
 from typing import Any
 
 import jax
 
 _config: Any = jax.config  # Its options are attributes that are added at run time.
+
+
+def is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() not in ("", "0", "false", "no", "off")
+
+
+def as_asked() -> contextlib.AbstractContextManager[Any]:
+    """Turns jit off, if the environment says so. It goes around the user's code, wherever jaxloop compiles that."""
+    return jax.disable_jit() if is_set("JAXLOOP_DISABLE_JIT") else contextlib.nullcontext()
 
 
 def jit_is_off() -> bool:
@@ -13,4 +24,4 @@ def jit_is_off() -> bool:
 
 def is_debugging() -> bool:
     """Whether the user wants to see each step by itself."""
-    return bool(jit_is_off() or _config.jax_debug_nans or _config.jax_debug_infs)
+    return bool(jit_is_off() or _config.jax_debug_nans or _config.jax_debug_infs or is_set("JAXLOOP_DISABLE_JIT"))

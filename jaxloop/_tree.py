@@ -117,12 +117,16 @@ def describe(leaf: Any) -> str:
     return f"{leaf.dtype}[{', '.join(map(str, leaf.shape))}]"
 
 
-def differences(root: str, old: Any, new: Any) -> list[str]:
-    """Says, leaf by leaf, how two trees differ in structure, shape or dtype."""
-    before, after = ({under(root, p): describe(x) for p, x in named_leaves(tree)} for tree in (old, new))
+def changes(before: dict[str, str], after: dict[str, str]) -> list[str]:
+    """Says how descriptions by path differ."""
     found = [f"{path} is gone" for path in before if path not in after]
     found += [f"{path} is new" for path in after if path not in before]
-    found += [f"{p} went from {was} to {after[p]}" for p, was in before.items() if after.get(p, was) != was]
+    return found + [f"{p} went from {was} to {after[p]}" for p, was in before.items() if after.get(p, was) != was]
+
+
+def differences(root: str, old: Any, new: Any) -> list[str]:
+    """Says, leaf by leaf, how two trees differ in structure, shape or dtype."""
+    found = changes(*({under(root, p): describe(x) for p, x in named_leaves(tree)} for tree in (old, new)))
     if not found and not same_structure(old, new):
         if type(old) is not type(new):
             return [f"{root} went from a {type(old).__name__} to a {type(new).__name__}"]

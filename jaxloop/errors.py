@@ -9,8 +9,14 @@ class NonFiniteError(FloatingPointError):
     """The loss became NaN or infinite, or a parameter became NaN.
 
     Attributes:
-        step: The first bad step, counted from 1.
+        step: The first bad step, counted from 1. For a bad gradient, it is the update that produced it.
+        cause: What went bad first, if known: "batch", "parameters", "forward", "gradient" or "optimizer".
+        line: The `file:number` of your code at which it did, if known.
     """
+
+    cause: str | None = None
+    line: str | None = None
+    _finding: str | None = None
 
     def __init__(self, message: str, step: int) -> None:
         super().__init__(message, step)

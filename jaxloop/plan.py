@@ -124,7 +124,7 @@ def _simulate(devices: int) -> None:
 def _compiled(step: Step, spec: Any) -> tuple[Any, Any, Any]:
     """Returns the shapes of the state and of the batch, with their shardings, and the compiled step."""
     partitioner = step.partitioner
-    init, batch = step._initializer(spec, None, None, {})
+    init, batch = step._initializer(None, {}, None), step._example(spec)
     if isinstance(partitioner, MeshPartitioner) and not partitioner._placer.keeps_layouts:
         shapes = partitioner._trace_init(init, batch)[1]
         shardings = partitioner._placer.state_shardings(shapes)

@@ -29,3 +29,9 @@ def test_function_modules():
     accuracy, elbo = map(float, re.findall(r"\d+\.\d+", parts.python("examples/function_modules.py").stdout))
     assert accuracy > 0.95
     assert elbo < 28  # Grey pixels cost 64 ln 2 = 44.
+
+
+def test_inspect_model():
+    out = parts.python("examples/inspect_model.py").stdout
+    assert "forward: 8.5 MFLOP" in out
+    assert re.search(r"Step 42 .* forward pass .* `log`, at .*inspect_model.py", out)

@@ -17,9 +17,11 @@ from jaxloop._engine.executors import Executor, Fetch, is_compiled
 from jaxloop._engine.feed import Feed
 from jaxloop._engine.guard import NonFiniteGuard, check_step_count
 from jaxloop._engine.lockstep import Lockstep, Wish
+from jaxloop._engine.postmortem import Start, explained
 from jaxloop._engine.session import Moment, Session, Unfinished
 from jaxloop._engine.window import Window
 from jaxloop.actions._base import ActionList
+from jaxloop.errors import NonFiniteError
 from jaxloop.outputs import Outputs
 from jaxloop.schedule import Clock
 from jaxloop.types import State
@@ -39,6 +41,7 @@ class _Call(NamedTuple):
     steps_since: int
     moment: Moment | None
     result: Any
+    start: Start
 
 
 class Drive:
@@ -73,8 +76,19 @@ class Drive:
 
     def run(self, state: State, steps: float) -> State:
         """Runs until `steps` are done, the data ends, or the session ends the loop."""
-        session = self._session
         self._carry = self._executor.enter(state)
+        # A bad gradient shows in the next step's loss, so the call before a failure is needed too.
+        self._starts: collections.deque[Start] = collections.deque(maxlen=1 if self._executor.state_is_large else 2)
+        try:
+            return self._run(state, steps)
+        except NonFiniteError as error:
+            if error._finding is None or not is_compiled(self._step):
+                raise
+            found = explained(error, self._step, self._executor, self._starts, self._session.directory())
+        raise found
+
+    def _run(self, state: State, steps: float) -> State:
+        session = self._session
         self._counted = self._trains and session.feed is not None and _states.step_of(state) is not None
         try:
             while self._advance(steps - self.done):
@@ -191,6 +205,7 @@ class Drive:
     def _dispatch(self, window: Window, steps: int) -> None:
         executor, session, flight, feed = self._executor, self._session, self._flight, self._feed
         index, before = 0 if self._trains else self.done, session.clock.steps
+        start = Start(None if executor.donates else self._carry, window, window.cursor, steps, before)
         with jax.profiler.TraceAnnotation("jaxloop/steps", after_step=before, steps=steps):
             self._carry, fetch = self._compiling(lambda: executor.call(self._carry, window, steps, index))
         counts = window.counts[window.cursor : window.cursor + steps]
@@ -205,7 +220,9 @@ class Drive:
         feed.mark = window.marks[window.cursor - 1] if window.marks else None
         dispatched, ahead = executor.dispatched, sum(len(call.counts) for call in flight)
         since = dispatched and (flight[0].dispatched if flight else dispatched)
-        flight.append(_Call(fetch, counts, before, dispatched, since, ahead + steps, self._moment(), executor.result))
+        flight.append(
+            _Call(fetch, counts, before, dispatched, since, ahead + steps, self._moment(), executor.result, start)
+        )
         self._reading(self._look_ahead)
         session.tick(epochs=feed.mark.epochs if feed.mark else None)
         if executor.seconds_per_step is None or self._lockstep:
@@ -245,6 +262,8 @@ class Drive:
     def _retire(self) -> None:
         """Waits for the oldest call, and checks and records its outputs."""
         call = self._flight[0]
+        if self._guard:
+            self._starts.append(call.start)
         try:
             with jax.profiler.TraceAnnotation("jaxloop/wait"):
                 stacked = call.fetch()

@@ -23,6 +23,7 @@ from jaxloop.types import Batch, State
 # With jax 0.10, some 40 calls with collectives in flight deadlock on a CPU.
 _MOST_IN_FLIGHT = 16
 _BYTES_IN_FLIGHT = 32 * 2**20
+_LARGE_STATE_BYTES = 128 * 2**20
 
 Fetch = Callable[[], dict[str, Any]]
 """Waits for a call, and returns its stacked outputs."""
@@ -41,10 +42,11 @@ class Executor:
 
     reads_ahead = False
     most_in_flight = 2
+    state_is_large = False
 
     def __init__(self, step: Any, donate: bool) -> None:
         self._step = step
-        self._donate = donate
+        self.donates = donate
         self.compile_seconds = 0.0
         self.dispatched: float | None = None
         self.seconds_per_step: float | None = None
@@ -58,6 +60,7 @@ class Executor:
         self.count: Callable[[Batch], int] = lambda x: 0 if may_be_empty and _batches.is_empty(x) else int(counter(x))
 
     def enter(self, state: State) -> Any:
+        self.state_is_large = bytes_of([x for x in jax.tree.leaves(state) if _tree.is_array(x)]) > _LARGE_STATE_BYTES
         return state
 
     def state(self, carry: Any) -> State:
@@ -104,8 +107,8 @@ class Stepwise(Executor):
         step, batch, started = self._step, window.batch(window.cursor), time.perf_counter()
         if is_compiled(step):
             traces = step._traces
-            state = _distinct(carry) if self._donate else carry
-            state, _, exact = step._hooked(state, batch, index, self._donate, window.whole)
+            state = _distinct(carry) if self.donates else carry
+            state, _, exact = step._hooked(state, batch, index, self.donates, window.whole)
             outputs, self.work = exact(), step._work_for(batch)
             self._note_call(started, compiled=step._traces != traces)
         else:
@@ -156,6 +159,7 @@ class Fused(Executor):
         self._plans: dict[Form, _Plan | None] = {}
         self._cache = step._cache
         self._ahead: _Ahead | None = None
+        self._logged_seconds = 0.0
 
     def enter(self, state: State) -> list[jax.Array]:
         leaves, structure = jax.tree.flatten(state)
@@ -175,7 +179,8 @@ class Fused(Executor):
                 bytes_of(x.update(shape=leaf.sharding.shard_shape(x.shape)))
                 for x, leaf in zip(self._shapes, leaves, strict=True)
             ]
-        return _distinct(leaves) if self._donate else leaves
+            self.state_is_large = sum(self._bytes_a_device) > _LARGE_STATE_BYTES
+        return _distinct(leaves) if self.donates else leaves
 
     def state(self, carry: list[jax.Array]) -> State:
         # Checking the leaves costs more than a small step, so those that come back as they left are spared.
@@ -211,18 +216,21 @@ class Fused(Executor):
             return ahead.result
         self.place(window)
         program, start = self._plan_for(window).program, window.cursor
-        key = (program, window.capacity, self._donate)
+        key = (program, window.capacity, self.donates)
         fresh, started = key not in self._cache, time.perf_counter()
         changed, unchanged = [carry[i] for i in program.changed], [carry[i] for i in program.unchanged]
         span = np.array([start, start + steps, 0 if self._step.train else index - start], np.int32)
         with self._layout.context():
             if fresh:
-                options = {"donate_argnums": 0} if self._donate else {}
+                options = {"donate_argnums": 0} if self.donates else {}
                 self._cache[key] = self._layout.jit(
                     program.function(window.capacity, self._platform), changed, **options
                 )
             changed, buffers = self._cache[key](changed, unchanged, window.placed, span)
         self._note_call(started, compiled=fresh)
+        if fresh:
+            self._step._notice.compiled(self.compile_seconds - self._logged_seconds)
+            self._logged_seconds = self.compile_seconds
         self.result, self.work = buffers[0], program.work
         carry = list(carry)
         for i, leaf in zip(program.changed, changed, strict=True):
@@ -231,7 +239,7 @@ class Fused(Executor):
 
     def anticipate(self, carry: list[jax.Array], window: Window, steps: int) -> None:
         plan = self._plan_for(window)
-        if not self._donate and plan.program.is_pure and window.capacity > 1:
+        if not self.donates and plan.program.is_pure and window.capacity > 1:
             result = self.call(carry, window, steps, 0)
             self._ahead = _Ahead((window, window.cursor, steps), carry, result, self.dispatched)
 

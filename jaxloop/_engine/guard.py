@@ -63,11 +63,13 @@ class NonFiniteGuard:
 
     def _report(self, finding: str, step: int) -> None:
         if not self._warn:
-            raise NonFiniteError(
+            error = NonFiniteError(
                 f"{finding} Look for bad values in the data, lower the learning rate, or clip the gradients. "
                 'To go on regardless, use `TrainLoop(on_nonfinite="warn")`.',
                 step,
             )
+            error._finding = finding
+            raise error
         if not self._said:
             logging.warning("%s Training goes on.", finding)
         self._said, self._healthy = True, False

@@ -13,6 +13,7 @@ from jaxloop._engine.feed import Feed
 from jaxloop._engine.meter import Meter
 from jaxloop._engine.source import Mark
 from jaxloop._record import Record
+from jaxloop.actions import CheckpointAction
 from jaxloop.actions._base import ActionList
 from jaxloop.checkpoint._store import await_started
 from jaxloop.errors import StopTraining
@@ -167,6 +168,11 @@ class Session:
             except StopTraining as stop:
                 self.stop = self.stop or stop
             self.meter.move(time.perf_counter() - started, "action")
+
+    def directory(self) -> Any:
+        """Returns where this run keeps checkpoints, if anywhere."""
+        own = (action.directory for action in self.actions if isinstance(action, CheckpointAction))
+        return self.facts.get("checkpoint_dir") or next(own, None)
 
     def usage(self) -> Usage:
         return self.meter.usage(self.clock.steps - self._first.steps, self.clock.examples - self._first.examples)

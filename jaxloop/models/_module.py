@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxloop import _tree
+from jaxloop import _settings, _tree
 from jaxloop.models import _params, _tracing
 from jaxloop.models._params import Params
 from jaxloop.models._tracing import Run
@@ -81,6 +81,7 @@ class Module:
 
     def _evaluate(self, given: Mapping[Any, Any], inputs: Sequence[Any], key: Any, jit: bool, train: Any) -> Any:
         key, train = None if key is None else _checked(key), key is not None if train is None else train
+        jit = jit and not _settings.is_set("JAXLOOP_DISABLE_JIT")
         if jit and self._jitted is None:
             self._jitted = jax.jit(self._apply, static_argnums=(0, 4))
         return (self._jitted if jit else self._apply)(

@@ -4,7 +4,6 @@ import abc
 import collections
 import contextlib
 import contextvars
-import functools
 import re
 import time
 from collections.abc import Callable, Sequence
@@ -50,6 +49,7 @@ class BaseStep(abc.ABC):
         self._counter = _batches.Counter()
         self._notice = RecompileNotice(f"The {'train' if train else 'eval'} step")
         self._traces = 0
+        self._state_shapes: State = None
         self._first_work: Work | None = None
         self._last_work: Work | None = None
         self._works: dict[Any, Work | None] = {}
@@ -119,15 +119,26 @@ class BaseStep(abc.ABC):
         self._first_work, self._last_work = self._first_work or work, work
         return work
 
+    def _note_shapes(self, state: State, batch: Batch) -> None:
+        shapes = jax.tree.map(shape_of, (state, batch))
+        self._note_work(Work(lambda: self._retrace(shapes)[0]))
+
     def _work_for(self, batch: Batch) -> Work | None:
         """Returns the work of the call that has just run `batch`."""
         shapes = tuple(getattr(leaf, "shape", None) for leaf in jax.tree.leaves(batch))
         return self._works.setdefault(shapes, self._last_work)
 
+    def _context(self) -> contextlib.AbstractContextManager[Any]:
+        layout = self.partitioner._layout()
+        return layout.context() if layout else jax.set_mesh(self.partitioner.mesh)
+
     def _retrace(self, shapes: tuple[State, Batch]) -> Any:
-        layout, mesh = self.partitioner._layout(), self.partitioner.mesh
-        with layout.context() if layout else jax.set_mesh(mesh), jax.disable_jit(False):
-            return jax.make_jaxpr(lambda *arguments: self._run_exactly(*arguments))(*shapes)
+        with self._context(), jax.disable_jit(False):
+            return jax.make_jaxpr(lambda *arguments: self._run_named(*arguments), return_shape=True)(*shapes)
+
+    def _run_named(self, state: State, batch: Batch) -> tuple[State, Output]:
+        state, outputs = self._run_exactly(state, batch)
+        return state, _record.named(outputs) if _record._parts(outputs) is not None else {"": outputs}
 
     def _call(self, state: State, batch: Batch) -> tuple[State, Output | None]:
         batch = self.preprocess_batch(batch)
@@ -170,10 +181,12 @@ class BaseStep(abc.ABC):
         if indexed:
             # A partitioner compiles functions of exactly two arguments, so the index travels with the step.
             state = state.replace(step=_with_index(state.step, index))
-        if placed is None:
-            state, (outputs, weighed, token) = self._unsharded(indexed, state)(state, batch)
-        else:
-            state, (outputs, weighed, token) = self._compiled(indexed, donate)(state, placed)
+        traces, started = self._traces, time.perf_counter()
+        compiled = self._unsharded(indexed, state) if placed is None else self._compiled(indexed, donate)
+        with _settings.as_asked():
+            state, (outputs, weighed, token) = compiled(state, batch if placed is None else placed)
+        if self._traces != traces:
+            self._notice.compiled(time.perf_counter() - started)
         self._limit_flight(token)
         plain = {name: outputs[name] for name in weighed}
         state, outputs = pair(self.end(state, outputs), "`end`", "(state, outputs)")
@@ -207,7 +220,7 @@ class BaseStep(abc.ABC):
             if indexed:
                 state, index = state.replace(step=state.step[0]), state.step[1]
             if not _settings.jit_is_off():
-                self._note_work(Work(functools.partial(self._retrace, jax.tree.map(shape_of, (state, batch)))))
+                self._note_shapes(state, batch)
             state, outputs = self._traced(state, batch, index)
             entries = outputs.items() if isinstance(outputs, dict) else ()
             weighed = {name: value for name, value in entries if isinstance(value, _record.Averaged | _record.Skipped)}

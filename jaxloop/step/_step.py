@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import optax
 from absl import logging
 
-from jaxloop import _batches, _paths
+from jaxloop import _batches, _paths, _settings
+from jaxloop._recompile import shape_of
 from jaxloop.actions._base import ActionLike
 from jaxloop.checkpoint import _reading
 from jaxloop.models import Variables, as_model
@@ -115,6 +116,7 @@ class Step(BaseStep):
         spec: Any,
         log_num_params: bool = False,
         *,
+        log_num_flops: bool = False,
         init_fn: Callable[[Any, Batch], Any] | None = None,
         model_state: Any = None,
         **kwargs: Any,
@@ -124,21 +126,28 @@ class Step(BaseStep):
         Args:
             spec: A batch, a shape, or a tree of shapes, `(shape, dtype)` pairs or `ShapeDtypeStruct`s.
             log_num_params: Log the number of parameters.
+            log_num_flops: Log the FLOPs of a step on a batch like `spec`.
             init_fn: For Linen, `(key, batch) -> variables`, in place of running `loss_fn`.
             model_state: For a plain pytree, the first value of `ctx.model_state`.
             **kwargs: For a Linen model without a `loss_fn`, further arguments of its call.
         """
-        init, batch = self._initializer(spec, init_fn, model_state, kwargs)
-        state = self.partitioner.shard_init_fn(init)(batch)
+        init, batch = self._initializer(init_fn, kwargs, model_state), self._example(spec)
+        with _settings.as_asked():
+            state = self.partitioner.shard_init_fn(init)(batch)
+        self._state_shapes = jax.tree.map(shape_of, state)
+        if log_num_flops:
+            self._note_shapes(state, batch)
+            self._log_flops()
         self._num_params = sum(leaf.size for leaf in jax.tree.leaves(state.params))
         if log_num_params:
             logging.warning("The model has %s parameters.", f"{self._num_params:,}")
         return state
 
-    def _initializer(
-        self, spec: Any, init_fn: Any, model_state: Any, kwargs: dict[str, Any]
-    ) -> tuple[Callable[[Batch], TrainState], Batch]:
-        """Returns the function from a batch to the first state, and the batch to give it."""
+    def _example(self, spec: Any) -> Batch:
+        return _batches.as_arrays(self.preprocess_batch(_batches.from_spec(spec)))
+
+    def _initializer(self, init_fn: Any, kwargs: dict[str, Any], model_state: Any) -> Callable[[Batch], TrainState]:
+        """Returns the function from a batch to the first state."""
         unused = {
             *kwargs,
             *(["init_fn"] if init_fn else []),
@@ -170,7 +179,7 @@ class Step(BaseStep):
             state = TrainState.create(apply_fn=self._adapter._apply_fn, tx=self._optimizer, **fields)
             return state.replace(params=variables.params)
 
-        return init, _batches.as_arrays(self.preprocess_batch(_batches.from_spec(spec)))
+        return init
 
     def restore_model(
         self, state: TrainState, checkpoint_dir: _paths.PathLike, step: int | str | None = None
