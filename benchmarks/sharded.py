@@ -35,7 +35,7 @@ def by_hand(workload, batches, partitioner):
     @functools.partial(jax.jit, donate_argnums=0, out_shardings=(layout, whole))
     def step(state, batch):
         *state, metrics = contenders.update(workload.model, *state, batch)
-        return tuple(state), jax.numpy.stack([metrics["loss"], metrics["accuracy"]])
+        return tuple(state), metrics
 
     @functools.partial(jax.jit, out_shardings=layout)
     def fresh():

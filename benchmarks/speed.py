@@ -1,33 +1,152 @@
-"""Times jaxloop against a hand-written loop, in turns in one process, with compilation left out.
+"""Times jaxloop and its alternatives in turns, in one process, with compilation left out.
 
-python benchmarks/speed.py [--workloads mlp,cnn] [--rounds 21]
+python benchmarks/speed.py [--cases mlp,cnn] [--rounds 11] [--peers] [--json FILE]
 """
 
+import dataclasses
+import functools
+import io
+import itertools
+import json
+import math
+import os
+import pathlib
 import statistics
+import tempfile
+import time
 
 import contenders
 import jax
+import numpy as np
 from absl import app, flags, logging
 from timing import check_that_they_train, ratio, seconds_in_turns
 from workloads import WORKLOADS
 
-NAMES = flags.DEFINE_list("workloads", list(WORKLOADS), "Which workloads to time.")
-ROUNDS = flags.DEFINE_integer("rounds", 21, "Timed turns for each loop.", lower_bound=1)
+import jaxloop as jl
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def training(name, scratch):
+    workload = WORKLOADS[name]
+    batches, steps = workload.batches(), {}
+    trainers = {"hand": contenders.by_hand(workload, batches), "jaxloop": contenders.with_jaxloop(workload, batches)}
+    if name != "cnn" or jax.default_backend() != "cpu":  # On a CPU, a plain scan slows convolutions down tenfold.
+        trainers["limit"] = contenders.limit(workload, batches)
+    if name in ("mlp", "deep"):
+        import libraries
+
+        trainers["NNX"] = contenders.with_jaxloop(workload, batches, model=libraries.in_nnx(workload))
+        trainers["Equinox"] = contenders.with_jaxloop(workload, batches, model=libraries.in_equinox(workload))
+    if name == "mlp":
+        arrays = jax.tree.map(lambda *rows: np.concatenate(rows), *batches)
+        loader = functools.partial(jl.data.ArrayLoader, arrays, workload.batch_size, repeat=True)
+        trainers["ArrayLoader"] = contenders.with_jaxloop(workload, batches, data=lambda _: loader())
+        trainers["device batches"] = contenders.with_jaxloop(workload, jax.device_put(batches))
+    if PEERS.value:
+        import peers
+
+        trainers["Keras"], steps["Keras"] = peers.with_keras(workload, batches)
+        trainers["REAX"], steps["REAX"] = peers.with_reax(workload, batches)
+    check_that_they_train(trainers)
+    return workload.title, trainers, {**dict.fromkeys(trainers, workload.steps), **steps}
+
+
+def evaluation(scratch):
+    workload = WORKLOADS["mlp"]
+    evaluators = contenders.evaluators(workload, workload.batches())
+    if not math.isclose(evaluators["hand"](), evaluators["jaxloop"](), rel_tol=1e-3):
+        raise RuntimeError("The evaluations disagree.")
+    return f"Evaluating the {workload.title}", evaluators, dict.fromkeys(evaluators, workload.steps)
+
+
+def slow_loader(burst, scratch):
+    """The loader sleeps for as long as `burst` steps take, once in that many batches."""
+    workload = dataclasses.replace(WORKLOADS["cnn"], steps=1000)
+    alone = contenders.with_jaxloop(workload, batches := workload.batches())
+    alone()
+    pace = statistics.median(seconds_in_turns({"alone": alone}, 3)["alone"]) / workload.steps
+
+    def slow(batches):
+        for i, batch in enumerate(itertools.cycle(batches)):
+            if i % burst == burst // 2:
+                time.sleep(burst * pace)
+            yield batch
+
+    trainers = {"step alone": alone, "jaxloop": contenders.with_jaxloop(workload, batches, data=slow)}
+    check_that_they_train(trainers)
+    trainers["loader alone"] = lambda: list(itertools.islice(slow(batches), workload.steps))
+    return f"The CNN with a loader that waits once in {burst}", trainers, dict.fromkeys(trainers, workload.steps)
+
+
+def everything_on(scratch):
+    """Long enough for a checkpoint on the interval, besides the last."""
+    workload = dataclasses.replace(WORKLOADS["deep"], steps=50_000)
+    short = dataclasses.replace(workload, steps=5000)
+    os.environ["TERM"] = "xterm"
+
+    def extras():
+        directory = tempfile.mkdtemp(dir=scratch)
+        actions = [jl.ProgressAction(Terminal()), jl.SummaryAction(jl.writers.JsonlWriter(directory))]
+        return actions, jl.CheckpointSpec(f"{directory}/checkpoints", interval=jl.Every(seconds=5))
+
+    batches = workload.batches()
+    trainers = {
+        "hand": contenders.by_hand(short, batches),
+        "jaxloop": contenders.with_jaxloop(workload, batches, extras=extras),
+    }
+    check_that_they_train(trainers)
+    return "The 25 layers with bar, log and checkpoints", trainers, {"hand": short.steps, "jaxloop": workload.steps}
+
+
+def logs(scratch):
+    workload = dataclasses.replace(WORKLOADS["deep"], steps=5000)
+
+    def extras():
+        directory = tempfile.mkdtemp(dir=scratch)
+        writer = jl.writers.MultiWriter(jl.writers.JsonlWriter(directory), jl.writers.TensorBoardWriter(directory))
+        return [jl.SummaryAction(writer)], None
+
+    batches = workload.batches()
+    trainers = {
+        "jaxloop": contenders.with_jaxloop(workload, batches),
+        "with logs": contenders.with_jaxloop(workload, batches, extras=extras),
+    }
+    check_that_they_train(trainers)
+    return "The 25 layers with JSONL and TensorBoard", trainers, dict.fromkeys(trainers, workload.steps)
+
+
+CASES = {
+    **{name: functools.partial(training, name) for name in WORKLOADS},
+    "eval": evaluation,
+    "even": functools.partial(slow_loader, 1),
+    "bursts": functools.partial(slow_loader, 20),
+    "everything": everything_on,
+    "logs": logs,
+}
+NAMES = flags.DEFINE_list("cases", list(CASES), "What to time.")
+ROUNDS = flags.DEFINE_integer("rounds", 11, "Timed turns for each loop.", lower_bound=1)
+PEERS = flags.DEFINE_bool("peers", False, "Time Keras and REAX too.")
+JSON = flags.DEFINE_string("json", None, "A file for the seconds a step in each round, for chart.py.")
 
 
 def main(_):
-    print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}; medians of {ROUNDS.value} rounds")
+    print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}; medians of {ROUNDS.value} rounds, with the range")
+    results = {}
     for name in NAMES.value:
-        workload = WORKLOADS[name]
-        batches = workload.batches()
-        trainers = {
-            "hand": contenders.by_hand(workload, batches),
-            "jaxloop": contenders.with_jaxloop(workload, batches),
-        }
-        check_that_they_train(trainers)
-        times = seconds_in_turns(trainers, ROUNDS.value)
-        each = ", ".join(f"{who} {statistics.median(t) / workload.steps * 1e6:,.1f} us" for who, t in times.items())
-        print(f"{workload.title}: {each} a step; speed-up {ratio(times['hand'], times['jaxloop'])}", flush=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            title, trainers, steps = CASES[name](scratch)
+            times = seconds_in_turns(trainers, ROUNDS.value)
+        results[title] = times = {who: [seconds / steps[who] for seconds in own] for who, own in times.items()}
+        print(title)
+        for who, own in times.items():
+            compared = "" if who == "jaxloop" else f"  {ratio(own, times['jaxloop'])} jaxloop's time"
+            print(f"  {who:<15}{statistics.median(own) * 1e6:>9,.1f} us a step{compared}", flush=True)
+    if JSON.value:
+        pathlib.Path(JSON.value).write_text(json.dumps({"jax": jax.__version__, "results": results}))
 
 
 if __name__ == "__main__":

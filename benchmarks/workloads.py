@@ -35,6 +35,15 @@ class Block(nn.Module):
         return x + nn.Dense(x.shape[-1])(nn.gelu(nn.Dense(4 * x.shape[-1])(nn.LayerNorm()(x))))
 
 
+class Transformer(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        x = nn.Dense(64)(x)
+        for _ in range(2):
+            x = Block(heads=4)(x)
+        return nn.Dense(10)(x.mean(1))
+
+
 def loss_fn(model, batch, ctx=None):
     logits = model(batch["x"])
     loss = optax.softmax_cross_entropy_with_integer_labels(logits, batch["y"]).mean()
@@ -62,5 +71,8 @@ class Workload:
 
 WORKLOADS = {
     "mlp": Workload("MLP 64-64-10, batch 32", MLP((64,)), (64,), 32, steps=5000),
+    "deep": Workload("MLP of 25 layers of width 32", MLP((32,) * 24), (32,), 32, steps=2000),
+    "wide": Workload("MLP 784-256-128-10, batch 128", MLP((256, 128)), (784,), 128, steps=300),
+    "transformer": Workload("Transformer, 2 x 64, 8 x 32 tokens", Transformer(), (32, 16), 8, steps=200),
     "cnn": Workload("CNN on 28x28, batch 32", CNN(), (28, 28, 1), 32, steps=200),
 }

@@ -101,7 +101,7 @@ class Drive:
             raise
         state = self._executor.state(self._carry)
         finish = self._guard.check_params(state, session.clock.steps) if self._guard and self.done else None
-        goes_on = self._trains and self.done == steps and not (self._lockstep or self._loop_is_over())
+        goes_on = self._trains and self.done and not (self._lockstep or session.stop or session.limit_met())
         if goes_on and (window := self._feed.staged):
             ahead = int(min(steps, self._allowed(window)))
             self._compiling(lambda: self._executor.anticipate(self._carry, window, ahead))
@@ -205,6 +205,8 @@ class Drive:
     def _dispatch(self, window: Window, steps: int) -> None:
         executor, session, flight, feed = self._executor, self._session, self._flight, self._feed
         index, before = 0 if self._trains else self.done, session.clock.steps
+        if executor.state_is_large:
+            self._starts.clear()
         start = Start(None if executor.donates else self._carry, window, window.cursor, steps, before)
         with jax.profiler.TraceAnnotation("jaxloop/steps", after_step=before, steps=steps):
             self._carry, fetch = self._compiling(lambda: executor.call(self._carry, window, steps, index))

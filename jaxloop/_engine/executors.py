@@ -22,7 +22,7 @@ from jaxloop.types import Batch, State
 
 # With jax 0.10, some 40 calls with collectives in flight deadlock on a CPU.
 _MOST_IN_FLIGHT = 16
-_BYTES_IN_FLIGHT = 32 * 2**20
+_BYTES_IN_FLIGHT = 48 * 2**20
 _LARGE_STATE_BYTES = 128 * 2**20
 
 Fetch = Callable[[], dict[str, Any]]
@@ -72,6 +72,10 @@ class Executor:
 
     def open(self, batch: Batch, whole: bool = False) -> Window:
         return Window.holding(batch, whole or _shares.is_global(batch))
+
+    def is_idle(self) -> bool:
+        result: Any = self.result
+        return not _team.exists() and (result is None or result.is_ready())
 
     def can_run(self, window: Window) -> bool:
         """Whether a window can be run as it is, given that the other processes have one like it."""
@@ -173,7 +177,7 @@ class Fused(Executor):
             self._structure, self._types, self._cache, self._plans = structure, types, self._step._cache, {}
             self._ahead, self._handed_out = None, []
             self._shapes = tuple(map(shape_of, leaves))
-            self.most_in_flight = max(2, min(_MOST_IN_FLIGHT, _BYTES_IN_FLIGHT // max(1, bytes_of(self._shapes))))
+            self._state_bytes = bytes_of(self._shapes)
             self._platform = self._layout.platform(leaves)
             self._bytes_a_device = [
                 bytes_of(x.update(shape=leaf.sharding.shard_shape(x.shape)))
@@ -222,15 +226,17 @@ class Fused(Executor):
         span = np.array([start, start + steps, 0 if self._step.train else index - start], np.int32)
         with self._layout.context():
             if fresh:
-                options = {"donate_argnums": 0} if self.donates else {}
-                self._cache[key] = self._layout.jit(
-                    program.function(window.capacity, self._platform), changed, **options
-                )
+                options: dict[str, Any] = {"donate_argnums": 0} if self.donates else {}
+                if window.capacity > 1 and self._platform == "cpu":
+                    options["compiler_options"] = _cpu_loop_options()
+                self._cache[key] = self._layout.jit(program.function(window.capacity, self._platform), changed, **options)
             changed, buffers = self._cache[key](changed, unchanged, window.placed, span)
         self._note_call(started, compiled=fresh)
         if fresh:
             self._step._notice.compiled(self.compile_seconds - self._logged_seconds)
             self._logged_seconds = self.compile_seconds
+        held = self._state_bytes + window.capacity * program.row_bytes
+        self.most_in_flight = max(2, min(_MOST_IN_FLIGHT, _BYTES_IN_FLIGHT // max(1, held)))
         self.result, self.work = buffers[0], program.work
         carry = list(carry)
         for i, leaf in zip(program.changed, changed, strict=True):
@@ -285,6 +291,17 @@ def layout_for_fusing(step: Any) -> Layout | None:
     if not is_compiled(step) or step._overrides("begin") or step._overrides("end") or step._jit_options:
         return None
     return None if _settings.is_debugging() else step.partitioner._layout()
+
+
+@functools.cache
+def _cpu_loop_options() -> dict[str, Any]:
+    """Without this, XLA copies most weights on every trip of a loop. A later XLA may not know the option."""
+    options = {"xla_cpu_copy_insertion_use_region_analysis": True}
+    try:
+        jax.jit(lambda: None).lower().compile(options)
+    except jax.errors.JaxRuntimeError:
+        return {}
+    return options
 
 
 def _identical(these: list[Any], those: list[Any]) -> bool:

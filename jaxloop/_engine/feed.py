@@ -11,7 +11,7 @@ from jaxloop._engine.window import Window
 from jaxloop.types import Batch
 
 # A slow loader gets small windows, so that the device has work and the loop stays responsive.
-_SECONDS_PER_WINDOW = 0.1
+_SECONDS_PER_WINDOW, _SECONDS_WHILE_IDLE = 0.1, 0.01
 
 
 class Packer(Protocol):
@@ -20,6 +20,9 @@ class Packer(Protocol):
     preprocess: Callable[[Batch], Batch] | None
     count: Callable[[Batch], int]
     counts_by_shape: bool
+
+    def is_idle(self) -> bool:
+        """Whether the device has nothing to do, and can be given work at little cost."""
 
     def open(self, batch: Batch) -> Window:
         """Returns a new window that holds `batch`."""
@@ -109,7 +112,7 @@ class Feed:
         """Fills the open window. A batch of another form makes that one ready, and opens the next."""
         packer, source, iterator, window = self._packer, self.source, self._iterator, self._open
         preprocess, clock = packer.preprocess, time.perf_counter
-        deadline = clock() + _SECONDS_PER_WINDOW
+        soon, deadline = clock() + _SECONDS_WHILE_IDLE, clock() + _SECONDS_PER_WINDOW
         while self._steps > 0 and self._examples > 0 and (window is None or window.size < window.capacity):
             try:
                 batch = next(iterator)
@@ -133,5 +136,5 @@ class Feed:
                 window.marks.append(source.mark)
             self._steps -= 1
             self._examples -= count
-            if self._ready is not None or clock() > deadline:
+            if self._ready is not None or ((now := clock()) > soon and (now > deadline or packer.is_idle())):
                 return

@@ -17,7 +17,7 @@ from jaxloop.step import BaseStep
 
 _MOST_STEPS = 100
 # A CPU gains nothing from a window that has left its cache. An accelerator pays more for each transfer.
-_WINDOW_BYTES = {"cpu": 2 * 2**20}
+_WINDOW_BYTES = {"cpu": 12 * 2**20}
 _ACCELERATOR_WINDOW_BYTES = 32 * 2**20
 # A step over a state this large takes far longer than its dispatch, and a loop would copy the state.
 _MOST_STATE_BYTES = 128 * 2**20
@@ -28,6 +28,7 @@ class Program:
 
     Attributes:
         changed: The indices of the state's leaves that the step writes. Only those are carried and returned.
+        row_bytes: The size of one step's batch and outputs.
         is_pure: Whether running it has no effect but its results: no print, no callback.
         work: The work in one step.
     """
@@ -46,6 +47,7 @@ class Program:
         self._state = jax.tree.leaves(state)
         self._batch_bytes = bytes_of(batch)
         self._outputs, self._output_structure = jax.tree.flatten(outputs)
+        self.row_bytes = self._batch_bytes + bytes_of(self._outputs)
         self.changed = [i for i in range(len(self._state)) if jaxpr.outvars[i] is not jaxpr.invars[i]]
         self.is_pure = not jaxpr.effects
         self.unchanged = sorted(set(range(len(self._state))).difference(self.changed))
