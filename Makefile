@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-trackers
+.PHONY: demo test test-trackers test-install
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/digits.py
@@ -12,15 +12,18 @@ test: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
-test-trackers: $(VENV)/.trackers
+test-trackers: $(VENV)/.dev $(VENV)/.comet $(VENV)/.mlflow $(VENV)/.wandb
 	$(BIN)/pytest -q tests/writers/trackers.py
+
+test-install: $(VENV)/.dev
+	$(BIN)/pytest -q -n 2 tests/install.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # The stamp is named after the extra that it installs.
-$(VENV)/.examples $(VENV)/.dev $(VENV)/.trackers: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$(subst .,,$(@F))]"
+$(VENV)/.%: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@

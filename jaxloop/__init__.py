@@ -1,27 +1,23 @@
 """Small, orthogonal parts for writing your own JAX training loop."""
 
+import importlib as _importlib
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
 from jaxloop import (
     actions,
     checkpoint,
     data,
-    debug,
     distributed,
     errors,
     eval_loop,
-    harvest,
     loop,
     metrics,
     models,
-    nn,
     outer_loop,
     outputs,
     partition,
-    plan,
-    report,
     schedule,
-    stats,
     step,
-    testing,
     train_loop,
     types,
     writers,
@@ -55,6 +51,9 @@ from jaxloop.schedule import Every
 from jaxloop.step import FunctionStep, Step
 from jaxloop.train_loop import TrainLoop
 from jaxloop.types import TrainState
+
+if _TYPE_CHECKING:
+    from jaxloop import debug, harvest, nn, plan, report, stats, testing
 
 __all__ = [
     "Action",
@@ -112,3 +111,14 @@ __all__ = [
     "types",
     "writers",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """Imports a tool when it is first used."""
+    if name not in __all__:
+        raise AttributeError(f"module 'jaxloop' has no attribute {name!r}")
+    return _importlib.import_module(f"jaxloop.{name}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -32,6 +32,13 @@ def one_of(name: str, value: str, choices: Sequence[str]) -> str:
     return value
 
 
+def not_defined(cls: type, *names: str) -> None:
+    """Refuses a hook of google/jaxloop's that would never be called here."""
+    for name in names:
+        if hasattr(cls, name):
+            raise TypeError(f"{cls.__name__} defines `{name}`, which jaxloop would ignore. See docs/migrating.md.")
+
+
 def listed(name: str, values: Any) -> list[Any]:
     """Returns an optional list or tuple as a list."""
     if values is None:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.extend.core as core
-import jax.numpy as jnp
 import numpy as np
 
 from jaxloop import _staging, _tree
@@ -33,7 +32,7 @@ class _Value(NamedTuple):
 
 
 def is_bad(array: Any) -> bool:
-    return _tree.is_inexact(array) and not jnp.isfinite(array).all()
+    return _tree.is_inexact(array) and not np.isfinite(np.asarray(array)).all()  # NumPy has nothing to compile.
 
 
 def origins(traced: Any, inputs: Sequence[Any]) -> list[Origin | None]:
@@ -68,9 +67,9 @@ def _inherited(array: Any, inputs: list[_Value]) -> Origin | None:
     """Picks among the bad inputs one that is bad in the same places, and a NaN before an infinity."""
 
     def fit(value: _Value) -> tuple[bool, bool]:
-        alike = np.shape(value.array) == np.shape(array)
-        overlaps = not alike or bool((~jnp.isfinite(value.array) & ~jnp.isfinite(array)).any())
-        return overlaps, bool(jnp.isnan(value.array).any())
+        alike = (own := np.asarray(value.array)).shape == np.shape(array)
+        overlaps = not alike or bool((~np.isfinite(own) & ~np.isfinite(np.asarray(array))).any())
+        return overlaps, bool(np.isnan(own).any())
 
     best = max((value for value in inputs if value.origin), key=fit, default=None)
     return best.origin if best and fit(best)[0] else None

@@ -45,6 +45,10 @@ class Loop:
     _default_name = "loop"
     _peak_flops: float | None = None
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        _checks.not_defined(cls, "update_outputs", "stat_names")
+
     def __init__(
         self,
         step: Any,

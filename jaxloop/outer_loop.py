@@ -16,6 +16,7 @@ from jaxloop.eval_loop import EvalLoop
 from jaxloop.loop import Loop
 from jaxloop.outputs import STOP_LOOP, Outputs
 from jaxloop.partition import SingleDevicePartitioner
+from jaxloop.step import BaseStep
 from jaxloop.types import State
 
 __all__ = ["STOP_LOOP", "CheckpointSpec", "EvalContext", "EvalSpec", "OuterLoop"]
@@ -72,6 +73,7 @@ class OuterLoop:
         train_epochs: int | None = None,
         train_total_examples: int | None = None,
         train_total_seconds: float | None = None,
+        log_num_flops: bool = False,
     ) -> tuple[State, Outputs]:
         """Trains until the first limit is met, the data ends, or an action stops the run.
 
@@ -85,6 +87,7 @@ class OuterLoop:
             train_epochs: How often to go through `train_dataset`.
             train_total_examples: End with the step that reaches this many examples.
             train_total_seconds: End once this much time has passed.
+            log_num_flops: Log the FLOPs of a train step, at the end.
 
         Returns:
             The last state, and the last train loop's outputs with `evals` and `stop_reason` set.
@@ -103,7 +106,11 @@ class OuterLoop:
         elif train_dataset is not None:
             raise ValueError("There is a `train_dataset`, but this `OuterLoop` has no `train_loop`. Give it one.")
         evals = self._paired(eval_specs)
-        return launch(Job(self._train_loop, evals, self._spec, train_dataset, limits, loop_steps, self._memory), state)
+        job = Job(self._train_loop, evals, self._spec, train_dataset, limits, loop_steps, self._memory)
+        result = launch(job, state)
+        if log_num_flops and isinstance(step := job.loops[0].step, BaseStep):
+            step._log_flops()
+        return result
 
     def _paired(self, eval_specs: Sequence[EvalSpec] | None) -> list[tuple[EvalLoop, EvalSpec]]:
         specs = _checks.listed("eval_specs", eval_specs)

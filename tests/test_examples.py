@@ -1,5 +1,15 @@
+import collections
+import gzip
+import json
+import pydoc_data.topics
 import re
+import subprocess
+import sys
 
+import numpy as np
+import pytest
+
+import jaxloop as jl
 from tests import parts
 
 
@@ -35,3 +45,88 @@ def test_inspect_model():
     out = parts.python("examples/inspect_model.py").stdout
     assert "forward: 8.5 MFLOP" in out
     assert re.search(r"Step 42 .* forward pass .* `log`, at .*inspect_model.py", out)
+
+
+def numbers(example, *arguments):
+    """Returns those in the example's last line."""
+    last = parts.python(f"examples/{example}.py", *arguments).stdout.splitlines()[-1]
+    return list(map(float, re.findall(r"(?<![\w/])\d+(?:\.\d+)?", last)))
+
+
+def test_fashion_mnist_on_stripes(tmp_path):
+    for part, labels in [("train", np.arange(1400) % 4), ("t10k", np.arange(50) % 4)]:
+        images = 255 * (np.arange(8)[:, None] == 2 * labels[:, None, None]).repeat(8, -1)
+        for name, array in [("images-idx3", images), ("labels-idx1", labels)]:
+            content = (
+                bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes() + array.astype("u1").tobytes()
+            )
+            (tmp_path / f"{part}-{name}-ubyte.gz").write_bytes(gzip.compress(content))
+    accuracy, best = numbers("fashion_mnist", "--data", tmp_path, "--workdir", tmp_path)
+    assert accuracy == 1
+    assert parts.read_log(tmp_path)[-1]["step"] == best + 20 < 80
+
+
+def test_autoencoder(tmp_path):
+    error, *shape = numbers("autoencoder", "--workdir", tmp_path, "--epochs=20")
+    assert (error < 0.03, shape) == (True, [180, 8])
+    assert b"valid/reconstructions" in next(tmp_path.glob("events.*")).read_bytes()
+
+
+def test_language_model_is_preempted_and_goes_on(tmp_path):
+    (tmp_path / "text").write_text("\ufeff" + "déjà vu, again\r\n" * 100, encoding="utf-8")
+    arguments = ["--text", tmp_path / "text", "--workdir", tmp_path, "--steps=130"]
+    command = [sys.executable, "examples/language_model.py", *arguments]
+    with subprocess.Popen(command, cwd=parts.ROOT, env=parts.environment(), stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline().startswith(b"step 100")
+        process.terminate()
+        assert process.wait() == 143
+    assert numbers("language_model", *arguments)[0] < 0.1
+    assert {"step": 130, "sample": "déjà vu, again"} in parts.read_log(tmp_path)
+
+
+def test_finetune_gpt2_on_a_tiny_one(tmp_path):
+    words = collections.Counter(" ".join(pydoc_data.topics.topics.values()).split()).most_common(63)
+    vocabulary = {word: i for i, word in enumerate(["?", *dict(words)])}
+    model = {"type": "WordLevel", "vocab": vocabulary, "unk_token": "?"}
+    (tmp_path / "tokenizer.json").write_text(json.dumps({"model": model, "pre_tokenizer": {"type": "WhitespaceSplit"}}))
+    (tmp_path / "config.json").write_text('{"n_layer": 1, "n_head": 2}')
+    shapes = {"wte": (64, 8), "wpe": (128, 8), "ln_f": (8,), "h.0.ln_1": (8,), "h.0.ln_2": (8,)}
+    shapes |= {
+        "h.0.attn.c_attn": (8, 24),
+        "h.0.attn.c_proj": (8, 8),
+        "h.0.mlp.c_fc": (8, 32),
+        "h.0.mlp.c_proj": (32, 8),
+    }
+    rng = np.random.default_rng(0)
+    weights = {f"{name}.weight": rng.normal(size=shape).astype("f4") / 3 for name, shape in shapes.items()}
+    weights |= {f"{name}.bias": np.zeros(shape[-1], "f4") for name, shape in shapes.items()}
+    jl.checkpoint.export_weights(tmp_path / "model.safetensors", weights)
+    out = parts.python("examples/finetune_gpt2.py", "--model", tmp_path, "--workdir", tmp_path / "out").stdout
+    before, after = map(float, re.findall(r": (\d+\.\d)", out))
+    assert after < before
+
+
+def test_equinox_task(tmp_path):
+    step, error = numbers("equinox_task", "--workdir", tmp_path, "--seconds=3")
+    assert jl.checkpoint.steps(tmp_path / "checkpoints") == [step]
+    assert error == pytest.approx(parts.read_log(tmp_path)[-1]["valid/loss"], abs=1e-6)
+    assert json.loads((tmp_path / "usage.json").read_text())["ending"] == "time_limit"
+
+
+def test_gan():
+    radius, spread, _, emptiest = numbers("gan")
+    assert abs(radius - 2) < 0.2
+    assert spread < 0.4
+    assert emptiest > 0.04
+
+
+def test_embed_step():
+    plain, scan, keras, *ensemble = map(float, re.findall(r"\d\.\d+", parts.python("examples/embed_step.py").stdout))
+    assert [scan, keras] == pytest.approx([plain] * 2, abs=1e-5)
+    assert len(set(ensemble)) > 1
+    assert max(plain, *ensemble) < 0.1
+
+
+def test_plain_functions():
+    epoch, *_, accuracy = numbers("plain_functions")
+    assert (epoch, accuracy > 0.93) == (10, True)

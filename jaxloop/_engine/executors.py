@@ -229,7 +229,9 @@ class Fused(Executor):
                 options: dict[str, Any] = {"donate_argnums": 0} if self.donates else {}
                 if window.capacity > 1 and self._platform == "cpu":
                     options["compiler_options"] = _cpu_loop_options()
-                self._cache[key] = self._layout.jit(program.function(window.capacity, self._platform), changed, **options)
+                self._cache[key] = self._layout.jit(
+                    program.function(window.capacity, self._platform), changed, **options
+                )
             changed, buffers = self._cache[key](changed, unchanged, window.placed, span)
         self._note_call(started, compiled=fresh)
         if fresh:
@@ -296,7 +298,7 @@ def layout_for_fusing(step: Any) -> Layout | None:
 @functools.cache
 def _cpu_loop_options() -> dict[str, Any]:
     """Without this, XLA copies most weights on every trip of a loop. A later XLA may not know the option."""
-    options = {"xla_cpu_copy_insertion_use_region_analysis": True}
+    options: dict[str, Any] = {"xla_cpu_copy_insertion_use_region_analysis": True}
     try:
         jax.jit(lambda: None).lower().compile(options)
     except jax.errors.JaxRuntimeError:

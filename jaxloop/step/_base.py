@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from absl import logging
 
-from jaxloop import _batches, _record, _settings, _shares, _states, _team, _tree, _wire
+from jaxloop import _batches, _checks, _record, _settings, _shares, _states, _team, _tree, _wire
 from jaxloop._cost import Work
 from jaxloop._recompile import RecompileNotice, shape_of
 from jaxloop.actions._base import ActionLike, ActionList
@@ -27,6 +27,10 @@ batch_index: contextvars.ContextVar[Any] = contextvars.ContextVar("batch_index",
 
 class BaseStep(abc.ABC):
     """The interface of `Step` and `FunctionStep`."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        _checks.not_defined(cls, "should_shard_batch", "return_state_from_step")
 
     def __init__(
         self,

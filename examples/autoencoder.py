@@ -1,0 +1,68 @@
+"""Trains, validates and tests an autoencoder on handwritten digits, and then predicts their codes.
+
+python examples/autoencoder.py
+tensorboard --logdir runs/autoencoder
+"""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from absl import app, flags, logging
+from sklearn import datasets
+
+import jaxloop as jl
+
+WORKDIR = flags.DEFINE_string("workdir", "runs/autoencoder", "Where the events and the checkpoints go.")
+EPOCHS = flags.DEFINE_integer("epochs", 100, "Passes over the data.", lower_bound=1)
+
+
+class Autoencoder(nn.Module):
+    @nn.compact
+    def __call__(self, images):
+        pixels = images.reshape(len(images), -1)
+        codes = nn.Dense(8)(nn.relu(nn.Dense(128)(pixels)))
+        return nn.sigmoid(nn.Dense(pixels.shape[1])(nn.relu(nn.Dense(128)(codes)))).reshape(images.shape), codes
+
+
+def loss_fn(model, images, ctx):
+    rebuilt, _ = model(images)
+    pairs = jl.types.MetricWithMetadata(jnp.concatenate([images[:8], rebuilt[:8]], axis=1), "image")
+    return (rebuilt - images) ** 2, {} if ctx.train else {"reconstructions": pairs}
+
+
+def encode(model, images, ctx):
+    return {"codes": jl.metrics.Collect(model(images)[1])}
+
+
+def main(_):
+    key, model = jax.random.key(0), Autoencoder()
+    images = datasets.load_digits().images[..., None].astype("float32") / 16
+    train, valid, test = jl.data.random_split(key, images, [0.8, 0.1, 0.1])
+    loader, valid, test = (
+        jl.data.ArrayLoader(train, 64, shuffle=True),
+        *(jl.data.ArrayLoader(x, 64) for x in (valid, test)),
+    )
+
+    train_step = jl.Step(key, model, optax.adam(3e-3), train=True, loss_fn=loss_fn)
+    eval_step = jl.Step(key, model, loss_fn=loss_fn)
+    state = train_step.initialize_model(next(iter(loader)))  # The first batch shapes the model.
+
+    with jl.writers.TensorBoardWriter(WORKDIR.value) as writer:
+        log = jl.SummaryAction(writer)
+        outer_loop = jl.OuterLoop(
+            jl.TrainLoop(train_step, end_actions=[log, jl.ProgressAction()]),
+            [jl.EvalLoop(eval_step, end_actions=[log], name="valid")],
+            jl.CheckpointSpec(f"{WORKDIR.value}/checkpoints", interval=50),
+        )
+        specs = [jl.EvalSpec(valid, eval_loop_interval=10)]
+        state, _ = outer_loop(state, loader, eval_specs=specs, train_epochs=EPOCHS.value)
+        _, tested = jl.EvalLoop(eval_step, end_actions=[log], name="test")(state, test)
+
+    _, predicted = jl.EvalLoop(jl.Step(key, model, loss_fn=encode))(state, test)
+    print(f"test error {tested.summary()['loss']:.4f}; codes of shape {predicted.concatenate('codes').shape}")
+
+
+if __name__ == "__main__":
+    logging.set_verbosity(logging.WARNING)
+    app.run(main)

@@ -1,0 +1,72 @@
+"""One `Step` and no jaxloop loop: in a plain `for`, in `lax.scan`, under `vmap`, and inside Keras.
+
+python examples/embed_step.py
+
+The last needs the extra `keras`.
+"""
+
+import os
+
+import flax.linen as nn
+import jax
+import numpy as np
+import optax
+
+import jaxloop as jl
+
+
+def loss_fn(model, batch, ctx):
+    return (model(batch[0]) - batch[1]) ** 2
+
+
+def fit_with_keras(step, state, x, y):
+    os.environ["KERAS_BACKEND"] = "jax"
+    import keras
+
+    leaves, structure = jax.tree.flatten(state)
+
+    class Embedded(keras.Model):
+        """Keras carries the state's leaves as weights that it does not train itself."""
+
+        def __init__(self):
+            super().__init__()
+            self.leaves = [keras.Variable(np.array(leaf), dtype=leaf.dtype.name, trainable=False) for leaf in leaves]
+            self.built = True
+
+        def call(self, x):
+            return step.bind(structure.unflatten([leaf.value for leaf in self.leaves]))(x)
+
+        def train_step(self, variables, batch):
+            trainable, own, *rest = variables
+            state, outputs = step.run(structure.unflatten(own), batch)
+            return {"error": outputs["loss"]}, (trainable, jax.tree.leaves(state), *rest)
+
+    model = Embedded()
+    model.compile()
+    return model.fit(x, y, batch_size=32, shuffle=False, verbose=0).history["error"][-1]
+
+
+def main():
+    x = np.random.default_rng(0).normal(size=(200, 32, 4)).astype(np.float32)
+    y = x.sum(-1, keepdims=True)
+    step = jl.Step(jax.random.key(0), nn.Dense(1), optax.adam(0.02), train=True, loss_fn=loss_fn)
+    first = state = step.initialize_model((x[0], y[0]))
+
+    for batch in zip(x, y, strict=True):
+        state, outputs = step(state, batch)
+    print(f"for:   {outputs['loss']:.6f}")
+
+    def train(state):
+        return jax.lax.scan(step.run, state, (x, y))[1]["loss"][-1]
+
+    print(f"scan:  {train(first):.6f}")
+    print(f"keras: {fit_with_keras(step, first, x.reshape(-1, 4), y.reshape(-1, 1)):.6f}")
+
+    def member(key):
+        return train(first.replace(params=step.model.init(key, x[0])["params"]))
+
+    print("vmap: ", *(f"{loss:.6f}" for loss in jax.vmap(member)(jax.random.split(jax.random.key(1), 3))))
+
+
+if __name__ == "__main__":
+    main()
