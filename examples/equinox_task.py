@@ -48,7 +48,7 @@ def main(_):
         eval_specs=[jl.EvalSpec(valid, eval_loop_interval=jl.Every(seconds=2))],
         train_total_seconds=SECONDS.value,
     )
-    print(f"{outputs.stop_reason} at step {outputs.step}, with error {outputs.evals['valid'].summary()['loss']:.6f}")
+    print(f"{outputs.stop_reason} at step {outputs.step}, with error {outputs.evals['valid'].summary()['loss']:.8f}")
 
 
 if __name__ == "__main__":

@@ -3,9 +3,12 @@
 import argparse
 import dataclasses
 import enum
+import inspect
 import math
 import os
 import re
+import shlex
+import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,7 +18,8 @@ from absl import flags
 from jaxloop import _tree
 
 _HIDDEN = "<hidden>"
-_SECRET = r"(?:password|secret|api[-_]?key|(?:access|auth|api|hf)[-_]token)"
+# The tokens of a vocabulary are no secrets.
+_SECRET = r"(?:password|secret|(?:api|access|wandb)[-_]?key|(?<!(?:pad|eos|bos|unk|sep|cls)_)(?<!mask_)token(?![a-z_]))"
 _LIBRARIES = ("absl", "chex", "etils", "flax", "grain", "jax", "orbax")
 
 
@@ -29,7 +33,22 @@ def flat(config: Any) -> dict[str, Any]:
 def without_secrets(text: str) -> str:
     """Takes credentials out of URLs, and the values out of flags such as `--api_key`."""
     text = re.sub(r"://[^/\s'\"]*@", "://", text)
-    return re.sub(rf"(?i)(--[\w.-]{{0,80}}{_SECRET}[= ])\S+", rf"\1{_HIDDEN}", text)
+    flag = rf"--[\w.-]{{0,80}}{_SECRET}[= ]|(?<![\w.])[\w.]{{0,80}}{_SECRET}="
+    return re.sub(rf"(?i)({flag})('[^'\n]*'|\"[^\"\n]*\"|[^\s&,)]+)", rf"\1{_HIDDEN}", text)
+
+
+def command_line(arguments: list[str]) -> str:
+    def shown(before: str, argument: str) -> str:
+        name, is_pair, _ = argument.partition("=")
+        if re.fullmatch(rf"(?i)--?[\w.-]*{_SECRET}", before):
+            return _HIDDEN
+        return (
+            f"{name}={_HIDDEN}"
+            if is_pair and re.search(_SECRET, name, re.I)
+            else shlex.quote(without_secrets(argument))
+        )
+
+    return " ".join(map(shown, ["", *arguments], arguments))
 
 
 def differences(configs: list[Mapping[str, Any]]) -> dict[str, list[Any]]:
@@ -54,7 +73,8 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
 
 
 def _flatten(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if (fields := _fields(value)) is None:
+    is_nested = isinstance(value, list | tuple) and any(_fields(x) is not None for x in value)
+    if (fields := _fields(value) or (dict(enumerate(value)) if is_nested else _fields(value))) is None:
         yield name, _HIDDEN if re.search(_SECRET, name, re.I) and isinstance(value, str) else _plain(value)
     for key, field in (fields or {}).items():
         yield from _flatten(f"{name}.{key}" if name else str(key), field)
@@ -67,6 +87,11 @@ def _plain(value: Any) -> Any:
         return value.name
     if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
         return value
+    if isinstance(value, set | frozenset):
+        value = sorted(value, key=repr)
+    if isinstance(value, types.FunctionType):  # What a schedule closes over is what sets it apart.
+        held = inspect.getclosurevars(value).nonlocals.items()
+        value = f"{value.__qualname__}({', '.join(f'{k}={x}' for k, x in held if isinstance(x, int | float))})"
     # An address would differ from launch to launch.
     text = re.sub(r" at 0x[0-9a-f]+", "", str(getattr(value, "__qualname__", value)))
     return without_secrets(text).encode(errors="backslashreplace").decode()

@@ -9,6 +9,7 @@ from typing import Any
 import jax.extend.core as core
 import jax.numpy as jnp
 import numpy as np
+from absl import logging
 from jax.interpreters import partial_eval
 
 _ELEMENTWISE = frozenset(
@@ -72,9 +73,14 @@ class Work:
     def cost(self) -> Cost:
         return Cost(self._trace())
 
-    @property
+    @functools.cached_property
     def flops(self) -> int:
-        return self.cost.totals["flop"]
+        """Gives 0 for a step that runs only under its partitioner's own transformations."""
+        try:
+            return self.cost.totals["flop"]
+        except Exception as error:
+            logging.warning("The step's FLOPs cannot be counted: %.200r", error)
+            return 0
 
 
 def _primitive(equation: Any) -> dict[str, int]:
@@ -98,6 +104,7 @@ def _primitive(equation: Any) -> dict[str, int]:
             flop = inputs[2].size
     moved = [] if name in _FREE else outputs * 2 if name in _SLICES else inputs + outputs
     moved = inputs[1:2] * 2 if name == "dynamic_update_slice" else moved
+    moved = inputs[1:] + inputs[2:] if name.startswith("scatter") else moved
     return {"flop": flop + 2 * mac, "mac": mac, "bytes": sum(x.size * x.dtype.itemsize for x in moved)}
 
 

@@ -17,6 +17,7 @@ Row = tuple[int, dict[str, Any]]
 # What a spreadsheet would take for a formula, and what reading a header would change.
 _GUARDED = re.compile(r"'*(?:[\s=+\-@]|.*\s\Z|(?!step)(?i:step)\Z)", re.DOTALL)
 _AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_HALF_A_NUMBER = re.compile(r"-|-?(in?|na?|[\d.]+e[-+]?)")
 _MOST_TITLE_LINES = 50
 
 
@@ -41,11 +42,10 @@ def _lines(path: epath.Path) -> Iterator[str]:
             if len(line) > MOST_LINE_BYTES:
                 check_size(path, line, f"line {number}")
             try:
-                text = line.decode().lstrip("\ufeff")
+                # A power cut can leave zeros at the end.
+                text = (re.sub(rb"\0+(?=\n?\Z)", b"", line) if 0 in line else line).decode().lstrip("\ufeff")
             except UnicodeDecodeError:
                 text = "\0"
-            if text.strip("\0") != text and not line.strip(b"\0"):
-                continue  # A power cut can leave zeros at the end of a file.
             if "\0" in text:
                 raise ValueError(f"{path}, line {number}: this is not UTF-8 text. Save the file as UTF-8.")
             yield from re.findall(r"[^\r]*\r\n?|[^\r]+", text) if "\r" in text else [text]
@@ -94,7 +94,7 @@ class _Table:
             for cells in reader:
                 number, found = skipped + reader.line_num, {n: c for n, c in itertools.zip_longest(names, cells) if c}
                 if not last.endswith(("\n", "\r")) and found:
-                    is_torn = len(cells) < len(names)
+                    is_torn = len(cells) < len(names) or bool(_HALF_A_NUMBER.fullmatch(cells[-1]))
                     if not quiet:
                         fate = "is cut short, and is skipped" if is_torn else "has no line end, so it may be cut short"
                         logging.warning("%s, line %d %s.", self._path, number, fate)

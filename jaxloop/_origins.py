@@ -4,7 +4,7 @@ import functools
 import os
 import sysconfig
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,15 +18,19 @@ _MOST_SECONDS = 60
 
 
 class Origin(NamedTuple):
-    """An input of the program, by its index; or an operation, with the user's line and the names of its transforms."""
+    """An input of the program, by its index; or an operation, with the user's line and the names of its transforms.
+
+    `is_meant` marks what healthy steps have too, such as the infinities of a mask.
+    """
 
     input: int | None = None
     operation: str = ""
     line: str | None = None
     scope: str = ""
+    is_meant: bool = False
 
 
-class _Value(NamedTuple):
+class Value(NamedTuple):
     array: Any
     origin: Origin | None = None
 
@@ -35,47 +39,51 @@ def is_bad(array: Any) -> bool:
     return _tree.is_inexact(array) and not np.isfinite(np.asarray(array)).all()  # NumPy has nothing to compile.
 
 
-def origins(traced: Any, inputs: Sequence[Any]) -> list[Origin | None]:
-    """Runs the program one operation at a time. Returns, for each output, None if it is finite.
+def origins(traced: Any, inputs: Sequence[Any], meant: Collection[int]) -> list[Value]:
+    """Runs the program one operation at a time. An output that is finite has no origin.
 
     A NaN or an infinity that is masked out on the way, as in attention, is nobody's origin.
     """
-    values = [_Value(x, Origin(i) if is_bad(x) else None) for i, x in enumerate(inputs)]
-    return [value.origin for value in _evaluate(traced, values, Origin(), time.monotonic() + _MOST_SECONDS)]
+    values = [Value(x, Origin(i, is_meant=i in meant) if is_bad(x) else None) for i, x in enumerate(inputs)]
+    return _evaluate(traced, values, Origin(), time.monotonic() + _MOST_SECONDS)
 
 
-def _evaluate(jaxpr: Any, inputs: list[_Value], outer: Origin, deadline: float, own_lines: bool = True) -> list[_Value]:
-    return _staging.evaluate(jaxpr, inputs, functools.partial(_run, outer, deadline, own_lines), _Value)
+def _evaluate(jaxpr: Any, inputs: list[Value], outer: Origin, deadline: float, own_lines: bool = True) -> list[Value]:
+    return _staging.evaluate(jaxpr, inputs, functools.partial(_run, outer, deadline, own_lines), Value)
 
 
-def _run(outer: Origin, deadline: float, own_lines: bool, equation: Any, inputs: list[_Value]) -> list[_Value]:
+def _run(outer: Origin, deadline: float, own_lines: bool, equation: Any, inputs: list[Value]) -> list[Value]:
     if time.monotonic() > deadline:
         raise TimeoutError(f"following the values took more than {_MOST_SECONDS} seconds")
     arrays = _staging.bind(equation, [value.array for value in inputs])
     if not any(flags := list(map(is_bad, arrays))):
-        return list(map(_Value, arrays))
+        return list(map(Value, arrays))
     line = (own_lines and _line(equation)) or outer.line
-    here = Origin(None, equation.primitive.name, line, f"{outer.scope}/{equation.source_info.name_stack}")
+    from_constant = any(value.origin is None and is_bad(np.asarray(_tree.bits(value.array))) for value in inputs)
+    here = Origin(
+        None, equation.primitive.name, line, f"{outer.scope}/{equation.source_info.name_stack}", from_constant
+    )
     inner = _within(equation, inputs, here, deadline, own_lines) or [None] * len(arrays)
     return [
-        _Value(array, (found or _inherited(array, inputs) or here) if bad else None)
+        Value(array, (found or _inherited(array, inputs) or here) if bad else None)
         for array, bad, found in zip(arrays, flags, inner, strict=True)
     ]
 
 
-def _inherited(array: Any, inputs: list[_Value]) -> Origin | None:
-    """Picks among the bad inputs one that is bad in the same places, and a NaN before an infinity."""
+def _inherited(array: Any, inputs: list[Value]) -> Origin | None:
+    """Picks among the inputs that are bad in the same places: one that is not meant, and a NaN before an infinity."""
+    bad, ranked = ~np.isfinite(np.asarray(array)), []
+    for value in inputs:
+        if value.origin:
+            own = np.asarray(value.array)
+            same = ~np.isfinite(own) & bad if own.shape == bad.shape else bad
+            # What is meant explains nothing that it does not cover.
+            if same.sum() == bad.sum() if value.origin.is_meant else same.any():
+                ranked.append(((not value.origin.is_meant, np.isnan(own).any()), value.origin))
+    return max(ranked, key=lambda pair: pair[0])[1] if ranked else None
 
-    def fit(value: _Value) -> tuple[bool, bool]:
-        alike = (own := np.asarray(value.array)).shape == np.shape(array)
-        overlaps = not alike or bool((~np.isfinite(own) & ~np.isfinite(np.asarray(array))).any())
-        return overlaps, bool(np.isnan(own).any())
 
-    best = max((value for value in inputs if value.origin), key=fit, default=None)
-    return best.origin if best and fit(best)[0] else None
-
-
-def _within(equation: Any, inputs: list[_Value], here: Origin, deadline: float, own_lines: bool) -> list[Any] | None:
+def _within(equation: Any, inputs: list[Value], here: Origin, deadline: float, own_lines: bool) -> list[Any] | None:
     kind = equation.primitive.name
     bodies = [x for x in equation.params.values() if isinstance(x, core.Jaxpr | core.ClosedJaxpr)]
     if kind == "cond":
@@ -90,7 +98,7 @@ def _within(equation: Any, inputs: list[_Value], here: Origin, deadline: float, 
     consts, carry, xs = _staging.scan_inputs(equation, inputs)
     ys: list[Any] = [None] * (len(equation.outvars) - len(carry))
     for trip in range(equation.params["length"])[:: -1 if equation.params["reverse"] else 1]:
-        rows = [_Value(row := x.array[trip], x.origin if is_bad(row) else None) for x in xs]
+        rows = [Value(row := x.array[trip], x.origin if is_bad(row) else None) for x in xs]
         outputs = _evaluate(bodies[0], [*consts, *carry, *rows], here, deadline, own_lines)
         carry, ys = outputs[: len(carry)], [old or y.origin for old, y in zip(ys, outputs[len(carry) :], strict=True)]
     return [*(value.origin for value in carry), *ys]
@@ -100,7 +108,7 @@ def _line(equation: Any) -> str | None:
     """Returns the innermost frame of the user's, unless that only started the step."""
     for frame in getattr(equation.source_info.traceback, "frames", ()):
         name = frame.file_name
-        if name.startswith(_LIBRARIES[0]) and frame.function_name.endswith("_run_named"):
+        if name.startswith(_LIBRARIES[0]) and frame.function_name.endswith("run_named"):
             break
         if not name.startswith((*_LIBRARIES, "<frozen")) and not {"site-packages", "dist-packages"} & set(
             name.split(os.sep)

@@ -12,7 +12,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from jaxloop import _paths, _recompile, _settings
 from jaxloop._engine import evidence
-from jaxloop.step import BaseStep
+from jaxloop.step import BaseStep, _tally
 from jaxloop.types import Batch, Output, State
 
 __all__ = ["jit", "replay", "use_compilation_cache"]
@@ -39,7 +39,7 @@ def replay(
     if not isinstance(step, BaseStep):
         raise TypeError(f"`step` must be the run's `Step` or `FunctionStep`; got {step!r:.80}.")
     state, batch = evidence.load(_paths.resolve("directory", directory), step, like)
-    with jax.disable_jit(), step._context():
+    with jax.disable_jit(), _tally.context_of(step):
         return step.run(state, batch)
 
 
@@ -53,56 +53,55 @@ def use_compilation_cache(directory: _paths.PathLike = "~/.cache/jaxloop") -> No
 
 class _Logged:
     def __init__(self, fn: Callable[..., Any], options: dict[str, Any]) -> None:
-        self._jitted = jax.jit(fn, **options)
+        @functools.wraps(fn, updated=())
+        def counted(*arguments: Any, **keywords: Any) -> Any:
+            self._traces += 1
+            return fn(*arguments, **keywords)
+
+        self._jitted, self._traces = jax.jit(counted, **options), 0
         functools.update_wrapper(self, fn, updated=())
-        self._fn, self._options, self._signature = fn, options, inspect.signature(fn)
+        self._fn, self._options = fn, options
+        self._names = [x.name for x in inspect.signature(fn).parameters.values() if x.kind <= x.POSITIONAL_OR_KEYWORD]
         self._compilations = _recompile.Compilations(getattr(fn, "__qualname__", type(fn).__name__))
         self._seen: set[Any] = set()
         names, numbers = (options.get(name) for name in ("static_argnames", "static_argnums"))
         self._static_names = {names} if isinstance(names, str) else set(names or ())
         self._static_numbers = {numbers} if isinstance(numbers, int) else set(numbers or ())
-        self._with_constant_self: _Logged | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_jitted"), name)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        if instance is None:
-            return self
-        is_static = 0 in self._static_numbers or "self" in self._static_names
-        if is_static or not jax.tree_util.all_leaves([instance]):
-            return types.MethodType(self, instance)
-        if self._with_constant_self is None:
-            method = functools.wraps(self._fn)(lambda own, *rest, **keywords: self._fn(own.value, *rest, **keywords))
-            first, *others = self._signature.parameters
-            static = {first, *self._static_names, *(others[i - 1 if i > 0 else i] for i in self._static_numbers)}
-            self._with_constant_self = _Logged(
-                method, {**self._options, "static_argnums": None, "static_argnames": static}
-            )
-        return types.MethodType(self._with_constant_self, _Constant(instance))
+        return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        names = [*self._names, *(f"argument {i}" for i in range(len(self._names), len(arguments)))]
+        static = self._static_names | {names[i] for i in self._static_numbers if i < len(names)}
+        if arguments and names[0] in {"self", "cls"} - static and jax.tree_util.all_leaves(arguments[:1]):
+            return self._with_constant_self(_Constant(arguments[0]), *arguments[1:], **keywords)
         with _settings.as_asked():
-            started, is_eager = time.perf_counter(), _settings.jit_is_off()
-            now = None if is_eager else self._described(arguments, keywords)
+            started, traces = time.perf_counter(), self._traces
             result = self._jitted(*arguments, **keywords)
-        is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(result))
-        if now is not None and not is_traced and (key := frozenset(now.items())) not in self._seen:
-            self._seen.add(key)
-            self._compilations.begin(now)
-            self._compilations.log(time.perf_counter() - started)
+            if not _settings.jit_is_off():
+                given = {**dict(zip(names, arguments, strict=False)), **keywords}
+                self._note(given, static, self._traces != traces, time.perf_counter() - started)
         return result
 
-    def _described(self, arguments: Any, keywords: Any) -> _recompile.Signature | None:
-        named = [x.name for x in self._signature.parameters.values() if x.kind <= x.POSITIONAL_OR_KEYWORD]
-        names = [*named, *(f"argument {i}" for i in range(len(named), len(arguments)))]
-        given = {**dict(zip(names, arguments, strict=False)), **keywords}
-        static = self._static_names | {names[i] for i in self._static_numbers if i < len(names)}
-        try:
-            traced = {name: x for name, x in given.items() if name not in static}
-            return _recompile.signature(traced, {name: x for name, x in given.items() if name in static})
-        except TypeError:  # JAX has the better message for an argument that is not an array.
-            return None
+    def _note(self, given: dict[str, Any], static: set[str], was_traced: bool, seconds: float) -> None:
+        """A new sharding is compiled without a new trace."""
+        traced, constants = ({k: x for k, x in given.items() if (k in static) == wanted} for wanted in (False, True))
+        key = frozenset(_recompile.signature(traced).items()), frozenset(constants.items())
+        is_nested = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(traced))
+        if was_traced or not (is_nested or key in self._seen):
+            self._seen.add(key)
+            self._compilations.begin(_recompile.signature(traced, constants))
+            self._compilations.log(seconds)
+
+    @functools.cached_property
+    def _with_constant_self(self) -> "_Logged":
+        method = functools.wraps(self._fn)(lambda own, *rest, **keywords: self._fn(own.value, *rest, **keywords))
+        static = {self._names[0], *self._static_names, *(self._names[i] for i in self._static_numbers)}
+        return _Logged(method, {**self._options, "static_argnums": None, "static_argnames": static})
 
 
 class _Constant:

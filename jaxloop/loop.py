@@ -14,6 +14,7 @@ from jaxloop import _checks, _record, _shares, _states, _team
 from jaxloop._engine import executors, source
 from jaxloop._engine.drive import Drive, step_actions
 from jaxloop._engine.feed import Feed
+from jaxloop._engine.fused import Fused, layout_for_fusing
 from jaxloop._engine.guard import NonFiniteGuard
 from jaxloop._engine.rationed import Rationed, watched
 from jaxloop._engine.session import Session, Unfinished
@@ -130,7 +131,7 @@ class Loop:
         """Runs `num_steps` steps, or all of `dataset`: an iterable of batches, or a function that returns one."""
         result = self._in_session(state, dataset, num_steps)
         if log_num_flops and isinstance(self._step, BaseStep):
-            self._step._log_flops()
+            self._step._tally.log()
         return result
 
     def _in_session(self, state: State, dataset: Any, num_steps: int | None) -> tuple[State, Outputs]:
@@ -156,6 +157,8 @@ class Loop:
 
     def _once(self, session: Session, state: State, dataset: Any, steps: int | None) -> tuple[State, Outputs]:
         started, spent, given, data = time.perf_counter(), session.meter.read(), state, dataset
+        if self._trains:
+            started, session.meter.early_seconds = started - session.meter.early_seconds, 0.0
         if self._trains and session.unfinished:
             # The state has been through `begin` before the restart, but the dataset has not.
             _, dataset = pair(self.begin(_states.frozen(state)(), dataset), "`begin`", "(state, dataset)")
@@ -242,12 +245,12 @@ class Loop:
         return _team.exists() and (spans or _shares.is_global(state))
 
     def _executor(self) -> executors.Executor:
-        layout = executors.layout_for_fusing(self._step)
+        layout = layout_for_fusing(self._step)
         if (fused := layout is not None) not in self._executors:
             self._executors[fused] = (
                 executors.Stepwise(self._step, self._donate)
                 if layout is None
-                else executors.Fused(self._step, layout, self._steps_per_call, self._donate)
+                else Fused(self._step, layout, self._steps_per_call, self._donate)
             )
         return self._executors[fused]
 

@@ -109,7 +109,7 @@ class OuterLoop:
         job = Job(self._train_loop, evals, self._spec, train_dataset, limits, loop_steps, self._memory)
         result = launch(job, state)
         if log_num_flops and isinstance(step := job.loops[0].step, BaseStep):
-            step._log_flops()
+            step._tally.log()
         return result
 
     def _paired(self, eval_specs: Sequence[EvalSpec] | None) -> list[tuple[EvalLoop, EvalSpec]]:

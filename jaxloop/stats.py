@@ -16,6 +16,7 @@ from absl import logging
 from jaxloop import _checks, _staging, _tree
 from jaxloop._cost import Cost
 from jaxloop._recompile import shape_of
+from jaxloop.harvest._modules import Modules
 
 __all__ = ["count_params", "flop", "latency", "mac", "memory_access", "peak_memory"]
 
@@ -75,9 +76,10 @@ def count_params(tree: Any, unit: str | None = None) -> float:
     """Counts the values in a tree's arrays or shapes, other than random keys; of a state, in its `params`."""
     from flax import nnx
 
-    if isinstance(tree, nnx.Module):
-        tree = nnx.state(tree, nnx.Param)
-    arrays = _staging.arrays_of(tree.params if hasattr(tree, "opt_state") else tree)[0]
+    nodes = jax.tree.leaves(tree.params if hasattr(tree, "opt_state") else tree, lambda x: isinstance(x, nnx.Module))
+    arrays = _staging.arrays_of([nnx.state(x, nnx.Param) if isinstance(x, nnx.Module) else x for x in nodes])[0]
+    if nodes and not arrays and not hasattr(tree, "opt_state"):
+        raise TypeError(f"A {type(tree).__name__} holds no arrays. Pass the parameters, as `init` returns them.")
     return _scaling(unit)(sum(math.prod(x.shape) for x in arrays if not _tree.is_key(x)))
 
 
@@ -97,7 +99,7 @@ def _measuring(fn: _Fn, unit: str | None, measure: Callable[[Any, list[Any]], fl
 
         def call(arrays: Sequence[Any]) -> Any:
             fn, arguments, keywords = rebuilt(arrays)
-            return _staging.arrays_of(fn(*arguments, **keywords))[0]
+            return _staging.arrays_of(Modules().entered(fn)(*arguments, **keywords))[0]
 
         with jax.disable_jit(False):
             return scaled(measure(jax.make_jaxpr(call)(arrays), arrays))

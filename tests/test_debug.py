@@ -160,3 +160,30 @@ jl.TrainLoop(parts.adder())(parts.counter(), parts.numbers(3))
     assert "cache_misses" in first
     assert "cache_hits" in second
     assert "cache_misses" not in second
+
+
+def plain_failure(fn, state, name, value, **options):
+    with pytest.raises(jl.NonFiniteError) as caught:
+        jl.TrainLoop(jl.FunctionStep(fn), **options)(state, batches(7, name, value), 100)
+    return caught.value
+
+
+def test_a_mask_is_not_blamed():
+    def attend(state, batch):
+        return state, {"loss": jax.nn.softmax(jnp.where(jnp.arange(3) < 2, batch["x"], -jnp.inf))[:, 0].mean()}
+
+    assert "infinity in batch/x, row 5" in str(plain_failure(attend, {}, "x", np.inf))
+
+
+def test_a_nan_is_followed_through_a_state_of_any_kind():
+    def delayed(state, batch):
+        loss, grad = jax.value_and_grad(
+            lambda w: jnp.sqrt(batch["root"] * w**2).sum() + jnp.log(w * batch["log"]).sum()
+        )(state["w"])
+        return {"w": state["w"] - 1e-4 * state["m"], "m": grad, "unused": state["unused"] * 1e20}, {"nll": loss}
+
+    error = plain_failure(delayed, {"w": 1.0, "m": 0.0, "unused": 1.0}, "root", 0, steps_per_call=10)
+    assert (error.step, error.cause) == (7, "gradient")
+    assert plain_failure(delayed, {"w": 1.0, "m": 0.0, "unused": 1.0}, "log", np.nan).cause == "batch"
+    error = plain_failure(delayed, {"w": 1.0, "m": 0.0, "unused": 1.0}, "root", 0, steps_per_call=1)
+    assert (error.cause, "or an earlier one" in str(error)) == (None, True)

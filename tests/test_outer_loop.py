@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import itertools
 import time
@@ -368,3 +369,38 @@ def evaluator(**options):
 def test_mistakes(mistake, message):
     with pytest.raises((TypeError, ValueError), match=message):
         mistake()
+
+
+def test_the_next_loop_starts_before_the_actions_of_the_last(monkeypatch):
+    events, call = [], jl._engine.fused.Fused.anticipate
+    monkeypatch.setattr(jl._engine.fused.Fused, "anticipate", lambda *given: events.append("start") or call(*given))
+    loop = jl.TrainLoop(parts.adder(), end_actions=[lambda *_: events.append("action")], steps_per_call=10)
+    state, _ = jl.OuterLoop(loop)(parts.counter(), parts.numbers(30), 30, 10)
+    assert (events, state["total"]) == (["start", "action", "start", "action", "action"], 435)
+
+
+def test_a_run_compiles_its_train_step_once_resumed_or_not(tmp_path, monkeypatch, said):
+    monkeypatch.setenv("JAXLOOP_LOG_COMPILES", "1")
+    for total in (20, 45):
+        step, _, state = parts.build()
+        with caught_compilations() as names:
+            jl.OuterLoop(jl.TrainLoop(step), None, jl.CheckpointSpec(tmp_path))(
+                state, parts.loader(repeat=True), total, 6
+            )
+        assert names.count("jit(steps)") == 2  # The second is for the short last batch.
+    assert len(said("train step was compiled")) == 4
+
+
+@contextlib.contextmanager
+def caught_compilations():
+    names = []
+
+    def listener(event, seconds, fun_name=None, **_):
+        if event.endswith("backend_compile_duration"):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listener)

@@ -23,6 +23,8 @@ def read(directory, name, text):
         ("a.jsonl", "\ufeff" + JSONL.replace("\n", "\r\n\r\n").replace('"NaN"', "NaN")),
         ("a.jsonl", JSONL + '{"step": 3000, "a": 0.'),
         ("a.csv", CSV),
+        ("a.jsonl", JSONL + '{"step": 3\0\0\n\0\0'),
+        ("a.csv", CSV + "3000,,1e-"),
         ("a.csv", CSV + "3000,0."),
         ("a.csv", CSV.replace("\n", "\r")),
         ("a.csv", '\ufeffMy run;;\r\n\r\n"Step";a;b;\r\n1;0,5;;\r\n;;;\r\n2.000;NaN;1,234;\r\n'),

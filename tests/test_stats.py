@@ -78,6 +78,7 @@ def test_a_step_has_the_same_count(said):
     assert step.num_flops == stats.flop(step.run)(state, parts.arrays(8)) - 2  # `run` also divides its two means.
     assert said(f"{step.num_flops:,} FLOPs")
     assert stats.count_params(state) == stats.count_params(step.model) == step.num_params == 66
-    assert stats.mac(step.model)(shape(1, 4)) == 48
+    assert stats.count_params([step.model] * 2) == 132
+    assert stats.mac(step.model.__call__)(shape(1, 4)) == stats.mac(step.model)(shape(1, 4)) == 48
     with pytest.raises(ValueError, match="'K', 'M', 'G', 'T'"):
         stats.flop(step.run, "B")

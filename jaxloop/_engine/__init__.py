@@ -2,5 +2,6 @@
 
 `Source` reads a dataset over epochs, `Feed` stacks batches into `Window`s, an executor (`Fused` or
 `Stepwise`) runs part of a window in one call, and `Drive` keeps a few such calls in flight. `Session`
-holds what the loops of one run share, and `Lockstep` keeps the processes of a job together.
+holds what the loops of one run share, and `Lockstep` keeps the processes of a job together. `Meter` books
+the time, and `postmortem` explains a NaN.
 """

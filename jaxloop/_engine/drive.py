@@ -77,14 +77,14 @@ class Drive:
     def run(self, state: State, steps: float) -> State:
         """Runs until `steps` are done, the data ends, or the session ends the loop."""
         self._carry = self._executor.enter(state)
-        # A bad gradient shows in the next step's loss, so the call before a failure is needed too.
-        self._starts: collections.deque[Start] = collections.deque(maxlen=1 if self._executor.state_is_large else 2)
+        self._starts: collections.deque[Start] = collections.deque()
+        began = self._session.clock.steps
         try:
             return self._run(state, steps)
         except NonFiniteError as error:
             if error._finding is None or not is_compiled(self._step):
                 raise
-            found = explained(error, self._step, self._executor, self._starts, self._session.directory())
+            found = explained(error, self._step, self._executor, self._starts, began, self._session.directory())
         raise found
 
     def _run(self, state: State, steps: float) -> State:
@@ -105,6 +105,7 @@ class Drive:
         if goes_on and (window := self._feed.staged):
             ahead = int(min(steps, self._allowed(window)))
             self._compiling(lambda: self._executor.anticipate(self._carry, window, ahead))
+            session.meter.early = self._executor.result if self._executor.anticipated() else None
         self._settle()
         if finish:
             finish()
@@ -205,8 +206,9 @@ class Drive:
     def _dispatch(self, window: Window, steps: int) -> None:
         executor, session, flight, feed = self._executor, self._session, self._flight, self._feed
         index, before = 0 if self._trains else self.done, session.clock.steps
-        if executor.state_is_large:
-            self._starts.clear()
+        # A bad gradient shows only in a later loss, so the calls before a failure are kept too.
+        while len(self._starts) > (0 if executor.state_is_large else executor.most_in_flight - 1):
+            self._starts.popleft()
         start = Start(None if executor.donates else self._carry, window, window.cursor, steps, before)
         with jax.profiler.TraceAnnotation("jaxloop/steps", after_step=before, steps=steps):
             self._carry, fetch = self._compiling(lambda: executor.call(self._carry, window, steps, index))

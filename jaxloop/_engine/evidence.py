@@ -15,6 +15,8 @@ from jaxloop.types import Batch, State
 def save(directory: epath.Path, number: int, state: State, batch: Batch) -> None:
     """Replaces what an earlier failure left."""
     place, state, batch = directory / "nonfinite", _states.as_arrays(state), _batches.as_arrays(batch)
+    if _states.flagged_params(state, _states.has_nans(_states.inexact_params(state))):
+        raise ValueError("a state with NaN parameters never is.")
     place.rmtree(missing_ok=True)
     checkpoint.save(place, state, number - 1)
     content = {
@@ -29,7 +31,9 @@ def save(directory: epath.Path, number: int, state: State, batch: Batch) -> None
 def load(directory: epath.Path, step: BaseStep, like: tuple[State, Batch] | None) -> tuple[State, Batch]:
     place = directory if directory.name == "nonfinite" else directory / "nonfinite"
     if not (place / "batch.json").exists():
-        raise FileNotFoundError(f"{directory} holds no step that went wrong. Give the run's checkpoint directory.")
+        raise FileNotFoundError(
+            f"{directory} holds no step that went wrong. A `NonFiniteError` says so if it left one."
+        )
     saved = _json.decode(json.loads((place / "batch.json").read_bytes()))
     state, batch = like or step._notice.first or (step._state_shapes, None)
     batch = saved["batch"] if batch is None else batch

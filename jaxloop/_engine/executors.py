@@ -1,36 +1,26 @@
-"""The two ways to run steps: several in one compiled call, or one by one through the step's own hooks."""
+"""The interface by which a loop runs steps, and the way that runs them one by one, through their own hooks."""
 
-import functools
-import operator
 import time
-import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import numpy as np
 
-from jaxloop import _batches, _record, _settings, _shares, _states, _team, _tree
+from jaxloop import _batches, _record, _shares, _states, _team, _tree
 from jaxloop._cost import Work
-from jaxloop._engine.program import Program
-from jaxloop._engine.window import Form, Window, bytes_of
-from jaxloop._recompile import shape_of
-from jaxloop.partition._layout import Layout
+from jaxloop._engine.window import Window, bytes_of
 from jaxloop.step import BaseStep
 from jaxloop.step._base import pair
 from jaxloop.types import Batch, State
 
-# With jax 0.10, some 40 calls with collectives in flight deadlock on a CPU.
-_MOST_IN_FLIGHT = 16
-_BYTES_IN_FLIGHT = 48 * 2**20
-_LARGE_STATE_BYTES = 128 * 2**20
+LARGE_STATE_BYTES = 128 * 2**20
 
 Fetch = Callable[[], dict[str, Any]]
 """Waits for a call, and returns its stacked outputs."""
 
 
 class Executor:
-    """What both ways share. A carry is the state in the form that the executor keeps between calls.
+    """What `Stepwise` and `Fused` share. A carry is the state in the form that the executor keeps between calls.
 
     Attributes:
         compile_seconds: The time spent tracing and compiling so far.
@@ -60,7 +50,7 @@ class Executor:
         self.count: Callable[[Batch], int] = lambda x: 0 if may_be_empty and _batches.is_empty(x) else int(counter(x))
 
     def enter(self, state: State) -> Any:
-        self.state_is_large = bytes_of([x for x in jax.tree.leaves(state) if _tree.is_array(x)]) > _LARGE_STATE_BYTES
+        self.state_is_large = bytes_of([x for x in jax.tree.leaves(state) if _tree.is_array(x)]) > LARGE_STATE_BYTES
         return state
 
     def state(self, carry: Any) -> State:
@@ -111,9 +101,9 @@ class Stepwise(Executor):
         step, batch, started = self._step, window.batch(window.cursor), time.perf_counter()
         if is_compiled(step):
             traces = step._traces
-            state = _distinct(carry) if self.donates else carry
+            state = distinct(carry) if self.donates else carry
             state, _, exact = step._hooked(state, batch, index, self.donates, window.whole)
-            outputs, self.work = exact(), step._work_for(batch)
+            outputs, self.work = exact(), step._tally.of_last_call(batch)
             self._note_call(started, compiled=step._traces != traces)
         else:
             state, outputs = pair(step(carry, batch), "A step", "(state, outputs)")
@@ -130,187 +120,12 @@ class Stepwise(Executor):
         return state, fetch
 
 
-class _Plan(NamedTuple):
-    """All that follows from the form of the state and of the batch."""
-
-    program: Program
-    spec: Batch
-    paths: list[str]
-    capacity: int
-
-
-class _Ahead(NamedTuple):
-    """A call that was made before it was asked for: the window, row and length, its input, and its result."""
-
-    place: tuple[Window, int, int]
-    carry: list[jax.Array]
-    result: tuple[Any, Fetch]
-    dispatched: float | None
-
-
-class Fused(Executor):
-    """Runs rows of a window in one compiled loop, and keeps the state flat between calls."""
-
-    reads_ahead = True
-
-    def __init__(self, step: BaseStep, layout: Layout, steps_per_call: int | None, donate: bool) -> None:
-        super().__init__(step, donate)
-        self._layout = layout
-        self._steps_per_call = steps_per_call
-        self._structure: Any = jax.tree.structure(None)
-        self._types: list[Any] = []
-        self._handed_out: list[Any] = []
-        self._plans: dict[Form, _Plan | None] = {}
-        self._cache = step._cache
-        self._ahead: _Ahead | None = None
-        self._logged_seconds = 0.0
-
-    def enter(self, state: State) -> list[jax.Array]:
-        leaves, structure = jax.tree.flatten(state)
-        known = structure == self._structure and self._cache is self._step._cache
-        if known and self._handed_out and _identical([weak() for weak in self._handed_out], leaves):
-            return leaves
-        leaves = jax.tree.leaves(_states.as_arrays(state))
-        leaves = self._layout.place_state(structure, leaves)
-        types = [leaf.aval for leaf in leaves]
-        if not known or types != self._types:
-            self._structure, self._types, self._cache, self._plans = structure, types, self._step._cache, {}
-            self._ahead, self._handed_out = None, []
-            self._shapes = tuple(map(shape_of, leaves))
-            self._state_bytes = bytes_of(self._shapes)
-            self._platform = self._layout.platform(leaves)
-            self._bytes_a_device = [
-                bytes_of(x.update(shape=leaf.sharding.shard_shape(x.shape)))
-                for x, leaf in zip(self._shapes, leaves, strict=True)
-            ]
-            self.state_is_large = sum(self._bytes_a_device) > _LARGE_STATE_BYTES
-        return _distinct(leaves) if self.donates else leaves
-
-    def state(self, carry: list[jax.Array]) -> State:
-        # Checking the leaves costs more than a small step, so those that come back as they left are spared.
-        self._handed_out = [weakref.ref(leaf) for leaf in carry]
-        return self._structure.unflatten(carry)
-
-    def freeze(self, carry: list[jax.Array]) -> Callable[[], State]:
-        return functools.partial(self._structure.unflatten, carry)
-
-    def open(self, batch: Batch, whole: bool = False) -> Window:
-        form = Form.of(batch, whole or _shares.is_global(batch))
-        plan = self._plan(form, batch)
-        window = Window(form, plan.capacity if plan else 1)
-        window.add(batch)
-        return window
-
-    def can_run(self, window: Window) -> bool:
-        return window.form is not None and self._plan(window.form, window.batch(0)) is not None
-
-    def place(self, window: Window) -> None:
-        if window.form is None:  # It was read under `jax.disable_jit()`.
-            counts, marks = window.counts, window.marks
-            vars(window).update(vars(self.open(window.batch(0))), counts=counts, marks=marks)
-        assert window.form is not None
-        if window.placed is None and (plan := self._plans.get(window.form) or self._plan(window.form, window.batch(0))):
-            count = window.size if window.capacity > 1 else None
-            window.placed = self._layout.place_batches(plan.spec, window.columns(plan.paths), count, window.whole)
-
-    def call(self, carry: list[jax.Array], window: Window, steps: int, index: int) -> tuple[Any, Fetch]:
-        ahead, self._ahead = self._ahead, None
-        if ahead and ahead.place == (window, window.cursor, steps) and _identical(ahead.carry, carry):
-            self.dispatched = ahead.dispatched
-            return ahead.result
-        self.place(window)
-        program, start = self._plan_for(window).program, window.cursor
-        key = (program, window.capacity, self.donates)
-        fresh, started = key not in self._cache, time.perf_counter()
-        changed, unchanged = [carry[i] for i in program.changed], [carry[i] for i in program.unchanged]
-        span = np.array([start, start + steps, 0 if self._step.train else index - start], np.int32)
-        with self._layout.context():
-            if fresh:
-                options: dict[str, Any] = {"donate_argnums": 0} if self.donates else {}
-                if window.capacity > 1 and self._platform == "cpu":
-                    options["compiler_options"] = _cpu_loop_options()
-                self._cache[key] = self._layout.jit(
-                    program.function(window.capacity, self._platform), changed, **options
-                )
-            changed, buffers = self._cache[key](changed, unchanged, window.placed, span)
-        self._note_call(started, compiled=fresh)
-        if fresh:
-            self._step._notice.compiled(self.compile_seconds - self._logged_seconds)
-            self._logged_seconds = self.compile_seconds
-        held = self._state_bytes + window.capacity * program.row_bytes
-        self.most_in_flight = max(2, min(_MOST_IN_FLIGHT, _BYTES_IN_FLIGHT // max(1, held)))
-        self.result, self.work = buffers[0], program.work
-        carry = list(carry)
-        for i, leaf in zip(program.changed, changed, strict=True):
-            carry[i] = leaf
-        return carry, lambda: program.unpack(jax.device_get(buffers), start, start + steps)
-
-    def anticipate(self, carry: list[jax.Array], window: Window, steps: int) -> None:
-        plan = self._plan_for(window)
-        if not self.donates and plan.program.is_pure and window.capacity > 1:
-            result = self.call(carry, window, steps, 0)
-            self._ahead = _Ahead((window, window.cursor, steps), carry, result, self.dispatched)
-
-    def anticipated(self) -> int | None:
-        return self._ahead.place[2] if self._ahead else None
-
-    def _plan_for(self, window: Window) -> _Plan:
-        assert window.form is not None
-        plan = self._plans.get(window.form) or self._plan(window.form, window.batch(0))
-        assert plan is not None
-        return plan
-
-    def _plan(self, form: Form, batch: Batch) -> _Plan | None:
-        """Returns None for shares that must first be put together on the host."""
-        if form not in self._plans:
-            started = time.perf_counter()
-            spec = jax.tree.map(shape_of, _batches.as_arrays(batch))
-            spec = spec if form.whole else self._layout.whole_spec(spec)
-            self._plans[form] = None if spec is None else self._new_plan(spec, form.whole)
-            self.compile_seconds += time.perf_counter() - started
-        return self._plans[form]
-
-    def _new_plan(self, spec: Batch, whole: bool) -> _Plan:
-        key = (self._structure, self._shapes, jax.tree.structure(spec), tuple(jax.tree.leaves(spec)), whole)
-        if key not in self._cache:
-            with self._layout.context():
-                state = self._structure.unflatten(self._shapes)
-                self._cache[key] = Program(
-                    self._step, state, spec, functools.partial(self._layout.constrain, whole=whole)
-                )
-        program, paths = self._cache[key], [path for path, _ in _tree.named_leaves(spec)]
-        auto = program.steps_per_call(self._platform, self._bytes_a_device, self._layout.shards)
-        return _Plan(program, spec, paths, self._steps_per_call or auto)
-
-
 def is_compiled(step: Any) -> bool:
     """Whether a loop may run the step's parts itself, rather than call it."""
     return isinstance(step, BaseStep) and type(step).__call__ is BaseStep.__call__
 
 
-def layout_for_fusing(step: Any) -> Layout | None:
-    """Returns None if the step must be run one call at a time."""
-    if not is_compiled(step) or step._overrides("begin") or step._overrides("end") or step._jit_options:
-        return None
-    return None if _settings.is_debugging() else step.partitioner._layout()
-
-
-@functools.cache
-def _cpu_loop_options() -> dict[str, Any]:
-    """Without this, XLA copies most weights on every trip of a loop. A later XLA may not know the option."""
-    options: dict[str, Any] = {"xla_cpu_copy_insertion_use_region_analysis": True}
-    try:
-        jax.jit(lambda: None).lower().compile(options)
-    except jax.errors.JaxRuntimeError:
-        return {}
-    return options
-
-
-def _identical(these: list[Any], those: list[Any]) -> bool:
-    return all(map(operator.is_, these, those))
-
-
-def _distinct(tree: Any) -> Any:
+def distinct(tree: Any) -> Any:
     """Copies arrays that occur twice, since one buffer cannot be donated twice."""
     seen: set[int] = set()
 

@@ -11,7 +11,7 @@ import jax
 
 from jaxloop._usage import PURPOSES, Usage
 
-_SECONDS_WORTH_WATCHING = 0.005
+_SECONDS_WORTH_WATCHING = 0.002
 _watcher = concurrent.futures.ThreadPoolExecutor(1, "jaxloop-meter")
 
 
@@ -22,6 +22,8 @@ class Meter:
         spent: Seconds by purpose, up to the last change of purpose.
         work: The number of steps for each `_cost.Work`.
         peak_flops: That of all the devices, if known.
+        early: A result of the next train loop's first call, if that was started early.
+        early_seconds: How long that call has run behind other work.
     """
 
     def __init__(self) -> None:
@@ -29,38 +31,35 @@ class Meter:
         self.work = collections.Counter[Any]()
         self.peak_flops: float | None = None
         self._purpose, self._since = "steps", time.perf_counter()
-        self._reads_are_long = True
+        self._brief: set[str] = set()
+        self.early: Any = None
+        self.early_seconds = 0.0
 
     @contextlib.contextmanager
-    def timing(self, purpose: str) -> Iterator[None]:
-        outer = self._switch(purpose)
+    def timing(self, purpose: str, pending: Any = None) -> Iterator[None]:
+        """Books the block to `purpose`, except while the device is at work on `pending`, or on an early call."""
+        is_early = pending is None and self._purpose == "steps" != purpose
+        pending = self.early if is_early else pending
+        is_busy = pending is not None and not pending.is_ready()
+        finish = _watcher.submit(_finish_time, pending) if is_busy and purpose not in self._brief else None
+        outer, started, booked = self._switch(purpose), self._since, self.spent[purpose]
         try:
             with jax.profiler.TraceAnnotation(f"jaxloop/{purpose}"):
                 yield
         finally:
             self._switch(outer)
+        seconds = self.spent[purpose] - booked
+        if seconds > _SECONDS_WORTH_WATCHING / 100:  # In less, there was nothing to do this time.
+            (self._brief.discard if seconds > _SECONDS_WORTH_WATCHING else self._brief.add)(purpose)
+        if is_busy and (finish or not pending.is_ready()):
+            hidden = min(seconds, max(finish.result() - started, 0)) if finish and finish.done() else seconds
+            self.move(-hidden, purpose)
+            self.early_seconds += hidden * is_early
 
     def move(self, seconds: float, purpose: str) -> None:
         """Books time that has just passed to another purpose than the current one."""
         self.spent[self._purpose] -= seconds
         self.spent[purpose] += seconds
-
-    @contextlib.contextmanager
-    def reading(self, pending: Any) -> Iterator[None]:
-        """Times a read. It is no wait for input while the device is still at work on `pending`."""
-        is_busy = pending is not None and not pending.is_ready()
-        finish = _watcher.submit(_finish_time, pending) if is_busy and self._reads_are_long else None
-        started, booked = time.perf_counter(), self.spent["input"]
-        with self.timing("input"):
-            yield
-        seconds = self.spent["input"] - booked
-        if seconds > _SECONDS_WORTH_WATCHING / 100:  # Less was no read, but a look at one that was ready.
-            self._reads_are_long = seconds > _SECONDS_WORTH_WATCHING
-        if is_busy:
-            if finish and finish.done():
-                self.move(-min(seconds, finish.result() - started), "input")
-            elif finish or not pending.is_ready():
-                self.move(-seconds, "input")
 
     def read(self) -> dict[str, float]:
         self._switch(self._purpose)

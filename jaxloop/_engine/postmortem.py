@@ -1,5 +1,6 @@
 """Finds the step and the cause behind a NaN, by running the last calls again."""
 
+import collections
 import copy
 import linecache
 from collections.abc import Iterator, Sequence
@@ -9,13 +10,13 @@ import jax
 import numpy as np
 from etils import epath
 
-from jaxloop import _batches, _origins, _states, _team, _text, _tree, _wire
+from jaxloop import _batches, _origins, _states, _team, _text, _tree
 from jaxloop._engine import evidence
-from jaxloop._engine.executors import Executor, Fused
+from jaxloop._engine.executors import Executor
 from jaxloop._engine.window import Window
-from jaxloop._recompile import shape_of
+from jaxloop._origins import Origin
 from jaxloop.errors import NonFiniteError
-from jaxloop.step import BaseStep
+from jaxloop.step import BaseStep, _tally
 from jaxloop.types import Batch, State
 
 _ADVICE = {
@@ -44,38 +45,56 @@ class _Suspect(NamedTuple):
 
 
 def explained(
-    error: NonFiniteError, step: BaseStep, executor: Executor, starts: Sequence[Start], directory: epath.Path | None
+    error: NonFiniteError,
+    step: BaseStep,
+    executor: Executor,
+    starts: Sequence[Start],
+    began: int,
+    directory: epath.Path | None,
 ) -> NonFiniteError:
-    """Returns an error that says more. Whatever fails on the way, the first finding stands."""
+    """Returns an error that says more. Whatever fails on the way, the first finding stands.
+
+    `starts` are the last calls of a loop that began after the step `began`.
+    """
     try:
         with jax.transfer_guard("allow"):
             if starts[-1].carry is None or _team.exists():
                 return _from_batches(error, starts)
-            suspect = _suspect(executor, starts, error.step)
-            found = _diagnosed(error, step, suspect)
+            found, suspect = _traced_back(error, step, executor, starts, began)
     except Exception as failure:
         error.add_note(f"The cause could not be found: {failure!r:.300}")
         return error
     try:
-        if directory is not None and not _bad_leaves(_states.params_of(suspect.state), nans_only=True):
+        if directory is not None:
             evidence.save(directory, *suspect)
             found.args = (
                 f"{found} To run that step again eagerly: `debug.replay(step, {str(directory)!r})`.",
                 found.step,
             )
     except Exception as failure:
-        found.add_note(f"That step's state and batch could not be saved: {failure!r:.300}")
+        found.add_note(f"Nothing was saved for `debug.replay`: {failure}")
     return found
+
+
+def _bad_in_batch(starts: Sequence[Start], number: int) -> dict[str, Any]:
+    """Returns the leaves of that step's batch that are not finite; none if it is no longer at hand."""
+    for start in starts:
+        if 0 <= (i := number - 1 - start.steps_before) < start.steps:
+            named = _tree.named_leaves(start.window.batch(start.row + i))
+            own = ((path, x) for path, x in named if getattr(x, "is_fully_addressable", True))
+            return {_tree.under("batch", path): x for path, x in own if _origins.is_bad(x)}
+    return {}
 
 
 def _from_batches(error: NonFiniteError, starts: Sequence[Start]) -> NonFiniteError:
     """Without the states, only the batch of the bad step and the one before it can be looked at."""
-    batches = {x.steps_before + i + 1: (x.window, x.row + i) for x in starts for i in range(x.steps)}
-    for number in (error.step, error.step - 1):
-        if number in batches and (place := _place_in(batches[number][0].batch(batches[number][1]))):
-            return _error(error, number, "batch", f"its batch has {place}")
+    usual = _bad_in_batch(starts, error.step - 2)
+    for number in (error.step - 1, error.step):
+        for path, leaf in _bad_in_batch(starts, number).items():
+            if path not in usual:
+                return _error(error, number, "batch", f"its batch has {_place(path, leaf)}")
     why = "In a job of several processes" if _team.exists() else "With `donate=True`"
-    error.add_note(f"{why}, the step cannot be run again for the cause. This process's batch is finite.")
+    error.add_note(f"{why}, the step cannot be run again for the cause. This process's batch shows none.")
     return error
 
 
@@ -84,47 +103,68 @@ def _replayed(executor: Executor, starts: Sequence[Start], last: int) -> Iterato
         carry, window = start.carry, copy.copy(start.window)
         for i in range(min(start.steps, last - start.steps_before)):
             if i:
-                assert isinstance(executor, Fused)
                 window.cursor = start.row + i - 1
                 carry = executor.call(carry, window, 1, 0)[0]
             yield _Suspect(start.steps_before + i + 1, executor.state(carry), window.batch(start.row + i))
 
 
-def _suspect(executor: Executor, starts: Sequence[Start], last: int) -> _Suspect:
-    """Returns the step that spoilt a parameter; if none did, `last`."""
-    steps = _replayed(executor, starts, last)
-    found = next(steps)
-    known = set(_bad_leaves(_states.params_of(found.state)))
-    for later in steps:
-        if set(_bad_leaves(_states.params_of(later.state))) - known:
+def _traced_back(
+    error: NonFiniteError, step: BaseStep, executor: Executor, starts: Sequence[Start], began: int
+) -> tuple[NonFiniteError, _Suspect]:
+    """Follows the bad value from the step that showed it, through the state, to the step that made it."""
+    (suspect,), leaf = collections.deque(_replayed(executor, starts, error.step), 1), None
+    while True:
+        state, batch = _states.as_arrays(suspect.state), _batches.as_arrays(suspect.batch)
+        named = _tree.named_leaves(state), _tree.named_leaves(batch)
+        inputs = [
+            (_tree.under(root, path), x) for root, own in zip(("state", "batch"), named, strict=True) for path, x in own
+        ]
+        usual = _bad_in_batch(starts, suspect.number - 1)
+        origin, cause = _origin(step, state, batch, [i for i, (path, _) in enumerate(inputs) if path in usual], leaf)
+        if (leaf := origin.input) is None:
+            return _of_operation(error, suspect.number, cause, origin), suspect
+        place = _place(*inputs[leaf])
+        if leaf >= len(named[0]):
+            return _error(error, suspect.number, "batch", f"its batch has {place}"), suspect
+        steps = _replayed(executor, starts, suspect.number - 1)
+        if not (
+            whole := collections.deque((x for x in steps if not _origins.is_bad(jax.tree.leaves(x.state)[leaf])), 1)
+        ):
             break
-        found = later
-    return found
+        (suspect,) = whole
+    if (oldest := starts[0].steps_before) == began:
+        first = next(_replayed(executor, starts, began + 1))
+        return _error(error, began + 1, "parameters", f"the parameters were bad before it, with {place}"), first
+    found = NonFiniteError(
+        f"There is {place} since step {oldest} or an earlier one, which can no longer be run again. {error._finding} "
+        "With shorter loops, this shows sooner.",
+        oldest,
+    )
+    return found, suspect
 
 
-def _diagnosed(error: NonFiniteError, step: BaseStep, suspect: _Suspect) -> NonFiniteError:
-    number, state, batch = suspect.number, _states.as_arrays(suspect.state), _batches.as_arrays(suspect.batch)
-    named = [
-        (_tree.under(root, path), x)
-        for root, tree in (("state", state), ("batch", batch))
-        for path, x in _tree.named_leaves(tree)
+def _origin(step: BaseStep, state: State, batch: Batch, meant: list[int], leaf: int | None) -> tuple[Origin, str]:
+    """Returns where that leaf of the next state went bad; by default the loss, or else a parameter that is NaN."""
+    traced, shapes = _tally.retrace(step, state, batch)
+    with _tally.context_of(step), jax.disable_jit(False):
+        values = _origins.origins(traced, jax.tree.leaves((state, batch)), meant)
+    after, outputs = jax.tree.unflatten(jax.tree.structure(shapes), range(len(values)))
+    params = [i for i in jax.tree.leaves(_states.params_of(after)) if values[i].origin]
+    wanted = [
+        *jax.tree.leaves(outputs.get("loss")),
+        *(i for i in params if np.isnan(np.asarray(values[i].array)).any()),
     ]
-    traced, shapes = step._retrace(jax.tree.map(shape_of, (state, batch)))
-    with step._context(), jax.disable_jit(False):
-        found = _origins.origins(traced, [leaf for _, leaf in named])
-    after, outputs = jax.tree.unflatten(jax.tree.structure(shapes), range(len(found)))
-    in_loss = [found[i] for i in jax.tree.leaves(outputs.get("loss")) if found[i]]
-    in_params = [found[i] for i in jax.tree.leaves(_states.params_of(after)) if found[i]]
-    origin = min(in_loss or in_params, key=lambda x: x is None or x.input is not None, default=None)
+    origin = next((values[i].origin for i in (wanted if leaf is None else [leaf]) if values[i].origin), None)
     if origin is None:
-        raise RuntimeError(f"step {number} stays finite when it is run by itself")
-    if origin.input is not None:
-        path, leaf = named[origin.input]
-        if path.startswith("batch"):
-            return _error(error, number, "batch", f"its batch has {_place(path, leaf)}")
-        return _error(error, number, "parameters", f"the parameters were bad before it, with {_place(path, leaf)}")
+        raise RuntimeError("the step stays finite when it is run by itself")
+    shown = [values[i].origin for i in jax.tree.leaves(outputs.get("loss", outputs))]
+    if origin in shown and "transpose(" not in origin.scope:
+        return origin, "forward"
     differentiates = any("transpose(" in str(equation.source_info.name_stack) for equation in traced.eqns)
-    cause = "forward" if in_loss else "optimizer" if differentiates and "jvp(" not in origin.scope else "gradient"
+    return origin, "optimizer" if differentiates and "jvp(" not in origin.scope else "gradient"
+
+
+def _of_operation(error: NonFiniteError, number: int, cause: str, origin: Origin) -> NonFiniteError:
     what = {"forward": "the forward pass", "gradient": "the gradient", "optimizer": "the optimizer's update"}[cause]
     where = ""
     if origin.line:
@@ -140,24 +180,9 @@ def _error(first: NonFiniteError, number: int, cause: str, what: str, line: str 
     return error
 
 
-def _bad_leaves(tree: Any, nans_only: bool = False) -> list[str]:
-    named = [(path, leaf) for path, leaf in _tree.named_leaves(tree) if _tree.is_inexact(leaf)]
-    flags = (_states.has_nans if nans_only else _are_bad)([leaf for _, leaf in named])
-    return [path for (path, _), bad in zip(named, np.asarray(flags), strict=True) if bad]
-
-
-@_wire.jit
-def _are_bad(leaves: list[jax.Array]) -> jax.Array:
-    return jax.numpy.array([~jax.numpy.isfinite(leaf).all() for leaf in leaves], bool)
-
-
-def _place_in(batch: Batch) -> str | None:
-    own = [(path, x) for path, x in _tree.named_leaves(batch) if getattr(x, "is_fully_addressable", True)]
-    bad = ((path, x) for path, x in own if _tree.is_inexact(x) and not np.isfinite(np.asarray(x)).all())
-    return next((_place(_tree.under("batch", path), leaf) for path, leaf in bad), None)
-
-
 def _place(path: str, leaf: Any) -> str:
     array = np.asarray(leaf)
-    index = tuple(np.argwhere(~np.isfinite(array))[0])
-    return f"{'NaN' if np.isnan(array[index]) else 'infinity'} in {path}" + (f", row {index[0]}" if index else "")
+    kinds = [name for name, test in (("NaN", np.isnan), ("infinity", np.isinf)) if test(array).any()]
+    rows = list(map(str, np.unique(np.nonzero(~np.isfinite(array))[0]))) if array.ndim else []
+    where = f", row{'s' * (len(rows) > 1)} {_tree.some(rows, separator=', ')}" if rows else ""
+    return f"{' and '.join(kinds)} in {path}{where}"

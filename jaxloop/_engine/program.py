@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxloop import _convolutions, _record
 from jaxloop._cost import Work
+from jaxloop._engine.executors import LARGE_STATE_BYTES
 from jaxloop._engine.window import bytes_of
 from jaxloop.step import BaseStep
 
@@ -19,8 +20,6 @@ _MOST_STEPS = 100
 # A CPU gains nothing from a window that has left its cache. An accelerator pays more for each transfer.
 _WINDOW_BYTES = {"cpu": 12 * 2**20}
 _ACCELERATOR_WINDOW_BYTES = 32 * 2**20
-# A step over a state this large takes far longer than its dispatch, and a loop would copy the state.
-_MOST_STATE_BYTES = 128 * 2**20
 
 
 class Program:
@@ -43,7 +42,7 @@ class Program:
         index = jax.ShapeDtypeStruct((), jnp.int32)
         self._traced, (_, outputs) = jax.make_jaxpr(one, return_shape=True)(state, batch, index)
         jaxpr = self._traced.jaxpr
-        self.work = step._note_work(Work(lambda: self._traced))
+        self.work = step._tally.note(Work(lambda: self._traced))
         self._state = jax.tree.leaves(state)
         self._batch_bytes = bytes_of(batch)
         self._outputs, self._output_structure = jax.tree.flatten(outputs)
@@ -59,8 +58,8 @@ class Program:
 
     def steps_per_call(self, platform: str, bytes_a_device: list[int], shards: int) -> int:
         """The "auto" rule. It reads only the program and its layout, so that every run and process decides alike."""
-        if sum(bytes_a_device[i] for i in self.changed) > _MOST_STATE_BYTES:
-            return 1
+        if sum(bytes_a_device[i] for i in self.changed) > LARGE_STATE_BYTES:
+            return 1  # Such a step takes far longer than its dispatch, and a loop would copy the state.
         budget = _WINDOW_BYTES.get(platform, _ACCELERATOR_WINDOW_BYTES)
         return max(1, min(_MOST_STEPS, budget // max(1, self._batch_bytes // shards + bytes_of(self._outputs))))
 

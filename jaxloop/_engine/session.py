@@ -155,7 +155,7 @@ class Session:
         """Calls something that waits for the dataset, while the device may be at work on the array `pending`."""
         self.reading = True
         try:
-            with self.meter.reading(pending):
+            with self.meter.timing("input", pending):
                 return reader()
         finally:
             self.reading = False
@@ -163,10 +163,7 @@ class Session:
     def report_progress(self) -> None:
         for follower in self._followers:
             started = time.perf_counter()
-            try:
-                follower(self.clock)
-            except StopTraining as stop:
-                self.stop = self.stop or stop
+            self._heeding(follower, self.clock)
             self.meter.move(time.perf_counter() - started, "action")
 
     def directory(self) -> Any:
@@ -182,7 +179,13 @@ class Session:
         while self.alarms and self.alarms[0][0] <= self.clock.steps:
             settle()
             with self.meter.timing("action"):
-                self.alarms.pop(0)[1]()
+                self._heeding(self.alarms.pop(0)[1])
+
+    def _heeding(self, fn: Callable[..., None], *arguments: Any) -> None:
+        try:
+            fn(*arguments)
+        except StopTraining as stop:
+            self.stop = self.stop or stop
 
     def _call_at(self, step: int, fn: Callable[[], None]) -> None:
         bisect.insort(self.alarms, (step, fn), key=lambda alarm: alarm[0])

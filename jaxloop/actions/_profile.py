@@ -1,5 +1,7 @@
 """Traces chosen steps with JAX's profiler."""
 
+import atexit
+
 import jax
 from absl import logging
 
@@ -33,21 +35,23 @@ class ProfileAction(Action):
         pass
 
     def on_run_end(self, run: Run) -> None:
-        """Writes a trace that is under way."""
-        self._stop()
+        """Writes a trace that is under way, unless the loop is used alone and may be called again."""
+        if run.limits or run.stop_reason != "completed":
+            self._stop()
         if run.stop_reason and run.limits and run.clock.steps <= self._first:
             logging.warning(
                 "The run ended at step %d, so there is no profile from step %d.", run.clock.steps, self._first
             )
 
     def _start(self) -> None:
-        if distributed.is_main():
+        if distributed.is_main() and not self._is_on:
             options = jax.profiler.ProfileOptions()
             options.python_tracer_level = 0  # Tracing every Python call would itself be most of the profile.
             jax.profiler.start_trace(
                 str(self._directory), create_perfetto_trace=_paths.is_local(self._directory), profiler_options=options
             )
             self._is_on = True
+            atexit.register(self._stop)
 
     def _stop(self) -> None:
         if self._is_on:

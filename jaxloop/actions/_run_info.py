@@ -6,7 +6,6 @@ import importlib.metadata
 import os
 import platform
 import re
-import shlex
 import subprocess
 import sys
 import time
@@ -64,6 +63,11 @@ class RunInfoAction(Action):
         if self._run and time.monotonic() >= self._next_time:
             self._write_usage(self._run, None)
 
+    def flush(self) -> None:
+        """Brings the usage up to the checkpoint that is about to be saved."""
+        if self._run:
+            self._write_usage(self._run, None)
+
     def on_run_end(self, run: Run) -> None:
         """Writes the last usage."""
         if self._run:
@@ -87,7 +91,7 @@ def _described(run: Run) -> dict[str, Any]:
     return {
         "started": _now(),
         "step": run.clock.steps,
-        "command": _config.without_secrets(shlex.join(sys.orig_argv)),
+        "command": _config.command_line(sys.orig_argv),
         "script": script,
         "source": _source(script) if script else None,
         "git": _git(os.path.dirname(script) if script else "."),

@@ -78,20 +78,28 @@ def _taken_apart(node: Any) -> tuple[list[Any], Callable[[list[Any]], Any] | Non
         return [node.__self__], lambda parts: types.MethodType(node.__func__, parts[0])
     if type(node) is functools.partial:
         return [node.func, node.args, node.keywords], lambda parts: functools.partial(parts[0], *parts[1], **parts[2])
-    if not isinstance(node, types.FunctionType) or not node.__closure__:
+    if not isinstance(node, types.FunctionType):
         return [], None
-    cells = node.__closure__
+    cells, names = node.__closure__ or (), [x for x in node.__code__.co_names if _is_module(node.__globals__.get(x))]
     contents = [None if _is_empty(cell) else cell.cell_contents for cell in cells]
 
     def rebuilt(parts: list[Any]) -> Any:
         own = (
-            cell if new is old else types.CellType(new) for cell, old, new in zip(cells, contents, parts, strict=True)
+            cell if new is old else types.CellType(new) for cell, old, new in zip(cells, contents, parts, strict=False)
         )
-        function = types.FunctionType(node.__code__, node.__globals__, node.__name__, node.__defaults__, tuple(own))
+        scope = (
+            {**node.__globals__, **dict(zip(names, parts[len(cells) :], strict=True))} if names else node.__globals__
+        )
+        function = types.FunctionType(node.__code__, scope, node.__name__, node.__defaults__, tuple(own))
         function.__kwdefaults__ = node.__kwdefaults__
         return function
 
-    return contents, rebuilt
+    return [*contents, *map(node.__globals__.get, names)], rebuilt
+
+
+def _is_module(value: Any) -> bool:
+    nnx = sys.modules.get("flax.nnx")
+    return isinstance(value, flax.linen.Module) or bool(nnx and isinstance(value, nnx.Module))
 
 
 def _is_empty(cell: types.CellType) -> bool:

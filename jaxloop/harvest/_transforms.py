@@ -95,5 +95,5 @@ def _leaves(values: Mapping[str, Any], shapes: _sites.Shapes, tag: str) -> Value
                 raise ValueError(
                     f"{name!r} needs the shape {_tree.describe(shape)}, but is planted as {_tree.describe(leaf)}."
                 )
-            planted[label] = leaf.astype(shape.dtype)
+            planted[label] = leaf if leaf.dtype == shape.dtype else leaf.astype(shape.dtype)
     return planted

@@ -36,8 +36,8 @@ def write_html(runs: Runs, path: _paths.PathLike) -> None:
     paths, target = labelled(runs), _paths.resolve("path", path)
     if target.suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"A report is a web page, so its name must end in .html; got {target}.")
-    logs = {label: read_metrics(path) for label, path in paths.items()}
-    directories = {label: log_of(path).parent for label, path in paths.items()}
+    found = {label: _read(path) for label, path in paths.items()}
+    directories, logs = {label: x[0] for label, x in found.items()}, {label: x[1] for label, x in found.items()}
     parts = [_HEAD, _tag("title", ", ".join(paths)), _tag("h1", ", ".join(paths)), _curves(logs)]
     if len(paths) > 1:
         changes = _config.differences([_config_of(directory) for directory in directories.values()])
@@ -47,6 +47,15 @@ def write_html(runs: Runs, path: _paths.PathLike) -> None:
         parts += [_tag("h2", label), *_results(directory, logs[label]), *_time(directory), *_record(directory)]
     _paths.make_directory(target.parent)
     _paths.write_whole(target, "\n".join(parts).encode(errors="backslashreplace"))
+
+
+def _read(path: epath.Path) -> tuple[epath.Path, dict[str, Series]]:
+    try:
+        return log_of(path).parent, read_metrics(path)
+    except FileNotFoundError:
+        if not _launches.count(path):
+            raise
+        return path, {}  # It has begun, and has logged nothing yet.
 
 
 def _tag(name: str, *children: Any) -> _Markup:

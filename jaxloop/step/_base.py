@@ -14,11 +14,11 @@ import jax.numpy as jnp
 from absl import logging
 
 from jaxloop import _batches, _checks, _record, _settings, _shares, _states, _team, _tree, _wire
-from jaxloop._cost import Work
-from jaxloop._recompile import RecompileNotice, shape_of
+from jaxloop._recompile import RecompileNotice
 from jaxloop.actions._base import ActionLike, ActionList
 from jaxloop.partition import Partitioner, SingleDevicePartitioner
 from jaxloop.schedule import Clock
+from jaxloop.step._tally import Tally
 from jaxloop.types import Batch, Output, State
 
 # `run` takes only a state and a batch, so the batch's place in an evaluation reaches it this way.
@@ -54,10 +54,7 @@ class BaseStep(abc.ABC):
         self._notice = RecompileNotice(f"The {'train' if train else 'eval'} step")
         self._traces = 0
         self._state_shapes: State = None
-        self._first_work: Work | None = None
-        self._last_work: Work | None = None
-        self._works: dict[Any, Work | None] = {}
-        self._said_flops = False
+        self._tally = Tally(self)
         self._jit_options: dict[str, Any] = {}
         self._cache: dict[Any, Any] = {}
         self._in_flight: collections.deque[jax.Array] = collections.deque()
@@ -75,7 +72,7 @@ class BaseStep(abc.ABC):
     @property
     def num_flops(self) -> int | None:
         """The FLOPs of a step on the first batch that it ran, as `stats.flop` counts them; None before that."""
-        return self._first_work.flops if self._first_work else None
+        return self._tally.first.flops if self._tally.first else None
 
     @abc.abstractmethod
     def run(self, state: State, batch: Batch) -> tuple[State, Output | None]:
@@ -110,39 +107,8 @@ class BaseStep(abc.ABC):
         """Runs the compiled step, with its hooks and actions. `state` stays valid. `log_num_flops` logs those once."""
         result = self._call(state, batch)
         if log_num_flops:
-            self._log_flops()
+            self._tally.log()
         return result
-
-    def _log_flops(self) -> None:
-        if self._first_work and not self._said_flops:
-            self._said_flops = True
-            doubts = "".join(f"; {doubt}" for doubt in sorted(self._first_work.cost.doubts))
-            logging.warning("A step takes %s FLOPs%s.", f"{self.num_flops:,}", doubts)
-
-    def _note_work(self, work: Work) -> Work:
-        self._first_work, self._last_work = self._first_work or work, work
-        return work
-
-    def _note_shapes(self, state: State, batch: Batch) -> None:
-        shapes = jax.tree.map(shape_of, (state, batch))
-        self._note_work(Work(lambda: self._retrace(shapes)[0]))
-
-    def _work_for(self, batch: Batch) -> Work | None:
-        """Returns the work of the call that has just run `batch`."""
-        shapes = tuple(getattr(leaf, "shape", None) for leaf in jax.tree.leaves(batch))
-        return self._works.setdefault(shapes, self._last_work)
-
-    def _context(self) -> contextlib.AbstractContextManager[Any]:
-        layout = self.partitioner._layout()
-        return layout.context() if layout else jax.set_mesh(self.partitioner.mesh)
-
-    def _retrace(self, shapes: tuple[State, Batch]) -> Any:
-        with self._context(), jax.disable_jit(False):
-            return jax.make_jaxpr(lambda *arguments: self._run_named(*arguments), return_shape=True)(*shapes)
-
-    def _run_named(self, state: State, batch: Batch) -> tuple[State, Output]:
-        state, outputs = self._run_exactly(state, batch)
-        return state, _record.named(outputs) if _record._parts(outputs) is not None else {"": outputs}
 
     def _call(self, state: State, batch: Batch) -> tuple[State, Output | None]:
         batch = self.preprocess_batch(batch)
@@ -224,7 +190,7 @@ class BaseStep(abc.ABC):
             if indexed:
                 state, index = state.replace(step=state.step[0]), state.step[1]
             if not _settings.jit_is_off():
-                self._note_shapes(state, batch)
+                self._tally.note_shapes(state, batch)
             state, outputs = self._traced(state, batch, index)
             entries = outputs.items() if isinstance(outputs, dict) else ()
             weighed = {name: value for name, value in entries if isinstance(value, _record.Averaged | _record.Skipped)}

@@ -136,8 +136,8 @@ class Step(BaseStep):
             state = self.partitioner.shard_init_fn(init)(batch)
         self._state_shapes = jax.tree.map(shape_of, state)
         if log_num_flops:
-            self._note_shapes(state, batch)
-            self._log_flops()
+            self._tally.note_shapes(state, batch)
+            self._tally.log()
         self._num_params = sum(leaf.size for leaf in jax.tree.leaves(state.params))
         if log_num_params:
             logging.warning("The model has %s parameters.", f"{self._num_params:,}")

@@ -120,14 +120,18 @@ class Forwarding(Writer):
 class Repeats:
     """What a log holds for the step that it was cut back to. A resumed run may write some of that again."""
 
-    def __init__(self, step: int = -1, names: Iterable[str] = ()) -> None:
-        self._step, self._names = step, collections.Counter(names)
+    def __init__(self, step: int = -1, held: Iterable[tuple[str, Any]] = ()) -> None:
+        self._step, self._held = step, collections.Counter(map(_entry, held))
 
     def left_out_of(self, step: int, values: Named) -> Named:
         if step != self._step:
             return values
-        self._names.subtract(values.keys())
-        return {name: value for name, value in values.items() if self._names[name] < 0}
+        self._held.subtract(map(_entry, values.items()))
+        return {name: value for name, value in values.items() if self._held[_entry((name, value))] < 0}
+
+
+def _entry(named: tuple[str, Any]) -> tuple[str, str]:
+    return named[0], repr(float(named[1]) if isinstance(named[1], int) else named[1])
 
 
 def check_writer(who: str, writer: Any) -> None:

@@ -53,7 +53,7 @@ class CsvWriter(Writer):
             _paths.write_whole(discarded, _whole([*(_logs.rows(discarded) if discarded.exists() else ()), *cut])[1])
             self._replace([row for row in rows if row[0] <= step])
             logging.warning("Cut %s back to step %d; %d row(s) moved to %s.", self.path, step, len(cut), discarded.name)
-        self._repeats = Repeats(step, (name for at, values in rows if at == step for name in values))
+        self._repeats = Repeats(step, (item for at, values in rows if at == step for item in values.items()))
 
     def _rows(self) -> list[_logs.Row]:
         return list(_logs.rows(self.path)) if self.path.exists() else []

@@ -46,12 +46,12 @@ class JsonlWriter(Writer):
         """
         if not distributed.is_main():
             return
-        kept, cut, names = [], [], list[str]()
+        kept, cut, held = [], [], list[tuple[str, Any]]()
         for line in self.path.read_bytes().splitlines() if self.path.exists() else ():
             row = _parsed(line)
             if row is not None and row["step"] <= step:
                 kept.append(line + b"\n")
-                names.extend(row.keys() if row["step"] == step else ())
+                held.extend(row.items() if row["step"] == step else ())
             elif line.strip():
                 cut.append(line + b"\n")
         if cut:
@@ -59,7 +59,7 @@ class JsonlWriter(Writer):
                 file.writelines(cut)
             _paths.write_whole(self.path, b"".join(kept))
             logging.warning("Cut %s back to step %d; %d row(s) moved to %s.", self.path, step, len(cut), discarded.name)
-        self._repeats = Repeats(step, names)
+        self._repeats = Repeats(step, held)
 
     def _append(self, step: int, values: Named) -> None:
         check_names(values)

@@ -62,12 +62,12 @@ class _EventFiles(Writer):
 
     def rewind(self, step: int) -> None:
         """TensorBoard drops the events from a session's start on."""
-        names: list[str] = []
+        held: list[tuple[str, Any]] = []
         for event in self._read():
             if event.HasField("session_log") and event.step <= step:
-                names.clear()
-            names.extend(value.tag for value in event.summary.value if event.step == step)
-        self._repeats = Repeats(step, names)
+                held.clear()
+            held.extend((value.tag, value) for value in event.summary.value if event.step == step)
+        self._repeats = Repeats(step, held)
         self._start_session(step + 1)
 
     def _write(self, step: int, values: dict[str, Any]) -> None:

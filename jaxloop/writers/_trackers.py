@@ -190,7 +190,10 @@ class _Mlflow(_Tracker):
         return run.info.run_id
 
     def _send_hparams(self, hparams: Named) -> None:
-        params = [self._package.entities.Param(_legal(name), str(value)) for name, value in hparams.items()]
+        given, held = {_legal(name): str(x) for name, x in hparams.items()}, self._client.get_run(self._run).data.params
+        if changed := [name for name in given.keys() & held.keys() if given[name] != held[name]]:
+            self._say_once("changed", f"MLflow cannot change a run's parameters, and keeps the old {sorted(changed)}.")
+        params = [self._package.entities.Param(name, text) for name, text in given.items() if name not in held]
         self._client.log_batch(self._run, params=params)
 
     def _finish(self, run: Any) -> None:

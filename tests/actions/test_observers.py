@@ -6,6 +6,7 @@ import itertools
 import json
 import subprocess
 import sys
+import threading
 import time
 import types
 
@@ -24,7 +25,8 @@ SCRIPT = """
 import sys, jaxloop as jl
 from tests import parts
 step, _, state = parts.build()
-info = jl.RunInfoAction("run", {"lr": float(sys.argv[1]), "data": "https://me:hunter2@localhost/x", "fn": lambda: 0})
+config = {"lr": float(sys.argv[1]), "data": "https://me:hunter2@localhost/x", "dbs": [{"password": "hunter" + "2"}]}
+info = jl.RunInfoAction("run", config)
 jl.OuterLoop(jl.TrainLoop(step, end_actions=[info]))(state, parts.loader(), 3)
 """
 
@@ -41,7 +43,7 @@ def test_the_record_of_two_launches(tmp_path, monkeypatch):
     git("add", ".")
     git("commit", "-m", "first")
     git("remote", "add", "origin", "https://me:hunter2@localhost/repo.git")
-    parts.python("train.py", 0.1, "--api_key", "hunter2", cwd=tmp_path)
+    parts.python("train.py", 0.1, "--api_key", "a hunter2", "token=hunter2", cwd=tmp_path)
     before = (tmp_path / "run/run_info.json").read_text()
     (tmp_path / "train.py").write_text(SCRIPT + "# changed\n")
     (tmp_path / ".env").write_text("KEY=hunter2")
@@ -141,3 +143,33 @@ def test_system_stats(tmp_path, monkeypatch, gpus):
     assert log["system/cpu_percent"].steps.tolist() == [10, 20]
     assert log["system/process_memory_bytes"].values.min() > 1e7
     assert not gpus or log["system/gpu0/utilization_percent"].values.tolist() == [37, 37]
+
+
+def test_a_config_shows_what_matters_and_hides_secrets():
+    config = {
+        "rate": optax.cosine_decay_schedule(0.125, 10),
+        "set": {"b", "a"},
+        "github_token": "x",
+        "pad_token": "<p>",
+    }
+    found = jl._config.flat(config)
+    assert "init_value=0.125" in found.pop("rate")
+    assert found == {"set": "['a', 'b']", "github_token": "<hidden>", "pad_token": "<p>"}
+
+
+def test_an_evaluation_that_waits_for_an_early_call_is_not_blamed():
+    meter, started = jl._engine.meter.Meter(), threading.Event()
+    meter.early = types.SimpleNamespace(is_ready=lambda: False, block_until_ready=started.wait)
+    with meter.timing("eval"):
+        time.sleep(0.01)
+    started.set()
+    assert meter.read()["eval"] == 0 < meter.early_seconds <= meter.read()["steps"]
+
+
+def test_a_profile_spans_the_calls_of_a_loop_that_is_used_alone(tmp_path):
+    loop, state = jl.TrainLoop(parts.adder(), end_actions=[jl.ProfileAction(tmp_path, 5, 20)]), parts.counter()
+    for _ in range(3):
+        state, _ = loop(state, parts.numbers(10))
+    (path,) = tmp_path.rglob("perfetto_trace.json.gz")
+    events = json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]
+    assert sum(int(x["args"]["steps"]) for x in events if "after_step" in x.get("args", ())) == 20

@@ -193,3 +193,11 @@ def test_a_missing_package_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(ImportError, match=r"\[wandb\]"):
         writers.WandbWriter()
+
+
+def test_a_new_value_at_the_restored_step_is_kept(tmp_path):
+    for value in (1.5, 1.5, 2.5):
+        writer = writers.JsonlWriter(tmp_path)
+        writer.rewind(20)
+        writer.write_scalars(20, {"a": value})
+    assert [row["a"] for row in parts.read_log(tmp_path)] == [1.5, 2.5]
