@@ -58,6 +58,7 @@ def with_reax(workload, batches):
 
     gradient = jax.jit(jax.value_and_grad(functools.partial(objective, workload.model), has_aux=True))
     first, steps = workload.params(), min(workload.steps, 1000)
+    arrays = tuple(np.concatenate([batch[name] for batch in batches] * (steps // len(batches))) for name in "xy")
 
     class Module(reax.Module):
         def configure_model(self, stage, batch):
@@ -68,7 +69,7 @@ def with_reax(workload, batches):
             return OPTIMIZER, OPTIMIZER.init(self.parameters())
 
         def training_step(self, batch, index):
-            (loss, _), grads = gradient(self.parameters(), batch)
+            (loss, _), grads = gradient(self.parameters(), dict(zip("xy", batch, strict=True)))
             self.losses.append(loss)
             return loss, grads
 
@@ -76,7 +77,7 @@ def with_reax(workload, batches):
         module = Module()
         module.losses = []
         quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-        reax.Trainer(devices=1, **quiet).fit(module, batches * (steps // len(batches)), max_epochs=1)
+        reax.Trainer(devices=1, **quiet).fit(module, reax.data.ArrayLoader(arrays, workload.batch_size), max_epochs=1)
         return np.reshape(jax.device_get(module.losses), (-1, LOOP_STEPS)).mean(1)
 
     return train, steps

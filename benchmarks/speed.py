@@ -65,7 +65,7 @@ def evaluation(scratch):
 
 def slow_loader(burst, scratch):
     """The loader sleeps for as long as `burst` steps take, once in that many batches."""
-    workload = dataclasses.replace(WORKLOADS["cnn"], steps=600)
+    workload = dataclasses.replace(WORKLOADS["deep"], batch_size=128, steps=2000)
     alone = contenders.with_jaxloop(workload, batches := workload.batches())
     alone()
     pace = statistics.median(seconds_in_turns({"alone": alone}, 3)["alone"]) / workload.steps
@@ -79,7 +79,11 @@ def slow_loader(burst, scratch):
     trainers = {"step alone": alone, "jaxloop": contenders.with_jaxloop(workload, batches, data=slow)}
     check_that_they_train(trainers)
     trainers["loader alone"] = lambda: list(itertools.islice(slow(batches), workload.steps))
-    return f"The CNN with a loader that waits once in {burst}", trainers, dict.fromkeys(trainers, workload.steps)
+    return (
+        f"The 25 layers, batch 128, with a loader that waits once in {burst}",
+        trainers,
+        dict.fromkeys(trainers, workload.steps),
+    )
 
 
 def everything_on(scratch):

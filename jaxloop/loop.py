@@ -261,6 +261,7 @@ class Loop:
         feed, examples = Feed(), math.inf
         if self._trains and session.feed is not None:
             feed, examples = session.feed, session.left("examples")
+            feed.ends_loop = session.ends_loop
             if dataset is feed.source:
                 steps = session.left("steps")
         iterable = source.opened(dataset)

@@ -36,11 +36,14 @@ class Feed:
 
     Attributes:
         mark: The place in `source` after the last batch that was dispatched.
+        ends_loop: Whether a loop ends after that many more steps. A slow window ends there too, so that the next
+            is read while the loop waits for the device.
     """
 
     def __init__(self, source: Source | None = None) -> None:
         self.source = source
         self.mark = source.mark if source else None
+        self.ends_loop: Callable[[int], bool] = lambda steps: False
         self._ready: Window | None = None
         self._open: Window | None = None
         self._error: BaseException | None = None
@@ -136,5 +139,7 @@ class Feed:
                 window.marks.append(source.mark)
             self._steps -= 1
             self._examples -= count
-            if self._ready is not None or ((now := clock()) > soon and (now > deadline or packer.is_idle())):
+            if self._ready is not None or (
+                (now := clock()) > soon and (now > deadline or packer.is_idle() or self.ends_loop(self.num_waiting))
+            ):
                 return

@@ -135,6 +135,9 @@ class Session:
     def left(self, unit: str) -> float:
         return self.limits.get(unit, math.inf) - getattr(self.clock, unit)
 
+    def ends_loop(self, steps: int) -> bool:
+        return any(every.steps and (self.clock.steps + steps) % every.steps == 0 for every in self.loop_ends)
+
     def limit_met(self) -> str | None:
         """Returns the unit of a limit that has been reached."""
         return next((unit for unit in self.limits if self.left(unit) <= 0), None)
