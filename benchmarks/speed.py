@@ -65,7 +65,7 @@ def evaluation(scratch):
 
 def slow_loader(burst, scratch):
     """The loader sleeps for as long as `burst` steps take, once in that many batches."""
-    workload = dataclasses.replace(WORKLOADS["deep"], batch_size=128, steps=2000)
+    workload = dataclasses.replace(WORKLOADS["deep"], batch_size=128, steps=2500)
     alone = contenders.with_jaxloop(workload, batches := workload.batches())
     alone()
     pace = statistics.median(seconds_in_turns({"alone": alone}, 3)["alone"]) / workload.steps

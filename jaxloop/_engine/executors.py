@@ -63,10 +63,6 @@ class Executor:
     def open(self, batch: Batch, whole: bool = False) -> Window:
         return Window.holding(batch, whole or _shares.is_global(batch))
 
-    def is_idle(self) -> bool:
-        result: Any = self.result
-        return not _team.exists() and (result is None or result.is_ready())
-
     def can_run(self, window: Window) -> bool:
         """Whether a window can be run as it is, given that the other processes have one like it."""
         return True

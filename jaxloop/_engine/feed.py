@@ -11,7 +11,9 @@ from jaxloop._engine.window import Window
 from jaxloop.types import Batch
 
 # A slow loader gets small windows, so that the device has work and the loop stays responsive.
-_SECONDS_PER_WINDOW, _SECONDS_WHILE_IDLE = 0.1, 0.01
+_SECONDS_PER_WINDOW = 0.1
+# A loader counts as slow for a second after a window took it this long.
+_SECONDS_OF_A_SLOW_WINDOW = 0.01
 
 
 class Packer(Protocol):
@@ -20,9 +22,6 @@ class Packer(Protocol):
     preprocess: Callable[[Batch], Batch] | None
     count: Callable[[Batch], int]
     counts_by_shape: bool
-
-    def is_idle(self) -> bool:
-        """Whether the device has nothing to do, and can be given work at little cost."""
 
     def open(self, batch: Batch) -> Window:
         """Returns a new window that holds `batch`."""
@@ -49,6 +48,7 @@ class Feed:
         self._error: BaseException | None = None
         self._iterator: Iterator[Any] = iter(())
         self._failed: list[Batch] = []
+        self._slow_until = 0.0
         self._steps: float = 0
         self._examples: float = 0
 
@@ -115,7 +115,7 @@ class Feed:
         """Fills the open window. A batch of another form makes that one ready, and opens the next."""
         packer, source, iterator, window = self._packer, self.source, self._iterator, self._open
         preprocess, clock = packer.preprocess, time.perf_counter
-        soon, deadline = clock() + _SECONDS_WHILE_IDLE, clock() + _SECONDS_PER_WINDOW
+        soon, deadline = clock() + _SECONDS_OF_A_SLOW_WINDOW, clock() + _SECONDS_PER_WINDOW
         while self._steps > 0 and self._examples > 0 and (window is None or window.size < window.capacity):
             try:
                 batch = next(iterator)
@@ -139,7 +139,11 @@ class Feed:
                 window.marks.append(source.mark)
             self._steps -= 1
             self._examples -= count
-            if self._ready is not None or (
-                (now := clock()) > soon and (now > deadline or packer.is_idle() or self.ends_loop(self.num_waiting))
+            if (now := clock()) > soon:
+                self._slow_until = now + 1
+            if (
+                self._ready is not None
+                or now > deadline
+                or (now < self._slow_until and self.ends_loop(self.num_waiting))
             ):
                 return
