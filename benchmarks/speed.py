@@ -1,16 +1,14 @@
 """Times jaxloop and its alternatives in turns, in one process, with compilation left out.
 
-python benchmarks/speed.py [--cases mlp,cnn] [--rounds 11] [--peers] [--json FILE]
+python benchmarks/speed.py [--cases mlp,cnn] [--rounds 11] [--peers]
 """
 
 import dataclasses
 import functools
 import io
 import itertools
-import json
 import math
 import os
-import pathlib
 import statistics
 import tempfile
 import time
@@ -134,23 +132,19 @@ CASES = {
 NAMES = flags.DEFINE_list("cases", list(CASES), "What to time.")
 ROUNDS = flags.DEFINE_integer("rounds", 11, "Timed turns for each loop.", lower_bound=1)
 PEERS = flags.DEFINE_bool("peers", False, "Time Keras and REAX too.")
-JSON = flags.DEFINE_string("json", None, "A file for the seconds a step in each round, for chart.py.")
 
 
 def main(_):
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}; medians of {ROUNDS.value} rounds, with the range")
-    results = {}
     for name in NAMES.value:
         with tempfile.TemporaryDirectory() as scratch:
             title, trainers, steps = CASES[name](scratch)
             times = seconds_in_turns(trainers, ROUNDS.value)
-        results[title] = times = {who: [seconds / steps[who] for seconds in own] for who, own in times.items()}
+        times = {who: [seconds / steps[who] for seconds in own] for who, own in times.items()}
         print(title)
         for who, own in times.items():
             compared = "" if who == "jaxloop" else f"  {ratio(own, times['jaxloop'])} jaxloop's time"
             print(f"  {who:<15}{statistics.median(own) * 1e6:>9,.1f} us a step{compared}", flush=True)
-    if JSON.value:
-        pathlib.Path(JSON.value).write_text(json.dumps({"jax": jax.__version__, "results": results}))
 
 
 if __name__ == "__main__":

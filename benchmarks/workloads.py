@@ -23,7 +23,7 @@ class CNN(nn.Module):
     def __call__(self, x):
         for features in (8, 16):
             x = nn.avg_pool(nn.relu(nn.Conv(features, (3, 3))(x)), (2, 2), (2, 2))
-        return nn.Dense(10)(x.reshape(len(x), -1))
+        return nn.Dense(10)(x.reshape(x.shape[0], -1))
 
 
 class Block(nn.Module):
