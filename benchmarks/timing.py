@@ -25,7 +25,7 @@ def check_that_they_train(trainers):
         loops = len(curves[0]) // 2 if name == "Keras" else 1
         if not (
             losses[-1] < losses[0]
-            and np.isclose(losses[0], np.mean(curves[0][:loops]), rtol=0.1 if loops > 1 else 0.05)
+            and np.isclose(losses[0], np.mean(curves[0][:loops]), rtol=0.1 if loops > 1 else 1e-2)
         ):
             raise RuntimeError(f"{name} does not train like the others: its losses are {losses[0]} ... {losses[-1]}.")
 
