@@ -54,7 +54,8 @@ def install(tmp_path):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_digits_and_the_command(source, wheel, install, tmp_path):
-    install(f"{wheel}[examples]" if source == "wheel" else f"jaxloop[examples] @ git+{parts.ROOT.as_uri()}")
+    url = parts.ROOT.as_uri().replace("file://", "git+file://localhost")  # An older pip needs the host.
+    install(f"{wheel}[examples]" if source == "wheel" else f"jaxloop[examples] @ {url}")
     shutil.copy(parts.ROOT / "examples/digits.py", tmp_path)
     assert run("env/bin/python", "digits.py", cwd=tmp_path).stdout.startswith("test accuracy 0.9")
     assert "verified" in run("env/bin/jaxloop", "inspect", "runs/digits/checkpoints", "--verify", cwd=tmp_path).stdout
