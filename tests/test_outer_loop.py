@@ -288,7 +288,10 @@ def test_a_run_of_ones_own_keeps_the_limits_the_weights_and_the_guard():
         run([np.ones(1), np.full(1, np.nan)], loop=Own)
 
 
-def test_ctrl_c_while_reading_ahead_is_not_lost():
+def test_ctrl_c_while_reading_ahead_is_not_lost(monkeypatch):
+    ticks = itertools.count()
+    monkeypatch.setattr(time, "perf_counter", lambda: next(ticks) * 1e-6)  # A fast loader.
+
     def data():
         yield from parts.numbers(50)
         raise KeyboardInterrupt

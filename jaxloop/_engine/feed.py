@@ -129,8 +129,10 @@ class Feed:
                 else:
                     count = packer.count(prepared)
                     if window is None or packer.counts_by_shape or not window.add(prepared):
+                        before = clock()
                         self._open, self._ready = packer.open(prepared), window
-                        window = self._open
+                        window, tracing = self._open, clock() - before  # That is not the loader's time.
+                        soon, deadline = soon + tracing, deadline + tracing
             except BaseException:
                 self._failed = [batch]  # A later call, with the cause mended, starts with it.
                 raise
