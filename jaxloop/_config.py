@@ -73,8 +73,10 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
 
 
 def _flatten(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    is_nested = isinstance(value, list | tuple) and any(_fields(x) is not None for x in value)
-    if (fields := _fields(value) or (dict(enumerate(value)) if is_nested else _fields(value))) is None:
+    fields = _fields(value)
+    if fields is None and isinstance(value, list | tuple) and any(_fields(x) is not None for x in value):
+        fields = dict(enumerate(value))
+    if fields is None:
         yield name, _HIDDEN if re.search(_SECRET, name, re.I) and isinstance(value, str) else _plain(value)
     for key, field in (fields or {}).items():
         yield from _flatten(f"{name}.{key}" if name else str(key), field)

@@ -47,10 +47,9 @@ class Compilations:
         self._last: Signature | None = None
         self._changes: list[str] = []
 
-    def begin(self, now: Signature) -> list[str]:
-        """Returns what has changed since the last."""
+    def begin(self, now: Signature) -> None:
+        """Notes what has changed since the last."""
         self._changes, self._last = [] if self._last is None else changes(self._last, now), now
-        return self._changes
 
     def log(self, seconds: float) -> None:
         self._count += 1

@@ -35,12 +35,10 @@ class _Call(NamedTuple):
 
     fetch: Fetch
     counts: list[int]
-    steps_before: int
     dispatched: float | None
     since: float | None
     steps_since: int
     moment: Moment | None
-    result: Any
     start: Start
 
 
@@ -224,9 +222,7 @@ class Drive:
         feed.mark = window.marks[window.cursor - 1] if window.marks else None
         dispatched, ahead = executor.dispatched, sum(len(call.counts) for call in flight)
         since = dispatched and (flight[0].dispatched if flight else dispatched)
-        flight.append(
-            _Call(fetch, counts, before, dispatched, since, ahead + steps, self._moment(), executor.result, start)
-        )
+        flight.append(_Call(fetch, counts, dispatched, since, ahead + steps, self._moment(), start))
         self._reading(self._look_ahead)
         session.tick(epochs=feed.mark.epochs if feed.mark else None)
         if executor.seconds_per_step is None or self._lockstep:
@@ -254,7 +250,7 @@ class Drive:
             self._feed.peek(self._feed.mark)
 
     def _reading(self, read: Callable[[], Any]) -> Any:
-        return self._session.read(lambda: self._compiling(read), self._flight[-1].result if self._flight else None)
+        return self._session.read(lambda: self._compiling(read), self._executor.result if self._flight else None)
 
     def _compiling(self, work: Callable[[], Any]) -> Any:
         """Calls something that may compile, and books that time."""
@@ -272,7 +268,7 @@ class Drive:
             with jax.profiler.TraceAnnotation("jaxloop/wait"):
                 stacked = call.fetch()
             if self._guard:
-                self._guard.check_losses(stacked, call.steps_before)
+                self._guard.check_losses(stacked, call.start.steps_before)
         except Exception:
             self._flight.clear()  # The later calls built on this one.
             raise
