@@ -20,9 +20,14 @@ def field(state: Any, name: str, default: Any = None) -> Any:
 def step_of(state: Any) -> int | None:
     """Returns the state's step count, or None if it keeps none. Waits for the device."""
     step = field(state, "step")
-    if isinstance(step, int) or (_tree.is_array(step) and step.size == 1):
-        return int(np.asarray(jax.device_get(step)).item())
-    return None
+    if not counts_steps(state):
+        return None
+    return int((_wire.fetched([step])[0] if isinstance(step, jax.Array) else np.asarray(step)).item())
+
+
+def counts_steps(state: Any) -> bool:
+    step = field(state, "step")
+    return isinstance(step, int) or (_tree.is_array(step) and step.size == 1)
 
 
 def frozen(state: Any) -> Callable[[], Any]:
@@ -58,10 +63,12 @@ def as_array(path: str, leaf: Any) -> jax.Array:
     )
 
 
-@_wire.jit
-def has_nans(leaves: list[jax.Array]) -> jax.Array:
+def nan_flags(leaves: list[jax.Array]) -> jax.Array:
     """Returns one flag for each array."""
     return jnp.array([jnp.isnan(leaf).any() for leaf in leaves], bool)
+
+
+has_nans = _wire.jit(nan_flags)
 
 
 def inexact_params(state: Any) -> list[Any]:
@@ -70,7 +77,7 @@ def inexact_params(state: Any) -> list[Any]:
 
 def flagged_params(state: Any, flags: Any) -> list[str]:
     """Turns the result of `has_nans(inexact_params(state))` into paths. Waits for the device."""
-    flags = _wire.to_host(flags)
+    flags = _wire.fetched([flags])[0] if flags.is_fully_replicated else _wire.to_host(flags)
     if not flags.any():
         return []
     paths = [path for path, leaf in _tree.named_leaves(params_of(state)) if _tree.is_inexact(leaf)]

@@ -40,6 +40,14 @@ def to_host(array: Any) -> Any:
     return jax.device_get(array)
 
 
+def fetched(arrays: list[jax.Array]) -> list[np.ndarray]:
+    """`jax.device_get` for a list of arrays that this process holds whole, at a fraction of the cost."""
+    with jax.transfer_guard_device_to_host("allow"):
+        for array in arrays[1:]:
+            array.copy_to_host_async()
+        return [np.asarray(array) for array in arrays]
+
+
 def replicated(array: np.ndarray) -> jax.Array:
     """Returns an array, which all processes must have alike, on all devices."""
     return jax.make_array_from_callback(array.shape, NamedSharding(_mesh(), PartitionSpec()), array.__getitem__)

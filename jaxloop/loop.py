@@ -158,7 +158,7 @@ class Loop:
     def _once(self, session: Session, state: State, dataset: Any, steps: int | None) -> tuple[State, Outputs]:
         started, spent, given, data = time.perf_counter(), session.meter.read(), state, dataset
         if self._trains:
-            started, session.meter.early_seconds = started - session.meter.early_seconds, 0.0
+            started -= session.meter.take_early()
         if self._trains and session.unfinished:
             # The state has been through `begin` before the restart, but the dataset has not.
             _, dataset = pair(self.begin(_states.frozen(state)(), dataset), "`begin`", "(state, dataset)")
@@ -175,6 +175,8 @@ class Loop:
         if self._trains and session.stop and not outputs.num_steps:
             self.loop_count -= 1
             return given, outputs
+        if self._trains:
+            started += session.meter.pass_on(time.perf_counter() - started, outputs.num_steps)
         _add_stats(outputs, started, spent, session)
         ended, entries = pair(self.end(state, outputs), "`end`", "(state, outputs)")
         outputs = entries if entries is outputs else outputs._with(_entries("`end`", entries))
@@ -261,7 +263,7 @@ class Loop:
         feed, examples = Feed(), math.inf
         if self._trains and session.feed is not None:
             feed, examples = session.feed, session.left("examples")
-            feed.ends_loop = session.ends_loop
+            feed.to_loop_end = session.to_loop_end
             if dataset is feed.source:
                 steps = session.left("steps")
         iterable = source.opened(dataset)

@@ -374,14 +374,6 @@ def test_mistakes(mistake, message):
         mistake()
 
 
-def test_the_next_loop_starts_before_the_actions_of_the_last(monkeypatch):
-    events, call = [], jl._engine.fused.Fused.anticipate
-    monkeypatch.setattr(jl._engine.fused.Fused, "anticipate", lambda *given: events.append("start") or call(*given))
-    loop = jl.TrainLoop(parts.adder(), end_actions=[lambda *_: events.append("action")], steps_per_call=10)
-    state, _ = jl.OuterLoop(loop)(parts.counter(), parts.numbers(30), 30, 10)
-    assert (events, state["total"]) == (["start", "action", "start", "action", "action"], 435)
-
-
 def test_a_run_compiles_its_train_step_once_resumed_or_not(tmp_path, monkeypatch, said):
     monkeypatch.setenv("JAXLOOP_LOG_COMPILES", "1")
     for total in (20, 45):

@@ -1,43 +1,36 @@
 """Runs one loop's steps, keeping the host a bounded number of calls ahead of the device."""
 
-import bisect
 import collections
 import contextlib
 import itertools
 import math
 import sys
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 
 from jaxloop import _record, _states
-from jaxloop._engine.executors import Executor, Fetch, is_compiled
+from jaxloop._engine.cuts import Cuts
+from jaxloop._engine.executors import Call, Executor, is_compiled
 from jaxloop._engine.feed import Feed
 from jaxloop._engine.guard import NonFiniteGuard, check_step_count
 from jaxloop._engine.lockstep import Lockstep, Wish
+from jaxloop._engine.pace import SECONDS_PER_CALL
 from jaxloop._engine.postmortem import Start, explained
 from jaxloop._engine.session import Moment, Session, Unfinished
 from jaxloop._engine.window import Window
 from jaxloop.actions._base import ActionList
 from jaxloop.errors import NonFiniteError
 from jaxloop.outputs import Outputs
-from jaxloop.schedule import Clock
 from jaxloop.types import State
 
-# Calls are kept this short, so that progress and time limits are prompt. Results do not depend on it.
-_SECONDS_PER_CALL = 0.2
 
+class _Flying(NamedTuple):
+    """A call whose outputs have not been recorded yet."""
 
-class _Call(NamedTuple):
-    """A dispatched call. `since` and `steps_since` span it and the calls that were ahead of it."""
-
-    fetch: Fetch
+    call: Call
     counts: list[int]
-    dispatched: float | None
-    since: float | None
-    steps_since: int
     moment: Moment | None
     start: Start
 
@@ -64,7 +57,9 @@ class Drive:
         self._step, self._executor, self._feed, self._session = step, executor, feed, session
         self._loop, self._name, self._trains, self._guard = loop, name, trains, guard
         self._begin_actions, self._end_actions = step_actions(step)
-        self._flight: collections.deque[_Call] = collections.deque()
+        self._cuts = Cuts(session, self._begin_actions, self._end_actions, trains)
+        self._flight: collections.deque[_Flying] = collections.deque()
+        self._last: Call | None = None
         self._latest: tuple[dict[str, Any], list[int]] = {}, []
         self._keeper = session.keeper if trains else None
         self._actions_ran = True
@@ -87,7 +82,7 @@ class Drive:
 
     def _run(self, state: State, steps: float) -> State:
         session = self._session
-        self._counted = self._trains and session.feed is not None and _states.step_of(state) is not None
+        self._counted = self._trains and session.feed is not None and _states.counts_steps(state)
         try:
             while self._advance(steps - self.done):
                 session.report_progress()
@@ -98,12 +93,11 @@ class Drive:
                     self._retire()
             raise
         state = self._executor.state(self._carry)
-        finish = self._guard.check_params(state, session.clock.steps) if self._guard and self.done else None
-        goes_on = self._trains and self.done and not (self._lockstep or session.stop or session.limit_met())
-        if goes_on and (window := self._feed.staged):
-            ahead = int(min(steps, self._allowed(window)))
-            self._compiling(lambda: self._executor.anticipate(self._carry, window, ahead))
-            session.meter.early = self._executor.result if self._executor.anticipated() else None
+        finish = None
+        if self._guard and self._last:
+            finish = self._guard.check_params(state, session.clock.steps, self._last.has_nans)
+        if self._trains and self._last and not (self._lockstep or session.stop or session.limit_met()):
+            self._start_early(self._last, steps)
         self._settle()
         if finish:
             finish()
@@ -122,7 +116,7 @@ class Drive:
             window, wish = self._compiling(lambda: self._lockstep.agree(window, wish))
         if window is None:
             return False
-        if (self._executor.seconds_per_step or 0) * self._feed.num_waiting > 2 * _SECONDS_PER_CALL:
+        if (self._executor.pace.seconds or 0) * self._feed.num_waiting > 2 * SECONDS_PER_CALL:
             self._feed.raise_interruption()
         self._make_room(wish.steps)
         if (keeper := self._session.keeper) and keeper.is_due(self._trains):
@@ -136,11 +130,45 @@ class Drive:
         self._end_step()
         return True
 
+    def _start_early(self, last: Call, most: float) -> None:
+        """Starts the next loop's first call, so that the device works while actions run.
+
+        Rather than wait for `last`, it then reads on from a slow loader, until the device has work for its next stall.
+        """
+        executor, early, feed, session = self._executor, self._executor.early, self._feed, self._session
+        while early.pays and (not early or (self._needs_cover() and not last.is_done())):
+            if early and not feed.after(early.steps, session.clock):
+                self._reading(feed.read)
+            if (place := feed.after(early.steps, session.clock)) is None or not executor.can_run_early(place[0]):
+                break
+            (window, row, clock), given = place, (early.last or last).carry
+            if (steps := int(min(most, self._steps_in_a_call(), self._cuts.steps(*place, clock.steps)))) < 1:
+                break
+            early.add(given, window, row, steps, self._call(given, window, row, steps))
+        session.meter.early = early.last.result if early else None
+        session.meter.ahead = (done := early.steps_done), done * (executor.pace.seconds or 0)
+
+    def _needs_cover(self) -> bool:
+        executor, stalls, early = self._executor, self._feed.stalls, self._executor.early
+        if not stalls.seconds or len(early) + len(self._flight) >= executor.most_in_flight:
+            return False
+        pace = executor.pace.seconds or math.inf
+        own = sum(len(flying.counts) for flying in self._flight if not flying.call.is_done())
+        if early.steps * pace >= stalls.cover or (own + early.steps) * pace >= stalls.queue:
+            return False
+        return not (self._keeper and self._keeper.is_due(training=False))
+
     def _wish(self, window: Window, most: float) -> Wish:
-        clock = self._session.clock
-        examples = [reading - clock.examples for unit, reading in self._pauses() if unit == "examples"]
-        acts = self._begin_actions.any_due(self._count + 1, clock)
-        return Wish(int(min(most, self._allowed(window))), min(examples, default=math.inf), acts)
+        clock, count = self._session.clock, self._count
+        steps = self._executor.early.first_steps or self._steps_in_a_call()
+        steps = min(most, steps, self._cuts.steps(window, window.cursor, clock, count))
+        examples = self._cuts.examples(clock) if self._lockstep else math.inf
+        return Wish(int(steps), examples, self._begin_actions.any_due(count + 1, clock))
+
+    def _steps_in_a_call(self) -> float:
+        if (pace := self._executor.pace.seconds) is None:
+            return 1
+        return max(1, max(SECONDS_PER_CALL, self._feed.stalls.queue / self._executor.most_in_flight) // max(pace, 1e-9))
 
     def _loop_is_over(self) -> bool:
         session = self._session
@@ -172,30 +200,6 @@ class Drive:
         stacked, counts = self._latest
         return _record.single(_record.last_of(stacked), self._name, self._session.clock.steps, counts[-1])
 
-    def _allowed(self, window: Window) -> float:
-        """Returns how many of the window's steps may run before the host has something to do."""
-        pace = self._executor.seconds_per_step
-        bounds: list[float] = [
-            window.left,
-            1 if pace is None else max(1, _SECONDS_PER_CALL // max(pace, 1e-9)),
-        ]
-        bounds.append(self._executor.anticipated() or window.left)
-        count, clock = self._count, self._session.clock
-        bounds += [period - count % period for period in self._end_actions.periods()]
-        bounds += [period - (count + 1) % period for period in self._begin_actions.periods()]
-        bounds += [_steps_until(unit, reading, clock, window) for unit, reading in self._pauses()]
-        return min(bounds)
-
-    def _pauses(self) -> list[tuple[str, float]]:
-        """Returns the readings of the clock at which a call must end."""
-        if not self._trains:
-            return []
-        session = self._session
-        schedules = self._begin_actions.schedules() + self._end_actions.schedules() + session.loop_ends
-        pauses = [(every.unit, every.next_after(session.clock)) for every in schedules]
-        pauses += [("steps", step) for step, _ in session.alarms[:1]]
-        return [*pauses, *session.limits.items(), *(self._keeper.pauses() if self._keeper else ())]
-
     def _moment(self) -> Moment | None:
         if self._keeper is None:
             return None
@@ -208,8 +212,9 @@ class Drive:
         while len(self._starts) > (0 if executor.state_is_large else executor.most_in_flight - 1):
             self._starts.popleft()
         start = Start(None if executor.donates else self._carry, window, window.cursor, steps, before)
-        with jax.profiler.TraceAnnotation("jaxloop/steps", after_step=before, steps=steps):
-            self._carry, fetch = self._compiling(lambda: executor.call(self._carry, window, steps, index))
+        call = executor.early.take(self._carry, window, steps)
+        self._last = call = call or self._call(self._carry, window, window.cursor, steps, index)
+        self._carry = call.carry
         counts = window.counts[window.cursor : window.cursor + steps]
         window.advance(steps)
         self.done += steps
@@ -217,30 +222,33 @@ class Drive:
             self._step._calls += steps
         if self._trains:
             session.tick(steps, sum(counts))
-            if executor.work:
-                session.meter.work[executor.work] += steps
+            if call.work:
+                session.meter.work[call.work] += steps
         feed.mark = window.marks[window.cursor - 1] if window.marks else None
-        dispatched, ahead = executor.dispatched, sum(len(call.counts) for call in flight)
-        since = dispatched and (flight[0].dispatched if flight else dispatched)
-        flight.append(_Call(fetch, counts, dispatched, since, ahead + steps, self._moment(), start))
+        flight.append(_Flying(call, counts, self._moment(), start))
         self._reading(self._look_ahead)
         session.tick(epochs=feed.mark.epochs if feed.mark else None)
-        if executor.seconds_per_step is None or self._lockstep:
+        if executor.pace.seconds is None or self._lockstep:
             self._settle()
         if self._lockstep:
             session.agree()
 
+    def _call(self, carry: Any, window: Window, row: int, steps: int, index: int = 0) -> Call:
+        after = self._session.clock.steps + self._executor.early.steps
+        with jax.profiler.TraceAnnotation("jaxloop/steps", after_step=after, steps=steps):
+            return self._compiling(lambda: self._executor.call(carry, window, row, steps, index))
+
     def _make_room(self, steps: int) -> None:
         """Bounds the calls in flight, by their time and by the memory of the states that they return."""
-        pace, flight = self._executor.seconds_per_step, self._flight
-        fit = 1 if pace is None else int(2 * _SECONDS_PER_CALL / max(pace * steps, 1e-9))
-        most = max(1, min(fit, self._executor.most_in_flight))
-        if len(flight) >= most:
+        executor, stalls, flight = self._executor, self._feed.stalls, self._flight
+        spare, stay = stalls.queue / max(executor.pace.seconds or math.inf, 1e-9) - steps, 0
+        for flying in itertools.islice(reversed(flight), executor.most_in_flight - 1):
+            if (spare := spare - len(flying.counts)) < 0:
+                break
+            stay += 1
+        if stay < len(flight):
             # Waking once for many calls leaves the cores to the device, where that is the CPU.
-            keep = min(most - 1, 2)
-            flight[-keep - 1].fetch()
-            while len(flight) > keep:
-                self._retire()
+            self._wait(len(flight) - (stay if stalls.seconds else min(stay, 2)))
 
     def _look_ahead(self) -> None:
         """Reads on while the device works. That is also how the end of an epoch shows."""
@@ -250,7 +258,8 @@ class Drive:
             self._feed.peek(self._feed.mark)
 
     def _reading(self, read: Callable[[], Any]) -> Any:
-        return self._session.read(lambda: self._compiling(read), self._executor.result if self._flight else None)
+        last = self._executor.early.last or (self._last if self._flight else None)
+        return self._session.read(lambda: self._compiling(read), last and last.result)
 
     def _compiling(self, work: Callable[[], Any]) -> Any:
         """Calls something that may compile, and books that time."""
@@ -259,32 +268,41 @@ class Drive:
         self._session.meter.move(self._executor.compile_seconds - compiled, "compile")
         return result
 
+    def _wait(self, count: int) -> None:
+        """Waits for that many of the oldest calls, times them, and retires them."""
+        calls = list(itertools.islice(self._flight, count))
+        last = calls[-1].call
+        if waits := not last.is_done():
+            with jax.profiler.TraceAnnotation("jaxloop/wait"), contextlib.suppress(Exception):
+                last.result.block_until_ready()  # A failure shows in `_retire`.
+        for _ in calls:
+            self._retire()
+        steps = sum(len(flying.counts) for flying in calls)
+        self._executor.pace.note(calls[0].call.dispatched, steps, waits, trust=not self._feed.stalls.seconds)
+
     def _retire(self) -> None:
-        """Waits for the oldest call, and checks and records its outputs."""
-        call = self._flight[0]
+        """Checks and records the outputs of the oldest call."""
+        call, counts, moment, start = self._flight[0]
         if self._guard:
-            self._starts.append(call.start)
+            self._starts.append(start)
         try:
-            with jax.profiler.TraceAnnotation("jaxloop/wait"):
-                stacked = call.fetch()
+            stacked = call.fetch()
             if self._guard:
-                self._guard.check_losses(stacked, call.start.steps_before)
+                self._guard.check_losses(stacked, start.steps_before)
         except Exception:
             self._flight.clear()  # The later calls built on this one.
             raise
         self._flight.popleft()
-        if call.since is not None:
-            self._executor.seconds_per_step = (time.perf_counter() - call.since) / call.steps_since
-        self._loop.record.add(stacked, call.counts)
-        self._latest = stacked, call.counts
-        if self._keeper and call.moment:
-            self._keeper.note(call.moment, self._actions_ran)
+        self._loop.record.add(stacked, counts)
+        self._latest = stacked, counts
+        if self._keeper and moment:
+            self._keeper.note(moment, self._actions_ran)
             self._actions_ran = self._session.follows_with_state
 
     def _settle(self) -> State:
         """Waits for all calls, and returns the state."""
         while self._flight:
-            self._retire()
+            self._wait(1)
         state = self._executor.state(self._carry)
         if self._counted:
             check_step_count(state, self._session.clock.steps, self.done)
@@ -297,15 +315,3 @@ def step_actions(step: Any) -> tuple[ActionList, ActionList]:
     if is_compiled(step):
         return step._begin_actions, step._end_actions
     return ActionList("begin_actions", ()), ActionList("end_actions", ())
-
-
-def _steps_until(unit: str, reading: float, clock: Clock, window: Window) -> float:
-    """Returns after how many of the window's steps the clock reaches `reading`."""
-    if unit == "steps":
-        return reading - clock.steps
-    if unit == "examples":
-        totals = list(itertools.accumulate(window.counts[window.cursor :]))
-        return bisect.bisect_left(totals, reading - clock.examples) + 1
-    if unit == "epochs" and window.marks:
-        return bisect.bisect_left(window.marks, reading, window.cursor, key=lambda m: m.epochs) - window.cursor + 1
-    return window.left

@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from jaxloop import _batches, _record, _shares, _states, _team, _tree
 from jaxloop._cost import Work
+from jaxloop._engine.early import EarlyCalls
+from jaxloop._engine.pace import Pace
 from jaxloop._engine.window import Window, bytes_of
 from jaxloop.step import BaseStep
 from jaxloop.step._base import pair
@@ -15,8 +17,28 @@ from jaxloop.types import Batch, State
 
 LARGE_STATE_BYTES = 128 * 2**20
 
-Fetch = Callable[[], dict[str, Any]]
-"""Waits for a call, and returns its stacked outputs."""
+
+class Call(NamedTuple):
+    """Steps that have been dispatched.
+
+    Attributes:
+        carry: The state after them.
+        fetch: Waits for them, and returns their stacked outputs.
+        result: An array that is ready once they are done, if they have one.
+        dispatched: When the call began; None if it compiled, and so tells nothing about speed.
+        work: The work in each step, if it was compiled.
+        has_nans: Whether a parameter is NaN after them, if the call looked.
+    """
+
+    carry: Any
+    fetch: Callable[[], dict[str, Any]]
+    result: Any
+    dispatched: float | None
+    work: Work | None = None
+    has_nans: jax.Array | None = None
+
+    def is_done(self) -> bool:
+        return self.result is None or self.result.is_ready()
 
 
 class Executor:
@@ -24,10 +46,8 @@ class Executor:
 
     Attributes:
         compile_seconds: The time spent tracing and compiling so far.
-        dispatched: When the last call began; None if it compiled, and so tells nothing about speed.
-        seconds_per_step: An upper estimate, which `Drive` keeps; None until a call has been timed.
-        result: An array that is ready once the last call is done, if it has one.
-        work: The work in each step of the last call, if it was compiled.
+        pace: The time of a step, which `Drive` keeps.
+        early: The calls that `Drive` started for the loops to come.
     """
 
     reads_ahead = False
@@ -38,10 +58,8 @@ class Executor:
         self._step = step
         self.donates = donate
         self.compile_seconds = 0.0
-        self.dispatched: float | None = None
-        self.seconds_per_step: float | None = None
-        self.result: jax.Array | None = None
-        self.work: Work | None = None
+        self.pace = Pace()
+        self.early = EarlyCalls()
         own = is_compiled(step)
         self.preprocess = step.preprocess_batch if own and step._overrides("preprocess_batch") else None
         self.counts_by_shape = not (isinstance(step, BaseStep) and step._overrides("count_examples"))
@@ -70,42 +88,37 @@ class Executor:
     def place(self, window: Window) -> None:
         pass
 
-    def call(self, carry: Any, window: Window, steps: int, index: int) -> tuple[Any, Fetch]:
-        """Dispatches the window's next `steps` batches, of which the first has the batch index `index`."""
+    def call(self, carry: Any, window: Window, row: int, steps: int, index: int) -> Call:
+        """Dispatches `steps` batches from `row` on, of which the first has the batch index `index`."""
         raise NotImplementedError
 
-    def anticipate(self, carry: Any, window: Window, steps: int) -> None:
-        """May start the next loop's first call, so that the device works while actions run.
+    def can_run_early(self, window: Window) -> bool:
+        """Whether a call on this window leaves no trace if its result is dropped."""
+        return False
 
-        The result is used only if that very call is then asked for, with the same state.
-        """
-
-    def anticipated(self) -> int | None:
-        """Returns the number of steps that were started early."""
-        return None
-
-    def _note_call(self, started: float, compiled: bool) -> None:
-        self.dispatched = None if compiled else started
+    def _timed(self, started: float, compiled: bool) -> float | None:
+        """Books a call that compiled. Returns `Call.dispatched`."""
         if compiled:
             self.compile_seconds += time.perf_counter() - started
+        return None if compiled else started
 
 
 class Stepwise(Executor):
     """One step per call: for host hooks, plain callables, simple partitioners and `jax.disable_jit()`."""
 
-    def call(self, carry: Any, window: Window, steps: int, index: int) -> tuple[Any, Fetch]:
-        step, batch, started = self._step, window.batch(window.cursor), time.perf_counter()
+    def call(self, carry: Any, window: Window, row: int, steps: int, index: int) -> Call:
+        step, batch, started = self._step, window.batch(row), time.perf_counter()
         if is_compiled(step):
             traces = step._traces
             state = distinct(carry) if self.donates else carry
             state, _, exact = step._hooked(state, batch, index, self.donates, window.whole)
-            outputs, self.work = exact(), step._tally.of_last_call(batch)
-            self._note_call(started, compiled=step._traces != traces)
+            outputs, work = exact(), step._tally.of_last_call(batch)
+            dispatched = self._timed(started, compiled=step._traces != traces)
         else:
             state, outputs = pair(step(carry, batch), "A step", "(state, outputs)")
-            self._note_call(started, compiled=False)
+            dispatched, work = started, None
         outputs = {name: _batches.copied(value) for name, value in _record.named(outputs).items()}
-        self.result = next((leaf for leaf in jax.tree.leaves(outputs) if isinstance(leaf, jax.Array)), None)
+        result = next((leaf for leaf in jax.tree.leaves(outputs) if isinstance(leaf, jax.Array)), None)
 
         def fetch() -> dict[str, Any]:
             if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(outputs)):
@@ -113,7 +126,7 @@ class Stepwise(Executor):
                 jax.block_until_ready([leaf for leaf in arrays[:1] if not leaf.is_deleted()])
             return _record.stack_of_one(outputs)
 
-        return state, fetch
+        return Call(state, fetch, result, dispatched, work)
 
 
 def is_compiled(step: Any) -> bool:

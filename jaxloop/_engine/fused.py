@@ -1,7 +1,6 @@
 """Runs several steps in one compiled call."""
 
 import functools
-import operator
 import time
 import weakref
 from collections.abc import Callable
@@ -11,7 +10,8 @@ import jax
 import numpy as np
 
 from jaxloop import _batches, _settings, _shares, _states, _tree
-from jaxloop._engine.executors import LARGE_STATE_BYTES, Executor, Fetch, distinct, is_compiled
+from jaxloop._engine.early import identical
+from jaxloop._engine.executors import LARGE_STATE_BYTES, Call, Executor, distinct, is_compiled
 from jaxloop._engine.program import Program
 from jaxloop._engine.window import Form, Window, bytes_of
 from jaxloop._recompile import shape_of
@@ -33,15 +33,6 @@ class _Plan(NamedTuple):
     capacity: int
 
 
-class _Ahead(NamedTuple):
-    """A call that was made before it was asked for: the window, row and length, its input, and its result."""
-
-    place: tuple[Window, int, int]
-    carry: list[jax.Array]
-    result: tuple[Any, Fetch]
-    dispatched: float | None
-
-
 class Fused(Executor):
     """Runs rows of a window in one compiled loop, and keeps the state flat between calls."""
 
@@ -56,20 +47,21 @@ class Fused(Executor):
         self._handed_out: list[Any] = []
         self._plans: dict[Form, _Plan | None] = {}
         self._cache = step._cache
-        self._ahead: _Ahead | None = None
         self._logged_seconds = 0.0
 
     def enter(self, state: State) -> list[jax.Array]:
         leaves, structure = jax.tree.flatten(state)
         known = structure == self._structure and self._cache is self._step._cache
-        if known and self._handed_out and _identical([weak() for weak in self._handed_out], leaves):
+        as_it_left = bool(known and self._handed_out) and identical([weak() for weak in self._handed_out], leaves)
+        self.early.note_state(as_it_left)
+        if as_it_left:
             return leaves
         leaves = jax.tree.leaves(_states.as_arrays(state))
         leaves = self._layout.place_state(structure, leaves)
         types = [leaf.aval for leaf in leaves]
         if not known or types != self._types:
             self._structure, self._types, self._cache, self._plans = structure, types, self._step._cache, {}
-            self._ahead, self._handed_out = None, []
+            self._handed_out = []
             self._shapes = tuple(map(shape_of, leaves))
             self._state_bytes = bytes_of(self._shapes)
             self._platform = self._layout.platform(leaves)
@@ -107,46 +99,40 @@ class Fused(Executor):
             count = window.size if window.capacity > 1 else None
             window.placed = self._layout.place_batches(plan.spec, window.columns(plan.paths), count, window.whole)
 
-    def call(self, carry: list[jax.Array], window: Window, steps: int, index: int) -> tuple[Any, Fetch]:
-        ahead, self._ahead = self._ahead, None
-        if ahead and ahead.place == (window, window.cursor, steps) and _identical(ahead.carry, carry):
-            self.dispatched = ahead.dispatched
-            return ahead.result
+    def call(self, carry: list[jax.Array], window: Window, row: int, steps: int, index: int) -> Call:
         self.place(window)
-        program, start = self._plan_for(window).program, window.cursor
-        key = (program, window.capacity, self.donates)
+        program = self._plan_for(window).program
+        looks = window.capacity > 1 and not self.state_is_large
+        key = (program, window.capacity, self.donates, looks)
         fresh, started = key not in self._cache, time.perf_counter()
         changed, unchanged = [carry[i] for i in program.changed], [carry[i] for i in program.unchanged]
-        span = np.array([start, start + steps, 0 if self._step.train else index - start], np.int32)
+        span = np.array([row, row + steps, 0 if self._step.train else index - row], np.int32)
         with self._layout.context():
             if fresh:
                 options: dict[str, Any] = {"donate_argnums": 0} if self.donates else {}
                 if window.capacity > 1 and self._platform == "cpu":
                     options["compiler_options"] = _cpu_loop_options()
-                self._cache[key] = self._layout.jit(
-                    program.function(window.capacity, self._platform), changed, **options
-                )
-            changed, buffers = self._cache[key](changed, unchanged, window.placed, span)
-        self._note_call(started, compiled=fresh)
+                function = program.function(window.capacity, self._platform, looks and self._step.train)
+                self._cache[key] = self._layout.jit(function, changed, **options)
+            changed, (buffers, has_nans) = self._cache[key](changed, unchanged, window.placed, span)
+        dispatched = self._timed(started, compiled=fresh)
         if fresh:
             self._step._notice.compiled(self.compile_seconds - self._logged_seconds)
             self._logged_seconds = self.compile_seconds
-        held = self._state_bytes + window.capacity * program.row_bytes
+        held = (0 if self.donates else self._state_bytes) + window.capacity * program.row_bytes
         self.most_in_flight = max(2, min(_MOST_IN_FLIGHT, _BYTES_IN_FLIGHT // max(1, held)))
-        self.result, self.work = buffers[0], program.work
         carry = list(carry)
         for i, leaf in zip(program.changed, changed, strict=True):
             carry[i] = leaf
-        return carry, lambda: program.unpack(jax.device_get(buffers), start, start + steps)
+        fetch = functools.partial(program.unpack, buffers, row, row + steps)
+        return Call(carry, fetch, buffers[0], dispatched, program.work, has_nans)
 
-    def anticipate(self, carry: list[jax.Array], window: Window, steps: int) -> None:
-        plan = self._plan_for(window)
-        if not self.donates and plan.program.is_pure and window.capacity > 1:
-            result = self.call(carry, window, steps, 0)
-            self._ahead = _Ahead((window, window.cursor, steps), carry, result, self.dispatched)
-
-    def anticipated(self) -> int | None:
-        return self._ahead.place[2] if self._ahead else None
+    def can_run_early(self, window: Window) -> bool:
+        if self.donates or window.capacity == 1:
+            return False
+        # Tracing for a form that has not been seen may fail, and that is for the loop that gets there.
+        plan = self._plans.get(window.form) if window.form else None
+        return plan is not None and plan.program.is_pure
 
     def _plan_for(self, window: Window) -> _Plan:
         assert window.form is not None
@@ -193,7 +179,3 @@ def _cpu_loop_options() -> dict[str, Any]:
     except jax.errors.JaxRuntimeError:
         return {}
     return options
-
-
-def _identical(these: list[Any], those: list[Any]) -> bool:
-    return all(map(operator.is_, these, those))

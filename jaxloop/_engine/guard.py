@@ -50,9 +50,9 @@ class NonFiniteGuard:
                 )
         return skipped != 0
 
-    def check_params(self, state: State, step: int) -> Callable[[], None]:
-        """Starts the check on the device, and returns the function that finishes it."""
-        flags = _states.has_nans(_states.inexact_params(state))
+    def check_params(self, state: State, step: int, known: jax.Array | None = None) -> Callable[[], None]:
+        """Starts the check on the device, unless its result is `known`. Returns the function that finishes it."""
+        flags = _states.has_nans(_states.inexact_params(state)) if known is None else known
 
         def finish() -> None:
             if paths := _states.flagged_params(state, flags):

@@ -22,8 +22,9 @@ class Meter:
         spent: Seconds by purpose, up to the last change of purpose.
         work: The number of steps for each `_cost.Work`.
         peak_flops: That of all the devices, if known.
-        early: A result of the next train loop's first call, if that was started early.
-        early_seconds: How long that call has run behind other work.
+        early: A result of the last call that was started early, for a train loop to come.
+        early_seconds: How long such calls have run behind other work.
+        ahead: The steps of those that were done before this train loop ended, and an upper estimate of their time.
     """
 
     def __init__(self) -> None:
@@ -34,6 +35,7 @@ class Meter:
         self._brief: set[str] = set()
         self.early: Any = None
         self.early_seconds = 0.0
+        self.ahead = 0, 0.0
 
     @contextlib.contextmanager
     def timing(self, purpose: str, pending: Any = None) -> Iterator[None]:
@@ -60,6 +62,18 @@ class Meter:
         """Books time that has just passed to another purpose than the current one."""
         self.spent[self._purpose] -= seconds
         self.spent[purpose] += seconds
+
+    def take_early(self) -> float:
+        """Returns the time of early calls that the train loop which now begins counts as its own."""
+        seconds, self.early_seconds, self.ahead = self.early_seconds, 0.0, (0, 0.0)
+        return seconds
+
+    def pass_on(self, seconds: float, steps: int) -> float:
+        """Returns how many of a train loop's `seconds` went to the loops after it, and not to its own `steps`."""
+        ahead, most = self.ahead
+        passed = min(most, seconds * ahead / (ahead + max(steps, 1)))
+        self.early_seconds += passed
+        return passed
 
     def read(self) -> dict[str, float]:
         self._switch(self._purpose)

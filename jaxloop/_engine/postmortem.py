@@ -1,7 +1,6 @@
 """Finds the step and the cause behind a NaN, by running the last calls again."""
 
 import collections
-import copy
 import linecache
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -100,11 +99,10 @@ def _from_batches(error: NonFiniteError, starts: Sequence[Start]) -> NonFiniteEr
 
 def _replayed(executor: Executor, starts: Sequence[Start], last: int) -> Iterator[_Suspect]:
     for start in starts:
-        carry, window = start.carry, copy.copy(start.window)
+        carry, window = start.carry, start.window
         for i in range(min(start.steps, last - start.steps_before)):
             if i:
-                window.cursor = start.row + i - 1
-                carry = executor.call(carry, window, 1, 0)[0]
+                carry = executor.call(carry, window, start.row + i - 1, 1, 0).carry
             yield _Suspect(start.steps_before + i + 1, executor.state(carry), window.batch(start.row + i))
 
 

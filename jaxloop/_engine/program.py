@@ -8,9 +8,8 @@ from typing import Any
 import jax
 import jax.extend.core
 import jax.numpy as jnp
-import numpy as np
 
-from jaxloop import _convolutions, _record
+from jaxloop import _convolutions, _record, _states, _wire
 from jaxloop._cost import Work
 from jaxloop._engine.executors import LARGE_STATE_BYTES
 from jaxloop._engine.window import bytes_of
@@ -20,6 +19,9 @@ _MOST_STEPS = 100
 # A CPU gains nothing from a window that has left its cache. An accelerator pays more for each transfer.
 _WINDOW_BYTES = {"cpu": 12 * 2**20}
 _ACCELERATOR_WINDOW_BYTES = 32 * 2**20
+
+_read = functools.partial(jax.lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
+_write = functools.partial(jax.lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=False)
 
 
 class Program:
@@ -44,6 +46,7 @@ class Program:
         jaxpr = self._traced.jaxpr
         self.work = step._tally.note(Work(lambda: self._traced))
         self._state = jax.tree.leaves(state)
+        self._structure: Any = jax.tree.structure(state)
         self._batch_bytes = bytes_of(batch)
         self._outputs, self._output_structure = jax.tree.flatten(outputs)
         self.row_bytes = self._batch_bytes + bytes_of(self._outputs)
@@ -63,8 +66,8 @@ class Program:
         budget = _WINDOW_BYTES.get(platform, _ACCELERATOR_WINDOW_BYTES)
         return max(1, min(_MOST_STEPS, budget // max(1, self._batch_bytes // shards + bytes_of(self._outputs))))
 
-    def function(self, capacity: int, platform: str) -> Callable[..., Any]:
-        """Returns `(changed, unchanged, columns, span) -> (changed, buffers)`.
+    def function(self, capacity: int, platform: str, looks_for_nans: bool) -> Callable[..., Any]:
+        """Returns `(changed, unchanged, columns, span) -> (changed, (buffers, has_nans))`.
 
         `span` holds the first row, the end, and the batch index of row 0. As those are not part of the
         program, one executable serves every length, and results do not depend on where a loop was cut.
@@ -75,23 +78,26 @@ class Program:
 
         def steps(changed: list[Any], unchanged: list[Any], columns: list[Any], span: Any) -> Any:
             def body(row: Any, carry: Any) -> Any:
-                batch = [jax.lax.dynamic_index_in_dim(column, row, keepdims=False) for column in columns]
+                batch = [_read(column, row) for column in columns]
                 changed, rows = step(carry[0], unchanged, batch, span[2] + row)
-                write = jax.lax.dynamic_update_index_in_dim
-                return changed, [write(buffer, new, row, 0) for buffer, new in zip(carry[1], rows, strict=True)]
+                return changed, [_write(buffer, new, row) for buffer, new in zip(carry[1], rows, strict=True)]
 
             if capacity == 1:
                 changed, rows = step(changed, unchanged, columns, span[2])
-                return changed, [row[None] for row in rows]
+                return changed, ([row[None] for row in rows], None)
             buffers = [jnp.zeros((capacity, *shape), dtype) for shape, dtype in self._row_types()]
-            return jax.lax.fori_loop(span[0], span[1], body, (changed, buffers))
+            changed, buffers = jax.lax.fori_loop(span[0], span[1], body, (changed, buffers))
+            if not looks_for_nans:
+                return changed, (buffers, None)
+            params = _states.inexact_params(self._structure.unflatten(self._whole(changed, unchanged)))
+            return changed, (buffers, _states.nan_flags(params))
 
         return steps
 
-    def unpack(self, buffers: list[np.ndarray], start: int, stop: int) -> dict[str, Any]:
-        """Returns the outputs of rows `start` to `stop` by name, stacked."""
+    def unpack(self, buffers: list[jax.Array], start: int, stop: int) -> dict[str, Any]:
+        """Waits for a call. Returns the outputs of rows `start` to `stop` by name, stacked."""
         leaves: list[Any] = [None] * len(self._outputs)
-        for group, buffer in zip(self._groups, buffers, strict=False):
+        for group, buffer in zip(self._groups, _wire.fetched(buffers), strict=False):
             rows = buffer[start:stop].copy()
             for column, i in enumerate(group):
                 leaves[i] = rows[:, column]
@@ -101,10 +107,13 @@ class Program:
         firsts = [(len(group), self._outputs[group[0]]) for group in self._groups]
         return [((size, *leaf.shape), leaf.dtype) for size, leaf in firsts] or [((), jnp.int32)]
 
-    def _step(self, run: Any, changed: list[Any], unchanged: list[Any], batch: list[Any], index: Any) -> Any:
+    def _whole(self, changed: list[Any], unchanged: list[Any]) -> list[Any]:
         state = dict(zip(self.changed + self.unchanged, changed + unchanged, strict=True))
-        results = run(*(state[i] for i in sorted(state)), *batch, index)
-        outputs = results[len(state) :]
+        return [state[i] for i in sorted(state)]
+
+    def _step(self, run: Any, changed: list[Any], unchanged: list[Any], batch: list[Any], index: Any) -> Any:
+        results = run(*self._whole(changed, unchanged), *batch, index)
+        outputs = results[len(self._state) :]
         rows = [jnp.stack([outputs[i] for i in group]) for group in self._groups]
         # Without outputs, the host still needs something to wait on that is not donated.
         return [results[i] for i in self.changed], rows or [index]

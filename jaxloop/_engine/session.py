@@ -41,7 +41,7 @@ class Keeper(Protocol):
     """What a loop needs from whoever saves the run."""
 
     def note(self, moment: Moment, actions_ran: bool = True) -> None: ...
-    def pauses(self) -> list[tuple[str, float]]: ...
+    def pauses(self, clock: Clock) -> list[tuple[str, float]]: ...
     def is_due(self, training: bool) -> bool: ...
     def act(self) -> None: ...
     def wishes(self) -> Any: ...
@@ -135,8 +135,10 @@ class Session:
     def left(self, unit: str) -> float:
         return self.limits.get(unit, math.inf) - getattr(self.clock, unit)
 
-    def ends_loop(self, steps: int) -> bool:
-        return any(every.steps and (self.clock.steps + steps) % every.steps == 0 for every in self.loop_ends)
+    def to_loop_end(self, steps: int) -> float:
+        """Returns how many steps there are from `steps` after now to the next end of a loop."""
+        then = self.clock.steps + steps
+        return min((every.steps - then % every.steps for every in self.loop_ends if every.steps), default=math.inf)
 
     def limit_met(self) -> str | None:
         """Returns the unit of a limit that has been reached."""

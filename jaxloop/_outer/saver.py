@@ -18,7 +18,7 @@ from jaxloop._outer.signals import Signals, exception_for
 from jaxloop.checkpoint._store import Store
 from jaxloop.errors import CheckpointError, Preempted
 from jaxloop.outputs import Outputs
-from jaxloop.schedule import Every, Interval
+from jaxloop.schedule import Clock, Every, Interval
 
 _SECONDS_TO_CATCH_UP = 0.5
 _MARK = [field.name for field in dataclasses.fields(Mark)]
@@ -102,11 +102,11 @@ class Saver:
     def _agreed(self) -> _Wishes:
         return self._heard if self._session.shared else self.wishes()
 
-    def pauses(self) -> list[tuple[str, float]]:
+    def pauses(self, clock: Clock) -> list[tuple[str, float]]:
         """Returns the readings of the clock at which a compiled call should end."""
         found: list[tuple[str, float]] = []
         if isinstance(self._interval, Every):
-            found.append((self._interval.unit, self._interval.next_after(self._session.clock)))
+            found.append((self._interval.unit, self._interval.next_after(clock)))
         if self._catch_up and self._catch_up[0] > self._session.clock.steps:
             found.append(("steps", self._catch_up[0]))
         return found
@@ -209,6 +209,8 @@ class Saver:
     def _on_signal(self) -> None:
         """A signal that comes while batches are read lets the device reach that batch, if that is quick."""
         session = self._session
+        if session.feed is not None:
+            session.feed.stalls.forget()  # From here on, little work is queued.
         if session.reading and session.feed is not None and not session.shared:
             self._catch_up = session.clock.steps + session.feed.num_waiting, self._now()
 

@@ -1,0 +1,195 @@
+"""The host reads and dispatches ahead of the loop that is running. None of that may show in a result."""
+
+import itertools
+import os
+import signal
+import threading
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxloop as jl
+from jaxloop._engine import executors, fused, meter, pace
+from tests import parts
+
+
+@pytest.fixture
+def events(monkeypatch):
+    """A list to which each compiled call adds its number of steps."""
+    events, call = [], fused.Fused.call
+    monkeypatch.setattr(fused.Fused, "call", lambda *given: events.append(given[4]) or call(*given))
+    return events
+
+
+@pytest.fixture
+def far_ahead(monkeypatch):
+    """Has the loop see a loader that stalls and a device that is busy, whatever this machine's timing."""
+    monkeypatch.setattr(pace.Stalls, "seconds", 0.5)
+    monkeypatch.setattr(executors.Call, "is_done", lambda self: False)
+    monkeypatch.setattr(pace.Pace, "note", lambda self, *_, **__: setattr(self, "seconds", 1e-4))
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(pace, "time", type("Time", (), {"perf_counter": lambda: now[0]}))
+    return now
+
+
+def calls_before_each_action(events, total, loop=jl.TrainLoop, **options):
+    train = loop(parts.adder(), end_actions=[lambda *_: events.append("action")], steps_per_call=10, **options)
+    state, _ = jl.OuterLoop(train)(parts.counter(), parts.numbers(total), total, 10)
+    sums = itertools.accumulate(0 if event == "action" else event for event in events)
+    return state, [steps for steps, event in zip(sums, events, strict=True) if event == "action"]
+
+
+def test_the_next_loop_starts_before_the_actions_of_the_last(events):
+    state, steps = calls_before_each_action(events, 30)
+    assert (steps, state["total"]) == ([20, 30, 30], 435)
+
+
+def test_many_loops_are_queued_for_a_loader_that_stalls_and_none_is_run_twice(events, far_ahead):
+    state, steps = calls_before_each_action(events, 400)
+    assert 100 <= steps[0] <= 10 + 16 * 10
+    assert (steps[-1], state["total"]) == (400, sum(range(400)))
+
+
+def test_a_donated_state_is_never_run_ahead(events, far_ahead):
+    assert calls_before_each_action(events, 30, donate=True)[1] == [10, 20, 30]
+
+
+def test_no_more_work_is_wasted_on_a_hook_that_changes_the_state(events, far_ahead):
+    class Halving(jl.TrainLoop):
+        def end(self, state, outputs):
+            return {**state, "total": state["total"] / 2}, outputs
+
+    state, steps = calls_before_each_action(events, 400, Halving)
+    assert set(np.diff(steps)) == {10}
+    assert state["total"] == pytest.approx(sum(i / 2 ** (40 - i // 10) for i in range(400)))
+
+
+def story(rng, data, directory, steps_per_call):
+    """Makes a run that is stopped and resumed at random, and returns all that its actions saw."""
+    units = [jl.Every(steps=int(rng.integers(2, 30))), jl.Every(examples=int(rng.integers(9, 90))), jl.Every(epochs=2)]
+    on_step, on_loop = parts.Seen(units[rng.integers(3)]), parts.Seen()
+    loop_steps, interval, stop = int(rng.integers(2, 12)), units[rng.integers(3)], int(rng.integers(5, 60))
+    limits = [{"train_epochs": 12}, {"train_epochs": 99, "train_total_examples": 333}][rng.integers(2)]
+
+    def leave(state, outputs):
+        if outputs.step - outputs.num_steps < stop <= outputs.step:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def launch(*actions):
+        step = parts.adder(end_actions=[on_step])
+        loop = jl.TrainLoop(step, end_actions=[on_loop, *actions], steps_per_call=steps_per_call)
+        outer = jl.OuterLoop(loop, None, jl.CheckpointSpec(directory, interval=interval, keep=None))
+        return outer(parts.counter(), data(), None, loop_steps, **limits)[0]
+
+    with pytest.raises(jl.errors.Preempted):
+        launch(leave)
+    final = launch()
+    saved = sorted(name for name in os.listdir(directory) if name[-1].isdigit())
+    return (final, on_step.states, on_loop.states), [outputs["loss"] for outputs in on_loop.outputs], saved
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_run_far_ahead_is_the_run_of_single_steps(seed, tmp_path, far_ahead):
+    def data():
+        return jl.data.ArrayLoader(np.arange(30.0), 4, shuffle=True)
+
+    states, *rest = story(np.random.default_rng(seed), data, tmp_path / "ahead", 5)
+    expected_states, *expected = story(np.random.default_rng(seed), data, tmp_path / "single", 1)
+    parts.assert_same(states, expected_states)
+    assert rest == expected
+    assert rest[1]
+
+
+def test_a_stop_keeps_the_batches_that_were_read_far_ahead(far_ahead):
+    def stop_once(state, outputs):
+        if outputs.step == 6:
+            raise jl.StopTraining
+
+    outer = jl.OuterLoop(jl.TrainLoop(parts.adder(), end_actions=[stop_once], steps_per_call=4))
+    data = iter(parts.numbers(200))
+    state, _ = outer(parts.counter(), data, 100, 3)
+    assert state["total"] == 15
+    assert outer(state, data, 100, 7)[0]["total"] == sum(range(100))
+    assert next(data) == 100
+
+
+def test_a_loaders_error_waits_for_the_loops_before_it(far_ahead):
+    def data():
+        yield from parts.numbers(25)
+        raise OSError("boom")
+
+    seen = parts.Seen()
+    with pytest.raises(OSError, match="boom"):
+        jl.OuterLoop(jl.TrainLoop(parts.adder(), end_actions=[seen], steps_per_call=4))(parts.counter(), data, 99, 6)
+    assert seen.steps == [6, 12, 18, 24]
+
+
+def test_a_loader_that_really_stalls_stays_in_the_callers_thread():
+    threads = set()
+
+    def data():
+        for i, batch in enumerate(parts.loader(repeat=True, drop_remainder=True)):
+            threads.add(threading.current_thread())
+            time.sleep(0.02 * (i % 17 == 3))
+            yield batch
+
+    (train, _, state), seen = parts.build(), parts.Seen()
+    trained, _ = jl.OuterLoop(jl.TrainLoop(train, end_actions=[seen]))(state, data, 200, 7)
+    expected, outputs = jl.TrainLoop(train)(state, parts.loader(repeat=True, drop_remainder=True), 200)
+    parts.assert_same(trained, expected)
+    assert [loss for own in seen.outputs for loss in own["loss"]] == outputs["loss"]
+    assert threads == {threading.current_thread()}
+
+
+@pytest.mark.parametrize("options", [{}, {"donate": True}, {"steps_per_call": 1}])
+@pytest.mark.parametrize("partitioner", [lambda: None, jl.DataParallelPartitioner])
+def test_nan_parameters_are_found_in_their_own_loop(options, partitioner, far_ahead):
+    def loss_fn(model, batch, ctx):
+        return jnp.sqrt(model["w"] * batch).mean() + model["v"]
+
+    model, seen, data = {"v": 1.0, "w": 1.0}, parts.Seen(), [np.ones(8, np.float32)] * 40
+    data[14] = np.zeros(8, np.float32)
+    step = jl.Step(jax.random.key(0), model, optax.sgd(1e-3), partitioner(), True, loss_fn=loss_fn)
+    with pytest.raises(jl.NonFiniteError, match=r"After step 15, there is NaN in w\b"):
+        jl.OuterLoop(jl.TrainLoop(step, end_actions=[seen], **options))(step.initialize_model(data[0]), data, 40, 5)
+    assert [outputs.step for outputs in seen.outputs] == [5, 10]
+
+
+def test_only_stalls_that_recur_count_and_the_queue_stays_short(clock):
+    stalls = pace.Stalls()
+    stalls.note(3)
+    assert stalls.cover == 0
+    stalls.note(0.3)
+    assert stalls.cover == stalls.queue == 0.6
+    stalls.note(4)
+    assert stalls.queue == 1
+    clock[0] = 100
+    stalls.note(0.001)
+    assert (stalls.cover, stalls.queue) == (0, 0.4)
+
+
+def test_a_host_that_comes_late_does_not_take_the_device_for_slow(clock):
+    timer = pace.Pace()
+    for now, dispatched, waited, seconds in [(9, None, True, None), (10, 9, True, 0.1), (15, 10, False, 0.1)]:
+        clock[0] = now
+        timer.note(dispatched, 10, waited, trust=False)
+        assert timer.seconds == seconds
+    clock[0] = 17
+    timer.note(15, 10, True, trust=False)
+    assert timer.seconds == 0.2
+
+
+def test_the_time_of_early_calls_goes_to_the_loops_that_use_them():
+    books = meter.Meter()
+    books.ahead = 100, 3
+    assert (books.pass_on(10, 100), books.take_early(), books.take_early()) == (3, 3, 0)
+    books.ahead = 300, 30
+    assert books.pass_on(10, 100) == books.take_early() == 7.5
