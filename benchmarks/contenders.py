@@ -86,6 +86,21 @@ def with_jaxloop(workload, batches, partitioner=None, *, model=None, data=iterto
     return train
 
 
+def with_train_loop(workload, batches, *, data=itertools.cycle):
+    """`TrainLoop` alone, which reads no batch beyond the call that it is in."""
+    step = jl.Step(jax.random.key(0), workload.model, OPTIMIZER, train=True, loss_fn=loss_fn)
+    first, loop = step.initialize_model(batches[0]), jl.TrainLoop(step)
+
+    def train():
+        state, iterator, losses = first, data(batches), []
+        for _ in range(workload.steps // LOOP_STEPS):
+            state, outputs = loop(state, iterator, LOOP_STEPS)
+            losses.append(outputs.summary()["loss"])
+        return losses
+
+    return train
+
+
 def evaluators(workload, batches):
     """Returns a hand-written evaluation, which sums on the device and reads once, and `EvalLoop`."""
     data = batches * (workload.steps // len(batches))

@@ -61,12 +61,13 @@ def evaluation(scratch):
     return f"Evaluating the {workload.title}", evaluators, dict.fromkeys(evaluators, workload.steps)
 
 
-def slow_loader(burst, scratch):
+def slow_loader(name, burst, scratch, *, steps, alone=False, **changes):
     """The loader sleeps for as long as `burst` steps take, once in that many batches."""
-    workload = dataclasses.replace(WORKLOADS["deep"], batch_size=128, steps=2500)
-    alone = contenders.with_jaxloop(workload, batches := workload.batches())
-    alone()
-    pace = statistics.median(seconds_in_turns({"alone": alone}, 3)["alone"]) / workload.steps
+    workload = dataclasses.replace(WORKLOADS[name], steps=steps, **changes)
+    maker = contenders.with_train_loop if alone else contenders.with_jaxloop
+    fast = maker(workload, batches := workload.batches())
+    fast()
+    pace = statistics.median(seconds_in_turns({"fast": fast}, 3)["fast"]) / steps
 
     def slow(batches):
         for i, batch in enumerate(itertools.cycle(batches)):
@@ -74,14 +75,11 @@ def slow_loader(burst, scratch):
                 time.sleep(burst * pace)
             yield batch
 
-    trainers = {"step alone": alone, "jaxloop": contenders.with_jaxloop(workload, batches, data=slow)}
+    trainers = {"step alone": fast, "jaxloop": maker(workload, batches, data=slow)}
     check_that_they_train(trainers)
-    trainers["loader alone"] = lambda: list(itertools.islice(slow(batches), workload.steps))
-    return (
-        f"The 25 layers, batch 128, with a loader that waits once in {burst}",
-        trainers,
-        dict.fromkeys(trainers, workload.steps),
-    )
+    trainers["loader alone"] = lambda: list(itertools.islice(slow(batches), steps))
+    title = f"A loader that waits once in {burst}: {name}, batch {workload.batch_size}{', TrainLoop alone' * alone}"
+    return title, trainers, dict.fromkeys(trainers, steps)
 
 
 def everything_on(scratch):
@@ -124,8 +122,13 @@ def logs(scratch):
 CASES = {
     **{name: functools.partial(training, name) for name in WORKLOADS},
     "eval": evaluation,
-    "even": functools.partial(slow_loader, 1),
-    "bursts": functools.partial(slow_loader, 20),
+    "even": functools.partial(slow_loader, "deep", 1, steps=5000, batch_size=128),
+    "bursts": functools.partial(slow_loader, "deep", 20, steps=5000, batch_size=128),
+    "long-bursts": functools.partial(slow_loader, "deep", 250, steps=10_000, batch_size=128),
+    "cnn-even": functools.partial(slow_loader, "cnn", 1, steps=1500),
+    "cnn-bursts": functools.partial(slow_loader, "cnn", 20, steps=1500),
+    "mlp-bursts": functools.partial(slow_loader, "mlp", 20, steps=50_000),
+    "alone": functools.partial(slow_loader, "deep", 1, steps=5000, batch_size=128, alone=True),
     "everything": everything_on,
     "logs": logs,
 }
@@ -145,6 +148,9 @@ def main(_):
         for who, own in times.items():
             compared = "" if who == "jaxloop" else f"  {ratio(own, times['jaxloop'])} jaxloop's time"
             print(f"  {who:<15}{statistics.median(own) * 1e6:>9,.1f} us a step{compared}", flush=True)
+        if "loader alone" in times:
+            slower = map(max, times["step alone"], times["loader alone"])
+            print(f"  jaxloop takes {ratio(times['jaxloop'], slower)} the time of the slower", flush=True)
 
 
 if __name__ == "__main__":
