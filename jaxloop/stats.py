@@ -5,6 +5,7 @@ Arguments may be `ShapeDtypeStruct`s; those that are not arrays are constants. C
 
 import functools
 import math
+import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -74,10 +75,10 @@ def latency(fn: _Fn, num_iters: int = 100, warmup_iters: int = 10) -> _Measure:
 
 def count_params(tree: Any, unit: str | None = None) -> float:
     """Counts the values in a tree's arrays or shapes, other than random keys; of a state, in its `params`."""
-    from flax import nnx
-
-    nodes = jax.tree.leaves(tree.params if hasattr(tree, "opt_state") else tree, lambda x: isinstance(x, nnx.Module))
-    arrays = _staging.arrays_of([nnx.state(x, nnx.Param) if isinstance(x, nnx.Module) else x for x in nodes])[0]
+    nnx: Any = sys.modules.get("flax.nnx")
+    module = nnx.Module if nnx else ()
+    nodes = jax.tree.leaves(tree.params if hasattr(tree, "opt_state") else tree, lambda x: isinstance(x, module))
+    arrays = _staging.arrays_of([nnx.state(x, nnx.Param) if isinstance(x, module) else x for x in nodes])[0]
     if nodes and not arrays and not hasattr(tree, "opt_state"):
         raise TypeError(f"A {type(tree).__name__} holds no arrays. Pass the parameters, as `init` returns them.")
     return _scaling(unit)(sum(math.prod(x.shape) for x in arrays if not _tree.is_key(x)))
