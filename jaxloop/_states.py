@@ -19,9 +19,9 @@ def field(state: Any, name: str, default: Any = None) -> Any:
 
 def step_of(state: Any) -> int | None:
     """Returns the state's step count, or None if it keeps none. Waits for the device."""
-    step = field(state, "step")
     if not counts_steps(state):
         return None
+    step = field(state, "step")
     return int((_wire.fetched([step])[0] if isinstance(step, jax.Array) else np.asarray(step)).item())
 
 

@@ -252,7 +252,7 @@ class Loop:
             self._executors[fused] = (
                 executors.Stepwise(self._step, self._donate)
                 if layout is None
-                else Fused(self._step, layout, self._steps_per_call, self._donate)
+                else Fused(self._step, layout, self._steps_per_call, self._donate, self._guard is not None)
             )
         return self._executors[fused]
 

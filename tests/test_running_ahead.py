@@ -1,11 +1,13 @@
 """The host reads and dispatches ahead of the loop that is running. None of that may show in a result."""
 
+import dataclasses
 import itertools
 import os
 import signal
 import threading
 import time
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -132,6 +134,53 @@ def test_a_loaders_error_waits_for_the_loops_before_it(far_ahead):
     assert seen.steps == [6, 12, 18, 24]
 
 
+@pytest.mark.parametrize(("bad", "message"), [(2**40, "int32"), (7, "seven")])
+def test_a_bad_batch_fails_only_the_loop_that_gets_to_it(bad, message, tmp_path, far_ahead):
+    def fn(state, batch):
+        return parts.add(state, eqx.error_if(batch, batch[0] == 7, "seven"))
+
+    def stop(state, outputs):
+        if outputs.step == 30:
+            raise jl.StopTraining
+
+    def launch(action, spec=None):
+        loop = jl.TrainLoop(jl.FunctionStep(fn), end_actions=[action], steps_per_call=10)
+        data = [np.array([bad if i == 95 else 1]) for i in range(200)]
+        return jl.OuterLoop(loop, None, spec)(parts.counter(), data, 200, 10)[0]
+
+    assert launch(stop)["total"] == 30
+    with pytest.raises(Exception, match=message):
+        launch(seen := parts.Seen(), jl.CheckpointSpec(tmp_path))
+    assert seen.steps[-1] == jl.checkpoint.restore(tmp_path, parts.counter())["total"] == 90
+
+
+def test_ctrl_c_in_a_read_does_not_wait_for_the_loops_that_are_queued(far_ahead):
+    seen, before = parts.Seen(), []
+
+    def data():
+        yield from parts.numbers(150)
+        before.append(len(seen.steps))
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        jl.OuterLoop(jl.TrainLoop(parts.adder(), end_actions=[seen], steps_per_call=10))(parts.counter(), data, 400, 10)
+    assert len(seen.steps) <= before[0] + 1 < 10
+
+
+def test_parameters_that_only_the_host_can_name_are_checked_there():
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class State:
+        step: int
+        w: float
+        params = property(lambda self: {"w": self.w} if self.step > 3 else {})
+
+    loop = jl.TrainLoop(jl.FunctionStep(lambda state, batch: (State(state.step + 1, state.w + batch[0]), {})))
+    assert loop(State(0, 0.0), parts.numbers(5))[0].w == 10
+    with pytest.raises(jl.NonFiniteError, match="After step 5, there is NaN in w"):
+        loop(State(0, np.nan), parts.numbers(5))
+
+
 def test_a_loader_that_really_stalls_stays_in_the_callers_thread():
     threads = set()
 
@@ -178,18 +227,20 @@ def test_only_stalls_that_recur_count_and_the_queue_stays_short(clock):
 
 def test_a_host_that_comes_late_does_not_take_the_device_for_slow(clock):
     timer = pace.Pace()
-    for now, dispatched, waited, seconds in [(9, None, True, None), (10, 9, True, 0.1), (15, 10, False, 0.1)]:
+    for now, dispatched, ended, seconds in [
+        (9, None, 9, None),
+        (10, 9, 10, 0.1),
+        (15, 10, None, 0.1),
+        (19, 15, 17, 0.2),
+    ]:
         clock[0] = now
-        timer.note(dispatched, 10, waited, trust=False)
+        timer.note(dispatched, 10, ended, trust=False)
         assert timer.seconds == seconds
-    clock[0] = 17
-    timer.note(15, 10, True, trust=False)
-    assert timer.seconds == 0.2
 
 
 def test_the_time_of_early_calls_goes_to_the_loops_that_use_them():
     books = meter.Meter()
-    books.ahead = 100, 3
+    books.note_ahead(100, 0.03)
     assert (books.pass_on(10, 100), books.take_early(), books.take_early()) == (3, 3, 0)
-    books.ahead = 300, 30
+    books.note_ahead(300, 0.1)
     assert books.pass_on(10, 100) == books.take_early() == 7.5

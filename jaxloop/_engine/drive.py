@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import math
 import sys
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -116,7 +117,8 @@ class Drive:
             window, wish = self._compiling(lambda: self._lockstep.agree(window, wish))
         if window is None:
             return False
-        if (self._executor.pace.seconds or 0) * self._feed.num_waiting > 2 * SECONDS_PER_CALL:
+        seconds_waiting = (self._executor.pace.seconds or 0) * self._feed.num_waiting
+        if seconds_waiting > 2 * SECONDS_PER_CALL or len(self._executor.early) > 1:
             self._feed.raise_interruption()
         self._make_room(wish.steps)
         if (keeper := self._session.keeper) and keeper.is_due(self._trains):
@@ -135,18 +137,27 @@ class Drive:
 
         Rather than wait for `last`, it then reads on from a slow loader, until the device has work for its next stall.
         """
-        executor, early, feed, session = self._executor, self._executor.early, self._feed, self._session
-        while early.pays and (not early or (self._needs_cover() and not last.is_done())):
-            if early and not feed.after(early.steps, session.clock):
-                self._reading(feed.read)
-            if (place := feed.after(early.steps, session.clock)) is None or not executor.can_run_early(place[0]):
-                break
-            (window, row, clock), given = place, (early.last or last).carry
-            if (steps := int(min(most, self._steps_in_a_call(), self._cuts.steps(*place, clock.steps)))) < 1:
-                break
-            early.add(given, window, row, steps, self._call(given, window, row, steps))
-        session.meter.early = early.last.result if early else None
-        session.meter.ahead = (done := early.steps_done), done * (executor.pace.seconds or 0)
+        early, meter = self._executor.early, self._session.meter
+        with contextlib.suppress(Exception):  # A failure is for the loop that gets there, if one does.
+            while early.pays and (not early or (self._needs_cover() and not last.is_done())):
+                if not self._call_early((early.last or last).carry, most):
+                    break
+        meter.early = early.last.result if early else None
+        meter.note_ahead(early.steps_done, self._executor.pace.seconds or 0)
+
+    def _call_early(self, carry: Any, most: float) -> bool:
+        """Adds a call to the early ones. Returns whether it could."""
+        early, feed, clock = self._executor.early, self._feed, self._session.clock
+        if early and early.steps == feed.num_ready:
+            self._reading(feed.read)
+        place = feed.after(early.steps, clock)
+        if place is None or not self._executor.can_run_early(place[0]):
+            return False
+        window, row, clock = place
+        steps = int(min(most, self._steps_in_a_call(), self._cuts.steps(window, row, clock, clock.steps)))
+        if steps > 0:
+            early.add(carry, window, row, steps, self._call(carry, window, row, steps))
+        return steps > 0
 
     def _needs_cover(self) -> bool:
         executor, stalls, early = self._executor, self._feed.stalls, self._executor.early
@@ -271,14 +282,15 @@ class Drive:
     def _wait(self, count: int) -> None:
         """Waits for that many of the oldest calls, times them, and retires them."""
         calls = list(itertools.islice(self._flight, count))
-        last = calls[-1].call
-        if waits := not last.is_done():
-            with jax.profiler.TraceAnnotation("jaxloop/wait"), contextlib.suppress(Exception):
+        last, ended = calls[-1].call, None
+        with jax.profiler.TraceAnnotation("jaxloop/wait"), contextlib.suppress(Exception):
+            if not last.is_done():
                 last.result.block_until_ready()  # A failure shows in `_retire`.
+                ended = time.perf_counter()
         for _ in calls:
             self._retire()
         steps = sum(len(flying.counts) for flying in calls)
-        self._executor.pace.note(calls[0].call.dispatched, steps, waits, trust=not self._feed.stalls.seconds)
+        self._executor.pace.note(calls[0].call.dispatched, steps, ended, trust=not self._feed.stalls.seconds)
 
     def _retire(self) -> None:
         """Checks and records the outputs of the oldest call."""

@@ -1,6 +1,7 @@
 """Turns an iterator of batches into windows, ahead of the device."""
 
 import collections
+import contextlib
 import itertools
 import math
 import time
@@ -76,6 +77,11 @@ class Feed:
         return sum(window.left for window in self._windows())
 
     @property
+    def num_ready(self) -> int:
+        """How many of those are in windows that are complete."""
+        return sum(window.left for window in self._ready)
+
+    @property
     def has_waiting(self) -> bool:
         return bool(self.staged or self._open or self._error or self._failed)
 
@@ -118,7 +124,8 @@ class Feed:
             self._ready.append(self._open)
             self._open = None
         if len(self._ready) > before:
-            self._packer.place(self._ready[-1])
+            with contextlib.suppress(Exception):  # The call that needs the window tries again, and raises.
+                self._packer.place(self._ready[-1])
 
     def peek(self, mark: Mark) -> None:
         """Finds out whether the batch at `mark` ended its epoch, if that is wanted and not yet known."""

@@ -38,9 +38,9 @@ class Fused(Executor):
 
     reads_ahead = True
 
-    def __init__(self, step: BaseStep, layout: Layout, steps_per_call: int | None, donate: bool) -> None:
+    def __init__(self, step: BaseStep, layout: Layout, steps_per_call: int | None, donate: bool, guarded: bool) -> None:
         super().__init__(step, donate)
-        self._layout = layout
+        self._layout, self._guarded = layout, guarded
         self._steps_per_call = steps_per_call
         self._structure: Any = jax.tree.structure(None)
         self._types: list[Any] = []
@@ -102,7 +102,7 @@ class Fused(Executor):
     def call(self, carry: list[jax.Array], window: Window, row: int, steps: int, index: int) -> Call:
         self.place(window)
         program = self._plan_for(window).program
-        looks = window.capacity > 1 and not self.state_is_large
+        looks = self._guarded and not self.state_is_large
         key = (program, window.capacity, self.donates, looks)
         fresh, started = key not in self._cache, time.perf_counter()
         changed, unchanged = [carry[i] for i in program.changed], [carry[i] for i in program.unchanged]
@@ -112,7 +112,7 @@ class Fused(Executor):
                 options: dict[str, Any] = {"donate_argnums": 0} if self.donates else {}
                 if window.capacity > 1 and self._platform == "cpu":
                     options["compiler_options"] = _cpu_loop_options()
-                function = program.function(window.capacity, self._platform, looks and self._step.train)
+                function = program.function(window.capacity, self._platform, looks)
                 self._cache[key] = self._layout.jit(function, changed, **options)
             changed, (buffers, has_nans) = self._cache[key](changed, unchanged, window.placed, span)
         dispatched = self._timed(started, compiled=fresh)

@@ -24,7 +24,6 @@ class Meter:
         peak_flops: That of all the devices, if known.
         early: A result of the last call that was started early, for a train loop to come.
         early_seconds: How long such calls have run behind other work.
-        ahead: The steps of those that were done before this train loop ended, and an upper estimate of their time.
     """
 
     def __init__(self) -> None:
@@ -35,7 +34,7 @@ class Meter:
         self._brief: set[str] = set()
         self.early: Any = None
         self.early_seconds = 0.0
-        self.ahead = 0, 0.0
+        self._steps_ahead, self._pace = 0, 0.0
 
     @contextlib.contextmanager
     def timing(self, purpose: str, pending: Any = None) -> Iterator[None]:
@@ -65,13 +64,16 @@ class Meter:
 
     def take_early(self) -> float:
         """Returns the time of early calls that the train loop which now begins counts as its own."""
-        seconds, self.early_seconds, self.ahead = self.early_seconds, 0.0, (0, 0.0)
+        seconds, self.early_seconds, self._steps_ahead = self.early_seconds, 0.0, 0
         return seconds
+
+    def note_ahead(self, steps: int, pace: float) -> None:
+        """Notes that `steps` of later train loops are done as this one ends, in at most `pace` seconds each."""
+        self._steps_ahead, self._pace = steps, pace
 
     def pass_on(self, seconds: float, steps: int) -> float:
         """Returns how many of a train loop's `seconds` went to the loops after it, and not to its own `steps`."""
-        ahead, most = self.ahead
-        passed = min(most, seconds * ahead / (ahead + max(steps, 1)))
+        passed = self._steps_ahead * min(self._pace, seconds / (self._steps_ahead + max(steps, 1)))
         self.early_seconds += passed
         return passed
 

@@ -23,15 +23,15 @@ class Pace:
         self.seconds: float | None = None
         self._since, self._steps = -math.inf, 0
 
-    def note(self, dispatched: float | None, steps: int, waited: bool, trust: bool) -> None:
+    def note(self, dispatched: float | None, steps: int, ended: float | None, trust: bool) -> None:
         """Notes that `steps` more are done.
 
         Args:
             dispatched: When the first of them was; None if it compiled, and so tells nothing.
-            waited: Whether the host saw them end.
-            trust: Whether to believe, even if it did not, that steps have become slower.
+            ended: When the host saw them end; None if it came later.
+            trust: Whether to believe, even if it came later, that steps have become slower.
         """
-        now = time.perf_counter()
+        waited, now = ended is not None, ended or time.perf_counter()
         since, total = self._since, self._steps + steps
         if dispatched is not None:
             if (now - dispatched) / steps < (now - since) / total:

@@ -87,12 +87,16 @@ class Program:
                 return changed, ([row[None] for row in rows], None)
             buffers = [jnp.zeros((capacity, *shape), dtype) for shape, dtype in self._row_types()]
             changed, buffers = jax.lax.fori_loop(span[0], span[1], body, (changed, buffers))
-            if not looks_for_nans:
-                return changed, (buffers, None)
-            params = _states.inexact_params(self._structure.unflatten(self._whole(changed, unchanged)))
-            return changed, (buffers, _states.nan_flags(params))
+            return changed, (buffers, self._nan_flags(changed, unchanged) if looks_for_nans else None)
 
         return steps
+
+    def _nan_flags(self, changed: list[Any], unchanged: list[Any]) -> jax.Array | None:
+        try:
+            params = _states.inexact_params(self._structure.unflatten(self._whole(changed, unchanged)))
+        except Exception:  # `params` may be a property that needs values. The guard then reads it on the host.
+            return None
+        return _states.nan_flags(params)
 
     def unpack(self, buffers: list[jax.Array], start: int, stop: int) -> dict[str, Any]:
         """Waits for a call. Returns the outputs of rows `start` to `stop` by name, stacked."""

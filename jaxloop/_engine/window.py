@@ -103,7 +103,7 @@ class Window:
                 if isinstance(leaf, jax.Array) != (kind is jax.Array) or isinstance(leaf, list | tuple):
                     return False
                 leaf = leaf if kind is jax.Array else np.asarray(leaf)
-            if leaf.shape != shape or (leaf.dtype is not dtype and leaf.dtype != dtype):
+            if leaf.shape != shape or (leaf.dtype is not dtype and leaf.dtype != dtype):  # `is` costs less.
                 return False
             column[row] = leaf
         self.size = row + 1
