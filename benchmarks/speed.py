@@ -65,9 +65,13 @@ def slow_loader(name, burst, scratch, *, steps, alone=False, **changes):
     """The loader sleeps for as long as `burst` steps take, once in that many batches."""
     workload = dataclasses.replace(WORKLOADS[name], steps=steps, **changes)
     maker = contenders.with_train_loop if alone else contenders.with_jaxloop
-    fast = maker(workload, batches := workload.batches())
-    fast()
-    pace = statistics.median(seconds_in_turns({"fast": fast}, 3)["fast"]) / steps
+    train, pace = maker(workload, batches := workload.batches()), 0.0
+
+    def fast():
+        nonlocal pace  # The loader follows the step's time as it drifts.
+        started, losses = time.perf_counter(), train()
+        pace = (time.perf_counter() - started) / steps
+        return losses
 
     def slow(batches):
         for i, batch in enumerate(itertools.cycle(batches)):
@@ -76,7 +80,7 @@ def slow_loader(name, burst, scratch, *, steps, alone=False, **changes):
             yield batch
 
     trainers = {"step alone": fast, "jaxloop": maker(workload, batches, data=slow)}
-    check_that_they_train(trainers)
+    check_that_they_train(dict(reversed(trainers.items())))
     trainers["loader alone"] = lambda: list(itertools.islice(slow(batches), steps))
     title = f"A loader that waits once in {burst}: {name}, batch {workload.batch_size}{', TrainLoop alone' * alone}"
     return title, trainers, dict.fromkeys(trainers, steps)
