@@ -12,17 +12,20 @@ from contenders import LOOP_STEPS, OPTIMIZER, objective
 
 
 def with_keras(workload, batches):
-    """Tries each input route with `steps_per_execution=100`, and one step a call, and returns the fastest."""
+    """Tries each input route with `steps_per_execution=100`, and one step a call, and returns the fastest.
+
+    It is timed in two long epochs, which suit it best. `train(LOOP_STEPS, 1)` gives the loss of the first loop.
+    """
     os.environ["KERAS_BACKEND"] = "jax"
     import keras
 
-    pairs = [(batch["x"], batch["y"]) for batch in batches]
+    pairs, size = [(batch["x"], batch["y"]) for batch in batches], workload.batch_size
     half, on_device = workload.steps // 2 // LOOP_STEPS * LOOP_STEPS, jax.device_put(pairs)
     x, y = (np.concatenate(column * (half // len(pairs))) for column in zip(*pairs, strict=True))
     routes = [
-        lambda: {"x": x, "y": y, "batch_size": workload.batch_size, "shuffle": False},
-        lambda: {"x": (pair for pair in itertools.cycle(pairs)), "steps_per_epoch": half, "shuffle": False},
-        lambda: {"x": (pair for pair in itertools.cycle(on_device)), "steps_per_epoch": half, "shuffle": False},
+        lambda steps: {"x": x[: steps * size], "y": y[: steps * size], "batch_size": size},
+        lambda steps: {"x": (pair for pair in itertools.cycle(pairs)), "steps_per_epoch": steps},
+        lambda steps: {"x": (pair for pair in itertools.cycle(on_device)), "steps_per_epoch": steps},
     ]
 
     def trainer(steps_per_execution):
@@ -40,10 +43,10 @@ def with_keras(workload, batches):
         model.optimizer.build(model.trainable_variables)
         first = [(variable, variable.numpy()) for variable in (*model.variables, *model.optimizer.variables)]
 
-        def train(route):
+        def train(route, steps=half, epochs=2):
             for variable, value in first:
                 variable.assign(value)
-            return model.fit(**route(), epochs=2, verbose=0).history["loss"]
+            return model.fit(**route(steps), epochs=epochs, shuffle=False, verbose=0).history["loss"]
 
         return train
 

@@ -4,6 +4,7 @@ import statistics
 import time
 
 import numpy as np
+from contenders import LOOP_STEPS
 
 
 def seconds_in_turns(trainers, rounds):
@@ -21,13 +22,9 @@ def check_that_they_train(trainers):
     """Runs each once, which also compiles it. All start from the same weights, so their first losses must agree."""
     curves = [train() for train in trainers.values()]
     for name, losses in zip(trainers, curves, strict=True):
-        # Keras reports the two halves of its run.
-        loops = len(curves[0]) // 2 if name == "Keras" else 1
-        if not (
-            losses[-1] < losses[0]
-            and np.isclose(losses[0], np.mean(curves[0][:loops]), rtol=0.1 if loops > 1 else 1e-2)
-        ):
-            raise RuntimeError(f"{name} does not train like the others: its losses are {losses[0]} ... {losses[-1]}.")
+        first = trainers[name](LOOP_STEPS, 1)[0] if name == "Keras" else losses[0]
+        if not (losses[-1] < losses[0] and np.isclose(first, curves[0][0], rtol=1e-2)):
+            raise RuntimeError(f"{name} does not train like the others: its losses are {first} ... {losses[-1]}.")
 
 
 def ratio(slow, fast):
