@@ -220,6 +220,19 @@ def test_the_first_bad_step_is_named_before_any_action_sees_it(make, bad):
     assert (caught.value.step, seen.steps) == (137, [50, 100])
 
 
+def test_a_loop_over_many_tiny_arrays_is_not_compiled_as_one_kernel():
+    def compiled(count):
+        def steps(arrays, end):
+            return jax.lax.fori_loop(0, end, lambda i, arrays: [x + 1 for x in arrays], arrays)
+
+        arrays = [jnp.zeros(1)] * count
+        options = jl._engine.fused._cpu_loop_options(arrays)
+        return jax.jit(steps, compiler_options=options).lower(arrays, 3).compile().as_text()
+
+    assert "xla_cpu_small_call" in compiled(2)
+    assert "xla_cpu_small_call" not in compiled(65)
+
+
 def test_nan_parameters_at_the_end_of_a_loop(said):
     step = jl.Step(jax.random.key(0), {"w": 0.0}, optax.adam(1), train=True, loss_fn=lambda m, x, ctx: jnp.sqrt(m["w"]))
     state = step.initialize_model((1,))

@@ -111,7 +111,7 @@ class Fused(Executor):
             if fresh:
                 options: dict[str, Any] = {"donate_argnums": 0} if self.donates else {}
                 if window.capacity > 1 and self._platform == "cpu":
-                    options["compiler_options"] = _cpu_loop_options()
+                    options["compiler_options"] = _cpu_loop_options(changed)
                 function = program.function(window.capacity, self._platform, looks)
                 self._cache[key] = self._layout.jit(function, changed, **options)
             changed, (buffers, has_nans) = self._cache[key](changed, unchanged, window.placed, span)
@@ -170,12 +170,20 @@ def layout_for_fusing(step: Any) -> Layout | None:
     return None if _settings.is_debugging() else step.partitioner._layout()
 
 
+def _cpu_loop_options(changed: list[jax.Array]) -> dict[str, Any]:
+    """Returns the compiler's options for a loop that rewrites these arrays."""
+    # Without this, XLA copies most weights on every trip.
+    wanted: dict[str, Any] = {"xla_cpu_copy_insertion_use_region_analysis": True}
+    if len(changed) > 64 and bytes_of(changed) < 1024 * len(changed):
+        # XLA makes one kernel of a loop over few bytes. With hundreds of arrays, that takes minutes to compile.
+        wanted["xla_disable_hlo_passes"] = "small-while-loop-hoisting"
+    return {name: value for name, value in wanted.items() if _xla_knows(name, value)}
+
+
 @functools.cache
-def _cpu_loop_options() -> dict[str, Any]:
-    """Without this, XLA copies most weights on every trip of a loop. A later XLA may not know the option."""
-    options: dict[str, Any] = {"xla_cpu_copy_insertion_use_region_analysis": True}
+def _xla_knows(name: str, value: Any) -> bool:
     try:
-        jax.jit(lambda: None).lower().compile(options)
+        jax.jit(lambda: None).lower().compile({name: value})
     except jax.errors.JaxRuntimeError:
-        return {}
-    return options
+        return False
+    return True
