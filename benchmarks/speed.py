@@ -28,6 +28,10 @@ class Terminal(io.StringIO):
         return True
 
 
+def _prefetched(batches):
+    return jl.data.prefetch(itertools.cycle(batches))
+
+
 def training(name, scratch):
     workload = WORKLOADS[name]
     batches, steps = workload.batches(), {}
@@ -43,6 +47,7 @@ def training(name, scratch):
         arrays = jax.tree.map(lambda *rows: np.concatenate(rows), *batches)
         loader = functools.partial(jl.data.ArrayLoader, arrays, workload.batch_size, repeat=True)
         trainers["ArrayLoader"] = contenders.with_jaxloop(workload, batches, data=lambda _: loader())
+        trainers["with prefetch"] = contenders.with_jaxloop(workload, batches, data=_prefetched)
         trainers["device batches"] = contenders.with_jaxloop(workload, jax.device_put(batches))
     if PEERS.value:
         import peers
@@ -79,7 +84,11 @@ def slow_loader(name, burst, scratch, *, steps, alone=False, **changes):
                 time.sleep(burst * pace)
             yield batch
 
-    trainers = {"step alone": fast, "jaxloop": maker(workload, batches, data=slow)}
+    trainers = {
+        "step alone": fast,
+        "jaxloop": maker(workload, batches, data=slow),
+        "with prefetch": maker(workload, batches, data=lambda batches: jl.data.prefetch(slow(batches))),
+    }
     check_that_they_train(dict(reversed(trainers.items())))
     trainers["loader alone"] = lambda: list(itertools.islice(slow(batches), steps))
     title = f"A loader that waits once in {burst}: {name}, batch {workload.batch_size}{', TrainLoop alone' * alone}"
@@ -153,8 +162,9 @@ def main(_):
             compared = "" if who == "jaxloop" else f"  {ratio(own, times['jaxloop'])} jaxloop's time"
             print(f"  {who:<15}{statistics.median(own) * 1e6:>9,.1f} us a step{compared}", flush=True)
         if "loader alone" in times:
-            slower = map(max, times["step alone"], times["loader alone"])
-            print(f"  jaxloop takes {ratio(times['jaxloop'], slower)} the time of the slower", flush=True)
+            slower = list(map(max, times["step alone"], times["loader alone"]))
+            for who in ("jaxloop", "with prefetch"):
+                print(f"  {who} takes {ratio(times[who], slower)} the time of the slower", flush=True)
 
 
 if __name__ == "__main__":

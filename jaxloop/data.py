@@ -1,4 +1,4 @@
-"""Batches from arrays that fit in memory. Anything larger is a job for Grain."""
+"""Batches from arrays that fit in memory, and a thread for slow loaders. Anything more is a job for Grain."""
 
 import math
 import numbers
@@ -9,10 +9,10 @@ import jax
 import numpy as np
 from absl import logging
 
-from jaxloop import _checks, _tree
+from jaxloop import _checks, _datasets, _prefetch, _tree
 from jaxloop.types import Batch
 
-__all__ = ["ArrayLoader", "random_split"]
+__all__ = ["ArrayLoader", "prefetch", "random_split"]
 
 
 class ArrayLoader:
@@ -119,6 +119,17 @@ class _ArrayIterator:
                 self._loader._identity,
             )
         self._seek(saved["epoch"], saved["row"])
+
+
+def prefetch(dataset: Any, size: int | None = None) -> Any:
+    """Has a thread read a slow dataset ahead. The batches, the errors and the saved position stay the same.
+
+    Args:
+        dataset: An iterable, an iterator, or a function that returns one. The result is of the same kind.
+        size: How many batches may wait. By default, as many as fit in 64 MiB, from 2 to 1,000.
+    """
+    _datasets.check("dataset", dataset)
+    return _prefetch.prefetched(dataset, _checks.optional_whole("size", size))
 
 
 def random_split(key: jax.Array, arrays: Any, sizes: Sequence[float]) -> list[Any]:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from absl import logging
 
-from jaxloop import _checks, _record, _shares, _states, _team
+from jaxloop import _checks, _datasets, _record, _shares, _states, _team
 from jaxloop._engine import executors, source
 from jaxloop._engine.drive import Drive, step_actions
 from jaxloop._engine.feed import Feed
@@ -136,7 +136,7 @@ class Loop:
 
     def _in_session(self, state: State, dataset: Any, num_steps: int | None) -> tuple[State, Outputs]:
         num_steps = _checks.optional_whole("num_steps", num_steps, minimum=0)
-        source.check_dataset("dataset", dataset)
+        _datasets.check("dataset", dataset)
         if self._session is not None:
             return self._once(self._session, state, dataset, num_steps)
         self._session = session = self._own_session(state, dataset, num_steps)
@@ -237,7 +237,7 @@ class Loop:
                     raise ValueError(f"{every} needs the clock of an `OuterLoop`. Here, use an integer interval.")
             if clock.steps < listed.last.steps or (self._trains and clock.steps != self._clock.steps):
                 listed.last = clock
-        length = source.length_of(dataset) if num_steps is None else num_steps
+        length = _datasets.length_of(dataset) if num_steps is None else num_steps
         expected = clock.steps + length if self._trains and length else None
         return Session(lists, state, clock, {}, expected, self._is_shared(state))
 
@@ -266,7 +266,7 @@ class Loop:
             feed.to_loop_end = session.to_loop_end
             if dataset is feed.source:
                 steps = session.left("steps")
-        iterable = source.opened(dataset)
+        iterable = _datasets.opened(dataset)
         source.check_ends(iterable, None if steps == math.inf else 0)
         iterator = iter(iterable)
         if session.keeper and feed.source and feed.mark and dataset is not feed.source:

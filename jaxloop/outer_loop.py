@@ -6,8 +6,7 @@ from typing import Any
 
 from absl import logging
 
-from jaxloop import _checks
-from jaxloop._engine import source
+from jaxloop import _checks, _datasets
 from jaxloop._outer.evaluation import EvalContext, EvalSpec
 from jaxloop._outer.job import Job, Memory
 from jaxloop._outer.launch import launch
@@ -102,7 +101,7 @@ class OuterLoop:
         limits = {unit: limit for unit, limit in given.items() if limit is not None}
         loop_steps = _checks.optional_whole("train_loop_steps", train_loop_steps)
         if self._train_loop is not None:
-            source.check_dataset("train_dataset", train_dataset)
+            _datasets.check("train_dataset", train_dataset)
         elif train_dataset is not None:
             raise ValueError("There is a `train_dataset`, but this `OuterLoop` has no `train_loop`. Give it one.")
         evals = self._paired(eval_specs)

@@ -59,7 +59,7 @@ def watched(iterator: Iterator[Any], source: Source, before: Mark) -> Iterator[A
             source.said_ahead = True
             logging.warning(
                 "The loop's hook took several batches to give one. If it holds some back, as a prefetcher does, a "
-                "resume will skip those. Prefetch in the dataset instead."
+                "resume will skip those. Wrap the dataset in `data.prefetch` instead."
             )
         before = now
         yield batch

@@ -1,55 +1,32 @@
 """Reads a training dataset over epochs, and knows its place in it."""
 
-import copy
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from absl import logging
 
+from jaxloop._datasets import accessors, opened, snapshot
+from jaxloop._prefetch import unwrapped
 from jaxloop.data import ArrayLoader
 from jaxloop.errors import CheckpointError
 
 _NOTHING = object()
 
 
-def check_dataset(name: str, dataset: Any) -> None:
-    iterable = hasattr(dataset, "__iter__") or hasattr(dataset, "__getitem__") or callable(dataset)
-    if isinstance(dataset, Mapping | str) or not iterable:
-        raise TypeError(
-            f"`{name}` must be an iterable of batches, or a function that returns one; got "
-            f"{'None' if dataset is None else 'a ' + type(dataset).__name__}. "
-            "For arrays, use `data.ArrayLoader(arrays, batch_size)`."
-        )
-
-
-def opened(dataset: Any, epoch: int | None = None) -> Any:
-    """Returns the iterable itself, set to `epoch` if it knows of epochs."""
-    if callable(dataset) and not hasattr(dataset, "__iter__"):
-        dataset = dataset()
-        check_dataset("dataset()", dataset)
-    if epoch is not None and hasattr(dataset, "set_epoch"):
-        dataset.set_epoch(epoch)
-    return dataset
-
-
 def is_endless(dataset: Any) -> bool:
-    return isinstance(dataset, ArrayLoader) and dataset.repeat
+    return _is_loader(dataset) and unwrapped(dataset).repeat
+
+
+def _is_loader(dataset: Any) -> bool:
+    return isinstance(unwrapped(dataset), ArrayLoader)
 
 
 def check_ends(dataset: Any, num_steps: int | None) -> None:
     if num_steps is None and is_endless(dataset):
         raise ValueError("The dataset repeats without end. Give `num_steps`, or use `repeat=False`.")
-
-
-def length_of(dataset: Any) -> int | None:
-    """Returns the number of batches in one pass, if the dataset tells."""
-    try:
-        return len(dataset) if isinstance(dataset, Sized) else None
-    except (TypeError, OverflowError):  # Some loaders have a `__len__` that works only at times.
-        return None
 
 
 @dataclasses.dataclass(slots=True)
@@ -106,7 +83,7 @@ class Source:
         self._holder: str | None = None
         self._length: int | None = None
         self._get_state: Callable[[], Any] | None = None
-        self._is_loader = isinstance(dataset, ArrayLoader)
+        self._is_loader = _is_loader(dataset)
 
     @property
     def counts_epochs(self) -> bool:
@@ -153,30 +130,31 @@ class Source:
 
     def _open(self, iterable: Any) -> None:
         self._iterator = iter(iterable)
-        self._is_loader |= isinstance(iterable, ArrayLoader) and self.epochs is not None
+        self._is_loader |= _is_loader(iterable) and self.epochs is not None
         self._length = len(iterable) if type(iterable) in (list, tuple) else None
         holders = {"iterator": self._iterator, "dataset": iterable} if self._with_states else {}
-        self._holder = next((name for name, holder in holders.items() if _accessors(holder)), None)
+        self._holder = next((name for name, holder in holders.items() if accessors(holder)), None)
         self._get_state = None
         if self._holder is not None:
-            get = _accessors(holders[self._holder])[0]
-            self._get_state = get if self._is_loader else lambda: _snapshot(get())
+            get = accessors(holders[self._holder])[0]
+            self._get_state = get if self._is_loader else lambda: snapshot(get())
 
     def _resume(self, mark: Mark) -> None:
         iterable = opened(self.dataset, mark.epoch)
+        kind = type(unwrapped(iterable)).__name__
         # These two count the rows of the whole batch. Any other position is one in a shard that is gone.
-        if isinstance(mark, ForeignMark) and type(iterable).__name__ not in ("ArrayLoader", "ElasticIterator"):
+        if isinstance(mark, ForeignMark) and kind not in ("ArrayLoader", "ElasticIterator"):
             logging.warning(
                 "The checkpoint is of %d process(es), and this job has %d. The position in a %s does not carry over, "
                 "so it is read from the start of the epoch, and the run is not exact. An `ArrayLoader` would be.",
                 mark.processes,
                 jax.process_count(),
-                type(iterable).__name__,
+                kind,
             )
             mark.taken = 0
             self._open(iterable)
             return
-        if restored := mark.holder == "dataset" and bool(_accessors(iterable)):
+        if restored := mark.holder == "dataset" and bool(accessors(iterable)):
             _set_state(iterable, mark.state)
             opened(iterable, mark.epochs)
         self._open(iterable)
@@ -201,28 +179,15 @@ class Source:
             )
 
 
-def _accessors(holder: Any) -> list[Callable[..., Any]]:
-    """Returns the methods that get and set the state of an iterator or a dataset; none if it has none."""
-    for names in (("get_state", "set_state"), ("state_dict", "load_state_dict")):
-        if all(hasattr(holder, name) for name in names):
-            return [getattr(holder, name) for name in names]
-    return []
-
-
 def _set_state(holder: Any, state: Any) -> None:
     try:
-        _accessors(holder)[1](state)
+        accessors(holder)[1](state)
     except (LookupError, TypeError, ValueError) as error:
         raise CheckpointError(
-            f"The saved data position, {state!r:.200}, does not fit this {type(holder).__name__}: {error!r}. Pass the "
-            "same kind of dataset; or, to start on new data, restore the state and train into another directory."
+            f"The saved data position, {state!r:.200}, does not fit this {type(unwrapped(holder)).__name__}: "
+            f"{error!r}. Pass the same kind of dataset; or, to start on new data, restore the state and train into "
+            "another directory."
         ) from error
-
-
-def _snapshot(state: Any) -> Any:
-    if type(state) is dict and all(type(value) in (int, str, float, bool) for value in state.values()):
-        return dict(state)  # The usual case, and far quicker.
-    return copy.deepcopy(state)
 
 
 def _no_batches(epoch: int) -> str:

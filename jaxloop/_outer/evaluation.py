@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from jaxloop import _checks, schedule
+from jaxloop import _checks, _datasets, schedule
 from jaxloop._engine import source
 from jaxloop._engine.executors import is_compiled
 from jaxloop._engine.session import Session
@@ -48,7 +48,7 @@ class EvalSpec:
     should_eval_fn: Callable[[EvalContext], bool] | None = None
 
     def __post_init__(self) -> None:
-        source.check_dataset("dataset", self.dataset)
+        _datasets.check("dataset", self.dataset)
         _checks.optional_whole("num_steps", self.num_steps)
         if self.eval_loop_interval is not None:
             schedule._checked("eval_loop_interval", self.eval_loop_interval)
@@ -110,5 +110,5 @@ class Evaluation:
 
     def run(self, state: State) -> Outputs:
         # Always epoch 0, so that a shuffled loader gives the same batches to every evaluation.
-        _, self.turn.outputs = self.loop(state, source.opened(self.spec.dataset, epoch=0), self.spec.num_steps)
+        _, self.turn.outputs = self.loop(state, _datasets.opened(self.spec.dataset, epoch=0), self.spec.num_steps)
         return self.turn.outputs

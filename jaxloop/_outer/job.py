@@ -10,12 +10,12 @@ from typing import Any
 import jax
 from absl import logging
 
-from jaxloop import _json, _states, _team
+from jaxloop import _datasets, _json, _states, _team
 from jaxloop._engine.executors import is_compiled
 from jaxloop._engine.feed import Feed
 from jaxloop._engine.meter import Meter
 from jaxloop._engine.session import Session, Unfinished
-from jaxloop._engine.source import ForeignMark, Mark, Source, is_endless, length_of
+from jaxloop._engine.source import ForeignMark, Mark, Source, is_endless
 from jaxloop._outer import ledger, stored_outputs
 from jaxloop._outer.evaluation import EvalSpec, Evaluation, Turn
 from jaxloop._outer.resume import Restored
@@ -167,7 +167,7 @@ class Job:
         return evaluations + loop._begin_actions.schedules() + loop._end_actions.schedules()
 
     def _expected_steps(self) -> int | None:
-        length, limits = length_of(self.dataset), self.limits
+        length, limits = _datasets.length_of(self.dataset), self.limits
         if length is None or ("epochs" not in limits and ("steps" in limits or is_endless(self.dataset))):
             return limits.get("steps")
         return min(length * limits.get("epochs", 1), limits.get("steps", math.inf))

@@ -84,18 +84,20 @@ DATA = {
 }
 
 
+@pytest.mark.parametrize("prefetches", [[False], [True], [True, False, False]], ids=["plain", "prefetched", "both"])
 @pytest.mark.parametrize("name", DATA)
-def test_the_data_goes_on_where_it_was(name, tmp_path, said):
+def test_the_data_goes_on_where_it_was(name, prefetches, tmp_path, said):
     make, epochs = DATA[name]
 
-    def losses(directory, totals):
+    def losses(directory, totals, prefetches=(False,)):
         seen = parts.Seen()
-        for total in totals:
-            outer(directory, actions=[seen])(parts.counter(), make(), total, 3, train_epochs=epochs)
+        for total, prefetch in zip(totals, itertools.cycle(prefetches)):
+            data = jl.data.prefetch(make()) if prefetch else make()
+            outer(directory, actions=[seen])(parts.counter(), data, total, 3, train_epochs=epochs)
         return [loss for outputs in seen.outputs for loss in outputs["loss"]]
 
     expected = losses(tmp_path / "a", [15])
-    assert losses(tmp_path / "b", [4, 4, 5, 5, 6, 10, 12, 15]) == expected
+    assert losses(tmp_path / "b", [4, 4, 5, 5, 6, 10, 12, 15], prefetches) == expected
     assert len(expected) == 15
     assert bool(said("fast-forwarded")) == (name in ("list", "generator"))
 

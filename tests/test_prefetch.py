@@ -1,0 +1,284 @@
+"""`data.prefetch`, alone and under the loops. Resuming is tested with the other datasets."""
+
+import collections.abc
+import dataclasses
+import itertools
+import os
+import signal
+import sqlite3
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import jaxloop as jl
+from jaxloop.data import prefetch
+from tests import parts
+
+
+def until(holds):
+    deadline = time.monotonic() + 30
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def readers():
+    return {thread for thread in threading.enumerate() if thread.name == "jaxloop-prefetch"}
+
+
+class Numbers:
+    """An iterator with a position, which writes every batch into one buffer."""
+
+    def __init__(self, fails_at=None, width=1):
+        self.at, self.reads, self.fails_at, self.buffer = 0, 0, fails_at, np.zeros(width, np.float32)
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        self.reads += 1
+        if self.at == self.fails_at:
+            raise OSError("no such shard")
+        self.buffer[:], self.at = self.at, self.at + 1
+        return self.buffer
+
+    def get_state(self):
+        return {"at": self.at}
+
+    def set_state(self, saved):
+        self.at = saved["at"]
+
+
+@pytest.mark.parametrize(
+    "size, width, ahead", [(3, 1, 3), (None, 1, 1000), (None, 2**22, 4), (None, 2**24 + 1, 2)], ids=str
+)
+def test_it_reads_as_far_ahead_as_it_may(size, width, ahead):
+    source = Numbers(width=width)
+    data = prefetch(source, size)
+    assert source.reads == 0
+    for taken in (1, 2):
+        assert next(data)[0] == taken - 1
+        until(lambda: source.reads >= taken + ahead)  # noqa: B023
+        time.sleep(0.02)
+        assert source.reads == taken + ahead
+        assert data.get_state() == {"at": taken}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_any_sequence_of_reads_and_seeks_is_that_of_the_dataset(seed):
+    rng = np.random.default_rng(seed)
+    plain, data = Numbers(), prefetch(Numbers(), int(rng.integers(1, 9)))
+    for choice in rng.integers(10, size=300):
+        if choice == 0:
+            saved = {"at": int(rng.integers(100))}
+            plain.set_state(saved)
+            data.set_state(saved)
+        elif choice == 1:
+            assert iter(data) is data
+        else:
+            assert next(data) == next(plain)
+        assert data.get_state() == plain.get_state()
+
+
+def test_an_error_comes_in_its_turn_and_the_data_goes_on_once_it_is_mended():
+    source = Numbers(fails_at=5)
+    data, loop = prefetch(source), jl.TrainLoop(parts.adder())
+    assert loop(parts.counter(), data, 5)[1]["loss"] == [0, 1, 2, 3, 4]
+    with pytest.raises(OSError, match="no such shard") as caught:
+        next(data)
+    assert caught.traceback[-1].locals["self"] is source
+    assert source.reads == 6
+    source.fails_at = None
+    assert loop(parts.counter(), data, 2)[1]["loss"] == [5, 6]
+
+
+def test_a_loop_alone_takes_each_batch_once():
+    data, loop, state, losses = prefetch(iter(parts.numbers(30))), jl.TrainLoop(parts.adder()), parts.counter(), []
+    for steps in (1, 7, 20, None):
+        state, outputs = loop(state, data, steps)
+        losses += outputs["loss"]
+    assert losses == list(range(30))
+    with pytest.raises(ValueError, match="already spent"):
+        loop(state, data)
+
+
+def test_the_result_is_of_the_datasets_kind():
+    batches = parts.numbers(3)
+    iterable, iterator, function = map(prefetch, (batches, iter(batches), lambda: iter(batches)))
+    assert list(iterable) == list(iterable) == list(function()) == list(function()) == batches
+    assert (list(iterator), list(iterator)) == (batches, [])
+    assert [isinstance(x, collections.abc.Iterator) for x in (iterable, iterator, function)] == [False, True, False]
+    assert len(iterable) == 3
+    assert not any(hasattr(iterable, name) for name in ("set_epoch", "get_state", "state_dict"))
+    with pytest.raises(ValueError, match="can be read only once"):
+        jl.OuterLoop(jl.TrainLoop(parts.adder()))(parts.counter(), iterator, train_epochs=2)
+
+
+def test_a_loader_that_is_its_own_iterator_begins_each_pass():
+    class Restarting:
+        def __iter__(self):
+            self.left = parts.numbers(3)
+            return self
+
+        def __next__(self):
+            if not self.left:
+                raise StopIteration
+            return self.left.pop(0)
+
+    data = prefetch(Restarting())
+    assert list(data) == list(data) == parts.numbers(3)
+
+
+def test_an_array_loader_keeps_its_epochs():
+    def run(wrap):
+        seen, evaluated = parts.Seen(jl.Every(epochs=2)), parts.Seen()
+        data = wrap(jl.data.ArrayLoader(np.arange(7.0), 2, shuffle=True, repeat=True))
+        loops = jl.TrainLoop(parts.adder(), end_actions=[seen]), [jl.EvalLoop(parts.reader(), end_actions=[evaluated])]
+        jl.OuterLoop(*loops)(parts.counter(), data, 21, eval_specs=[jl.EvalSpec(data, num_steps=3)])
+        with pytest.raises(ValueError, match="repeats without end"):
+            jl.EvalSpec(data)
+        return seen.steps, [x["loss"] for x in seen.outputs], [x["value"] for x in evaluated.outputs]
+
+    assert run(prefetch) == run(lambda data: data)
+    assert run(prefetch)[0] == [8, 16]
+
+
+def test_buffers_inside_other_objects_are_copied_too():
+    @dataclasses.dataclass
+    class Record:
+        values: np.ndarray
+
+    batches = list(prefetch({"record": Record(x), "name": "a"} for x in itertools.islice(Numbers(), 4)))
+    assert [(batch["record"].values[0], batch["name"]) for batch in batches] == [(i, "a") for i in range(4)]
+
+
+def test_a_batch_keeps_its_containers_and_the_order_of_its_keys():
+    Pair = collections.namedtuple("Pair", "left right")
+    batch = {"x": [Pair(1, {"z": None, "a": "text"})], "label": (2.0,), 3: collections.OrderedDict(b=1, a=2)}
+    assert repr(list(prefetch([batch]))) == repr([batch])
+
+
+def test_a_generator_may_own_what_is_tied_to_a_thread(tmp_path):
+    def rows():
+        connection = sqlite3.connect(":memory:")
+        for i in range(9):
+            yield np.array(connection.execute("select ?", [i]).fetchone(), np.float32)
+        connection.close()
+
+    for total in (4, None):  # The second run is fast-forwarded.
+        outer_loop = jl.OuterLoop(jl.TrainLoop(parts.adder()), None, jl.CheckpointSpec(tmp_path))
+        state, _ = outer_loop(parts.counter(), prefetch(rows), total, train_epochs=1)
+    assert state["total"] == sum(range(9))
+
+
+def test_a_position_that_cannot_be_read_fails_only_when_it_is_asked_for():
+    class Unsupported(Numbers):
+        def get_state(self):
+            raise NotImplementedError
+
+    data = prefetch(Unsupported())
+    assert next(data) == 0
+    with pytest.raises(NotImplementedError):
+        data.get_state()
+
+
+def test_two_passes_never_enter_the_dataset_at_once():
+    inside, clashes = threading.Lock(), []
+
+    class Exclusive:
+        def __iter__(self):
+            clashes.append(inside.locked())
+            return map(self.read, itertools.count())
+
+        def read(self, i):
+            clashes.append(inside.locked())
+            with inside:
+                time.sleep(0.003)
+            return np.array([i], np.float32)
+
+    before, data, loop = readers(), prefetch(Exclusive()), jl.EvalLoop(parts.reader())
+    assert [loop(parts.counter(), data, 3)[1]["value"] for _ in range(5)] == [[0, 1, 2]] * 5
+    assert clashes
+    assert not any(clashes)
+    until(lambda: readers() <= before)
+
+
+def test_a_signal_breaks_into_the_wait_and_no_batch_is_lost(tmp_path):
+    release = threading.Event()
+
+    def stuck():
+        yield from parts.numbers(6)
+        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGTERM]).start()
+        release.wait(120)
+        raise AssertionError("The wait was not broken.")
+
+    outer_loop = jl.OuterLoop(jl.TrainLoop(parts.adder()), None, jl.CheckpointSpec(tmp_path))
+    with pytest.raises(jl.errors.Preempted):
+        outer_loop(parts.counter(), prefetch(stuck), 9, 2)
+    release.set()
+    assert outer_loop(parts.counter(), prefetch(parts.numbers(9)), 9, 2)[0]["total"] == sum(range(9))
+
+
+def test_the_position_holds_when_the_wait_for_the_first_batch_is_interrupted():
+    release = threading.Event()
+
+    class Late(Numbers):
+        def __next__(self):
+            if not self.at:
+                threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+                release.wait(120)
+            return super().__next__()
+
+    source = Late()
+    data = prefetch(source, 3)
+    with pytest.raises(KeyboardInterrupt):
+        next(data)
+    release.set()
+    until(lambda: source.at >= 3)
+    assert data.get_state() == {"at": 0}
+    assert next(data) == 0
+
+
+def test_a_forked_process_is_told_that_the_thread_is_gone():
+    script = """
+import itertools, os, jaxloop
+data = jaxloop.data.prefetch(itertools.count(), 2)
+next(data)
+if os.fork():
+    os.wait()
+else:
+    try:
+        list(data)
+    except RuntimeError as error:
+        print(error)
+"""
+    assert "Call `prefetch` in this process" in parts.python("-c", script).stdout
+
+
+@pytest.mark.parametrize(
+    "work", ["threading.Event().wait()", "jax.numpy.ones((500, 500)).cumsum(0).block_until_ready()"]
+)
+def test_a_script_ends_cleanly_while_the_thread_reads(work):
+    script = f"""
+import threading, jax, jaxloop
+def batches():
+    yield 1
+    while True:
+        {work}
+        yield 2
+data = jaxloop.data.prefetch(batches())
+print(next(data))
+"""
+    done = parts.python("-c", script)
+    assert (done.stdout, done.stderr) == ("1\n", "")
+
+
+def test_mistakes():
+    with pytest.raises(TypeError, match="`dataset` must be an iterable of batches"):
+        prefetch(parts.arrays())
+    with pytest.raises(ValueError, match="`size` must be"):
+        prefetch([], 0)
+    with pytest.raises(AttributeError, match="that of the dataset itself"):
+        _ = prefetch(parts.loader()).repeat
