@@ -8,7 +8,9 @@ from jaxloop._engine.window import Window
 
 
 class _Early(NamedTuple):
-    place: tuple[Window, int, int]
+    window: Window
+    row: int
+    steps: int
     given: list[Any]
     call: Any
 
@@ -31,28 +33,30 @@ class EarlyCalls:
 
     @property
     def steps(self) -> int:
-        return sum(early.place[2] for early in self._chain)
+        return sum(early.steps for early in self._chain)
 
     @property
     def steps_done(self) -> int:
-        return sum(early.place[2] for early in self._chain if early.call.is_done())
+        return sum(early.steps for early in self._chain if early.call.is_done())
 
     @property
     def first_steps(self) -> int | None:
-        return self._chain[0].place[2] if self._chain else None
+        return self._chain[0].steps if self._chain else None
 
     @property
     def last(self) -> Any:
         return self._chain[-1].call if self._chain else None
 
     def add(self, given: list[Any], window: Window, row: int, steps: int, call: Any) -> None:
-        self._chain.append(_Early((window, row, steps), given, call))
+        self._chain.append(_Early(window, row, steps, given, call))
 
     def take(self, given: Any, window: Window, steps: int) -> Any:
         """Returns the call for the window's next steps, if it was made. If not, the later ones are of no use."""
         if self._chain:
             early = self._chain.popleft()
-            if early.place == (window, window.cursor, steps) and identical(early.given, given):
+            if (early.window, early.row, early.steps) == (window, window.cursor, steps) and identical(
+                early.given, given
+            ):
                 return early.call
             self._chain.clear()
         return None

@@ -137,8 +137,8 @@ class Session:
 
     def to_loop_end(self, steps: int) -> float:
         """Returns how many steps there are from `steps` after now to the next end of a loop."""
-        then = self.clock.steps + steps
-        return min((every.steps - then % every.steps for every in self.loop_ends if every.steps), default=math.inf)
+        then = Clock(steps=self.clock.steps + steps)
+        return min((every.next_after(then) for every in self.loop_ends if every.steps), default=math.inf) - then.steps
 
     def limit_met(self) -> str | None:
         """Returns the unit of a limit that has been reached."""
