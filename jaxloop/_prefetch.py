@@ -1,30 +1,20 @@
-"""Reads a dataset in a thread, and reports the position of whoever takes the batches."""
+"""Stands in for a dataset that a thread reads, and reports the position of whoever takes the batches."""
 
-import atexit
-import contextvars
-import copy
+import contextlib
 import functools
-import numbers
-import queue
-import sys
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
-import numpy as np
+from absl import logging
 
 from jaxloop import _datasets
+from jaxloop._reader import Failure, Reader, noted, result
 from jaxloop.types import Batch
 
-_MOST_BATCHES = 1000
-_MOST_BYTES = 64 * 2**20
-_BYTES_OF_AN_OBJECT = 4 * 2**20  # What one holds cannot be seen.
-_SECONDS_AT_EXIT = 1.0
 _READINGS = (*_datasets.STATE_METHODS, "ends_epoch")
-_SCALARS = (str, bytes, numbers.Number, np.generic)
+_SECONDS_OF_A_LONG_WAIT = 10.0
 
 
 def prefetched(dataset: Any, size: int | None) -> Any:
@@ -33,9 +23,9 @@ def prefetched(dataset: Any, size: int | None) -> Any:
     lock = threading.Lock()
 
     def opened() -> "_StandIn":
-        with lock:
+        with _holding(lock):
             inner = _datasets.opened(dataset)
-        return (_Iterator if isinstance(inner, Iterator) else _Iterable)(inner, size, lock)
+        return (_Iterator if _goes_on(inner) else _Iterable)(inner, size, lock)
 
     return opened if _datasets.is_function(dataset) else opened()
 
@@ -44,16 +34,26 @@ def unwrapped(dataset: Any) -> Any:
     return unwrapped(dataset._inner) if isinstance(dataset, _StandIn) else dataset
 
 
-class _Failure(NamedTuple):
-    """Stands for what a call in the thread would have returned."""
+def _goes_on(dataset: Any) -> bool:
+    """Whether it is an iterator whose `__iter__` only returns it. Some loaders begin a pass there instead."""
+    if not isinstance(dataset, Iterator):
+        return False
+    code = getattr(type(dataset).__iter__, "__code__", None)
+    return code is None or not code.co_names
 
-    error: BaseException
 
-
-def _result(outcome: Any) -> Any:
-    if type(outcome) is _Failure:
-        raise outcome.error
-    return outcome
+@contextlib.contextmanager
+def _holding(lock: threading.Lock) -> Iterator[None]:
+    if not lock.acquire(timeout=_SECONDS_OF_A_LONG_WAIT):
+        logging.warning(
+            "`prefetch` waits for a read of the dataset's last pass, whose batch will be dropped. To go on with a "
+            "stream, make `prefetch(iter(dataset))` once, and pass it to every call."
+        )
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 class _StandIn:
@@ -72,13 +72,13 @@ class _StandIn:
 
     def _read(self, name: str, method: Callable[[], Any]) -> Any:
         if name in self._readings:
-            return _result(self._readings[name])
-        with self._lock:
+            return _datasets.snapshot(result(self._readings[name]))
+        with _holding(self._lock):
             return method()
 
     def _set(self, name: str, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         self._forget(name)
-        with self._lock:
+        with _holding(self._lock):
             return method(*arguments, **options)
 
     def _forget(self, setter: str) -> None:
@@ -86,10 +86,16 @@ class _StandIn:
 
 
 class _Iterable(_StandIn):
+    _last_pass: "weakref.ref[_Iterator] | None" = None
+
     def __iter__(self) -> "_Iterator":
         self._readings.clear()
-        with self._lock:
-            return _Iterator(iter(self._inner), self._size, self._lock, self)
+        with _holding(self._lock):
+            new = _Iterator(iter(self._inner), self._size, self._lock, self)
+            if (last := self._last_pass and self._last_pass()) and last._inner is new._inner:
+                last._stop()
+        self._last_pass = weakref.ref(new)
+        return new
 
     def __len__(self) -> int:
         return len(self._inner)
@@ -104,33 +110,37 @@ class _Iterator(_StandIn):
     def __init__(self, inner: Any, size: int | None, lock: threading.Lock, dataset: _Iterable | None = None) -> None:
         super().__init__(inner, size, lock)
         self._dataset = dataset
-        self._reader: _Reader | None = None
+        self._reader: Reader | None = None
         self._slots: list[tuple[dict[str, Any], str]] = []
+        self._trusts_position = False
 
     def __del__(self) -> None:
         self._stop()
 
     def __iter__(self) -> "_Iterator":
-        if self._reader is None:
-            with self._lock:
-                iter(self._inner)  # Some loaders are their own iterator, and begin a pass here.
         return self
 
     def __next__(self) -> Batch:
         outcome, position = (self._reader or self._start()).take()
         self._note(position)
-        if type(outcome) is _Failure and isinstance(outcome.error, StopIteration):
+        if type(outcome) is Failure and isinstance(outcome.error, StopIteration):
             self._stop()
-        return _result(outcome)
+        return result(outcome)
 
-    def _start(self) -> "_Reader":
+    def _start(self) -> Reader:
+        if self._dataset is None and _history.add(self._inner) and not self._trusts_position:
+            logging.warning(
+                "This iterator was prefetched before, and the batches that were read ahead then are skipped. Call "
+                "`prefetch` once, and pass its result to every call."
+            )
+        self._trusts_position = True
         holders = [self] if self._dataset is None else [self, self._dataset]
         found = [(holder, name) for holder in holders for name in _READINGS if hasattr(holder, name)]
         getters = [getattr(holder._inner, name) for holder, name in found]
         self._slots = [(holder._readings, name) for holder, name in found]
-        with self._lock:
-            self._note(list(map(_noted, getters)))  # The wait for the first batch may be interrupted.
-        self._reader = _Reader(self._inner, getters, self._size, self._lock)
+        with _holding(self._lock):
+            self._note(list(map(noted, getters)))  # The wait for the first batch may be interrupted.
+        self._reader = Reader(self._inner, getters, self._size, self._lock)
         return self._reader
 
     def _note(self, position: list[Any]) -> None:
@@ -138,6 +148,7 @@ class _Iterator(_StandIn):
             readings[name] = reading
 
     def _forget(self, setter: str) -> None:
+        self._trusts_position = True
         if setter != "set_epoch":
             self._stop()
             self._readings.clear()
@@ -148,89 +159,21 @@ class _Iterator(_StandIn):
             self._reader = None
 
 
-class _Reader:
-    """A thread that reads `iterator`, and calls `getters` after each batch."""
+class _History:
+    """The iterators that a thread has read. Of those that allow no weak reference, it holds on to the last."""
 
-    def __init__(
-        self, iterator: Iterator[Batch], getters: list[Callable[[], Any]], size: int | None, lock: threading.Lock
-    ) -> None:
-        self._iterator, self._getters, self._size, self._lock = iterator, getters, size, lock
-        self._asked: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._results: queue.SimpleQueue[tuple[Any, list[Any]]] = queue.SimpleQueue()
-        self._room, self._stopped = 0, False
-        run = functools.partial(contextvars.copy_context().run, self._run)
-        self.thread = threading.Thread(target=run, name="jaxloop-prefetch", daemon=True)
-        self.thread.start()
-        _readers.add(self)
+    def __init__(self) -> None:
+        self._weak: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._last: Any = None
 
-    def take(self) -> tuple[Any, list[Any]]:
-        """Returns the next batch or failure, and what the getters gave after it."""
-        self._asked.put(None)
-        if self._results.empty() and not self.thread.is_alive():
-            raise RuntimeError("The thread of `prefetch` is gone, as after a fork. Call `prefetch` in this process.")
-        return self._results.get()
-
-    def stop(self) -> None:
-        self._stopped = True
-        self._asked.put(None)
-
-    def _run(self) -> None:
-        ahead = 0
-        while True:
-            while ahead >= self._room and not self._stopped:
-                self._asked.get()
-                ahead -= 1
-            with self._lock:
-                if self._stopped:
-                    return
-                self._results.put((self._read(), list(map(_noted, self._getters))))
-            ahead += 1
-
-    def _read(self) -> Any:
-        sizes: list[int] = []
+    def add(self, iterator: Any) -> bool:
+        """Returns whether it was there already."""
+        known = iterator is self._last or id(iterator) in self._weak
         try:
-            batch = _copied(next(self._iterator), sizes)
-        except BaseException as error:
-            self._room = 0  # The next read waits until it is asked for.
-            return _Failure(error)
-        self._room = self._size or max(2, min(_MOST_BATCHES, _MOST_BYTES // (sum(sizes) or 1)))
-        return batch
+            self._weak[id(iterator)] = iterator
+        except TypeError:
+            self._last = iterator
+        return known
 
 
-def _noted(getter: Callable[[], Any]) -> Any:
-    try:
-        return _datasets.snapshot(getter())
-    except BaseException as error:
-        return _Failure(error)
-
-
-def _copied(node: Any, sizes: list[int]) -> Any:
-    """Returns a batch that its loader cannot overwrite, and adds about how many bytes its leaves take to `sizes`."""
-    if type(node) is dict:  # JAX would sort the keys.
-        return {key: _copied(child, sizes) for key, child in node.items()}
-    if isinstance(node, np.ndarray):
-        sizes.append(node.nbytes)
-        return node.copy()
-    if isinstance(node, _SCALARS):
-        sizes.append(sys.getsizeof(node))
-        return node
-    if not jax.tree_util.all_leaves([node]):
-        return jax.tree.map(lambda child: _copied(child, sizes), node, is_leaf=lambda child: child is not node)
-    sizes.append(getattr(node, "nbytes", _BYTES_OF_AN_OBJECT))
-    if isinstance(node, jax.Array):
-        return node
-    # A deep copy of a PyTorch view would hold all of the tensor behind it.
-    return node.clone() if hasattr(node, "clone") else copy.deepcopy(node)
-
-
-_readers: weakref.WeakSet[_Reader] = weakref.WeakSet()
-
-
-@atexit.register
-def _stop_all() -> None:
-    """A thread that comes back from native code while Python shuts down can abort the process."""
-    readers, deadline = list(_readers), time.monotonic() + _SECONDS_AT_EXIT
-    for reader in readers:
-        reader.stop()
-    for reader in readers:
-        reader.thread.join(max(0.0, deadline - time.monotonic()))
+_history = _History()

@@ -25,3 +25,9 @@ def jit_is_off() -> bool:
 def is_debugging() -> bool:
     """Whether the user wants to see each step by itself."""
     return bool(jit_is_off() or _config.jax_debug_nans or _config.jax_debug_infs or is_set("JAXLOOP_DISABLE_JIT"))
+
+
+def of_this_thread() -> list[contextlib.AbstractContextManager[Any]]:
+    """Returns contexts that give another thread this one's settings for making arrays and random numbers."""
+    settings: list[Any] = [jax.enable_x64, jax.default_device, jax.default_matmul_precision]
+    return [setting(setting.value) for setting in (*settings, jax.default_prng_impl, jax.threefry_partitionable)]

@@ -9,6 +9,7 @@ import sqlite3
 import threading
 import time
 
+import jax
 import numpy as np
 import pytest
 
@@ -112,14 +113,17 @@ def test_the_result_is_of_the_datasets_kind():
     assert [isinstance(x, collections.abc.Iterator) for x in (iterable, iterator, function)] == [False, True, False]
     assert len(iterable) == 3
     assert not any(hasattr(iterable, name) for name in ("set_epoch", "get_state", "state_dict"))
-    with pytest.raises(ValueError, match="can be read only once"):
+    with pytest.raises(ValueError, match="a list_iterator can be read only once"):
         jl.OuterLoop(jl.TrainLoop(parts.adder()))(parts.counter(), iterator, train_epochs=2)
 
 
-def test_a_loader_that_is_its_own_iterator_begins_each_pass():
+def test_a_loader_that_is_its_own_iterator_begins_each_pass(said):
     class Restarting:
+        def __len__(self):
+            return 6
+
         def __iter__(self):
-            self.left = parts.numbers(3)
+            self.left = parts.numbers(6)
             return self
 
         def __next__(self):
@@ -127,8 +131,77 @@ def test_a_loader_that_is_its_own_iterator_begins_each_pass():
                 raise StopIteration
             return self.left.pop(0)
 
-    data = prefetch(Restarting())
-    assert list(data) == list(data) == parts.numbers(3)
+    data, kept = prefetch(Restarting(), 2), []
+    for steps in (2, 1, None, 3, None):
+        kept.append(iter(data))
+        assert list(itertools.islice(kept[-1], steps)) == parts.numbers(6)[:steps]
+    assert len(data) == 6
+    assert not said("prefetched before")
+
+
+@pytest.mark.parametrize("make", [Numbers, itertools.count, lambda: (i for i in range(9))])
+def test_prefetching_an_iterator_again_warns_of_the_batches_that_it_skips(make, said):
+    iterator = make()
+    for _ in range(20):
+        next(prefetch(make(), 2))
+    next(prefetch(iterator, 2))
+    assert not said("prefetched before")
+    next(prefetch(iterator, 2))
+    assert len(said("prefetched before")) == 1
+
+
+def test_an_iterator_whose_position_is_set_may_be_prefetched_again(said):
+    source = Numbers(fails_at=1)
+    next(prefetch(source))
+    until(lambda: source.reads == 2)
+    data = prefetch(source)
+    data.set_state({"at": 5})
+    assert next(data) == 5
+    data.get_state().clear()
+    assert data.get_state() == {"at": 6}
+    assert not said("prefetched before")
+
+
+@pytest.mark.parametrize("wrap", [prefetch, lambda dataset: prefetch(batch for batch in dataset)])
+def test_a_hook_cannot_prefetch(wrap):
+    class Hooked(jl.TrainLoop):
+        def begin(self, state, dataset):
+            return state, wrap(dataset)
+
+    with pytest.raises(ValueError, match="Wrap `train_dataset`"):
+        jl.OuterLoop(Hooked(parts.adder()))(parts.counter(), parts.numbers(40), 12, 4)
+
+
+def test_a_list_keeps_its_epochs():
+    seen = parts.Seen(jl.Every(epochs=1))
+    loop = jl.TrainLoop(parts.adder(), end_actions=[seen])
+    jl.OuterLoop(loop)(parts.counter(), prefetch(parts.numbers(6)), 12, train_epochs=3)
+    assert seen.steps == [6, 12]
+
+
+def test_the_thread_makes_arrays_as_the_caller_would():
+    def batches():
+        yield jax.random.uniform(jax.random.key(0), [3])
+
+    with jax.enable_x64(True), jax.threefry_partitionable(False):
+        np.testing.assert_array_equal(next(prefetch(batches())), next(batches()), strict=True)
+
+
+def test_a_long_wait_for_the_last_pass_is_explained(said, monkeypatch):
+    monkeypatch.setattr("jaxloop._prefetch._SECONDS_OF_A_LONG_WAIT", 0.01)
+    stuck = threading.Event()
+
+    def stream():
+        yield 1
+        stuck.set()
+        until(lambda: said("waits for a read"))
+
+    data = prefetch(stream)
+    assert next(first := data()) == 1
+    assert stuck.wait(30)
+    assert list(data()) == [1]
+    assert said("waits for a read")
+    assert list(first) == []
 
 
 def test_an_array_loader_keeps_its_epochs():
@@ -157,7 +230,9 @@ def test_buffers_inside_other_objects_are_copied_too():
 def test_a_batch_keeps_its_containers_and_the_order_of_its_keys():
     Pair = collections.namedtuple("Pair", "left right")
     batch = {"x": [Pair(1, {"z": None, "a": "text"})], "label": (2.0,), 3: collections.OrderedDict(b=1, a=2)}
+    batch["counts"] = collections.defaultdict(int, b=1, a=2)
     assert repr(list(prefetch([batch]))) == repr([batch])
+    assert next(prefetch(iter([np.ones((2, 3), order="F")]))).flags.f_contiguous
 
 
 def test_a_generator_may_own_what_is_tied_to_a_thread(tmp_path):
@@ -280,5 +355,7 @@ def test_mistakes():
         prefetch(parts.arrays())
     with pytest.raises(ValueError, match="`size` must be"):
         prefetch([], 0)
+    with pytest.raises(TypeError, match="cannot copy a memoryview"):
+        list(prefetch([{"x": memoryview(b"ab")}]))
     with pytest.raises(AttributeError, match="that of the dataset itself"):
         _ = prefetch(parts.loader()).repeat

@@ -5,7 +5,7 @@ from typing import Any
 
 from absl import logging
 
-from jaxloop import _batches, _team
+from jaxloop import _batches, _reader, _team
 from jaxloop._engine.session import Session
 from jaxloop._engine.source import Mark, Source
 from jaxloop.schedule import Clock
@@ -30,6 +30,8 @@ class Rationed:
         return self
 
     def __next__(self) -> Any:
+        if _reader.is_this_thread():
+            raise ValueError("`prefetch` in a loop's hook would skip batches. Wrap `train_dataset` in it instead.")
         session = self._session
         # A feed reads ahead as each process sees fit, and they agree later. A hook that reads must agree now.
         together = session.shared and not session.reading
@@ -59,7 +61,7 @@ def watched(iterator: Iterator[Any], source: Source, before: Mark) -> Iterator[A
             source.said_ahead = True
             logging.warning(
                 "The loop's hook took several batches to give one. If it holds some back, as a prefetcher does, a "
-                "resume will skip those. Wrap the dataset in `data.prefetch` instead."
+                "resume will skip those. Wrap `train_dataset` in `data.prefetch` instead."
             )
         before = now
         yield batch

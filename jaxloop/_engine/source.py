@@ -131,7 +131,7 @@ class Source:
     def _open(self, iterable: Any) -> None:
         self._iterator = iter(iterable)
         self._is_loader |= _is_loader(iterable) and self.epochs is not None
-        self._length = len(iterable) if type(iterable) in (list, tuple) else None
+        self._length = len(iterable) if type(unwrapped(iterable)) in (list, tuple) else None
         holders = {"iterator": self._iterator, "dataset": iterable} if self._with_states else {}
         self._holder = next((name for name, holder in holders.items() if accessors(holder)), None)
         self._get_state = None

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from absl import logging
 
-from jaxloop import _datasets, _json, _states, _team
+from jaxloop import _datasets, _json, _prefetch, _states, _team
 from jaxloop._engine.executors import is_compiled
 from jaxloop._engine.feed import Feed
 from jaxloop._engine.meter import Meter
@@ -63,9 +63,10 @@ class Job:
         self.meter = Meter()
         epochs = self.limits.get("epochs", 0)
         if epochs > 1 and isinstance(self.dataset, Iterator):
+            kind = type(_prefetch.unwrapped(self.dataset)).__name__
             raise ValueError(
-                f"`train_epochs={epochs}` reads the data again, but a {type(self.dataset).__name__} can be read only "
-                "once. Pass a list, a loader, or a function that returns a new iterator."
+                f"`train_epochs={epochs}` reads the data again, but a {kind} can be read only once. "
+                "Pass a list, a loader, or a function that returns a new iterator."
             )
         by_epochs = any(every.unit == "epochs" for listed in self.lists for every in listed.schedules()) or any(
             getattr(interval, "epochs", None) for interval in [self.spec and self.spec.interval, *self._intervals()]
