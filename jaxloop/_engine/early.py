@@ -54,9 +54,8 @@ class EarlyCalls:
         """Returns the call for the window's next steps, if it was made. If not, the later ones are of no use."""
         if self._chain:
             early = self._chain.popleft()
-            if (early.window, early.row, early.steps) == (window, window.cursor, steps) and identical(
-                early.given, given
-            ):
+            same_rows = (early.window, early.row, early.steps) == (window, window.cursor, steps)
+            if same_rows and identical(early.given, given):
                 return early.call
             self._chain.clear()
         return None
