@@ -8,11 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxloop import _batches, _tree, _wire
+from jaxloop._engine.memory import empty
 from jaxloop._engine.source import Mark
 from jaxloop.types import Batch
-
-# XLA on a CPU reads host memory in place if it is aligned like this.
-_ALIGNMENT = 64
 
 
 class Form(NamedTuple):
@@ -60,7 +58,7 @@ class Window:
         self.origin: Window | None = None
         self._raw: Batch = None
         self._slots: list[tuple[int, Any, tuple[int, ...], Any, type]] = [
-            (i, [None] * capacity if kind is jax.Array else _empty((capacity, *shape), dtype), shape, dtype, kind)
+            (i, [None] * capacity if kind is jax.Array else empty((capacity, *shape), dtype), shape, dtype, kind)
             for i, (shape, dtype, kind) in enumerate(form.leaves if form else ())
         ]
         self._columns = [slot[1] for slot in self._slots]
@@ -124,7 +122,7 @@ class Window:
             return _stack(padded) if self.capacity > 1 else column[0]
         filled = column[: self.size]
         if (narrow := _batches.narrowed(path, filled)) is not filled:
-            column = _empty(column.shape, narrow.dtype)
+            column = empty(column.shape, narrow.dtype)
             column[: self.size] = narrow
         return column if self.capacity > 1 else column[0, ...]
 
@@ -132,13 +130,6 @@ class Window:
 def bytes_of(tree: Any) -> int:
     leaves = jax.tree.leaves(tree)
     return sum(math.prod(leaf.shape) * (8 if _tree.is_key(leaf) else leaf.dtype.itemsize) for leaf in leaves)
-
-
-def _empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    return memory[start : start + size].view(dtype).reshape(shape)
 
 
 @_wire.jit
