@@ -10,9 +10,10 @@ from typing import Any
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from jaxloop import _paths, _recompile, _settings
 from jaxloop._engine import evidence
-from jaxloop.step import BaseStep, _tally
+from jaxloop._jaxpr import _recompile
+from jaxloop._util import _paths, _settings
+from jaxloop.step import BaseStep, _flops
 from jaxloop.types import Batch, Output, State
 
 __all__ = ["jit", "replay", "use_compilation_cache"]
@@ -39,7 +40,7 @@ def replay(
     if not isinstance(step, BaseStep):
         raise TypeError(f"`step` must be the run's `Step` or `FunctionStep`; got {step!r:.80}.")
     state, batch = evidence.load(_paths.resolve("directory", directory), step, like)
-    with jax.disable_jit(), _tally.context_of(step):
+    with jax.disable_jit(), _flops.context_of(step):
         return step.run(state, batch)
 
 

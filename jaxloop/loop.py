@@ -10,7 +10,6 @@ import jax
 import numpy as np
 from absl import logging
 
-from jaxloop import _checks, _datasets, _record, _shares, _states, _team
 from jaxloop._engine import executors, source
 from jaxloop._engine.drive import Drive, step_actions
 from jaxloop._engine.feed import Feed
@@ -18,8 +17,10 @@ from jaxloop._engine.fused import Fused, layout_for_fusing
 from jaxloop._engine.guard import NonFiniteGuard
 from jaxloop._engine.rationed import Rationed, watched
 from jaxloop._engine.session import Session, Unfinished
+from jaxloop._util import _batches, _checks, _datasets, _states
 from jaxloop.actions._base import ActionLike, ActionList
-from jaxloop.outputs import Outputs
+from jaxloop.distributed import Coordinator
+from jaxloop.outputs import Accumulator, Outputs, stack_outputs
 from jaxloop.schedule import Clock
 from jaxloop.step import BaseStep
 from jaxloop.step._base import pair
@@ -73,7 +74,7 @@ class Loop:
         self._name = name or self._default_name
         self._begin_actions = ActionList("begin_actions", begin_actions)
         self._end_actions = ActionList("end_actions", end_actions)
-        self._steps_per_call = None if steps_per_call == "auto" else _checks.whole("steps_per_call", steps_per_call)
+        self._steps_per_call = None if steps_per_call == "auto" else _checks.integer("steps_per_call", steps_per_call)
         self._donate = donate
         self._trains = step.train if isinstance(step, BaseStep) else True
         self._guard: NonFiniteGuard | None = None
@@ -104,7 +105,7 @@ class Loop:
     def run(self, state: State, dataset: Any, num_steps: int | None = None) -> tuple[State, Outputs]:
         """Runs the steps, without the loop's hooks and actions."""
         session = self._session or Session([], state, self._clock_at(state), {}, shared=self._is_shared(state))
-        executor, loop = self._executor(), Unfinished(session.clock, _record.Record())
+        executor, loop = self._executor(), Unfinished(session.clock, Accumulator())
         if self._trains and session.unfinished:
             loop, session.unfinished = session.unfinished, None
         steps = math.inf if num_steps is None else num_steps
@@ -120,7 +121,7 @@ class Loop:
                 trains=self._trains,
                 guard=self._guard,
             )
-            with _team.guarded(session.shared):
+            with Coordinator(session.shared).guard():
                 state = drive.run(state, steps)
             self._check_length(session, drive.done, num_steps)
         return state, loop.record.outputs(self.name, session.clock.steps)
@@ -131,11 +132,11 @@ class Loop:
         """Runs `num_steps` steps, or all of `dataset`: an iterable of batches, or a function that returns one."""
         result = self._in_session(state, dataset, num_steps)
         if log_num_flops and isinstance(self._step, BaseStep):
-            self._step._tally.log()
+            self._step._flop_counter.log()
         return result
 
     def _in_session(self, state: State, dataset: Any, num_steps: int | None) -> tuple[State, Outputs]:
-        num_steps = _checks.optional_whole("num_steps", num_steps, minimum=0)
+        num_steps = _checks.optional_integer("num_steps", num_steps, minimum=0)
         _datasets.check("dataset", dataset)
         if self._session is not None:
             return self._once(self._session, state, dataset, num_steps)
@@ -211,7 +212,7 @@ class Loop:
         if is_manual and self._guard:
             for row, loss in enumerate(outputs["loss"] if isinstance(outputs.get("loss"), list) else ()):
                 skipped = {"skipped": outputs["skipped"][row]} if isinstance(outputs.get("skipped"), list) else {}
-                self._guard.check_losses(_record.stack_of_one({"loss": loss, **skipped}), before + row)
+                self._guard.check_losses(stack_outputs({"loss": loss, **skipped}), before + row)
             self._guard.check_params(state, session.clock.steps)()
         return state, outputs
 
@@ -243,8 +244,8 @@ class Loop:
 
     def _is_shared(self, state: State) -> bool:
         """Whether the other processes of a job run this loop too."""
-        spans = isinstance(self._step, BaseStep) and self._step.partitioner._spans_processes()
-        return _team.exists() and (spans or _shares.is_global(state))
+        spans = isinstance(self._step, BaseStep) and self._step.partitioner.spans_processes()
+        return Coordinator().active and (spans or _batches.is_global(state))
 
     def _executor(self) -> executors.Executor:
         layout = layout_for_fusing(self._step)

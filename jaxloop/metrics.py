@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxloop._util import _arrays
+
 __all__ = ["Collect", "Confusion", "Max", "Mean", "Metric", "Min", "Std", "Sum"]
 
 
@@ -54,7 +56,7 @@ class Metric:
 
     def _wide(self) -> Self:
         """Returns this metric on the host in 64 bits, or as it is under a trace."""
-        return self if _namespace(self) is jnp else jax.tree.map(_widen, self)
+        return self if _namespace(self) is jnp else jax.tree.map(_arrays.widen, self)
 
     def _reduce(self) -> Self:
         """Merges metrics that were stacked along a first axis."""
@@ -253,13 +255,6 @@ def _merge_all(metrics: Sequence[Any]) -> Any:
 
 def _namespace(tree: Any) -> Any:
     return jnp if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree)) else np
-
-
-def _widen(leaf: Any) -> np.ndarray:
-    leaf = np.asarray(leaf)
-    if leaf.dtype.kind in "biu":
-        return leaf.astype(np.int64, copy=False)
-    return leaf.astype(np.complex128 if leaf.dtype.kind == "c" else np.float64, copy=False)
 
 
 def _at_least_32_bits(dtype: Any) -> Any:

@@ -8,7 +8,7 @@ import flax.errors
 import flax.linen
 import jax
 
-from jaxloop import _checks, _tree
+from jaxloop._util import _checks, _tree
 from jaxloop.models import L2Regularized, Regularized, Reparametrized, _params, _tracing
 from jaxloop.models._module import Module, parameter, parametrized, random_key
 
@@ -28,7 +28,7 @@ __all__ = [
 
 def Dense(features: int, kernel_init: Any = None, bias_init: Any = None) -> Module:
     """Returns the module `x @ kernel + bias`. By default the kernel is LeCun normal, and the bias is zero."""
-    features = _checks.whole("features", features)
+    features = _checks.integer("features", features)
 
     @parametrized
     def dense(x: jax.Array) -> jax.Array:

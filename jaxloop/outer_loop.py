@@ -6,10 +6,10 @@ from typing import Any
 
 from absl import logging
 
-from jaxloop import _checks, _datasets
 from jaxloop._outer.evaluation import EvalContext, EvalSpec
 from jaxloop._outer.job import Job, Memory
 from jaxloop._outer.launch import launch
+from jaxloop._util import _checks, _datasets
 from jaxloop.checkpoint import CheckpointSpec
 from jaxloop.eval_loop import EvalLoop
 from jaxloop.loop import Loop
@@ -93,13 +93,13 @@ class OuterLoop:
         """
         seconds = train_total_seconds
         given = {
-            "steps": _checks.optional_whole("train_total_steps", train_total_steps, minimum=0),
-            "epochs": _checks.optional_whole("train_epochs", train_epochs, minimum=0),
-            "examples": _checks.optional_whole("train_total_examples", train_total_examples, minimum=0),
+            "steps": _checks.optional_integer("train_total_steps", train_total_steps, minimum=0),
+            "epochs": _checks.optional_integer("train_epochs", train_epochs, minimum=0),
+            "examples": _checks.optional_integer("train_total_examples", train_total_examples, minimum=0),
             "seconds": None if seconds is None else _checks.positive("train_total_seconds", seconds),
         }
         limits = {unit: limit for unit, limit in given.items() if limit is not None}
-        loop_steps = _checks.optional_whole("train_loop_steps", train_loop_steps)
+        loop_steps = _checks.optional_integer("train_loop_steps", train_loop_steps)
         if self._train_loop is not None:
             _datasets.check("train_dataset", train_dataset)
         elif train_dataset is not None:
@@ -108,7 +108,7 @@ class OuterLoop:
         job = Job(self._train_loop, evals, self._spec, train_dataset, limits, loop_steps, self._memory)
         result = launch(job, state)
         if log_num_flops and isinstance(step := job.loops[0].step, BaseStep):
-            step._tally.log()
+            step._flop_counter.log()
         return result
 
     def _paired(self, eval_specs: Sequence[EvalSpec] | None) -> list[tuple[EvalLoop, EvalSpec]]:
@@ -135,7 +135,7 @@ def _check_meshes(train_loop: Loop, eval_loop: Loop) -> None:
         return
     found = f"The loop {train_loop.name!r} runs on the mesh {dict(ours.mesh.shape)}, but {eval_loop.name!r} on"
     if isinstance(theirs, SingleDevicePartitioner):
-        if ours._spans_processes():
+        if ours.spans_processes():
             raise ValueError(f"{found} a single device. Give both steps the same partitioner.")
         logging.warning("%s none, so its batches are not split. Give both steps the same partitioner.", found)
     elif theirs.mesh is not None:

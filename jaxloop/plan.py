@@ -9,9 +9,9 @@ from typing import Any
 
 import jax
 
-from jaxloop import _checks, _text, _tree
 from jaxloop._engine.window import bytes_of
-from jaxloop._recompile import shape_of
+from jaxloop._jaxpr._recompile import shape_of
+from jaxloop._util import _checks, _text, _tree
 from jaxloop.partition import MeshPartitioner
 from jaxloop.step import Step
 
@@ -87,7 +87,7 @@ def dry_run(build: Callable[[], tuple[Step, Any]], devices: int | None = None) -
             use those that there are.
     """
     if devices is not None:
-        _simulate(_checks.whole("devices", devices))
+        _simulate(_checks.integer("devices", devices))
     built = build()
     if not (isinstance(built, tuple) and len(built) == 2 and isinstance(built[0], Step)):
         raise ValueError(f"The function to plan must return `(step, batch spec)` with a `Step`; got {built!r:.80}.")

@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Any
 
-from jaxloop import _checks
+from jaxloop._util import _checks
 
-__all__ = ["Clock", "Every", "Interval"]
+__all__ = ["Clock", "Every", "Interval", "check_interval"]
 
 _UNITS = ("steps", "examples", "epochs", "seconds")
 
@@ -33,7 +33,7 @@ class Every:
         given = [unit for unit in _UNITS if getattr(self, unit) is not None]
         if len(given) != 1:
             raise ValueError(f"`Every` takes exactly one of {', '.join(_UNITS)}; got {' and '.join(given) or 'none'}.")
-        check = _checks.positive if self.seconds is not None else _checks.whole
+        check = _checks.positive if self.seconds is not None else _checks.integer
         object.__setattr__(self, given[0], check(given[0], getattr(self, given[0])))
 
     def __repr__(self) -> str:
@@ -59,11 +59,11 @@ Interval = int | Every
 """A number of runs of whatever it is attached to, or a schedule on the clock."""
 
 
-def _checked(name: str, interval: Any) -> Interval:
+def check_interval(name: str, interval: Any) -> Interval:
     if isinstance(interval, Every):
         return interval
     try:
-        return _checks.whole(name, interval)
+        return _checks.integer(name, interval)
     except TypeError:
         raise TypeError(f"`{name}` must be a whole number or an `Every(...)`; got {interval!r}.") from None
 

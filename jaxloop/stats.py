@@ -14,9 +14,10 @@ import jax
 import jax.numpy as jnp
 from absl import logging
 
-from jaxloop import _checks, _staging, _tree
-from jaxloop._cost import Cost
-from jaxloop._recompile import shape_of
+from jaxloop._jaxpr import _evaluate
+from jaxloop._jaxpr._cost import Cost
+from jaxloop._jaxpr._recompile import shape_of
+from jaxloop._util import _checks, _tree
 from jaxloop.harvest._modules import Modules
 
 __all__ = ["count_params", "flop", "latency", "mac", "memory_access", "peak_memory"]
@@ -55,7 +56,7 @@ def peak_memory(fn: _Fn, unit: str | None = None) -> _Measure:
 
 def latency(fn: _Fn, num_iters: int = 100, warmup_iters: int = 10) -> _Measure:
     """Compiles `fn`, and gives the mean seconds of a call, each waited for. Shapes stand for zeros."""
-    timed, warmups = _checks.whole("num_iters", num_iters), _checks.whole("warmup_iters", warmup_iters, minimum=0)
+    timed, warmups = _checks.integer("num_iters", num_iters), _checks.integer("warmup_iters", warmup_iters, minimum=0)
 
     def measure(traced: Any, arrays: list[Any]) -> float:
         real = [
@@ -78,7 +79,7 @@ def count_params(tree: Any, unit: str | None = None) -> float:
     nnx: Any = sys.modules.get("flax.nnx")
     module = nnx.Module if nnx else ()
     nodes = jax.tree.leaves(tree.params if hasattr(tree, "opt_state") else tree, lambda x: isinstance(x, module))
-    arrays = _staging.arrays_of([nnx.state(x, nnx.Param) if isinstance(x, module) else x for x in nodes])[0]
+    arrays = _evaluate.arrays_of([nnx.state(x, nnx.Param) if isinstance(x, module) else x for x in nodes])[0]
     if nodes and not arrays and not hasattr(tree, "opt_state"):
         raise TypeError(f"A {type(tree).__name__} holds no arrays. Pass the parameters, as `init` returns them.")
     return _scaling(unit)(sum(math.prod(x.shape) for x in arrays if not _tree.is_key(x)))
@@ -96,11 +97,11 @@ def _measuring(fn: _Fn, unit: str | None, measure: Callable[[Any, list[Any]], fl
 
     def measured(*arguments: Any, **keywords: Any) -> float:
         # A model that is given as the function has weights too, and NNX lets only a copy change under a trace.
-        arrays, rebuilt = _staging.arrays_of((fn, arguments, keywords))
+        arrays, rebuilt = _evaluate.arrays_of((fn, arguments, keywords))
 
         def call(arrays: Sequence[Any]) -> Any:
             fn, arguments, keywords = rebuilt(arrays)
-            return _staging.arrays_of(Modules().entered(fn)(*arguments, **keywords))[0]
+            return _evaluate.arrays_of(Modules().entered(fn)(*arguments, **keywords))[0]
 
         with jax.disable_jit(False):
             return scaled(measure(jax.make_jaxpr(call)(arrays), arrays))

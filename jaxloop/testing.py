@@ -11,7 +11,9 @@ import jax
 import numpy as np
 import optax
 
-from jaxloop import _paths, _team, _tree, _wire, checkpoint, metrics
+from jaxloop import checkpoint, distributed, metrics
+from jaxloop._util import _arrays, _paths, _tree
+from jaxloop.distributed import Coordinator
 from jaxloop.eval_loop import EvalLoop
 from jaxloop.partition import Partitioner, SingleDevicePartitioner
 from jaxloop.step import Step
@@ -48,7 +50,7 @@ def check_partitioner(
         raise TypeError(f"`partitioner` must be an instance of `Partitioner`; got {partitioner!r}.")
     if (model is None) != (batch is None) or (model is None and loss_fn is not None):
         raise TypeError("Give `model` and `batch` together, with their `loss_fn`; or none of the three.")
-    if directory is None and _team.exists():
+    if directory is None and Coordinator().active:
         raise ValueError("In a job of several processes, give a `directory` that all of them share.")
     size, rng = 2 * jax.device_count(), np.random.default_rng(0)
     if model is None:
@@ -105,7 +107,7 @@ class _Side:
         key, optimizer = jax.random.key(0), optax.sgd(0.05, momentum=0.5)
         self.train_step = Step(key, model, optimizer, partitioner, train=True, loss_fn=loss_fn)
         self._eval_step = Step(key, model, None, partitioner, loss_fn=loss_fn)
-        self._data = jax.tree.map(_own_share, data) if partitioner._spans_processes() else data
+        self._data = jax.tree.map(_own_share, data) if partitioner.spans_processes() else data
 
     def train(self, state: State) -> tuple[State, Any]:
         state, outputs = TrainLoop(self.train_step)(state, self._data)
@@ -140,7 +142,7 @@ def _assert_close(root: str, found: Any, expected: Any, tolerance: float) -> Non
         named = _tree.differences(root, expected, found)
         raise AssertionError(f"Compared with a single device, {_tree.some(named or changes)}.")
     for (path, ours), theirs in zip(_tree.named_leaves(found), jax.tree.leaves(expected), strict=True):
-        ours, theirs = (metrics._widen(_wire.to_host(_tree.bits(leaf))) for leaf in (ours, theirs))
+        ours, theirs = (_arrays.widen(distributed.to_host(_tree.bits(leaf))) for leaf in (ours, theirs))
         gap, scale = np.abs(ours - theirs).max(initial=0), max(np.abs(theirs).max(initial=0), 0.01)
         if not gap <= tolerance * scale:
             raise AssertionError(f"{_tree.under(root, path)} is off by up to {gap:.3g}, in values up to {scale:.3g}.")

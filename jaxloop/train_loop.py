@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from jaxloop import _checks
 from jaxloop._engine.guard import NonFiniteGuard
+from jaxloop._util import _checks
 from jaxloop.actions._base import ActionLike
 from jaxloop.loop import Loop
 from jaxloop.step import BaseStep

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import jaxloop as jl
-from jaxloop import _convolutions
+from jaxloop._jaxpr import _channels_last
 from tests import parts
 
 
@@ -204,7 +204,7 @@ def test_convolutions_in_a_loop_are_channels_last_and_give_the_same_update(layer
     step = jl.Step(jax.random.key(0), model, optax.sgd(0.1), train=True, loss_fn=lambda m, x, ctx: m(x) ** 2)
     state = step.initialize_model(x)
     parts.assert_close(jl.TrainLoop(step)(state, [x, x])[0], step(step(state, x)[0], x)[0])
-    text = jax.jit(jax.extend.core.jaxpr_as_fun(_convolutions.channels_last(jax.make_jaxpr(step.run)(state, x))))
+    text = jax.jit(jax.extend.core.jaxpr_as_fun(_channels_last.channels_last(jax.make_jaxpr(step.run)(state, x))))
     lines = [line for line in text.lower(*jax.tree.leaves(state), x).as_text().splitlines() if ".convolution" in line]
     assert len(lines) >= 5
     assert all("[b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f]" in line for line in lines)

@@ -8,10 +8,7 @@ import pytest
 from tests import parts
 
 VALUES = {"types", "metrics", "outputs", "schedule", "errors", "distributed"}
-VALUES |= {"_batches", "_checks", "_convolutions", "_paths", "_recompile", "_record", "_settings", "_states"}
-VALUES |= {"_extras", "_json", "_select", "_rewrite", "_shares", "_team", "_text", "_tree", "_wire"}
-VALUES |= {"_config", "_cost", "_datasets", "_launches", "_logs", "_origins", "_staging", "_usage"}
-VALUES |= {"_prefetch", "_reader"}
+VALUES |= {"_util", "_jaxpr", "_compat"}
 PARTS = {"partition", "models", "data", "checkpoint", "writers"}
 LOOPS = {"loop", "train_loop", "eval_loop", "outer_loop", "_engine", "_outer"}
 TOOLS = {"_cli", "__main__", "debug", "harvest", "nn", "stats", "plan", "report", "testing"}

@@ -188,7 +188,7 @@ def test_the_thread_makes_arrays_as_the_caller_would():
 
 
 def test_a_long_wait_for_the_last_pass_is_explained(said, monkeypatch):
-    monkeypatch.setattr("jaxloop._prefetch._SECONDS_OF_A_LONG_WAIT", 0.01)
+    monkeypatch.setattr("jaxloop.data._prefetch._SECONDS_OF_A_LONG_WAIT", 0.01)
     stuck = threading.Event()
 
     def stream():

@@ -4,8 +4,8 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from jaxloop import _text
 from jaxloop._cli import inspect, plan, results
+from jaxloop._util import _text
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

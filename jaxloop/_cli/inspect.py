@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from jaxloop import _paths, _text
+from jaxloop._util import _paths, _text
 from jaxloop.checkpoint import _reading
 from jaxloop.checkpoint._store import STOPPED
 from jaxloop.errors import DamagedCheckpointError

@@ -3,7 +3,8 @@
 import argparse
 from typing import Any
 
-from jaxloop import _paths, _text, report
+from jaxloop import report
+from jaxloop._util import _paths, _text
 from jaxloop.report._plot import rendered
 
 _RUNS = "a run's directory, or its metrics.jsonl or metrics.csv"
@@ -30,7 +31,7 @@ def _plot(options: argparse.Namespace) -> int:
         raise ValueError(f"--out must end in .png, .svg or .pdf; got {options.out}.")
     picture = rendered(report.plot(options.runs, options.metric, smooth=options.smooth, log=options.log), kind)
     _paths.make_directory(out.parent)
-    _paths.write_whole(out, picture)
+    _paths.write_atomic(out, picture)
     print(f"Wrote {_text.printable(options.out)}")
     return 0
 

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxloop import _record, _states
 from jaxloop._engine.cuts import Cuts
 from jaxloop._engine.executors import Call, Executor, is_compiled
 from jaxloop._engine.feed import Feed
@@ -21,9 +20,10 @@ from jaxloop._engine.pace import SECONDS_PER_CALL
 from jaxloop._engine.postmortem import Start, explained
 from jaxloop._engine.session import Moment, Session, Unfinished
 from jaxloop._engine.window import Window
+from jaxloop._util import _states
 from jaxloop.actions._base import ActionList
 from jaxloop.errors import NonFiniteError
-from jaxloop.outputs import Outputs
+from jaxloop.outputs import Outputs, _accumulator, step_outputs
 from jaxloop.types import State
 
 
@@ -64,7 +64,7 @@ class Drive:
         self._latest: tuple[dict[str, Any], list[int]] = {}, []
         self._keeper = session.keeper if trains else None
         self._actions_ran = True
-        alone = is_compiled(step) and not trains and not step.partitioner._spans_processes()
+        alone = is_compiled(step) and not trains and not step.partitioner.spans_processes()
         self._lockstep: Any = Lockstep(step, executor, trains) if session.shared and not alone else None
         self.done = 0
 
@@ -209,7 +209,7 @@ class Drive:
 
     def _last_outputs(self) -> Outputs:
         stacked, counts = self._latest
-        return _record.single(_record.last_of(stacked), self._name, self._session.clock.steps, counts[-1])
+        return step_outputs(_accumulator.last_of(stacked), self._name, self._session.clock.steps, counts[-1])
 
     def _moment(self) -> Moment | None:
         if self._keeper is None:

@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 from etils import epath
 
-from jaxloop import _batches, _json, _paths, _states, _tree, checkpoint
+from jaxloop import checkpoint
+from jaxloop._engine.guard import flagged_params
+from jaxloop._util import _batches, _json, _paths, _states, _tree
 from jaxloop.step import BaseStep, Step
 from jaxloop.types import Batch, State
 
@@ -15,7 +17,7 @@ from jaxloop.types import Batch, State
 def save(directory: epath.Path, number: int, state: State, batch: Batch) -> None:
     """Replaces what an earlier failure left."""
     place, state, batch = directory / "nonfinite", _states.as_arrays(state), _batches.as_arrays(batch)
-    if _states.flagged_params(state, _states.has_nans(_states.inexact_params(state))):
+    if flagged_params(state, _states.has_nans(_states.inexact_params(state))):
         raise ValueError("a state with NaN parameters never is.")
     place.rmtree(missing_ok=True)
     checkpoint.save(place, state, number - 1)
@@ -25,7 +27,7 @@ def save(directory: epath.Path, number: int, state: State, batch: Batch) -> None
         "batch": _skeleton(jax.tree.map(lambda _: 0, batch)),
         "leaves": jax.tree.leaves(batch),
     }
-    _paths.write_whole(place / "batch.json", json.dumps({"format": 1, **_json.encode(content, "the batch")}).encode())
+    _paths.write_atomic(place / "batch.json", json.dumps({"format": 1, **_json.encode(content, "the batch")}).encode())
 
 
 def load(directory: epath.Path, step: BaseStep, like: tuple[State, Batch] | None) -> tuple[State, Batch]:

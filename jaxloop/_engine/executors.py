@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxloop import _batches, _record, _shares, _states, _team, _tree
-from jaxloop._cost import Work
 from jaxloop._engine.early import EarlyCalls
 from jaxloop._engine.pace import Pace
 from jaxloop._engine.window import Window, bytes_of
+from jaxloop._jaxpr._cost import Work
+from jaxloop._util import _batches, _states, _tree
+from jaxloop.distributed import Coordinator
+from jaxloop.outputs import flatten_outputs, stack_outputs
 from jaxloop.step import BaseStep
 from jaxloop.step._base import pair
 from jaxloop.types import Batch, State
@@ -64,7 +66,7 @@ class Executor:
         self.preprocess = step.preprocess_batch if own and step._overrides("preprocess_batch") else None
         self.counts_by_shape = not (isinstance(step, BaseStep) and step._overrides("count_examples"))
         counter = step.count_examples if isinstance(step, BaseStep) else _batches.Counter()
-        may_be_empty = _team.exists()  # A short batch may leave a process no rows.
+        may_be_empty = Coordinator().active  # A short batch may leave a process no rows.
         self.count: Callable[[Batch], int] = lambda x: 0 if may_be_empty and _batches.is_empty(x) else int(counter(x))
 
     def enter(self, state: State) -> Any:
@@ -79,7 +81,7 @@ class Executor:
         return _states.frozen(carry)
 
     def open(self, batch: Batch, whole: bool = False) -> Window:
-        return Window.holding(batch, whole or _shares.is_global(batch))
+        return Window.holding(batch, whole or _batches.is_global(batch))
 
     def can_run(self, window: Window) -> bool:
         """Whether a window can be run as it is, given that the other processes have one like it."""
@@ -112,19 +114,19 @@ class Stepwise(Executor):
             traces = step._traces
             state = distinct(carry) if self.donates else carry
             state, _, exact = step._hooked(state, batch, index, self.donates, window.whole)
-            outputs, work = exact(), step._tally.of_last_call(batch)
+            outputs, work = exact(), step._flop_counter.of_last_call(batch)
             dispatched = self._timed(started, compiled=step._traces != traces)
         else:
             state, outputs = pair(step(carry, batch), "A step", "(state, outputs)")
             dispatched, work = started, None
-        outputs = {name: _batches.copied(value) for name, value in _record.named(outputs).items()}
+        outputs = {name: _batches.copied(value) for name, value in flatten_outputs(outputs).items()}
         result = next((leaf for leaf in jax.tree.leaves(outputs) if isinstance(leaf, jax.Array)), None)
 
         def fetch() -> dict[str, Any]:
             if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(outputs)):
                 arrays = [leaf for leaf in jax.tree.leaves(state) if isinstance(leaf, jax.Array)]
                 jax.block_until_ready([leaf for leaf in arrays[:1] if not leaf.is_deleted()])
-            return _record.stack_of_one(outputs)
+            return stack_outputs(outputs)
 
         return Call(state, fetch, result, dispatched, work)
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxloop import _batches, _settings, _shares, _states, _tree
 from jaxloop._engine.early import identical
 from jaxloop._engine.executors import LARGE_STATE_BYTES, Call, Executor, distinct, is_compiled
 from jaxloop._engine.program import Program
 from jaxloop._engine.window import Form, Window, bytes_of
-from jaxloop._recompile import shape_of
-from jaxloop.partition._layout import Layout
+from jaxloop._jaxpr._recompile import shape_of
+from jaxloop._util import _batches, _settings, _states, _tree
+from jaxloop.partition._placement import Placement
 from jaxloop.step import BaseStep
 from jaxloop.types import Batch, State
 
@@ -38,7 +38,9 @@ class Fused(Executor):
 
     reads_ahead = True
 
-    def __init__(self, step: BaseStep, layout: Layout, steps_per_call: int | None, donate: bool, guarded: bool) -> None:
+    def __init__(
+        self, step: BaseStep, layout: Placement, steps_per_call: int | None, donate: bool, guarded: bool
+    ) -> None:
         super().__init__(step, donate)
         self._layout, self._guarded = layout, guarded
         self._steps_per_call = steps_per_call
@@ -81,7 +83,7 @@ class Fused(Executor):
         return functools.partial(self._structure.unflatten, carry)
 
     def open(self, batch: Batch, whole: bool = False) -> Window:
-        form = Form.of(batch, whole or _shares.is_global(batch))
+        form = Form.of(batch, whole or _batches.is_global(batch))
         plan = self._plan(form, batch)
         window = Window(form, plan.capacity if plan else 1)
         window.add(batch)
@@ -145,7 +147,7 @@ class Fused(Executor):
         if form not in self._plans:
             started = time.perf_counter()
             spec = jax.tree.map(shape_of, _batches.as_arrays(batch))
-            spec = spec if form.whole else self._layout.whole_spec(spec)
+            spec = spec if form.whole else self._layout.global_spec(spec)
             self._plans[form] = None if spec is None else self._new_plan(spec, form.whole)
             self.compile_seconds += time.perf_counter() - started
         return self._plans[form]
@@ -163,11 +165,11 @@ class Fused(Executor):
         return _Plan(program, spec, paths, self._steps_per_call or auto)
 
 
-def layout_for_fusing(step: Any) -> Layout | None:
+def layout_for_fusing(step: Any) -> Placement | None:
     """Returns None if the step must be run one call at a time."""
     if not is_compiled(step) or step._overrides("begin") or step._overrides("end") or step._jit_options:
         return None
-    return None if _settings.is_debugging() else step.partitioner._layout()
+    return None if _settings.is_debugging() else step.partitioner.make_placement()
 
 
 def _cpu_loop_options(changed: list[jax.Array]) -> dict[str, Any]:

@@ -7,7 +7,8 @@ import jax
 import numpy as np
 from absl import logging
 
-from jaxloop import _states, _tree
+from jaxloop import distributed
+from jaxloop._util import _arrays, _states, _tree
 from jaxloop.errors import NonFiniteError
 from jaxloop.types import State
 
@@ -55,7 +56,7 @@ class NonFiniteGuard:
         flags = _states.has_nans(_states.inexact_params(state)) if known is None else known
 
         def finish() -> None:
-            if paths := _states.flagged_params(state, flags):
+            if paths := flagged_params(state, flags):
                 self._report(f"After step {step}, there is NaN in {_tree.some(paths, separator=', ')}.", step)
             self._said, self._healthy = self._said and not self._healthy, True
 
@@ -84,3 +85,12 @@ def check_step_count(state: State, expected: int, steps: int) -> None:
             "need it to grow by one with each. Advance it in your step: `apply_gradients` does, or use "
             "`state.replace(step=state.step + 1)`."
         )
+
+
+def flagged_params(state: Any, flags: Any) -> list[str]:
+    """Turns the result of `has_nans(inexact_params(state))` into paths. Waits for the device."""
+    flags = _arrays.fetched([flags])[0] if flags.is_fully_replicated else distributed.to_host(flags)
+    if not flags.any():
+        return []
+    paths = [path for path, leaf in _tree.named_leaves(_states.params_of(state)) if _tree.is_inexact(leaf)]
+    return [path or "params" for path, bad in zip(paths, flags, strict=True) if bad]

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxloop import _batches, _shares, _team, _tree
+from jaxloop import distributed
 from jaxloop._engine.executors import Executor, is_compiled
 from jaxloop._engine.window import Window
+from jaxloop._util import _batches, _tree
+from jaxloop.distributed import Coordinator, _global_batch
 
 
 class Wish(NamedTuple):
@@ -32,12 +34,12 @@ class Lockstep:
 
     def __init__(self, step: Any, executor: Executor, trains: bool) -> None:
         self._executor, self._trains = executor, trains
-        self._partitioner = step.partitioner if is_compiled(step) and step.partitioner._spans_processes() else None
+        self._partitioner = step.partitioner if is_compiled(step) and step.partitioner.spans_processes() else None
         self._structure: Any = None
 
     def agree(self, window: Window | None, wish: Wish) -> tuple[Window | None, Wish]:
         """Returns the window to run, with the examples of all processes in its counts, and what all will do."""
-        replies = _team.exchange("the next steps", [wish, window and self._describe(window)])
+        replies = Coordinator().gather("the next steps", [wish, window and self._describe(window)])
         wishes, offers = [Wish(*wish) for wish, _ in replies], [offer for _, offer in replies]
         steps = min(wish.steps for wish in wishes)
         if not steps or not (all if self._trains else any)(offers):
@@ -58,7 +60,7 @@ class Lockstep:
         batch = window.batch(window.cursor)
         self._structure = jax.tree.structure(batch)
         return {
-            "form": [_shares.form_of(batch), window.capacity, window.whole],
+            "form": [_tree.form_of(batch), window.capacity, window.whole],
             "runs": self._executor.can_run(window),
             "cursor": window.cursor,
             "count": window.counts[window.cursor],
@@ -71,7 +73,7 @@ class Lockstep:
         rows = range(window.cursor, window.cursor + steps)
         counts = [[offer["count"]] * steps for offer in offers]
         if not self._executor.counts_by_shape:
-            counts = _team.exchange("counting examples", window.counts[rows.start : rows.stop])
+            counts = Coordinator().gather("counting examples", window.counts[rows.start : rows.stop])
         if not window.whole:
             self._check_unsplit(window, rows)
         shared = copy.copy(window)
@@ -84,17 +86,17 @@ class Lockstep:
         if self._partitioner is None or window.form is None:
             return
         for i, (path, leaf) in enumerate(_tree.named_leaves(window.batch(rows.start))):
-            if self._partitioner._row_axis(path, leaf) is None:
+            if self._partitioner.row_axis(path, leaf) is None:
                 values = [jax.tree.leaves(window.batch(row))[i] for row in rows]
-                if len(set(_team.exchange("comparing batches", _shares.fingerprint(values)))) > 1:
-                    _shares.refuse_unlike(path)
+                if len(set(Coordinator().gather("comparing batches", _tree.fingerprint(values)))) > 1:
+                    _global_batch.refuse_unlike(path)
 
     def _joined(self, window: Window | None, offers: list[Any]) -> Window:
         assert self._partitioner is not None
         if any(offer and offer["form"][2] for offer in offers):
             raise ValueError("Batches that are global arrays already must come in equal numbers and shapes everywhere.")
         share = window and _batches.as_arrays(window.batch(window.cursor))
-        whole = _shares.joined(share, self._partitioner._row_axis, self._structure)
+        whole = distributed.global_batch(share, self._partitioner.row_axis, self._structure)
         if _batches.is_empty(whole):
             raise ValueError("A batch has no rows in any process. Filter empty batches out of the dataset.")
         shared = self._executor.open(whole, whole=True)

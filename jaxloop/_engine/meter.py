@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxloop._usage import PURPOSES, Usage
+from jaxloop.types._usage import PURPOSES, Usage
 
 _SECONDS_WORTH_WATCHING = 0.002
 _watcher = concurrent.futures.ThreadPoolExecutor(1, "jaxloop-meter")

@@ -9,13 +9,15 @@ import jax
 import numpy as np
 from etils import epath
 
-from jaxloop import _batches, _origins, _states, _team, _text, _tree
 from jaxloop._engine import evidence
 from jaxloop._engine.executors import Executor
 from jaxloop._engine.window import Window
-from jaxloop._origins import Origin
+from jaxloop._jaxpr import _nan_origin
+from jaxloop._jaxpr._nan_origin import Origin
+from jaxloop._util import _batches, _states, _text, _tree
+from jaxloop.distributed import Coordinator
 from jaxloop.errors import NonFiniteError
-from jaxloop.step import BaseStep, _tally
+from jaxloop.step import BaseStep, _flops
 from jaxloop.types import Batch, State
 
 _ADVICE = {
@@ -57,7 +59,7 @@ def explained(
     """
     try:
         with jax.transfer_guard("allow"):
-            if starts[-1].carry is None or _team.exists():
+            if starts[-1].carry is None or Coordinator().active:
                 return _from_batches(error, starts)
             found, suspect = _traced_back(error, step, executor, starts, began)
     except Exception as failure:
@@ -81,7 +83,7 @@ def _bad_in_batch(starts: Sequence[Start], number: int) -> dict[str, Any]:
         if 0 <= (i := number - 1 - start.steps_before) < start.steps:
             named = _tree.named_leaves(start.window.batch(start.row + i))
             own = ((path, x) for path, x in named if getattr(x, "is_fully_addressable", True))
-            return {_tree.under("batch", path): x for path, x in own if _origins.is_bad(x)}
+            return {_tree.under("batch", path): x for path, x in own if _nan_origin.is_bad(x)}
     return {}
 
 
@@ -92,7 +94,7 @@ def _from_batches(error: NonFiniteError, starts: Sequence[Start]) -> NonFiniteEr
         for path, leaf in _bad_in_batch(starts, number).items():
             if path not in usual:
                 return _error(error, number, "batch", f"its batch has {_place(path, leaf)}")
-    why = "In a job of several processes" if _team.exists() else "With `donate=True`"
+    why = "In a job of several processes" if Coordinator().active else "With `donate=True`"
     error.add_note(f"{why}, the step cannot be run again for the cause. This process's batch shows none.")
     return error
 
@@ -126,7 +128,7 @@ def _traced_back(
             return _error(error, suspect.number, "batch", f"its batch has {place}"), suspect
         steps = _replayed(executor, starts, suspect.number - 1)
         if not (
-            whole := collections.deque((x for x in steps if not _origins.is_bad(jax.tree.leaves(x.state)[leaf])), 1)
+            whole := collections.deque((x for x in steps if not _nan_origin.is_bad(jax.tree.leaves(x.state)[leaf])), 1)
         ):
             break
         (suspect,) = whole
@@ -143,9 +145,9 @@ def _traced_back(
 
 def _origin(step: BaseStep, state: State, batch: Batch, meant: list[int], leaf: int | None) -> tuple[Origin, str]:
     """Returns where that leaf of the next state went bad; by default the loss, or else a parameter that is NaN."""
-    traced, shapes = _tally.retrace(step, state, batch)
-    with _tally.context_of(step), jax.disable_jit(False):
-        values = _origins.origins(traced, jax.tree.leaves((state, batch)), meant)
+    traced, shapes = _flops.retrace(step, state, batch)
+    with _flops.context_of(step), jax.disable_jit(False):
+        values = _nan_origin.origins(traced, jax.tree.leaves((state, batch)), meant)
     after, outputs = jax.tree.unflatten(jax.tree.structure(shapes), range(len(values)))
     params = [i for i in jax.tree.leaves(_states.params_of(after)) if values[i].origin]
     wanted = [

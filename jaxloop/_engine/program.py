@@ -9,10 +9,12 @@ import jax
 import jax.extend.core
 import jax.numpy as jnp
 
-from jaxloop import _convolutions, _record, _states, _wire
-from jaxloop._cost import Work
 from jaxloop._engine.executors import LARGE_STATE_BYTES
 from jaxloop._engine.window import bytes_of
+from jaxloop._jaxpr import _channels_last
+from jaxloop._jaxpr._cost import Work
+from jaxloop._util import _arrays, _states
+from jaxloop.outputs import flatten_outputs
 from jaxloop.step import BaseStep
 
 _MOST_STEPS = 100
@@ -39,12 +41,12 @@ class Program:
 
         def one(state: Any, batch: Any, index: Any) -> tuple[Any, Any]:
             state, outputs = step._traced(state, constrain(batch), index)
-            return state, _record.named(outputs)
+            return state, flatten_outputs(outputs)
 
         index = jax.ShapeDtypeStruct((), jnp.int32)
         self._traced, (_, outputs) = jax.make_jaxpr(one, return_shape=True)(state, batch, index)
         jaxpr = self._traced.jaxpr
-        self.work = step._tally.note(Work(lambda: self._traced))
+        self.work = step._flop_counter.note(Work(lambda: self._traced))
         self._state = jax.tree.leaves(state)
         self._structure: Any = jax.tree.structure(state)
         self._batch_bytes = bytes_of(batch)
@@ -73,7 +75,7 @@ class Program:
         program, one executable serves every length, and results do not depend on where a loop was cut.
         """
 
-        traced = _convolutions.channels_last(self._traced) if capacity > 1 and platform == "cpu" else self._traced
+        traced = _channels_last.channels_last(self._traced) if capacity > 1 and platform == "cpu" else self._traced
         step = functools.partial(self._step, jax.extend.core.jaxpr_as_fun(traced))
 
         def steps(changed: list[Any], unchanged: list[Any], columns: list[Any], span: Any) -> Any:
@@ -101,7 +103,7 @@ class Program:
     def unpack(self, buffers: list[jax.Array], start: int, stop: int) -> dict[str, Any]:
         """Waits for a call. Returns the outputs of rows `start` to `stop` by name, stacked."""
         leaves: list[Any] = [None] * len(self._outputs)
-        for group, buffer in zip(self._groups, _wire.fetched(buffers), strict=False):
+        for group, buffer in zip(self._groups, _arrays.fetched(buffers), strict=False):
             rows = buffer[start:stop].copy()
             for column, i in enumerate(group):
                 leaves[i] = rows[:, column]

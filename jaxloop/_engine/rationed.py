@@ -5,9 +5,11 @@ from typing import Any
 
 from absl import logging
 
-from jaxloop import _batches, _reader, _team
 from jaxloop._engine.session import Session
 from jaxloop._engine.source import Mark, Source
+from jaxloop._util import _batches
+from jaxloop.data import _reader
+from jaxloop.distributed import Coordinator
 from jaxloop.schedule import Clock
 
 
@@ -43,7 +45,7 @@ class Rationed:
             session.keeper.act()  # The hook has the newer state to itself, so this saves the loop's start.
         batch = next(self._source)
         count = 0 if session.shared and _batches.is_empty(batch) else self._count(batch)
-        self.counts.append(sum(_team.exchange("counting examples", count)) if together else count)
+        self.counts.append(sum(Coordinator().gather("counting examples", count)) if together else count)
         self._examples -= self.counts[-1]
         return batch
 

@@ -8,15 +8,15 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from jaxloop import _team
 from jaxloop._engine.feed import Feed
 from jaxloop._engine.meter import Meter
 from jaxloop._engine.source import Mark
-from jaxloop._record import Record
 from jaxloop.actions import CheckpointAction
 from jaxloop.actions._base import ActionList
 from jaxloop.checkpoint._store import await_started
+from jaxloop.distributed import Coordinator
 from jaxloop.errors import StopTraining
+from jaxloop.outputs import Accumulator
 from jaxloop.schedule import Clock, Every
 from jaxloop.types import Run, State, Usage
 
@@ -25,7 +25,7 @@ class Unfinished(NamedTuple):
     """A train loop that is under way: the clock at its start, and its outputs so far."""
 
     began: Clock
-    record: Record
+    record: Accumulator
 
 
 class Moment(NamedTuple):
@@ -120,7 +120,7 @@ class Session:
             return flag
         stop, wishes = None if self.stop is None else str(self.stop), self.keeper and self.keeper.wishes()
         mine = [flag, time.monotonic() - self._origin, self._own_epochs, stop, wishes]
-        flags, seconds, epochs, stops, wishes = zip(*_team.exchange("the clock", mine), strict=True)
+        flags, seconds, epochs, stops, wishes = zip(*Coordinator().gather("the clock", mine), strict=True)
         self.clock = dataclasses.replace(self.clock, seconds=seconds[0], epochs=max(epochs))
         if self.stop is None and (reasons := [stop for stop in stops if stop is not None]):
             self.stop = StopTraining(reasons[0])
@@ -130,7 +130,7 @@ class Session:
 
     def decide(self, ask: Callable[[], Any]) -> bool:
         """Asks a question of the user's code, in process 0 for all."""
-        return _team.decide("a decision", lambda: bool(ask())) if self.shared else bool(ask())
+        return Coordinator().broadcast("a decision", lambda: bool(ask())) if self.shared else bool(ask())
 
     def left(self, unit: str) -> float:
         return self.limits.get(unit, math.inf) - getattr(self.clock, unit)
@@ -152,7 +152,7 @@ class Session:
             with self.meter.timing("save"):
                 await_started()
         with self.meter.timing("action"):
-            stop = actions.fire(state, outputs, count, self.clock)
+            stop = actions.run_due(state, outputs, count, self.clock)
         self.stop = self.stop or stop
         return stop is not None
 
@@ -203,11 +203,11 @@ class Session:
 
     def run(self, body: Callable[[], Any]) -> Any:
         """Calls `body` between the actions' `on_run_begin` and, on every way out, their `on_run_end`."""
-        with _team.guarded(self.shared), contextlib.ExitStack() as stack:
+        with Coordinator(self.shared).guard(), contextlib.ExitStack() as stack:
             stack.callback(self.flush)
             endings: list[Any] = []
             stack.callback(self._end, endings)
-            stack.enter_context(_team.guarded(self.shared))  # The others should not wait for a slow writer.
+            stack.enter_context(Coordinator(self.shared).guard())  # The others should not wait for a slow writer.
             try:
                 for action in self.actions:
                     if hasattr(action, "on_run_begin"):

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 from absl import logging
 
-from jaxloop._datasets import accessors, opened, snapshot
-from jaxloop._prefetch import unwrapped
+from jaxloop._util._datasets import accessors, opened, snapshot
 from jaxloop.data import ArrayLoader
+from jaxloop.data._prefetch import unwrapped
 from jaxloop.errors import CheckpointError
 
 _NOTHING = object()

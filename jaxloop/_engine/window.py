@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxloop import _batches, _tree, _wire
 from jaxloop._engine.memory import empty
 from jaxloop._engine.source import Mark
+from jaxloop._util import _arrays, _batches, _tree
 from jaxloop.types import Batch
 
 
@@ -132,6 +132,6 @@ def bytes_of(tree: Any) -> int:
     return sum(math.prod(leaf.shape) * (8 if _tree.is_key(leaf) else leaf.dtype.itemsize) for leaf in leaves)
 
 
-@_wire.jit
+@_arrays.jit
 def _stack(arrays: list[jax.Array]) -> jax.Array:
     return jnp.stack(arrays)

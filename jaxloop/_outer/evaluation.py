@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from jaxloop import _checks, _datasets, schedule
+from jaxloop import schedule
 from jaxloop._engine import source
 from jaxloop._engine.executors import is_compiled
 from jaxloop._engine.session import Session
+from jaxloop._util import _checks, _datasets
 from jaxloop.eval_loop import EvalLoop
 from jaxloop.outputs import Outputs
 from jaxloop.schedule import Clock, Interval
@@ -49,9 +50,9 @@ class EvalSpec:
 
     def __post_init__(self) -> None:
         _datasets.check("dataset", self.dataset)
-        _checks.optional_whole("num_steps", self.num_steps)
+        _checks.optional_integer("num_steps", self.num_steps)
         if self.eval_loop_interval is not None:
-            schedule._checked("eval_loop_interval", self.eval_loop_interval)
+            schedule.check_interval("eval_loop_interval", self.eval_loop_interval)
         source.check_ends(self.dataset, self.num_steps)
         if not (self.should_eval_fn is None or callable(self.should_eval_fn)):
             raise TypeError(f"`should_eval_fn` must be a function of an `EvalContext`; got {self.should_eval_fn!r}.")

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from absl import logging
 from etils import epath
 
-from jaxloop import _paths, _team
 from jaxloop._outer.resume import Restored
+from jaxloop._util import _paths
 from jaxloop.checkpoint import CheckpointSpec
 from jaxloop.checkpoint._reading import Checkpoint, list_steps
 from jaxloop.checkpoint._store import STOPPED
+from jaxloop.distributed import Coordinator
 from jaxloop.errors import DamagedCheckpointError
 from jaxloop.types import State
 
@@ -22,7 +23,7 @@ def checkpoints(spec: CheckpointSpec, like: State) -> Iterator[Restored]:
     if not list_steps(directory):
         logging.warning("Waiting for the first checkpoint in %s.", directory)
     while True:
-        step, ended = _team.decide("following", functools.partial(_look, spec, directory, last))
+        step, ended = Coordinator().broadcast("following", functools.partial(_look, spec, directory, last))
         if step is None:
             if ended:
                 return

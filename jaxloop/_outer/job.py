@@ -10,20 +10,22 @@ from typing import Any
 import jax
 from absl import logging
 
-from jaxloop import _datasets, _json, _prefetch, _states, _team
 from jaxloop._engine.executors import is_compiled
 from jaxloop._engine.feed import Feed
 from jaxloop._engine.meter import Meter
 from jaxloop._engine.session import Session, Unfinished
 from jaxloop._engine.source import ForeignMark, Mark, Source, is_endless
-from jaxloop._outer import ledger, stored_outputs
+from jaxloop._outer import ledger
 from jaxloop._outer.evaluation import EvalSpec, Evaluation, Turn
 from jaxloop._outer.resume import Restored
+from jaxloop._util import _datasets, _json, _states
 from jaxloop.checkpoint import CheckpointSpec
+from jaxloop.data import _prefetch
+from jaxloop.distributed import Coordinator
 from jaxloop.errors import StopTraining
 from jaxloop.eval_loop import EvalLoop
 from jaxloop.loop import Loop
-from jaxloop.outputs import Outputs
+from jaxloop.outputs import Outputs, _stored
 from jaxloop.schedule import Clock, Every
 from jaxloop.types import State
 
@@ -84,7 +86,7 @@ class Job:
 
     def is_shared(self, state: State) -> bool:
         """Whether the other processes of a job take part. They always do in a checkpoint."""
-        return _team.exists() and (self.spec is not None or any(loop._is_shared(state) for loop in self.loops))
+        return Coordinator().active and (self.spec is not None or any(loop._is_shared(state) for loop in self.loops))
 
     def start(self, state: State, restored: Restored | None = None) -> Session:
         """Sets loops, actions and data to where `restored`, or else `state`, is, and returns the session."""
@@ -124,9 +126,9 @@ class Job:
     def _apply(self, session: Session, saved: dict[str, Any]) -> None:
         assert self.spec is not None
         ledger.apply(saved["loops"], self.loops, self.evaluations)
-        self.memory.outputs = saved["outputs"] and stored_outputs.decode_outputs(saved["outputs"])
+        self.memory.outputs = saved["outputs"] and _stored.decode_outputs(saved["outputs"])
         if loop := saved["unfinished"]:
-            session.unfinished = Unfinished(Clock(**loop["began"]), stored_outputs.decode_record(loop["record"]))
+            session.unfinished = Unfinished(Clock(**loop["began"]), _stored.decode_record(loop["record"]))
         if saved["stop"] is not None and not self.spec.ignore_stop:
             reason = (saved["stop"] or "an action asked").partition(_STAYS_STOPPED)[0]
             session.stop = StopTraining(reason + _STAYS_STOPPED)

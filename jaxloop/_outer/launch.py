@@ -4,15 +4,17 @@ import contextlib
 
 from absl import logging
 
-from jaxloop import _paths, _states, _team, distributed
+from jaxloop import distributed
 from jaxloop._outer import follow, resume
 from jaxloop._outer.evaluation import EvalContext
 from jaxloop._outer.job import Job
 from jaxloop._outer.run import OuterRun
 from jaxloop._outer.saver import Saver
+from jaxloop._util import _paths, _states
 from jaxloop.actions import CheckpointAction
 from jaxloop.checkpoint import CheckpointSpec
 from jaxloop.checkpoint._store import STOPPED, Store
+from jaxloop.distributed import Coordinator
 from jaxloop.outputs import Outputs
 from jaxloop.schedule import Clock, Every
 from jaxloop.types import State
@@ -22,7 +24,7 @@ _WITHIN_ONE_LOOP = Every(seconds=300)
 
 
 def launch(job: Job, state: State) -> tuple[State, Outputs]:
-    with _team.guarded(job.is_shared(state)):
+    with Coordinator(job.is_shared(state)).guard():
         if job.spec is None:
             return OuterRun(job, job.start(state)).run()
         return (_follow if job.train_loop is None else _train)(job, job.spec, state)
@@ -58,7 +60,7 @@ def _train(job: Job, spec: CheckpointSpec, state: State) -> tuple[State, Outputs
             run.on_training = lambda: (directory / STOPPED).unlink(missing_ok=True)
         state, outputs = run.run()
         if writes and distributed.is_main():
-            _paths.write_whole(directory / STOPPED, f"{outputs.stop_reason} at step {session.clock.steps}\n".encode())
+            _paths.write_atomic(directory / STOPPED, f"{outputs.stop_reason} at step {session.clock.steps}\n".encode())
     return state, outputs
 
 

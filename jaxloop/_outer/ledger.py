@@ -4,10 +4,10 @@ import collections
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jaxloop import _json
 from jaxloop._engine.drive import step_actions
 from jaxloop._engine.executors import is_compiled
 from jaxloop._outer.evaluation import Evaluation
+from jaxloop._util import _json
 from jaxloop.loop import Loop
 from jaxloop.schedule import Clock
 

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 from absl import logging
 from etils import epath
 
-from jaxloop import _states, _team
+from jaxloop._util import _states
 from jaxloop.checkpoint._manifest import Manifest
 from jaxloop.checkpoint._reading import Checkpoint, agreed_steps
-from jaxloop.checkpoint._store import set_aside
+from jaxloop.checkpoint._store import quarantine
+from jaxloop.distributed import Coordinator
 from jaxloop.errors import CheckpointError, DamagedCheckpointError
 from jaxloop.types import State
 
@@ -38,7 +39,9 @@ def newest_whole(
         _check_order(directory, step, given, limits.get("steps", step))
         # Only now: with none left in place, the next launch would start afresh.
         for bad, damage in damaged.items():
-            place = may_write and _team.decide("setting aside", functools.partial(set_aside, directory, bad))
+            place = may_write and Coordinator().broadcast(
+                "setting aside", functools.partial(quarantine, directory, bad)
+            )
             moved = f" It was moved to {place}." if place else ""
             logging.warning("%s%s Step %d is used instead.", damage, moved, step)
         count = _states.step_of(state)

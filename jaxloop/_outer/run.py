@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 from absl import logging
 
-from jaxloop import _states, distributed
+from jaxloop import distributed
 from jaxloop._engine.drive import step_actions
 from jaxloop._engine.rationed import Rationed
 from jaxloop._engine.session import Moment, Session
@@ -16,6 +16,7 @@ from jaxloop._outer import ledger
 from jaxloop._outer.evaluation import EvalContext
 from jaxloop._outer.job import Job
 from jaxloop._outer.saver import Saver
+from jaxloop._util import _states
 from jaxloop.actions._base import ActionList
 from jaxloop.errors import StopTraining
 from jaxloop.outputs import STOP_LOOP, Outputs

@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 import jax
 from absl import logging
 
-from jaxloop import _json, _team, schedule
+from jaxloop import schedule
 from jaxloop._engine.session import Moment, Session
 from jaxloop._engine.source import ForeignMark, Mark
-from jaxloop._outer import stored_outputs
 from jaxloop._outer.resume import Restored
 from jaxloop._outer.signals import Signals, exception_for
+from jaxloop._util import _json
 from jaxloop.checkpoint._store import Store
+from jaxloop.distributed import Coordinator
 from jaxloop.errors import CheckpointError, Preempted
-from jaxloop.outputs import Outputs
+from jaxloop.outputs import Outputs, _stored
 from jaxloop.schedule import Clock, Every, Interval
 
 _SECONDS_TO_CATCH_UP = 0.5
@@ -80,7 +81,7 @@ class Saver:
 
     def observe(self, outputs: Outputs) -> None:
         """Notes the summary of a loop that has ended."""
-        scalars = stored_outputs.scalars_of(outputs)
+        scalars = _stored.scalars_of(outputs)
         if self._best and self._best.startswith(f"{outputs.name}/") and self._best not in scalars:
             raise ValueError(f"`best={self._best!r}` is not a metric of that loop. It has: {', '.join(scalars)}.")
         self._metrics, self._step_of_metrics = {**self._metrics_at(outputs.step), **scalars}, outputs.step
@@ -141,7 +142,9 @@ class Saver:
         moment, ledger, outputs, metrics = self._moment
         mark = moment.mark and _json.encode({key: getattr(moment.mark, key) for key in _MARK}, "the dataset's state")
         place = [moment.clock.steps, moment.loop is None]
-        saved, places, marks = zip(*_team.exchange("saving", [self._saved is self._moment, place, mark]), strict=True)
+        saved, places, marks = zip(
+            *Coordinator().gather("saving", [self._saved is self._moment, place, mark]), strict=True
+        )
         if all(saved):
             return
         if any(other != place for other in places):
@@ -155,9 +158,9 @@ class Saver:
                 **ledger,
                 "clock": vars(clock),
                 "data": [mark] * moment.mark.processes if isinstance(moment.mark, ForeignMark) else list(marks),
-                "outputs": None if outputs is None else stored_outputs.encode_outputs(outputs),
+                "outputs": None if outputs is None else _stored.encode_outputs(outputs),
                 "unfinished": moment.loop
-                and {"began": vars(moment.loop.began), "record": stored_outputs.encode_record(moment.loop.record)},
+                and {"began": vars(moment.loop.began), "record": _stored.encode_record(moment.loop.record)},
             }
             self._saved = self._moment
             self._store.save(clock.steps, moment.state(), metrics=metrics, run=run, donated=self._donates)
@@ -178,7 +181,7 @@ class Saver:
             except BaseException as error:
                 if self._moment is first:  # No work was done, and a checkpoint would tie the directory to this state.
                     self._saved = first
-                if _team.announce(error):
+                if Coordinator().announce(error):
                     self._rescue(error, first)
                 raise
 
@@ -186,7 +189,7 @@ class Saver:
         moment = self._moment[0]
         state, step = moment.state(), moment.clock.steps
         is_gone = any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in jax.tree.leaves(state))
-        if any(_team.exchange("rescuing the state", is_gone)):
+        if any(Coordinator().gather("rescuing the state", is_gone)):
             logging.warning("The last good state was donated, so the run will resume from its last checkpoint.")
             return
         self._session.state = state

@@ -4,7 +4,8 @@ import abc
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from jaxloop import _checks, _tree, schedule
+from jaxloop import schedule
+from jaxloop._util import _checks, _tree
 from jaxloop.errors import StopTraining
 from jaxloop.outputs import Outputs
 from jaxloop.schedule import Clock, Every, Interval
@@ -31,7 +32,7 @@ class Action(abc.ABC):
     _interval: Interval = 1
 
     def __init__(self, interval: Interval = 1) -> None:
-        self._interval = schedule._checked("interval", interval)
+        self._interval = schedule.check_interval("interval", interval)
 
     @property
     def interval(self) -> Interval:
@@ -40,7 +41,7 @@ class Action(abc.ABC):
 
     @interval.setter
     def interval(self, interval: Interval) -> None:
-        self._interval = schedule._checked("interval", interval)
+        self._interval = schedule.check_interval("interval", interval)
 
     @abc.abstractmethod
     def __call__(self, state: State, outputs: Outputs | None) -> None:
@@ -75,7 +76,7 @@ class ActionList:
             if not callable(action):
                 hint = " Wrap a writer in `SummaryAction`." if hasattr(action, "write_scalars") else ""
                 raise TypeError(f"`{name}` holds {action!r}, which cannot be called as an action.{hint}")
-            schedule._checked("interval", interval_of(action))
+            schedule.check_interval("interval", interval_of(action))
 
     def schedules(self) -> list[Every]:
         return [interval for interval in map(interval_of, self.actions) if isinstance(interval, Every)]
@@ -86,7 +87,7 @@ class ActionList:
     def any_due(self, count: int, clock: Clock) -> bool:
         return any(self._is_due(action, count, clock) for action in self.actions)
 
-    def fire(self, state: State, outputs: Outputs | None, count: int, clock: Clock) -> StopTraining | None:
+    def run_due(self, state: State, outputs: Outputs | None, count: int, clock: Clock) -> StopTraining | None:
         """Calls the actions that are due at this, the `count`th, run."""
         due = [self._is_due(action, count, clock) for action in self.actions]
         stop = _call([a for a, is_due in zip(self.actions, due, strict=True) if is_due], state, outputs)

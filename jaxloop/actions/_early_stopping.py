@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from jaxloop import _checks
+from jaxloop._util import _checks
 from jaxloop.actions._base import Action, needs_outputs
 from jaxloop.errors import StopTraining
 from jaxloop.outputs import Outputs
@@ -30,7 +30,7 @@ class EarlyStoppingAction(Action):
             raise ValueError(f"`min_delta` must be 0 or more; got {min_delta}.")
         self._monitor = monitor
         self._sign = 1 if _checks.one_of("mode", mode, ("min", "max")) == "min" else -1
-        self._patience = _checks.whole("patience", patience)
+        self._patience = _checks.integer("patience", patience)
         self._min_delta = min_delta
         self._reset()
 

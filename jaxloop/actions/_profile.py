@@ -5,7 +5,8 @@ import atexit
 import jax
 from absl import logging
 
-from jaxloop import _checks, _paths, distributed
+from jaxloop import distributed
+from jaxloop._util import _checks, _paths
 from jaxloop.actions._base import Action
 from jaxloop.outputs import Outputs
 from jaxloop.types import Run, State
@@ -20,8 +21,8 @@ class ProfileAction(Action):
     def __init__(self, directory: _paths.PathLike, start_step: int, num_steps: int) -> None:
         super().__init__()
         self._directory = _paths.resolve("directory", directory)
-        self._first = _checks.whole("start_step", start_step, minimum=0)
-        self._last = self._first + _checks.whole("num_steps", num_steps)
+        self._first = _checks.integer("start_step", start_step, minimum=0)
+        self._last = self._first + _checks.integer("num_steps", num_steps)
         self._is_on = False
         _paths.make_directory(self._directory)
 

@@ -8,7 +8,8 @@ import sys
 import time
 from typing import TYPE_CHECKING, TextIO
 
-from jaxloop import _text, distributed
+from jaxloop import distributed
+from jaxloop._util import _text
 from jaxloop.actions._base import Action
 from jaxloop.outputs import Outputs
 from jaxloop.schedule import Clock

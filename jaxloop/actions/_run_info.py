@@ -14,7 +14,8 @@ from typing import Any
 import jax
 from absl import logging
 
-from jaxloop import _config, _launches, _paths, _states, _text, _tree, distributed
+from jaxloop import distributed
+from jaxloop._util import _config, _launches, _paths, _states, _text, _tree
 from jaxloop.actions._base import Action
 from jaxloop.outputs import Outputs
 from jaxloop.schedule import Clock

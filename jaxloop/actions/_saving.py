@@ -2,10 +2,12 @@
 
 from typing import Any
 
-from jaxloop import _checks, _extras, _paths, _states, _team, checkpoint
+from jaxloop import checkpoint
+from jaxloop._util import _checks, _extras, _paths, _states
 from jaxloop.actions._base import Action
 from jaxloop.checkpoint import _orbax, _store
 from jaxloop.checkpoint._manifest import Packed
+from jaxloop.distributed import Coordinator
 from jaxloop.errors import CheckpointError
 from jaxloop.outputs import Outputs
 from jaxloop.schedule import Interval
@@ -36,7 +38,7 @@ class CheckpointAction(Action):
         if self._manager is not None and keep is not None:
             raise ValueError("An Orbax manager decides what to keep. Drop `keep`, or pass a directory.")
         self.directory = _paths.resolve("ckpt_manager", self._manager.directory if self._manager else ckpt_manager)
-        self._keep = _checks.optional_whole("keep", keep)
+        self._keep = _checks.optional_integer("keep", keep)
         self._store: _store.Store | None = None
         self._request_save: Any = None
 
@@ -49,7 +51,9 @@ class CheckpointAction(Action):
             _store.refuse_rollback(self.directory, run.clock.steps)
         self._store = None if self._manager else _store.Store(self.directory, self._keep)
         if run.checkpoint_dir not in (None, self.directory):
-            _team.decide("superseding checkpoints", lambda: _store.supersede(self.directory, run.clock.steps))
+            Coordinator().broadcast(
+                "superseding checkpoints", lambda: _store.supersede(self.directory, run.clock.steps)
+            )
             if self._manager:
                 self._manager.reload()
 

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from jaxloop import _checks, _paths, _states, _team
+from jaxloop._util import _checks, _paths, _states
 from jaxloop.checkpoint import _reading
 from jaxloop.checkpoint._store import Store
+from jaxloop.distributed import Coordinator
 from jaxloop.types import State
 
 
@@ -17,11 +18,11 @@ def save(directory: _paths.PathLike, state: State, step: int | None = None) -> N
     number: Any = _states.step_of(state if step is None else {"step": step})
     if number is None and step is None:
         raise ValueError("The state has no `step`. Pass `step=`.")
-    number = _checks.whole("step", step if number is None else number, minimum=0)
-    with _team.guarded(), Store(_paths.resolve("directory", directory)) as store:
+    number = _checks.integer("step", step if number is None else number, minimum=0)
+    with Coordinator().guard(), Store(_paths.resolve("directory", directory)) as store:
         store.save(number, state, strict=True)
         store.wait()
-        _team.exchange("having saved")
+        Coordinator().gather("having saved")
 
 
 def restore(directory: _paths.PathLike, like: State, step: int | str | None = None) -> State:

@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxloop import _tree, _wire
+from jaxloop import distributed
+from jaxloop._util import _arrays, _tree
 
 _SPREAD = 0x9E3779B2  # Even, so that `index * _SPREAD + 1` is odd.
 
@@ -27,14 +28,14 @@ def start(arrays: list[Any]) -> Callable[[], list[tuple[int, bool]]]:
     started = [(group, _on_device([arrays[i] for i in group])) for group in groups.values()]
 
     def finish() -> list[tuple[int, bool]]:
-        rows = {i: row for group, result in started for i, row in zip(group, _wire.to_host(result), strict=True)}
+        rows = {i: row for group, result in started for i, row in zip(group, distributed.to_host(result), strict=True)}
         found = [rows[i] if i in rows else _on_host(np.asarray(array)) for i, array in enumerate(arrays)]
         return [(int(checksum), bool(has_nan)) for checksum, has_nan in found]
 
     return finish
 
 
-@_wire.jit
+@_arrays.jit
 def _on_device(arrays: list[jax.Array]) -> jax.Array:
     rows = []
     for array in arrays:

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxloop import _extras, _paths, _tree, _wire
+from jaxloop import distributed
+from jaxloop._util import _extras, _paths, _tree
 from jaxloop.checkpoint._manifest import unique_paths
 from jaxloop.errors import CheckpointError, DamagedCheckpointError
 
@@ -21,14 +22,16 @@ def export_weights(path: _paths.PathLike, params: Any) -> None:
     """
     safetensors = _extras.require("safetensors.numpy", "export", "Exporting weights")
     file = _paths.resolve("path", path)
-    arrays = {name: np.array(_wire.to_host(_tree.bits(leaf)), order="C") for name, leaf in _arrays(params).items()}
+    arrays = {
+        name: np.array(distributed.to_host(_tree.bits(leaf)), order="C") for name, leaf in _arrays(params).items()
+    }
     if not arrays:
         raise ValueError(f"`params` holds no arrays to export; it is a {type(params).__name__}.")
     if file.is_dir():
         raise IsADirectoryError(f"{file} is a directory. Give the path of a file, such as weights.safetensors.")
     if jax.process_index() == 0:
         _paths.make_directory(file.parent)
-        _paths.write_whole(file, safetensors.save(arrays))
+        _paths.write_atomic(file, safetensors.save(arrays))
 
 
 def import_weights(path: _paths.PathLike, like: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import IO
 from absl import logging
 from etils import epath
 
-from jaxloop import _paths
+from jaxloop._util import _paths
 from jaxloop.errors import CheckpointError
 
 # A POSIX lock, unlike `flock`, does not live on in a loader's forked workers. But it lets its own process in again.

@@ -9,8 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxloop import _json, _states, _team, _tree, _wire
+from jaxloop import distributed
+from jaxloop._util import _json, _states, _tree
 from jaxloop.checkpoint import _checksum, _orbax
+from jaxloop.distributed import Coordinator
 from jaxloop.errors import CheckpointError
 
 FORMAT = 1
@@ -145,7 +147,7 @@ def _storable(path: str, leaf: Any) -> Any:
     if isinstance(leaf, jax.Array):
         if not leaf.size:
             return None
-        return _from_process_0(leaf) if _team.exists() and leaf.is_fully_addressable else leaf
+        return _from_process_0(leaf) if Coordinator().active and leaf.is_fully_addressable else leaf
     if type(leaf) in (int, float):
         return leaf
     if (_tree.is_array(leaf) or isinstance(leaf, bool | complex)) and np.asarray(leaf).dtype.kind in "biufcV":
@@ -160,8 +162,8 @@ def _from_process_0(array: Any) -> Any:
     """In a job of several processes, Orbax refuses an array that only one has. It takes process 0's NumPy arrays."""
     if not _tree.is_key(array):
         return np.array(array)
-    bits = _team.decide("saving a key", lambda: jax.random.key_data(array).tolist())
-    return jax.random.wrap_key_data(_wire.replicated(np.array(bits, np.uint32)), dtype=array.dtype)
+    bits = Coordinator().broadcast("saving a key", lambda: jax.random.key_data(array).tolist())
+    return jax.random.wrap_key_data(distributed.replicated(np.array(bits, np.uint32)), dtype=array.dtype)
 
 
 def _described(path: str, leaf: Any, keys: list[str] | None) -> Leaf:

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from etils import epath
 
-from jaxloop import _paths
+from jaxloop._util import _paths
 
 STATE_ITEM, MANIFEST_ITEM = "default", "jaxloop"
 

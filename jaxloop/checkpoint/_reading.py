@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
-from jaxloop import _checks, _paths, _states, _team, _tree
+from jaxloop._util import _checks, _paths, _states, _tree
 from jaxloop.checkpoint import _checksum, _orbax
 from jaxloop.checkpoint._manifest import Leaf, Manifest, is_static, unique_paths
+from jaxloop.distributed import Coordinator
 from jaxloop.errors import CheckpointError, DamagedCheckpointError
 
 
@@ -28,7 +29,7 @@ def list_steps(directory: epath.Path) -> list[int]:
 
 def agreed_steps(directory: epath.Path) -> list[int]:
     """Lists the steps in every process."""
-    first, *others = _team.exchange("listing checkpoints", list_steps(directory))
+    first, *others = Coordinator().gather("listing checkpoints", list_steps(directory))
     for index, steps in enumerate(others, 1):
         if steps != first:
             raise CheckpointError(
@@ -75,7 +76,7 @@ def locate(directory: _paths.PathLike, step: int | str | None) -> "Checkpoint":
         _checks.one_of("step", step, ["best"])
         if (step := best_step(path)) is None:
             raise FileNotFoundError(f"No checkpoint in {path} is ranked. Train with `CheckpointSpec(best=...)`.")
-    step = steps[-1] if step is None else _checks.whole("step", _as_number(step), minimum=0)
+    step = steps[-1] if step is None else _checks.integer("step", _as_number(step), minimum=0)
     if step not in steps:
         raise FileNotFoundError(f"There is no checkpoint of step {step} in {path}; it holds {steps}.")
     return Checkpoint(path / str(step))
@@ -183,7 +184,7 @@ class Checkpoint:
             reason = str(error).partition("\n")[0][:200] or type(error).__name__
             damage = DamagedCheckpointError(f"The checkpoint {self.path} is damaged: {reason.rstrip('.')}.")
             damage.__cause__ = error
-        found = _team.exchange("reading a checkpoint", damage and str(damage)) if shared else [damage]
+        found = Coordinator().gather("reading a checkpoint", damage and str(damage)) if shared else [damage]
         if any(found):
             raise damage or DamagedCheckpointError(next(filter(None, found)))
 

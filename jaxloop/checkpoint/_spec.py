@@ -3,7 +3,8 @@
 import dataclasses
 from collections.abc import Callable
 
-from jaxloop import _checks, _paths, schedule
+from jaxloop import schedule
+from jaxloop._util import _checks, _paths
 from jaxloop.schedule import Interval
 
 
@@ -36,9 +37,9 @@ class CheckpointSpec:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "checkpoint_dir", _paths.resolve("checkpoint_dir", self.checkpoint_dir))
-        object.__setattr__(self, "keep", _checks.optional_whole("keep", self.keep))
+        object.__setattr__(self, "keep", _checks.optional_integer("keep", self.keep))
         if self.interval is not None:
-            schedule._checked("interval", self.interval)
+            schedule.check_interval("interval", self.interval)
         _checks.one_of("best_mode", self.best_mode, ("min", "max"))
         _checks.positive("iterate_interval_secs", self.iterate_interval_secs)
         if not isinstance(self.best, str | None):

@@ -14,10 +14,11 @@ import jax
 from absl import logging
 from etils import epath
 
-from jaxloop import _paths, _team, _tree
+from jaxloop._util import _paths, _tree
 from jaxloop.checkpoint import _orbax, _reading
 from jaxloop.checkpoint._lock import Lock
 from jaxloop.checkpoint._manifest import Manifest, Packed
+from jaxloop.distributed import Coordinator
 from jaxloop.errors import CheckpointError, DamagedCheckpointError, NonFiniteError, PeerError
 
 STOPPED = "STOPPED"
@@ -48,7 +49,7 @@ class Store:
         self._pending: concurrent.futures.Future[None] | None = None
         self._saver: _orbax.Saver | None = None
         try:
-            _team.decide("taking the checkpoint directory", self._take)
+            Coordinator().broadcast("taking the checkpoint directory", self._take)
         except BaseException:
             self.close()
             raise
@@ -94,7 +95,7 @@ class Store:
         refuse_rollback(self.directory, step)
         with jax.transfer_guard("allow"):
             packed = Packed(state)
-            if donated and not _team.exists():
+            if donated and not Coordinator().active:
                 packed.detach()
         manifest = Manifest(step=step, leaves=packed.leaves, metrics=metrics or {}, best=self._best, run=run)
         self._scores[step] = manifest.metrics
@@ -107,7 +108,7 @@ class Store:
             if writes:
                 self._commit(step)
 
-        if not _team.exists():
+        if not Coordinator().active:
             started = threading.Event()
             self._pending = _worker.submit(job)
             _starting[:] = [started]
@@ -139,11 +140,11 @@ class Store:
         """Does the part that needs the state's arrays. Returns whether there is a write to wait for."""
         step, path = manifest.step, self.directory / str(manifest.step)
         with _naming(step, self.directory), jax.transfer_guard("allow"):
-            if bad := next(filter(None, _team.exchange("checking a state", packed.finish())), None):
+            if bad := next(filter(None, Coordinator().gather("checking a state", packed.finish())), None):
                 self._scores.pop(step)
                 refuse_nans(bad, step, strict)
                 return False
-            if not _team.decide("making room", lambda: self._make_room(path, manifest, strict)):
+            if not Coordinator().broadcast("making room", lambda: self._make_room(path, manifest, strict)):
                 return False
             self._saver = self._saver or _orbax.Saver()
             self._saver.start(path, packed.tree, manifest.to_json())
@@ -158,13 +159,13 @@ class Store:
                 raise CheckpointError(f"{path} already holds another state. Use another step or directory.")
             if not _orbax.is_tree(path / _orbax.STATE_ITEM):
                 logging.warning(
-                    "%s is not a checkpoint. It was moved to %s.", path, set_aside(self.directory, manifest.step)
+                    "%s is not a checkpoint. It was moved to %s.", path, quarantine(self.directory, manifest.step)
                 )
                 return True
             path.rename(self.directory / f"{manifest.step}.replaced")
             return True
         if not strict:
-            _paths.write_whole(_orbax.manifest_file(path), json.dumps(manifest.to_json()).encode())
+            _paths.write_atomic(_orbax.manifest_file(path), json.dumps(manifest.to_json()).encode())
             self._prune()
         return False
 
@@ -199,7 +200,7 @@ class Store:
                 path.rmtree()
 
 
-def set_aside(directory: epath.Path, step: int, place: str = "damaged") -> str:
+def quarantine(directory: epath.Path, step: int, place: str = "damaged") -> str:
     """Moves a step out of the way. It is never deleted."""
     names = (directory / place / (f"{step}.{n}" if n else str(step)) for n in itertools.count())
     target = next(path for path in names if not path.exists())
@@ -216,7 +217,7 @@ def supersede(directory: epath.Path, step: int) -> None:
                 "The run is back at step %d, so step %d was moved to %s.",
                 step,
                 later,
-                set_aside(directory, later, "superseded"),
+                quarantine(directory, later, "superseded"),
             )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from absl import logging
 
-from jaxloop import _paths, _select, _states, _tree
+from jaxloop._util import _paths, _select, _states, _tree
 from jaxloop.checkpoint import _reading
 from jaxloop.checkpoint._manifest import is_static, unique_paths
 from jaxloop.errors import CheckpointError

@@ -7,7 +7,7 @@ import jax
 import jax.extend.core as core
 import jax.numpy as jnp
 
-from jaxloop import _staging
+from jaxloop._jaxpr import _evaluate
 from jaxloop.harvest import _sites
 from jaxloop.harvest._sow import Label, sow_p
 
@@ -28,7 +28,7 @@ class Interpreter:
             reaped.update(found)
             return outputs
 
-        return _staging.evaluate(jaxpr, arguments, one, lambda constant: constant), reaped
+        return _evaluate.evaluate(jaxpr, arguments, one, lambda constant: constant), reaped
 
     def _equation(self, equation: Any, inputs: list[Any], planted: Values) -> tuple[list[Any], Values]:
         labels, kind = _sites.labels_in(equation), equation.primitive.name
@@ -36,7 +36,7 @@ class Interpreter:
         wanted = [x for x in dict.fromkeys(labels) if self._reaps and x.tag == self._tag and x.kind != "promise"]
         if equation.primitive is sow_p:
             value = jnp.asarray(planted.get(labels[0], inputs[0])) if planted or wanted else inputs[0]
-            return _staging.bind(equation, [value]) if self._keeps_tags else [value], dict.fromkeys(wanted, value)
+            return _evaluate.bind(equation, [value]) if self._keeps_tags else [value], dict.fromkeys(wanted, value)
         if planted or wanted or (labels and not self._keeps_tags):
             if kind in _sites.CALLS:
                 return self.run(_body(equation), inputs, planted)
@@ -44,14 +44,14 @@ class Interpreter:
             if rule := {**rules, **dict.fromkeys(_sites.CUSTOM, self._custom)}.get(kind):
                 outputs, values = rule(equation, inputs, planted, wanted)
                 return list(outputs), {label: x for label, x in zip(wanted, values, strict=True) if x is not None}
-        return _staging.bind(equation, inputs), {}
+        return _evaluate.bind(equation, inputs), {}
 
     def _listing(self, jaxpr: Any, inputs: list[Any], planted: Values, wanted: list[Label]) -> tuple[Any, Any]:
         outputs, found = self.run(jaxpr, inputs, planted)
         return outputs, [found.get(label) for label in wanted]
 
     def _scan(self, equation: Any, inputs: list[Any], planted: Values, wanted: list[Label]) -> tuple[Any, Any]:
-        consts, first, xs = _staging.scan_inputs(equation, inputs)
+        consts, first, xs = _evaluate.scan_inputs(equation, inputs)
 
         def body(carry: list[Any], given: Any) -> Any:
             own = dict(zip(planted, given[1], strict=True))
@@ -90,7 +90,7 @@ class Interpreter:
             )
         again = Interpreter(self._tag, self._reaps, keeps_tags=False)
         outputs, values = again._listing(_body(equation), jax.lax.stop_gradient(inputs), {}, wanted)
-        return _staging.bind(equation, inputs) if self._keeps_tags else outputs, values
+        return _evaluate.bind(equation, inputs) if self._keeps_tags else outputs, values
 
 
 def _body(equation: Any) -> Any:

@@ -6,7 +6,7 @@ import jax
 import jax.extend.core as core
 from absl import logging
 
-from jaxloop import _tree
+from jaxloop._util import _tree
 from jaxloop.harvest._sow import Label, sow_p
 
 Shapes = dict[Label, jax.ShapeDtypeStruct]

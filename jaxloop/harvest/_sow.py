@@ -8,7 +8,7 @@ import jax
 import jax.extend.core as core
 from jax.interpreters import ad, batching, mlir
 
-from jaxloop import _tree
+from jaxloop._util import _tree
 
 
 class Label(NamedTuple):

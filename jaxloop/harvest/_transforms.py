@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxloop import _staging, _tree
+from jaxloop._jaxpr import _evaluate
+from jaxloop._util import _tree
 from jaxloop.harvest import _sites, _sow
 from jaxloop.harvest._interpreter import Interpreter, Values
 from jaxloop.harvest._modules import Modules
@@ -44,7 +45,7 @@ def _harvest(fn: _Fn, tag: str, values: Any, arguments: Any, keywords: Any) -> t
 
     def call() -> list[Any]:
         own_fn, own_arguments, own_keywords = map(modules.entered, (fn, arguments, keywords))
-        arrays, rebuilt = _staging.arrays_of((own_fn(*own_arguments, **own_keywords), modules.changes()))
+        arrays, rebuilt = _evaluate.arrays_of((own_fn(*own_arguments, **own_keywords), modules.changes()))
         rebuilders.append(rebuilt)
         return arrays
 

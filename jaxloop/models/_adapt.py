@@ -9,7 +9,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 
-from jaxloop import _tree
+from jaxloop._util import _tree
 from jaxloop.models._base import Model, Use, Variables
 from jaxloop.models._linen import LinenModel
 from jaxloop.models._module import Module

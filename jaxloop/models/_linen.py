@@ -8,7 +8,7 @@ import flax.linen as nn
 import jax
 from flax.core import DenyList, unfreeze
 
-from jaxloop import _tree
+from jaxloop._util import _tree
 from jaxloop.models._base import Model, Use, Variables
 from jaxloop.types import Context
 

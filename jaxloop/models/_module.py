@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxloop import _settings, _tree
+from jaxloop._util import _settings, _tree
 from jaxloop.models import _params, _tracing
 from jaxloop.models._params import Params
 from jaxloop.models._tracing import Run

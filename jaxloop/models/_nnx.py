@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx, traverse_util
 from flax.core import meta
 
-from jaxloop import _tree
+from jaxloop._util import _tree
 from jaxloop.models._base import Model, Use, Variables
 from jaxloop.types import Context
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxloop import _tree
+from jaxloop._util import _tree
 
 STATISTICS = "batch_stats"
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxloop import _tree
+from jaxloop._util import _tree
 from jaxloop.models._base import Model, Use, Variables
 from jaxloop.types import Context
 

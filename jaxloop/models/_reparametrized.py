@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxloop import _checks, _select, _tree
+from jaxloop._util import _checks, _select, _tree
 from jaxloop.models import _params, _tracing
 from jaxloop.models._module import Module, parameter
 from jaxloop.models._params import Params
@@ -124,7 +124,7 @@ class LoRA(Reparametrized):
         alpha: float | None = None,
         also_train: _select.Where = None,
     ) -> None:
-        rank = _checks.whole("rank", rank)
+        rank = _checks.integer("rank", rank)
         scale = 1.0 if alpha is None else _checks.positive("alpha", alpha) / rank
 
         def adapted(weight: jax.Array) -> jax.Array:

@@ -10,7 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxloop import _rewrite, _select, _settings, _tree
+from jaxloop._jaxpr import _rewrite
+from jaxloop._util import _select, _settings, _tree
 from jaxloop.models import _params, _tracing
 from jaxloop.models._adapt import as_model
 from jaxloop.models._base import Model, Use, Variables

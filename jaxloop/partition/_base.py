@@ -7,8 +7,9 @@ from typing import Any
 import jax
 from absl import logging
 
-from jaxloop import _settings, _team
-from jaxloop.partition._layout import Layout, run_init
+from jaxloop._util import _settings
+from jaxloop.distributed import Coordinator
+from jaxloop.partition._placement import Placement, run_init
 from jaxloop.types import Batch, State
 
 
@@ -45,18 +46,18 @@ class Partitioner(abc.ABC):
         """The mesh axes over which a batch's rows are split."""
         return None
 
-    def _layout(self) -> Layout | None:
+    def make_placement(self) -> Placement | None:
         """Returns what the loops need in order to fuse steps, or None if only the methods above will do."""
         return None
 
-    def _spans_processes(self) -> bool:
-        return _team.exists() and (self.mesh is None or self.mesh.is_multi_process)
+    def spans_processes(self) -> bool:
+        return Coordinator().active and (self.mesh is None or self.mesh.is_multi_process)
 
-    def _row_axis(self, path: str, leaf: Any) -> int | None:
+    def row_axis(self, path: str, leaf: Any) -> int | None:
         """Returns the dimension of a batch's leaf along which the processes' shares are joined."""
         return 0 if leaf.shape else None
 
-    def _shard_whole(self, batch: Batch) -> Batch | None:
+    def shard_global_batch(self, batch: Batch) -> Batch | None:
         """Places a batch that is not a share, or whose rows do not divide; None if this partitioner cannot."""
         return None
 
@@ -86,15 +87,15 @@ class SingleDevicePartitioner(Partitioner):
         self._warn_if_not_alone()
         return jax.jit(fn, **jit_options)
 
-    def _layout(self) -> Layout | None:
+    def make_placement(self) -> Placement | None:
         self._warn_if_not_alone()
-        return None if self._overrides(SingleDevicePartitioner) else Layout()
+        return None if self._overrides(SingleDevicePartitioner) else Placement()
 
-    def _spans_processes(self) -> bool:
+    def spans_processes(self) -> bool:
         return False
 
     def _warn_if_not_alone(self) -> None:
-        if not self._said_not_alone and _team.exists():
+        if not self._said_not_alone and Coordinator().active:
             self._said_not_alone = True
             logging.warning(
                 "This job has %d processes, but a step runs on a single device, so each process works on a copy of "

@@ -8,7 +8,7 @@ import jax
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh
 
-from jaxloop import _checks
+from jaxloop._util import _checks
 
 
 def make_mesh(*, devices: Sequence[Any] | None = None, **sizes: int) -> Mesh:
@@ -21,7 +21,7 @@ def make_mesh(*, devices: Sequence[Any] | None = None, **sizes: int) -> Mesh:
         **sizes: Each axis with its size. One size may be -1, for the devices that are left.
     """
     devices = list(jax.devices() if devices is None else devices)
-    sizes = {name: -1 if size == -1 else _checks.whole(name, size) for name, size in (sizes or {"data": -1}).items()}
+    sizes = {name: -1 if size == -1 else _checks.integer(name, size) for name, size in (sizes or {"data": -1}).items()}
     free, fixed = [name for name, size in sizes.items() if size == -1], abs(math.prod(sizes.values()))
     if len(free) > 1:
         raise ValueError(f"Only one axis can have the size -1; {' and '.join(free)} do.")

@@ -9,13 +9,14 @@ import numpy as np
 from absl import logging
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jaxloop import _shares, _states, _tree
-from jaxloop._recompile import shape_of
+from jaxloop import distributed
+from jaxloop._jaxpr._recompile import shape_of
+from jaxloop._util import _states, _tree
 from jaxloop.partition import _specs
 from jaxloop.partition._base import Partitioner
-from jaxloop.partition._layout import Layout, run_init
 from jaxloop.partition._make_mesh import make_mesh
-from jaxloop.partition._mesh_layout import MeshLayout, check_same_everywhere
+from jaxloop.partition._mesh_placement import MeshPlacement, check_same_everywhere
+from jaxloop.partition._placement import Placement, run_init
 from jaxloop.types import Batch, State
 
 
@@ -43,7 +44,7 @@ class MeshPartitioner(Partitioner):
         self._mesh = Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
         self._data_axis = tuple(data_axis) if isinstance(data_axis, list) else data_axis
         self._sharding: Any = NamedSharding(self._mesh, PartitionSpec())
-        self._placer = MeshLayout(self._mesh, axes, self._shardings, self._batch_entries, self._context)
+        self._placer = MeshPlacement(self._mesh, axes, self._shardings, self._batch_entries, self._context)
         self._placer.keeps_layouts = type(self).shard_init_fn is not MeshPartitioner.shard_init_fn
 
     @property
@@ -113,16 +114,16 @@ class MeshPartitioner(Partitioner):
 
         return call
 
-    def _layout(self) -> Layout | None:
+    def make_placement(self) -> Placement | None:
         return None if self._overrides(MeshPartitioner) else self._placer
 
     def _context(self) -> contextlib.AbstractContextManager[Any]:
         return jax.set_mesh(self._mesh)
 
-    def _row_axis(self, path: str, leaf: Any) -> int | None:
+    def row_axis(self, path: str, leaf: Any) -> int | None:
         return self._placer.row_axis(path, leaf)
 
-    def _shard_whole(self, batch: Batch) -> Batch | None:
+    def shard_global_batch(self, batch: Batch) -> Batch | None:
         return self._placer.shard_batch(batch, whole=True)
 
     def _batch_entries(self, path: str, leaf: Any) -> list[Any]:
@@ -133,8 +134,8 @@ class MeshPartitioner(Partitioner):
         """Returns the jaxpr of `init_fn`, the shapes of its state, and the batch to run it on."""
         batch = jax.tree.map(_example, batch)
         if self._mesh.is_multi_process:
-            batch = _shares.joined(
-                batch if jax.process_index() == 0 else None, self._row_axis, jax.tree.structure(batch)
+            batch = distributed.global_batch(
+                batch if jax.process_index() == 0 else None, self.row_axis, jax.tree.structure(batch)
             )
         if {np.shape(leaf)[0] for leaf in jax.tree.leaves(batch) if np.ndim(leaf)} == {1}:
             # A model with a `shard_map` needs a row for each shard.

@@ -6,7 +6,7 @@ from typing import Any
 
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxloop import _tree
+from jaxloop._util import _tree
 
 
 def axes_of(entry: Any) -> tuple[str, ...]:

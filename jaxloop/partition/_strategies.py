@@ -10,7 +10,7 @@ import jax
 from absl import logging
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxloop import _tree
+from jaxloop._util import _tree
 from jaxloop.partition import _specs
 from jaxloop.partition._mesh import MeshPartitioner
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from etils import epath
 
-from jaxloop import _logs, _paths, _tree
+from jaxloop._util import _logs, _paths, _tree
 
 Runs = _paths.PathLike | Sequence[_paths.PathLike] | Mapping[str, _paths.PathLike]
 _LOGS = ("metrics.jsonl", "metrics.csv")

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from jaxloop import _config, _extras, _launches, _paths, _text
-from jaxloop._usage import PURPOSES, Usage
+from jaxloop._util import _config, _extras, _launches, _paths, _text
 from jaxloop.checkpoint import _reading
 from jaxloop.report import _plot
 from jaxloop.report._metrics import Runs, Series, labelled, log_of, read_metrics
+from jaxloop.types._usage import PURPOSES, Usage
 
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
@@ -46,7 +46,7 @@ def write_html(runs: Runs, path: _paths.PathLike) -> None:
     for label, directory in directories.items():
         parts += [_tag("h2", label), *_results(directory, logs[label]), *_time(directory), *_record(directory)]
     _paths.make_directory(target.parent)
-    _paths.write_whole(target, "\n".join(parts).encode(errors="backslashreplace"))
+    _paths.write_atomic(target, "\n".join(parts).encode(errors="backslashreplace"))
 
 
 def _read(path: epath.Path) -> tuple[epath.Path, dict[str, Series]]:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from absl import logging
 
-from jaxloop import _extras, _text, _tree
+from jaxloop._util import _extras, _text, _tree
 from jaxloop.report._metrics import Runs, Series, labelled, read_metrics
 
 _MOST_PANELS, _MOST_POINTS = 24, 4000

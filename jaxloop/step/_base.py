@@ -13,12 +13,14 @@ import jax
 import jax.numpy as jnp
 from absl import logging
 
-from jaxloop import _batches, _checks, _record, _settings, _shares, _states, _team, _tree, _wire
-from jaxloop._recompile import RecompileNotice
+from jaxloop._jaxpr._recompile import RecompileNotice
+from jaxloop._util import _arrays, _batches, _checks, _settings, _states, _tree
 from jaxloop.actions._base import ActionLike, ActionList
+from jaxloop.distributed import Coordinator
+from jaxloop.outputs import Averaged, Skipped, flatten_outputs, stack_outputs, step_outputs
 from jaxloop.partition import Partitioner, SingleDevicePartitioner
 from jaxloop.schedule import Clock
-from jaxloop.step._tally import Tally
+from jaxloop.step._flops import FlopCounter
 from jaxloop.types import Batch, Output, State
 
 # `run` takes only a state and a batch, so the batch's place in an evaluation reaches it this way.
@@ -54,7 +56,7 @@ class BaseStep(abc.ABC):
         self._notice = RecompileNotice(f"The {'train' if train else 'eval'} step")
         self._traces = 0
         self._state_shapes: State = None
-        self._tally = Tally(self)
+        self._flop_counter = FlopCounter(self)
         self._jit_options: dict[str, Any] = {}
         self._cache: dict[Any, Any] = {}
         self._in_flight: collections.deque[jax.Array] = collections.deque()
@@ -72,7 +74,7 @@ class BaseStep(abc.ABC):
     @property
     def num_flops(self) -> int | None:
         """The FLOPs of a step on the first batch that it ran, as `stats.flop` counts them; None before that."""
-        return self._tally.first.flops if self._tally.first else None
+        return self._flop_counter.first.flops if self._flop_counter.first else None
 
     @abc.abstractmethod
     def run(self, state: State, batch: Batch) -> tuple[State, Output | None]:
@@ -107,7 +109,7 @@ class BaseStep(abc.ABC):
         """Runs the compiled step, with its hooks and actions. `state` stays valid. `log_num_flops` logs those once."""
         result = self._call(state, batch)
         if log_num_flops:
-            self._tally.log()
+            self._flop_counter.log()
         return result
 
     def _call(self, state: State, batch: Batch) -> tuple[State, Output | None]:
@@ -117,15 +119,15 @@ class BaseStep(abc.ABC):
         examples = int(self.count_examples(batch))
         before = self._clock(state)
         count = (before.steps if self.train else self._calls) + 1
-        stop = self._begin_actions.fire(state, None, count, before)
+        stop = self._begin_actions.run_due(state, None, count, before)
         outputs = None
         if not stop:
             state, outputs, exact = self._hooked(state, batch)
             self._calls, self._examples = self._calls + 1, self._examples + examples
             if self._end_actions.any_due(count, clock := self._clock(state)):
                 name = "train" if self.train else "eval"
-                seen = _record.single(_record.stack_of_one(exact()), name, clock.steps, examples)
-                stop = self._end_actions.fire(state, seen, count, clock)
+                seen = step_outputs(stack_outputs(exact()), name, clock.steps, examples)
+                stop = self._end_actions.run_due(state, seen, count, clock)
         if stop:
             stop.state, stop.outputs = state, outputs
             raise stop
@@ -162,20 +164,20 @@ class BaseStep(abc.ABC):
         state, outputs = pair(self.end(state, outputs), "`end`", "(state, outputs)")
 
         def exact() -> Output:
-            named = _record.named(outputs)
+            named = flatten_outputs(outputs)
             return {name: weighed[name] if plain.get(name) is value else value for name, value in named.items()}
 
         return state, outputs, exact
 
     def _placed(self, batch: Batch, whole: bool) -> Batch | None:
         """Returns None for a batch that the partitioner cannot place, since its rows do not divide."""
-        if not whole or _shares.is_global(batch):
+        if not whole or _batches.is_global(batch):
             try:
                 return self.partitioner.shard_batch(batch)
             except ValueError as error:
-                if _team.exists() or not re.search("divisible|evenly divide", str(error)):
+                if Coordinator().active or not re.search("divisible|evenly divide", str(error)):
                     raise
-        return self.partitioner._shard_whole(batch)
+        return self.partitioner.shard_global_batch(batch)
 
     def _limit_flight(self, token: Any) -> None:
         """With jax 0.10, some 40 calls with collectives in flight deadlock on a CPU."""
@@ -190,10 +192,10 @@ class BaseStep(abc.ABC):
             if indexed:
                 state, index = state.replace(step=state.step[0]), state.step[1]
             if not _settings.jit_is_off():
-                self._tally.note_shapes(state, batch)
+                self._flop_counter.note_shapes(state, batch)
             state, outputs = self._traced(state, batch, index)
             entries = outputs.items() if isinstance(outputs, dict) else ()
-            weighed = {name: value for name, value in entries if isinstance(value, _record.Averaged | _record.Skipped)}
+            weighed = {name: value for name, value in entries if isinstance(value, Averaged | Skipped)}
             return state, (as_plain(outputs) if weighed else outputs, weighed, jnp.zeros(()))
 
         return step
@@ -249,7 +251,7 @@ class BaseStep(abc.ABC):
 
 def as_plain(outputs: Output) -> Output:
     def plain(value: Any) -> Any:
-        return value._value(jnp) if isinstance(value, _record.Averaged | _record.Skipped) else value
+        return value._value(jnp) if isinstance(value, Averaged | Skipped) else value
 
     return {name: plain(value) for name, value in outputs.items()}
 
@@ -261,6 +263,6 @@ def pair(result: Any, who: str, what: str) -> tuple[Any, Any]:
     return result
 
 
-@_wire.jit
+@_arrays.jit
 def _with_index(step: jax.Array, index: int) -> jax.Array:
     return jnp.stack([step, jnp.full_like(step, index)])

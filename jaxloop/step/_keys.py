@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxloop import _tree
+from jaxloop import distributed
+from jaxloop._util import _tree
 
 # Folded in to set streams apart, and too high to meet an index that `jax.random.split` would use.
 _EVAL, _MAIN, _DROPOUT = 2**32 - 1, 2**32 - 2, 2**32 - 3
@@ -18,7 +19,7 @@ def checked(base_prng: Any) -> Any:
         raise TypeError(
             f"`base_prng` must be one key, such as `jax.random.key(0)`, or a dict of keys; got {base_prng!r:.80}."
         )
-    return jax.tree.map(_tree.untied, dict(base_prng) if isinstance(base_prng, Mapping) else base_prng)
+    return jax.tree.map(distributed.uncommitted, dict(base_prng) if isinstance(base_prng, Mapping) else base_prng)
 
 
 def _is_one_key(key: Any) -> bool:

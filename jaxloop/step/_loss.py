@@ -5,7 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxloop import _record, _tree, metrics
+from jaxloop import metrics
+from jaxloop._util import _tree
+from jaxloop.outputs import Averaged, _accumulator, flatten_outputs
 from jaxloop.types import MetricWithMetadata, Output
 
 # Not a name that `loss_fn` can give an output, which might be "penalty" too.
@@ -16,11 +18,11 @@ def outputs_of(result: Any, train: bool, has_loss_fn: bool) -> Output:
     """Returns the loss and the metrics by name. Arrays become means that remember their size."""
     is_pair = isinstance(result, tuple) and len(result) == 2
     loss, extra = result if is_pair else (result, None)
-    if not train and has_loss_fn and _record._parts(loss) is not None and not is_pair:
+    if not train and has_loss_fn and _accumulator._parts(loss) is not None and not is_pair:
         loss, extra = None, loss  # Predicting needs no loss.
     needs_loss = train or extra is None
     if not (_is_loss(loss, train) or (loss is None and not needs_loss)) or not (
-        extra is None or _record._parts(extra) is not None
+        extra is None or _accumulator._parts(extra) is not None
     ):
         found = f"({', '.join(map(_tree.describe, result))})" if type(result) is tuple else _tree.describe(result)
         rule = (
@@ -35,7 +37,7 @@ def outputs_of(result: Any, train: bool, has_loss_fn: bool) -> Output:
             f"Without a `loss_fn`, `model(batch)` is taken for the loss, but {_tree.describe(loss)} looks like "
             "predictions. Pass a `loss_fn`; if these are losses, `lambda model, batch, ctx: model(batch)`."
         )
-    named = _record.named(extra)
+    named = flatten_outputs(extra)
     if "loss" in named and loss is not None:
         raise ValueError('`loss_fn` returned a metric named "loss", which is the name of the loss. Rename it.')
     named = named if loss is None else {"loss": loss, **named}
@@ -64,7 +66,7 @@ def _averaged(name: str, value: Any) -> Any:
         raise TypeError(
             f"The metric {name!r} is {_tree.describe(value)}, but it must be a number, an array or a metric."
         )
-    return _record.Averaged(value) if jnp.ndim(value) else jnp.asarray(value)
+    return Averaged(value) if jnp.ndim(value) else jnp.asarray(value)
 
 
 def with_own(outputs: Output, own: Output) -> Output:

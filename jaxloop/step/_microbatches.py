@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxloop import _convolutions, _rewrite, _settings, _tree, metrics
+from jaxloop import metrics
+from jaxloop._jaxpr import _channels_last, _rewrite
+from jaxloop._util import _settings, _tree
 from jaxloop.partition import Partitioner, _specs
 from jaxloop.types import Batch, MetricType, MetricWithMetadata, Output
 
@@ -27,7 +29,7 @@ class Microbatches:
     def __init__(self, batch: Batch, count: int, partitioner: Partitioner) -> None:
         named = _tree.named_leaves(batch := jax.tree.map(jnp.asarray, batch))
         self._leaves, self._structure = jax.tree.flatten(batch)
-        self._axes = [partitioner._row_axis(path, leaf) for path, leaf in named]
+        self._axes = [partitioner.row_axis(path, leaf) for path, leaf in named]
         sizes = {leaf.shape[axis] for leaf, axis in zip(self._leaves, self._axes, strict=True) if axis is not None}
         if len(sizes) != 1:
             found = _tree.some(f"{_tree.under('batch', path)} is {_tree.describe(leaf)}" for path, leaf in named)
@@ -63,7 +65,7 @@ class Microbatches:
             return body(carry, batch, first + i, self._shards * size)
 
         needs_rewriting = jax.default_backend() == "cpu" and not _settings.jit_is_off()
-        return _rewrite.through(_convolutions.channels_last, run) if needs_rewriting else run()
+        return _rewrite.through(_channels_last.channels_last, run) if needs_rewriting else run()
 
     def _merged(self, stacks: list[Any]) -> Any:
         """Merges one output, given a stack of it for each group of parts."""

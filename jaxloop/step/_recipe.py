@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxloop import _checks, _record, _tree
+from jaxloop._util import _checks, _tree
+from jaxloop.outputs import Skipped
 from jaxloop.step._gradients import Gradients
 from jaxloop.types import Output, TrainState
 
@@ -45,7 +46,7 @@ class Recipe:
     scales_loss: bool
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "microbatches", _checks.whole("microbatches", self.microbatches))
+        object.__setattr__(self, "microbatches", _checks.integer("microbatches", self.microbatches))
         for name in ("skip_nonfinite", "use_ema", "log_norms"):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"`{name}` must be True or False; got {getattr(self, name)!r}.")
@@ -103,7 +104,7 @@ class Recipe:
             checked = (jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(found.grads))
             is_good = functools.reduce(jnp.logical_and, checked, jnp.isfinite(found.value))
             kept = jax.tree.map(lambda a, b: a if a is b else jnp.where(is_good, a, b), new, old)
-            new, outputs["skipped"] = kept.replace(step=new.step), _record.Skipped(~is_good)
+            new, outputs["skipped"] = kept.replace(step=new.step), Skipped(~is_good)
         if self.scales_loss:
             outputs["loss_scale"] = self.scale(state)
             new = new.replace(extras={**new.extras, "loss_scale": _rescaled(is_good, **state.extras["loss_scale"])})

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import optax
 from absl import logging
 
-from jaxloop import _batches, _paths, _settings
-from jaxloop._recompile import shape_of
+from jaxloop._jaxpr._recompile import shape_of
+from jaxloop._util import _batches, _paths, _settings
 from jaxloop.actions._base import ActionLike
 from jaxloop.checkpoint import _reading
 from jaxloop.models import Variables, as_model
@@ -136,8 +136,8 @@ class Step(BaseStep):
             state = self.partitioner.shard_init_fn(init)(batch)
         self._state_shapes = jax.tree.map(shape_of, state)
         if log_num_flops:
-            self._tally.note_shapes(state, batch)
-            self._tally.log()
+            self._flop_counter.note_shapes(state, batch)
+            self._flop_counter.log()
         self._num_params = sum(leaf.size for leaf in jax.tree.leaves(state.params))
         if log_num_params:
             logging.warning("The model has %s parameters.", f"{self._num_params:,}")

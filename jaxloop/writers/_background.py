@@ -10,7 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxloop import _checks, _tree, distributed
+from jaxloop import distributed
+from jaxloop._util import _checks, _tree
 from jaxloop.writers._base import Forwarding, check_writer
 from jaxloop.writers._multi import MultiWriter
 
@@ -31,7 +32,7 @@ class BackgroundWriter(Forwarding):
     def __init__(self, writer: Any, *, queue_size: int = 256, on_error: str = "raise") -> None:
         check_writer("BackgroundWriter", writer)
         self._writer = MultiWriter(writer)
-        self._queue = queue.Queue[Callable[[], Any] | None](_checks.whole("queue_size", queue_size))
+        self._queue = queue.Queue[Callable[[], Any] | None](_checks.integer("queue_size", queue_size))
         self._warns = _checks.one_of("on_error", on_error, ("raise", "warn")) == "warn"
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from absl import logging
 
-from jaxloop import _config
+from jaxloop._util import _config
 
 Named = Mapping[str, Any]
 

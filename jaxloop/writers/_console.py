@@ -2,7 +2,8 @@
 
 from typing import TextIO
 
-from jaxloop import _config, _text, distributed
+from jaxloop import distributed
+from jaxloop._util import _config, _text
 from jaxloop.writers._base import Named, Writer, as_numbers
 
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from absl import logging
 
-from jaxloop import _config, _logs, _paths, distributed
+from jaxloop import distributed
+from jaxloop._util import _config, _logs, _paths
 from jaxloop.writers._base import Named, Repeats, Writer, as_numbers, check_names
 
 
@@ -41,7 +42,7 @@ class CsvWriter(Writer):
     def write_hparams(self, hparams: Named) -> None:
         if distributed.is_main():
             table = _table([("name", "value"), *_config.flat(hparams).items()])
-            _paths.write_whole(self.path.with_name("hparams.csv"), table)
+            _paths.write_atomic(self.path.with_name("hparams.csv"), table)
 
     def rewind(self, step: int) -> None:
         """Cuts the log back to `step`. Later rows move to `metrics.discarded.csv`."""
@@ -50,7 +51,7 @@ class CsvWriter(Writer):
         rows = self._rows()
         if cut := [row for row in rows if row[0] > step]:
             discarded = self.path.with_name("metrics.discarded.csv")
-            _paths.write_whole(discarded, _whole([*(_logs.rows(discarded) if discarded.exists() else ()), *cut])[1])
+            _paths.write_atomic(discarded, _whole([*(_logs.rows(discarded) if discarded.exists() else ()), *cut])[1])
             self._replace([row for row in rows if row[0] <= step])
             logging.warning("Cut %s back to step %d; %d row(s) moved to %s.", self.path, step, len(cut), discarded.name)
         self._repeats = Repeats(step, (item for at, values in rows if at == step for item in values.items()))
@@ -61,7 +62,7 @@ class CsvWriter(Writer):
     def _replace(self, rows: list[_logs.Row]) -> None:
         columns, content = _whole(rows)
         _logs.check_size(self.path, content[: content.index(b"\n") + 1], "the header")
-        _paths.write_whole(self.path, content)
+        _paths.write_atomic(self.path, content)
         self._columns, self._size = columns, len(content)
 
 

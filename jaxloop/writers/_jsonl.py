@@ -6,7 +6,8 @@ from typing import Any
 
 from absl import logging
 
-from jaxloop import _config, _logs, _paths, distributed
+from jaxloop import distributed
+from jaxloop._util import _config, _logs, _paths
 from jaxloop.writers._base import Named, Repeats, Writer, as_numbers, check_names
 
 
@@ -35,7 +36,7 @@ class JsonlWriter(Writer):
 
     def write_hparams(self, hparams: Named) -> None:
         if distributed.is_main():
-            _paths.write_whole(
+            _paths.write_atomic(
                 self.path.with_name("hparams.json"), json.dumps(_config.flat(hparams), indent=1).encode()
             )
 
@@ -57,7 +58,7 @@ class JsonlWriter(Writer):
         if cut:
             with (discarded := self.path.with_name("metrics.discarded.jsonl")).open("ab") as file:
                 file.writelines(cut)
-            _paths.write_whole(self.path, b"".join(kept))
+            _paths.write_atomic(self.path, b"".join(kept))
             logging.warning("Cut %s back to step %d; %d row(s) moved to %s.", self.path, step, len(cut), discarded.name)
         self._repeats = Repeats(step, held)
 

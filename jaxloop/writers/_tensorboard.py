@@ -8,7 +8,7 @@ from typing import Any
 
 from etils import epath
 
-from jaxloop import _extras, _paths
+from jaxloop._util import _extras, _paths
 from jaxloop.writers import _media
 from jaxloop.writers._background import BackgroundWriter
 from jaxloop.writers._base import Named, Repeats, Writer

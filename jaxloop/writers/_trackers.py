@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
-from jaxloop import _extras
+from jaxloop._util import _extras
 from jaxloop.writers import _media
 from jaxloop.writers._background import BackgroundWriter
 from jaxloop.writers._base import Named, Writer

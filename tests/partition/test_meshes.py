@@ -12,7 +12,7 @@ from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import jaxloop as jl
-from jaxloop import _tree
+from jaxloop._util import _tree
 from jaxloop.partition import make_mesh
 from tests import parts
 

@@ -1,0 +1,1 @@
+"""Reading and rewriting traced programs. All use of `jax.extend` is here."""

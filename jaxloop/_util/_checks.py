@@ -1,0 +1,48 @@
+"""Checks of arguments, so that every part words the same mistake alike."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+
+def integer(name: str, value: Any, minimum: int = 1) -> int:
+    """Returns `value` as an int. `1e4` is accepted; `True` and `2.5` are not."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value).is_integer():
+        raise TypeError(f"`{name}` must be a whole number; got {value!r}.")
+    if float(value) < minimum:
+        raise ValueError(f"`{name}` must be {minimum} or more; got {value}.")
+    return int(value)  # type: ignore[call-overload]
+
+
+def optional_integer(name: str, value: Any, minimum: int = 1) -> int | None:
+    return None if value is None else integer(name, value, minimum)
+
+
+def positive(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"`{name}` must be a number; got {value!r}.")
+    if not float(value) > 0:
+        raise ValueError(f"`{name}` must be more than 0; got {value}.")
+    return float(value)
+
+
+def one_of(name: str, value: str, choices: Sequence[str]) -> str:
+    if value not in choices:
+        raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+    return value
+
+
+def not_defined(cls: type, *names: str) -> None:
+    """Refuses a hook of google/jaxloop's that would never be called here."""
+    for name in names:
+        if hasattr(cls, name):
+            raise TypeError(f"{cls.__name__} defines `{name}`, which jaxloop would ignore. See docs/migrating.md.")
+
+
+def listed(name: str, values: Any) -> list[Any]:
+    """Returns an optional list or tuple as a list."""
+    if values is None:
+        return []
+    if not isinstance(values, list | tuple):
+        raise TypeError(f"`{name}` must be a list; got a {type(values).__name__}. Write `{name}=[...]`.")
+    return list(values)

@@ -1,0 +1,37 @@
+"""Paths as users give them."""
+
+import os
+
+from etils import epath
+
+PathLike = str | os.PathLike[str]
+
+
+def is_local(path: PathLike) -> bool:
+    return "://" not in os.fspath(path)
+
+
+def resolve(name: str, path: PathLike) -> epath.Path:
+    """Returns an absolute path, so that a later change of directory does not move it."""
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise TypeError(f"`{name}` must be a path; got {path!r}.")
+    return epath.Path(os.path.abspath(os.path.expanduser(path)) if is_local(path) else path)
+
+
+def make_directory(directory: epath.Path) -> None:
+    if directory.exists() and not directory.is_dir():
+        raise NotADirectoryError(f"{directory} is a file, where a directory is needed. Choose another path.")
+    directory.mkdir(parents=True, exist_ok=True)
+
+
+def write_atomic(file: epath.Path, content: bytes) -> None:
+    """Writes a file so that a reader or a restart finds the old content or the new, never a part."""
+    if not is_local(file):
+        file.write_bytes(content)
+        return
+    temporary = file.with_name(f".{file.name}.tmp")
+    with temporary.open("wb") as stream:
+        stream.write(content)
+        stream.flush()
+        os.fsync(stream.fileno())
+    temporary.replace(file)

@@ -1,0 +1,5 @@
+"""Batches from arrays that fit in memory, and a thread for slow loaders. Anything more is a job for Grain."""
+
+from jaxloop.data._loader import ArrayLoader, prefetch, random_split
+
+__all__ = ["ArrayLoader", "prefetch", "random_split"]

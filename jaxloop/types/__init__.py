@@ -1,0 +1,18 @@
+"""The values that pass between jaxloop's parts."""
+
+from jaxloop.types._run import Run
+from jaxloop.types._usage import Usage
+from jaxloop.types._values import Batch, Context, LossFn, MetricType, MetricWithMetadata, Output, State, TrainState
+
+__all__ = [
+    "Batch",
+    "Context",
+    "LossFn",
+    "MetricType",
+    "MetricWithMetadata",
+    "Output",
+    "Run",
+    "State",
+    "TrainState",
+    "Usage",
+]

@@ -1,0 +1,41 @@
+"""What actions are told about the run that they are part of."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+from etils import epath
+
+from jaxloop.schedule import Clock
+from jaxloop.types._usage import Usage
+from jaxloop.types._values import State
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Run:
+    """What an action's `on_run_begin` and `on_run_end` are told.
+
+    A run is one call of an `OuterLoop`, or of a loop that is used alone.
+
+    Attributes:
+        state: The state at that moment.
+        clock: The clock at that moment.
+        limits: The readings of the clock that end the run, by unit, such as `{"steps": 1000}`.
+        usage: Returns where the time has gone so far, without waiting for the device.
+        call_at: `call_at(step, fn)` has `fn()` called once the device has done that training step and no later one.
+        expected_steps: The step at which the run should end, if a limit or the data's length tells.
+        checkpoint_dir: The directory that a training run resumes from, if it has a `CheckpointSpec`.
+        restored_step: The step of the checkpoint that it was restored from, if any.
+        request_save: If the run saves, a function that makes it do so as soon as the actions are done.
+        stop_reason: At the end, why the run ended; None if an exception ended it.
+    """
+
+    state: State
+    clock: Clock
+    limits: Mapping[str, float]
+    usage: Callable[[], Usage]
+    call_at: Callable[[int, Callable[[], None]], None]
+    expected_steps: int | None = None
+    checkpoint_dir: epath.Path | None = None
+    restored_step: int | None = None
+    request_save: Callable[[], None] | None = None
+    stop_reason: str | None = None
