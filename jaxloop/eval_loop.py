@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from absl import logging
 
-from jaxloop.actions._base import ActionLike
+from jaxloop.actions import ActionLike
 from jaxloop.loop import Loop
 from jaxloop.step import BaseStep
 from jaxloop.types import State

@@ -18,7 +18,7 @@ from jaxloop._engine.guard import NonFiniteGuard
 from jaxloop._engine.rationed import Rationed, watched
 from jaxloop._engine.session import Session, Unfinished
 from jaxloop._util import _batches, _checks, _datasets, _states
-from jaxloop.actions._base import ActionLike, ActionList
+from jaxloop.actions import ActionLike, ActionList
 from jaxloop.distributed import Coordinator
 from jaxloop.outputs import Accumulator, Outputs, stack_outputs
 from jaxloop.schedule import Clock

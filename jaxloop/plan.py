@@ -9,9 +9,9 @@ from typing import Any
 
 import jax
 
-from jaxloop._engine.window import bytes_of
 from jaxloop._jaxpr._recompile import shape_of
 from jaxloop._util import _checks, _text, _tree
+from jaxloop._util._arrays import bytes_of
 from jaxloop.partition import MeshPartitioner
 from jaxloop.step import Step
 

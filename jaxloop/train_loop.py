@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from jaxloop._engine.guard import NonFiniteGuard
 from jaxloop._util import _checks
-from jaxloop.actions._base import ActionLike
+from jaxloop.actions import ActionLike
 from jaxloop.loop import Loop
 from jaxloop.step import BaseStep
 

@@ -6,7 +6,7 @@ import math
 
 from jaxloop._engine.session import Session
 from jaxloop._engine.window import Window
-from jaxloop.actions._base import ActionList
+from jaxloop.actions import ActionList
 from jaxloop.schedule import Clock
 
 

@@ -21,7 +21,7 @@ from jaxloop._engine.postmortem import Start, explained
 from jaxloop._engine.session import Moment, Session, Unfinished
 from jaxloop._engine.window import Window
 from jaxloop._util import _states
-from jaxloop.actions._base import ActionList
+from jaxloop.actions import ActionList
 from jaxloop.errors import NonFiniteError
 from jaxloop.outputs import Outputs, _accumulator, step_outputs
 from jaxloop.types import State

@@ -8,9 +8,10 @@ import jax
 
 from jaxloop._engine.early import EarlyCalls
 from jaxloop._engine.pace import Pace
-from jaxloop._engine.window import Window, bytes_of
+from jaxloop._engine.window import Window
 from jaxloop._jaxpr._cost import Work
 from jaxloop._util import _batches, _states, _tree
+from jaxloop._util._arrays import bytes_of
 from jaxloop.distributed import Coordinator
 from jaxloop.outputs import flatten_outputs, stack_outputs
 from jaxloop.step import BaseStep

@@ -12,9 +12,10 @@ import numpy as np
 from jaxloop._engine.early import identical
 from jaxloop._engine.executors import LARGE_STATE_BYTES, Call, Executor, distinct, is_compiled
 from jaxloop._engine.program import Program
-from jaxloop._engine.window import Form, Window, bytes_of
+from jaxloop._engine.window import Form, Window
 from jaxloop._jaxpr._recompile import shape_of
 from jaxloop._util import _batches, _settings, _states, _tree
+from jaxloop._util._arrays import bytes_of
 from jaxloop.partition._placement import Placement
 from jaxloop.step import BaseStep
 from jaxloop.types import Batch, State

@@ -10,10 +10,10 @@ import jax.extend.core
 import jax.numpy as jnp
 
 from jaxloop._engine.executors import LARGE_STATE_BYTES
-from jaxloop._engine.window import bytes_of
 from jaxloop._jaxpr import _channels_last
 from jaxloop._jaxpr._cost import Work
 from jaxloop._util import _arrays, _states
+from jaxloop._util._arrays import bytes_of
 from jaxloop.outputs import flatten_outputs
 from jaxloop.step import BaseStep
 

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple, Protocol
 from jaxloop._engine.feed import Feed
 from jaxloop._engine.meter import Meter
 from jaxloop._engine.source import Mark
-from jaxloop.actions import CheckpointAction
-from jaxloop.actions._base import ActionList
+from jaxloop.actions import ActionList, CheckpointAction
 from jaxloop.checkpoint._store import await_started
 from jaxloop.distributed import Coordinator
 from jaxloop.errors import StopTraining

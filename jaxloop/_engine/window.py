@@ -1,6 +1,5 @@
 """Consecutive batches of one shape, stacked so that they reach the device in one transfer."""
 
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +8,7 @@ import numpy as np
 
 from jaxloop._engine.memory import empty
 from jaxloop._engine.source import Mark
-from jaxloop._util import _arrays, _batches, _tree
+from jaxloop._util import _arrays, _batches
 from jaxloop.types import Batch
 
 
@@ -125,11 +124,6 @@ class Window:
             column = empty(column.shape, narrow.dtype)
             column[: self.size] = narrow
         return column if self.capacity > 1 else column[0, ...]
-
-
-def bytes_of(tree: Any) -> int:
-    leaves = jax.tree.leaves(tree)
-    return sum(math.prod(leaf.shape) * (8 if _tree.is_key(leaf) else leaf.dtype.itemsize) for leaf in leaves)
 
 
 @_arrays.jit

@@ -17,7 +17,7 @@ from jaxloop._outer.evaluation import EvalContext
 from jaxloop._outer.job import Job
 from jaxloop._outer.saver import Saver
 from jaxloop._util import _states
-from jaxloop.actions._base import ActionList
+from jaxloop.actions import ActionList
 from jaxloop.errors import StopTraining
 from jaxloop.outputs import STOP_LOOP, Outputs
 from jaxloop.types import State

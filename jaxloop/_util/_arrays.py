@@ -1,11 +1,14 @@
 """Cheap ways to read arrays, and to compile the library's own helpers."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
+
+from jaxloop._util import _tree
 
 
 def fetched(arrays: list[jax.Array]) -> list[np.ndarray]:
@@ -35,3 +38,8 @@ def widen(leaf: Any) -> np.ndarray:
     if leaf.dtype.kind in "biu":
         return leaf.astype(np.int64, copy=False)
     return leaf.astype(np.complex128 if leaf.dtype.kind == "c" else np.float64, copy=False)
+
+
+def bytes_of(tree: Any) -> int:
+    leaves = jax.tree.leaves(tree)
+    return sum(math.prod(leaf.shape) * (8 if _tree.is_key(leaf) else leaf.dtype.itemsize) for leaf in leaves)

@@ -1,6 +1,6 @@
 """Actions observe a run, on a schedule. Any callable `(state, outputs)` is one."""
 
-from jaxloop.actions._base import Action
+from jaxloop.actions._base import Action, ActionLike, ActionList
 from jaxloop.actions._early_stopping import EarlyStoppingAction
 from jaxloop.actions._profile import ProfileAction
 from jaxloop.actions._progress import ProgressAction
@@ -11,6 +11,8 @@ from jaxloop.actions._system import SystemStatsAction
 
 __all__ = [
     "Action",
+    "ActionLike",
+    "ActionList",
     "CheckpointAction",
     "EarlyStoppingAction",
     "ExportAction",

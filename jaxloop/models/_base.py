@@ -24,9 +24,9 @@ class Model(abc.ABC):
     """Turns arrays into a model object and back. `Step` accepts any implementation as its model."""
 
     # For `TrainState.apply_fn`. Only Linen has one.
-    _apply_fn: Callable[..., Any] | None = None
-    _takes_init_fn = False
-    _scales_loss = False
+    apply_fn: Callable[..., Any] | None = None
+    takes_init_fn = False
+    scales_loss = False
 
     @abc.abstractmethod
     def init(self, ctx: Context, use: Use) -> Variables:
@@ -40,10 +40,10 @@ class Model(abc.ABC):
     def bind(self, variables: Variables) -> Any:
         """Returns the user's kind of model, ready for inference."""
 
-    def _merged(self, params: Any) -> Any:
+    def merge_params(self, params: Any) -> Any:
         """Returns the parameters of the model within all wrappers."""
         return params
 
-    def _trainable(self, params: Any) -> Any:
+    def trainable_mask(self, params: Any) -> Any:
         """Returns `params` with a bool in place of each array."""
         return jax.tree.map(lambda leaf: True, params)

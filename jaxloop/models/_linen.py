@@ -14,11 +14,11 @@ from jaxloop.types import Context
 
 
 class LinenModel(Model):
-    _takes_init_fn = True
+    takes_init_fn = True
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        self._apply_fn = module.apply
+        self.apply_fn = module.apply
 
     def init(self, ctx: Context, use: Use) -> Variables:
         found = ctx._variables

@@ -88,7 +88,7 @@ class Module:
             tuple(given), list(map(_weights, given.values())), inputs, key, train
         )
 
-    def _merged(self, params: Any) -> Any:
+    def merge_params(self, params: Any) -> Any:
         return params
 
     def _core(self) -> "Module":

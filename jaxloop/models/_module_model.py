@@ -34,8 +34,8 @@ class ModuleModel(Model):
     def bind(self, variables: Variables) -> Callable[..., Any]:
         return functools.partial(self._infer, _params.joined(variables.params, variables.batch_stats))
 
-    def _merged(self, params: Any) -> Any:
-        return self.module._merged(params)
+    def merge_params(self, params: Any) -> Any:
+        return self.module.merge_params(params)
 
     def _infer(self, params: Any, *inputs: Any, key: Any = None, **keywords: Any) -> Any:
         return self.module._run(Run(key=key), params, lambda: self.module(*inputs, **keywords))[0]

@@ -91,8 +91,8 @@ class Reparametrized(ForModulesToo):
             raise ValueError(f"The parameters are not those of this {type(self).__name__}. Initialise them with it.")
         return _map_outermost(computed, params)
 
-    def _trainable(self, params: Any) -> Any:
-        inner = self._inner._trainable(_map_outermost(lambda node: node.base, params))
+    def trainable_mask(self, params: Any) -> Any:
+        inner = self._inner.trainable_mask(_map_outermost(lambda node: node.base, params))
         return _map_outermost(_with_own_trained, params, inner)
 
     def _around(self, module: Module) -> Module:
@@ -140,9 +140,9 @@ class LoRA(Reparametrized):
         matrices = (path for path, leaf in _tree.named_leaves(params) if leaf.ndim > 1)
         return set(_select.select(self._where, matrices))
 
-    def _trainable(self, params: Any) -> Any:
+    def trainable_mask(self, params: Any) -> Any:
         free = set() if self._also_train is None else chosen(self._also_train, params)
-        flags = _tree.map_named(lambda path, trained: trained and path in free, super()._trainable(params))
+        flags = _tree.map_named(lambda path, trained: trained and path in free, super().trainable_mask(params))
         return _map_outermost(lambda node: _with_own_trained(node, node.base), flags)
 
 
@@ -179,8 +179,8 @@ class _Recomputed(Module):
         """Returns plain weights for the module within."""
         return self._wrapper.merge(params, use_ema=use_ema)
 
-    def _merged(self, params: Any) -> Any:
-        return self._wrapper._merged(params)
+    def merge_params(self, params: Any) -> Any:
+        return self._wrapper.merge_params(params)
 
     def _inner_params(self, params: Any) -> Any:
         weights, statistics = _params.split(params)

@@ -24,7 +24,7 @@ class Wrapper(Model):
 
     def __init__(self, model: Any) -> None:
         self._inner = as_model(model)
-        self._takes_init_fn, self._scales_loss = self._inner._takes_init_fn, self._inner._scales_loss
+        self.takes_init_fn, self.scales_loss = self._inner.takes_init_fn, self._inner.scales_loss
 
     def init(self, ctx: Context, use: Use) -> Variables:
         variables = self._inner.init(ctx, use)
@@ -47,10 +47,10 @@ class Wrapper(Model):
                 raise ValueError("`use_ema=True` needs the state of a train step that has `ema_decay`.")
             averaged = dict(_tree.named_leaves(params.extras["ema"]))
             params = _tree.map_named(lambda path, x: averaged.get(path, x).astype(x.dtype), params.params)
-        return self._merged(params.params if isinstance(params, TrainState) else params)
+        return self.merge_params(params.params if isinstance(params, TrainState) else params)
 
-    def _merged(self, params: Any) -> Any:
-        return self._inner._merged(self._weights(params))
+    def merge_params(self, params: Any) -> Any:
+        return self._inner.merge_params(self._weights(params))
 
     def _prepared(self, params: Any, key: jax.Array) -> Any:
         """Returns this wrapper's first parameters, given the inner model's."""
@@ -60,8 +60,8 @@ class Wrapper(Model):
         """Returns the inner model's parameters, given this wrapper's."""
         return params
 
-    def _trainable(self, params: Any) -> Any:
-        return self._inner._trainable(params)
+    def trainable_mask(self, params: Any) -> Any:
+        return self._inner.trainable_mask(params)
 
 
 class ForModulesToo(Wrapper):
@@ -137,8 +137,8 @@ class _Penalized(Module):
     def _core(self) -> Module:
         return self._inner._core()
 
-    def _merged(self, params: Any) -> Any:
-        return self._inner._merged(params)
+    def merge_params(self, params: Any) -> Any:
+        return self._inner.merge_params(params)
 
 
 class Frozen(Wrapper):
@@ -151,9 +151,9 @@ class Frozen(Wrapper):
         super().__init__(model)
         self._where = where
 
-    def _trainable(self, params: Any) -> Any:
+    def trainable_mask(self, params: Any) -> Any:
         paths = chosen(self._where, params)
-        return _tree.map_named(lambda path, trained: trained and path not in paths, self._inner._trainable(params))
+        return _tree.map_named(lambda path, trained: trained and path not in paths, self._inner.trainable_mask(params))
 
 
 class MixedPrecision(Wrapper):
@@ -168,7 +168,7 @@ class MixedPrecision(Wrapper):
         if dtype not in (jnp.bfloat16, jnp.float16, "bfloat16", "float16"):
             raise ValueError(f"`dtype` must be bfloat16 or float16; got {dtype!r}.")
         self._dtype = jnp.dtype(dtype)
-        self._scales_loss |= self._dtype == jnp.float16
+        self.scales_loss |= self._dtype == jnp.float16
 
     def apply(self, variables: Variables, ctx: Context, use: Use) -> tuple[Any, Variables]:
         if _settings.jit_is_off():  # Tracing would hide the values from a breakpoint.

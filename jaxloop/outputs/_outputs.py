@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxloop._util import _arrays, _tree
-from jaxloop.types._usage import Usage
+from jaxloop.types import Usage
 
 STOP_LOOP = "stop_loop"
 """The output by which a loop asks `OuterLoop` to end the run."""

@@ -15,7 +15,7 @@ from absl import logging
 
 from jaxloop._jaxpr._recompile import RecompileNotice
 from jaxloop._util import _arrays, _batches, _checks, _settings, _states, _tree
-from jaxloop.actions._base import ActionLike, ActionList
+from jaxloop.actions import ActionLike, ActionList
 from jaxloop.distributed import Coordinator
 from jaxloop.outputs import Averaged, Skipped, flatten_outputs, stack_outputs, step_outputs
 from jaxloop.partition import Partitioner, SingleDevicePartitioner

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxloop.actions._base import ActionLike
+from jaxloop.actions import ActionLike
 from jaxloop.partition import Partitioner
 from jaxloop.step._base import BaseStep
 from jaxloop.types import Batch, Output, State

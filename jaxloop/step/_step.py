@@ -14,7 +14,7 @@ from absl import logging
 
 from jaxloop._jaxpr._recompile import shape_of
 from jaxloop._util import _batches, _paths, _settings
-from jaxloop.actions._base import ActionLike
+from jaxloop.actions import ActionLike
 from jaxloop.checkpoint import _reading
 from jaxloop.models import Variables, as_model
 from jaxloop.models._module import Module
@@ -88,9 +88,9 @@ class Step(BaseStep):
             ema_decay=ema_decay,
             use_ema=use_ema,
             log_norms=log_norms,
-            scales_loss=self._adapter._scales_loss,
+            scales_loss=self._adapter.scales_loss,
         )
-        self._skips = skip_nonfinite or self._adapter._scales_loss
+        self._skips = skip_nonfinite or self._adapter.scales_loss
         self._computed = False
         names = getattr(getattr(self.run, "__code__", None), "co_names", ["run"])
         if self._overrides("run", Step) and "run" not in names and not set(names) & set(vars(type(self))):
@@ -166,7 +166,7 @@ class Step(BaseStep):
                 ctx, model_state=model_state, _variables=init_fn and init_fn(self._base_prng, batch)
             )
             variables = self._adapter.init(ctx, use)
-            unused.discard("init_fn" if self._adapter._takes_init_fn else "model_state")
+            unused.discard("init_fn" if self._adapter.takes_init_fn else "model_state")
             if unused:
                 raise TypeError(
                     f"`initialize_model` has no use for {', '.join(sorted(unused))} here. `init_fn` is for Linen, "
@@ -176,7 +176,7 @@ class Step(BaseStep):
             if self.train and jax.tree.leaves(variables.params) and not jax.tree.leaves(trained):
                 raise ValueError("Every parameter is frozen, so there is nothing to train. Narrow `where`.")
             fields = {**variables._asdict(), "params": trained, "extras": self._recipe.extras(trained)}
-            state = TrainState.create(apply_fn=self._adapter._apply_fn, tx=self._optimizer, **fields)
+            state = TrainState.create(apply_fn=self._adapter.apply_fn, tx=self._optimizer, **fields)
             return state.replace(params=variables.params)
 
         return init
@@ -278,7 +278,7 @@ class Step(BaseStep):
         return outputs, {"batch_stats": after.batch_stats, "model_state": after.model_state}
 
     def _trained(self, params: Any) -> _recipe.Trained:
-        return _recipe.Trained(self._adapter._trainable(params))
+        return _recipe.Trained(self._adapter.trainable_mask(params))
 
     def _for_inference(self, state: TrainState) -> Variables:
         variables = _variables(state)
