@@ -159,7 +159,7 @@ class Fused(Executor):
             with self._layout.context():
                 state = self._structure.unflatten(self._shapes)
                 self._cache[key] = Program(
-                    self._step, state, spec, functools.partial(self._layout.constrain, whole=whole)
+                    self._step, state, spec, functools.partial(self._layout.constrain, is_global=whole)
                 )
         program, paths = self._cache[key], [path for path, _ in _tree.named_leaves(spec)]
         auto = program.steps_per_call(self._platform, self._bytes_a_device, self._layout.shards)

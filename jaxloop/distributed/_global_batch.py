@@ -43,6 +43,13 @@ def global_batch(share: Any, row_axis: RowAxis, structure: Any = None) -> Any:
     return structure.unflatten(leaves)
 
 
+def check_replicated(path: str, values: Any) -> None:
+    """Raises a `ValueError` unless a batch's leaf that is not split by rows is the same in all processes."""
+    fingerprints = Coordinator().gather("comparing batches", _tree.fingerprint(values))
+    if len(set(fingerprints)) > 1:
+        refuse_unlike(path)
+
+
 def refuse_unlike(path: str) -> None:
     raise ValueError(
         f"{_tree.under('batch', path)} is not split by rows, so it must be the same in all processes, but it "

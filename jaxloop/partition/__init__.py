@@ -3,6 +3,7 @@
 from jaxloop.partition._base import Partitioner, SingleDevicePartitioner
 from jaxloop.partition._make_mesh import make_mesh
 from jaxloop.partition._mesh import MeshPartitioner
+from jaxloop.partition._placement import Placement
 from jaxloop.partition._strategies import DataParallelPartitioner, FSDPPartitioner, SPMDPartitioner
 
 __all__ = [
@@ -10,6 +11,7 @@ __all__ = [
     "FSDPPartitioner",
     "MeshPartitioner",
     "Partitioner",
+    "Placement",
     "SPMDPartitioner",
     "SingleDevicePartitioner",
     "make_mesh",

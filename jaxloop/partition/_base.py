@@ -1,6 +1,7 @@
 """The partitioner interface, and the partitioner for one device."""
 
 import abc
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from absl import logging
 
 from jaxloop._util import _settings
 from jaxloop.distributed import Coordinator
+from jaxloop.partition import _specs
 from jaxloop.partition._placement import Placement, run_init
 from jaxloop.types import Batch, State
 
@@ -45,6 +47,16 @@ class Partitioner(abc.ABC):
     def data_axis(self) -> str | tuple[str, ...] | None:
         """The mesh axes over which a batch's rows are split."""
         return None
+
+    def count_data_shards(self) -> int:
+        """Returns into how many parts a batch's rows are split: the product of the sizes of the data axes."""
+        if self.mesh is None:
+            return 1
+        return _specs.shards(self.mesh, self.data_axis)
+
+    def mesh_context(self) -> contextlib.AbstractContextManager[object]:
+        """Returns the context in which models are traced. By default, it sets the mesh."""
+        return jax.set_mesh(self.mesh)
 
     def make_placement(self) -> Placement | None:
         """Returns what the loops need in order to fuse steps, or None if only the methods above will do."""

@@ -1,6 +1,5 @@
 """The base of the partitioners that lay arrays out on a mesh."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -44,7 +43,7 @@ class MeshPartitioner(Partitioner):
         self._mesh = Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
         self._data_axis = tuple(data_axis) if isinstance(data_axis, list) else data_axis
         self._sharding: Any = NamedSharding(self._mesh, PartitionSpec())
-        self._placer = MeshPlacement(self._mesh, axes, self._shardings, self._batch_entries, self._context)
+        self._placer = MeshPlacement(self._mesh, axes, self._shardings, self._batch_entries, self.mesh_context)
         self._placer.keeps_layouts = type(self).shard_init_fn is not MeshPartitioner.shard_init_fn
 
     @property
@@ -84,7 +83,7 @@ class MeshPartitioner(Partitioner):
             if self._mesh.is_multi_process:
                 check_same_everywhere(traced.consts)
             self._sharding = self._placer.state_shardings(shapes)
-            with self._context(), jax.disable_jit(False):
+            with self.mesh_context(), jax.disable_jit(False):
                 return run_init(traced, shapes, batch, self._sharding)
 
         return init
@@ -117,9 +116,6 @@ class MeshPartitioner(Partitioner):
     def make_placement(self) -> Placement | None:
         return None if self._overrides(MeshPartitioner) else self._placer
 
-    def _context(self) -> contextlib.AbstractContextManager[Any]:
-        return jax.set_mesh(self._mesh)
-
     def row_axis(self, path: str, leaf: Any) -> int | None:
         return self._placer.row_axis(path, leaf)
 
@@ -144,7 +140,7 @@ class MeshPartitioner(Partitioner):
         trace = jax.make_jaxpr(init_fn, return_shape=True)
         with jax.disable_jit(False):
             try:
-                with self._context():
+                with self.mesh_context():
                     return *trace(batch), batch
             except Exception as error:
                 # Flax applies annotations as it makes a parameter. They may be meant for another mesh, or be

@@ -51,7 +51,7 @@ class MeshPlacement(Placement):
             lambda structure, shapes: shardings(jax.tree.unflatten(structure, shapes))
         )
         self._input = functools.lru_cache(4096)(self._find_input)
-        self._ordered = jax.jit(functools.partial(self.constrain, whole=False))
+        self._ordered = jax.jit(functools.partial(self.constrain, is_global=False))
         self._slow = 0
         self._said_slow = False
         self.replicated = NamedSharding(mesh, PartitionSpec())
@@ -96,9 +96,9 @@ class MeshPlacement(Placement):
         found = [(self._input(path, leaf, True), leaf.size) for path, leaf in _tree.named_leaves(whole)]
         return whole if all(sharding and size for sharding, size in found) else None
 
-    def constrain(self, batch: Batch, whole: bool = True) -> Batch:
+    def constrain(self, batch: Batch, is_global: bool = True) -> Batch:
         def constrained(path: str, leaf: Any) -> Any:
-            leaf = leaf if whole or self.processes == 1 else self._in_process_order(path, leaf)
+            leaf = leaf if is_global or self.processes == 1 else self._in_process_order(path, leaf)
             return jax.lax.with_sharding_constraint(leaf, self._named(self._entries(path, leaf)))
 
         return batch if _settings.jit_is_off() else _tree.map_named(constrained, batch)

@@ -37,11 +37,11 @@ class Placement:
         """Returns the shapes of a batch of which each process has a share like `spec`; None if those do not fit."""
         return spec
 
-    def constrain(self, batch: Batch, whole: bool = True) -> Batch:
+    def constrain(self, batch: Batch, is_global: bool = True) -> Batch:
         """Says, under a trace, how the step should split a batch that was placed whole, or from shares."""
         return batch
 
-    def place_batches(self, spec: Batch, columns: list[Any], count: int | None, whole: bool) -> list[Any]:
+    def place_batches(self, spec: Batch, columns: list[Any], count: int | None, is_global: bool) -> list[Any]:
         """Places the leaves of one batch shaped like `spec`, or of a stack of `count`; `whole` if not of shares."""
         # A CPU reads host arrays where they are. An accelerator's transfer can overlap with its work.
         return columns if jax.default_backend() == "cpu" else jax.device_put(columns)

@@ -118,8 +118,8 @@ class SPMDPartitioner(MeshPartitioner):
                 )
 
     @contextlib.contextmanager
-    def _context(self) -> Iterator[None]:
-        with super()._context(), nn.logical_axis_rules(self._rules_in_force()):
+    def mesh_context(self) -> Iterator[None]:
+        with super().mesh_context(), nn.logical_axis_rules(self._rules_in_force()):
             yield
 
 
