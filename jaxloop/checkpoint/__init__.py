@@ -2,7 +2,27 @@
 
 from jaxloop.checkpoint._api import restore, save, steps
 from jaxloop.checkpoint._export import export_weights, import_weights
+from jaxloop.checkpoint._manager_store import ManagerStore
+from jaxloop.checkpoint._manifest import Manifest
+from jaxloop.checkpoint._reading import Checkpoint
+from jaxloop.checkpoint._resume import Restored, follow, latest_valid
 from jaxloop.checkpoint._spec import CheckpointSpec
+from jaxloop.checkpoint._store import Store
 from jaxloop.checkpoint._warm_start import warm_start
 
-__all__ = ["CheckpointSpec", "export_weights", "import_weights", "restore", "save", "steps", "warm_start"]
+__all__ = [
+    "Checkpoint",
+    "CheckpointSpec",
+    "ManagerStore",
+    "Manifest",
+    "Restored",
+    "Store",
+    "export_weights",
+    "follow",
+    "import_weights",
+    "latest_valid",
+    "restore",
+    "save",
+    "steps",
+    "warm_start",
+]

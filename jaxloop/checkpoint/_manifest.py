@@ -3,10 +3,12 @@
 import collections
 import dataclasses
 import json
+import math
 import zlib
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxloop import distributed
@@ -36,6 +38,14 @@ class Leaf:
     dtype: str
     checksum: int | None = None
     text: str | None = None
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the array in bytes; 0 for a string."""
+        if self.kind == "text":
+            return 0
+        itemsize = 8 if self.dtype.startswith("key") else jnp.dtype(self.dtype).itemsize
+        return math.prod(self.shape) * itemsize
 
     def __str__(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"

@@ -8,7 +8,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -20,6 +20,19 @@ STATE_ITEM, MANIFEST_ITEM = "default", "jaxloop"
 
 Keys = tuple[str, ...]
 """Where Orbax keeps a leaf: one string for each level of the tree."""
+
+
+class Manager(Protocol):
+    """What is used of an Orbax `CheckpointManager`."""
+
+    @property
+    def directory(self) -> epath.Path: ...
+
+    def save(self, step: int, *, args: Any, force: bool) -> bool: ...
+
+    def wait_until_finished(self) -> None: ...
+
+    def reload(self) -> None: ...
 
 
 def _ocp() -> Any:

@@ -94,8 +94,9 @@ class Checkpoint:
         leaves: The stored leaves, by path.
     """
 
-    def __init__(self, path: epath.Path, shared: bool = False) -> None:
+    def __init__(self, path: _paths.PathLike, shared: bool = False) -> None:
         """With `shared`, all processes open and read it together, and damage that one finds is raised by all."""
+        path = _paths.resolve("path", path)
         self.path, self._shared = path, shared
         self._item = path if _orbax.is_tree(path) else path / _orbax.STATE_ITEM
         with self._as_damage(shared):
@@ -103,6 +104,11 @@ class Checkpoint:
             self.manifest = Manifest.from_json(json.loads(_orbax.manifest_file(path).read_text())) if own else None
             leaves = self.manifest.leaves if self.manifest else _foreign_leaves(self._item)
         self.leaves = {leaf.path: leaf for leaf in leaves}
+
+    @staticmethod
+    def find(directory: _paths.PathLike, step: int | str | None = None) -> "Checkpoint":
+        """Opens a step of `directory`, by default the latest; or `directory` itself, if it is one checkpoint."""
+        return locate(directory, step)
 
     def restore(self, like: Any, for_evaluation: bool = False) -> Any:
         """Returns the stored state, laid out as `like`. Evaluation reads no optimizer state."""

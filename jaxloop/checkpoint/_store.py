@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import functools
-import itertools
 import json
 import re
 import threading
@@ -15,13 +14,12 @@ from absl import logging
 from etils import epath
 
 from jaxloop._util import _paths, _tree
-from jaxloop.checkpoint import _orbax, _reading
+from jaxloop.checkpoint import _directory, _orbax, _reading
 from jaxloop.checkpoint._lock import Lock
 from jaxloop.checkpoint._manifest import Manifest, Packed
 from jaxloop.distributed import Coordinator
 from jaxloop.errors import CheckpointError, DamagedCheckpointError, NonFiniteError, PeerError
 
-STOPPED = "STOPPED"
 _LEFTOVER = re.compile(r"\d+\.(deleting|orbax-checkpoint-tmp.*)")
 _REPLACED = re.compile(r"(\d+)\.replaced")
 
@@ -30,20 +28,14 @@ _worker = concurrent.futures.ThreadPoolExecutor(1, "jaxloop-save")
 _starting: list[threading.Event] = []
 
 
-def await_started() -> None:
-    """Returns once other code may start an Orbax save."""
-    for event in _starting[-1:]:
-        event.wait()
-
-
-class Store:
+class Store(_directory.WritableDirectory):
     """Saves in the background, one checkpoint at a time, and deletes those that are no longer kept.
 
     Every process of a job has one, and saves together with the others. Only process 0 locks, moves and deletes.
     """
 
-    def __init__(self, directory: epath.Path, keep: int | None = None, best: dict[str, str] | None = None) -> None:
-        self.directory = directory
+    def __init__(self, directory: _paths.PathLike, keep: int | None = None, best: dict[str, str] | None = None) -> None:
+        super().__init__(directory)
         self._keep, self._best = keep, best
         self._lock: Lock | None = None
         self._pending: concurrent.futures.Future[None] | None = None
@@ -92,7 +84,7 @@ class Store:
             strict: Refuse NaN parameters, or other values for an existing step, with an error.
         """
         self.wait()
-        refuse_rollback(self.directory, step)
+        self.check_not_behind(step)
         with jax.transfer_guard("allow"):
             packed = Packed(state)
             if donated and not Coordinator().active:
@@ -114,6 +106,12 @@ class Store:
             _starting[:] = [started]
         elif self._begin(packed, manifest, strict):  # It has collectives, which must keep their order among the steps'.
             self._pending = _worker.submit(self._commit, step)
+
+    @staticmethod
+    def wait_until_started() -> None:
+        """Returns once other code may start an Orbax save."""
+        for event in _starting[-1:]:
+            event.wait()
 
     def check(self) -> None:
         """Raises the error of a save that has failed, without waiting."""
@@ -200,35 +198,6 @@ class Store:
                 path.rmtree()
 
 
-def quarantine(directory: epath.Path, step: int, place: str = "damaged") -> str:
-    """Moves a step out of the way. It is never deleted."""
-    names = (directory / place / (f"{step}.{n}" if n else str(step)) for n in itertools.count())
-    target = next(path for path in names if not path.exists())
-    target.parent.mkdir(exist_ok=True)
-    (directory / str(step)).rename(target)
-    return str(target)
-
-
-def supersede(directory: epath.Path, step: int) -> None:
-    """Moves away the steps after `step`, which a resumed run is about to take again."""
-    for later in _reading.list_steps(directory):
-        if later > step:
-            logging.warning(
-                "The run is back at step %d, so step %d was moved to %s.",
-                step,
-                later,
-                quarantine(directory, later, "superseded"),
-            )
-
-
-def refuse_rollback(directory: epath.Path, step: int) -> None:
-    if later := [found for found in _reading.list_steps(directory) if found > step]:
-        raise CheckpointError(
-            f"{directory} holds step {later[-1]}, so a checkpoint of step {step} would never be resumed. "
-            f"Use another directory, or remove the later steps: {later}."
-        )
-
-
 def refuse_nans(paths: list[str], step: int, strict: bool) -> None:
     message = f"Step {step} is not saved, because there is NaN in {_tree.some(paths, separator=', ')}."
     if strict:
@@ -259,3 +228,11 @@ def _naming(step: int, directory: epath.Path) -> Iterator[None]:
         raise CheckpointError(
             f"Saving step {step} to {directory} failed: {reason}. The earlier checkpoints are whole."
         ) from error
+
+
+# Former names, until their last callers have gone.
+STOPPED = _directory.STOPPED
+await_started = Store.wait_until_started
+quarantine = _directory.move_aside
+refuse_rollback = _directory.check_not_behind
+supersede = _directory.supersede

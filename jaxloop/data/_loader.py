@@ -28,6 +28,9 @@ class ArrayLoader:
         drop_remainder: Leave out each epoch's short last batch.
     """
 
+    marks_epochs = True
+    position_is_global = True
+
     def __init__(
         self,
         arrays: Any,
@@ -56,6 +59,11 @@ class ArrayLoader:
     @property
     def repeat(self) -> bool:
         """Whether the loader goes on without end."""
+        return self._repeat
+
+    @property
+    def is_endless(self) -> bool:
+        """Whether a pass never ends, so that a loop needs a number of steps."""
         return self._repeat
 
     def __len__(self) -> int:

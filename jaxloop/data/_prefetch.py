@@ -14,6 +14,7 @@ from jaxloop.data._reader import Failure, Reader, noted, result
 from jaxloop.types import Batch
 
 _READINGS = (*_datasets.STATE_METHODS, "ends_epoch")
+_ABILITIES = ("is_endless", "marks_epochs", "position_is_global")
 _SECONDS_OF_A_LONG_WAIT = 10.0
 
 
@@ -64,6 +65,8 @@ class _StandIn:
         self._readings: dict[str, Any] = {}
 
     def __getattr__(self, name: str) -> Any:
+        if name in _ABILITIES:
+            return getattr(self._inner, name)
         if name in _READINGS:
             return functools.partial(self._read, name, getattr(self._inner, name))
         if name == "set_epoch" or name in _datasets.STATE_METHODS.values():

@@ -1,0 +1,136 @@
+"""Finds the checkpoints to go on from: the latest valid one, or each new one as it appears."""
+
+import functools
+import time
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from absl import logging
+from etils import epath
+
+from jaxloop._util import _paths, _states
+from jaxloop.checkpoint._directory import STOPPED
+from jaxloop.checkpoint._manifest import Manifest
+from jaxloop.checkpoint._reading import Checkpoint, agreed_steps, list_steps
+from jaxloop.checkpoint._spec import CheckpointSpec
+from jaxloop.distributed import Coordinator
+from jaxloop.errors import DamagedCheckpointError
+from jaxloop.types import State
+
+
+class Restored(NamedTuple):
+    """A checkpoint that has been read and verified.
+
+    Attributes:
+        step: Its step.
+        state: Its state.
+        manifest: What was saved beside the state; None if plain Orbax wrote it.
+        damaged: The newer steps that were passed over, newest first, each with its error.
+    """
+
+    step: int
+    state: State
+    manifest: Manifest | None
+    damaged: Mapping[int, DamagedCheckpointError]
+
+
+def latest_valid(directory: _paths.PathLike, like: State, *, min_step: int = 0) -> Restored | None:
+    """Restores the newest checkpoint that is not damaged. It only reads. All processes must call it.
+
+    Args:
+        directory: A directory of steps. It need not exist.
+        like: A state that gives the structure and the shardings, as for `restore`.
+        min_step: If the directory has no step as late as this, nothing is read. If it has, but those steps are
+            damaged, an earlier one is restored.
+
+    Returns:
+        The checkpoint, or None if there is none. Its `step` is the state's own count, if the state has one.
+        Before saving again, move its `damaged` steps away with `Store.quarantine`.
+
+    Raises:
+        DamagedCheckpointError: If every checkpoint is damaged.
+
+    Example:
+        >>> import numpy as np
+        >>> from jaxloop import checkpoint
+        >>> like = {"w": np.zeros(2)}
+        >>> checkpoint.latest_valid("resumable", like) is None
+        True
+        >>> checkpoint.save("resumable", {"w": np.ones(2)}, step=5)
+        >>> restored = checkpoint.latest_valid("resumable", like)
+        >>> restored.step, restored.state
+        (5, {'w': array([1., 1.])})
+    """
+    path = _paths.resolve("directory", directory)
+    steps = agreed_steps(path)
+    if not steps or steps[-1] < min_step:
+        return None
+    damaged = {}
+    for step in reversed(steps):
+        try:
+            checkpoint = Checkpoint(path / str(step), shared=True)
+            state = checkpoint.restore(like)
+        except DamagedCheckpointError as error:
+            damaged[step] = error
+            continue
+        own_step = _states.step_of(state)
+        return Restored(step if own_step is None else own_step, state, checkpoint.manifest, damaged)
+    reasons = " ".join(str(error) for error in damaged.values())
+    raise DamagedCheckpointError(f"Every checkpoint in {path} is damaged. To start afresh, move them away. {reasons}")
+
+
+def follow(spec: CheckpointSpec, like: State) -> Iterator[Restored]:
+    """Yields the checkpoints that another run writes, oldest first, as they appear. It only reads.
+
+    No optimizer state is read. A step that is damaged, or deleted before its turn, is skipped. The iteration ends
+    when there is no new step, and either the run has ended or `spec.iterate_stop_fn` returns True.
+
+    Args:
+        spec: The directory, and how to wait: `iterate_interval_secs` and `iterate_stop_fn`.
+        like: A state that gives the structure and the shardings, as for `restore`.
+
+    Yields:
+        Each checkpoint. Its `step` is the name of its directory, and its `damaged` is empty.
+
+    Example:
+        >>> import numpy as np
+        >>> from jaxloop import checkpoint
+        >>> for step in (1, 2):
+        ...     checkpoint.save("followed", {"w": np.full(2, step)}, step)
+        >>> spec = checkpoint.CheckpointSpec("followed", iterate_stop_fn=lambda: True)
+        >>> [restored.step for restored in checkpoint.follow(spec, {"w": np.full(2, 0)})]
+        [1, 2]
+    """
+    directory = _paths.resolve("checkpoint_dir", spec.checkpoint_dir)
+    if not list_steps(directory):
+        logging.warning("Waiting for the first checkpoint in %s.", directory)
+    last_step = -1
+    while True:
+        step, has_ended = Coordinator().broadcast("following", functools.partial(_poll, spec, directory, last_step))
+        if has_ended:
+            return
+        if step is None:
+            time.sleep(spec.iterate_interval_secs)
+            continue
+        last_step = step
+        path = directory / str(step)
+        try:
+            checkpoint = Checkpoint(path, shared=True)
+            state = checkpoint.restore(like, for_evaluation=True)
+        except DamagedCheckpointError as error:
+            reason = error if path.exists() else f"The checkpoint {path} was deleted."
+            logging.warning("%s It is skipped.", reason)
+        else:
+            yield Restored(step, state, checkpoint.manifest, {})
+
+
+def _poll(spec: CheckpointSpec, directory: epath.Path, last_step: int) -> tuple[int | None, bool]:
+    """Returns the next step after `last_step`, if there is one, and whether to stop waiting for one."""
+    # Read before the listing, so that a run that ends in between still has its last step listed.
+    is_stopped = (directory / STOPPED).exists()
+    for step in list_steps(directory):
+        if step > last_step:
+            return step, False
+    if is_stopped or spec.iterate_stop_fn is None:
+        return None, is_stopped
+    return None, bool(spec.iterate_stop_fn())
