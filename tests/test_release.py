@@ -1,0 +1,177 @@
+"""What release 0.1.0 wrote keeps resuming, and what it named keeps working."""
+
+import ast
+import dataclasses
+import enum
+import functools
+import importlib
+import inspect
+import json
+import re
+import shutil
+
+import pytest
+
+import jaxloop as jl
+from tests import parts
+from tests.fixtures import released_run
+
+RELEASE = parts.ROOT / "tests/fixtures/release_0.1.0"
+API = (RELEASE / "api.txt").read_text().splitlines()
+
+
+def table(lines):
+    """Returns the cells of a CSV log, as numbers where they are."""
+    header, *rows = [line.split(",") for line in lines]
+    return [header, *([json.loads(cell) if cell else None for cell in row] for row in rows)]
+
+
+def assert_matches(found, expected, path="result"):
+    """Floats may differ in their last digits, since another JAX or CPU wrote them. All else must be equal."""
+    assert type(found) is type(expected), path
+    if isinstance(expected, dict):
+        assert list(found) == list(expected), path
+        for key in expected:
+            assert_matches(found[key], expected[key], f"{path}[{key!r}]")
+    elif isinstance(expected, list):
+        assert len(found) == len(expected), path
+        for index, pair in enumerate(zip(found, expected, strict=True)):
+            assert_matches(*pair, f"{path}[{index}]")
+    elif isinstance(expected, float):
+        assert found == pytest.approx(expected, rel=1e-5, abs=1e-5), path
+    else:
+        assert found == expected, path
+
+
+def assert_ends_like_the_release(result, kind):
+    expected = json.loads((RELEASE / f"unbroken_{kind}.json").read_text())
+    assert_matches({**result, "csv": table(result["csv"])}, {**expected, "csv": table(expected["csv"])})
+
+
+@pytest.mark.parametrize("cut", released_run.CUTS)
+def test_a_run_that_the_release_began_ends_like_an_unbroken_one(cut, tmp_path, said):
+    kind, _, step = released_run.CUTS[cut]
+    directory = shutil.copytree(RELEASE / cut, tmp_path / cut)
+    assert jl.checkpoint.steps(directory / "checkpoints") == [10, step]
+    assert_ends_like_the_release(released_run.run(directory, kind, resuming=True), kind)
+    # Falling back to step 10 would give the same result.
+    assert not (directory / "checkpoints/damaged").exists()
+    assert not said("not saved")
+
+
+@pytest.mark.parametrize("kind", ["array_loader", "own_iterator", "plain_list"])
+def test_an_unbroken_run_ends_as_it_did_in_the_release(kind, tmp_path):
+    assert_ends_like_the_release(released_run.run(tmp_path, kind), kind)
+
+
+@pytest.mark.parametrize("cut", released_run.CUTS)
+def test_the_same_cuts_resume_exactly_today(cut, tmp_path):
+    kind, cut_in, step = released_run.CUTS[cut]
+    with pytest.raises(jl.Preempted):
+        released_run.run(tmp_path, kind, cut_in, step)
+    assert jl.checkpoint.steps(tmp_path / "checkpoints") == [10, step]
+    assert_ends_like_the_release(released_run.run(tmp_path, kind, resuming=True), kind)
+
+
+def find(name):
+    """Returns what a dotted name in api.txt stands for, by way of its module path."""
+    first, *rest = name.split(".")
+    if not rest:
+        return getattr(jl, first)
+    module = importlib.import_module(f"jaxloop.{first}")
+    assert getattr(jl, first) is module
+    assert rest[0] in module.__all__
+    return functools.reduce(getattr, rest, module)
+
+
+def released_signature(arguments):
+    """Parses a signature of api.txt. Its defaults come back as their text."""
+    source = f"def function({arguments.replace('<factory>', 'factory')}): pass"
+    tree = ast.parse(source)
+    parsed = tree.body[0].args
+    parsed.defaults = [ast.Constant(ast.unparse(default)) for default in parsed.defaults]
+    parsed.kw_defaults = [default and ast.Constant(ast.unparse(default)) for default in parsed.kw_defaults]
+    namespace = {}
+    exec(compile(ast.fix_missing_locations(tree), "api.txt", "exec"), namespace)
+    return inspect.signature(namespace["function"])
+
+
+def current_parameters(value):
+    function = value.__init__ if inspect.isclass(value) else value
+    parameters = inspect.signature(function).parameters.values()
+    return [parameter for parameter in parameters if parameter.name != "self"]
+
+
+def default_text(parameter):
+    if isinstance(parameter.default, type):
+        return parameter.default.__name__
+    if isinstance(parameter.default, enum.Enum):
+        return str(parameter.default)
+    return repr(parameter.default).replace("<factory>", "factory")
+
+
+def broken_calls(released, current):
+    """Yields each way in which a call that fitted the `released` parameters could fail or change its meaning."""
+    variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    by_name = {parameter.name: parameter for parameter in current}
+    for position, old in enumerate(released):
+        new = by_name.pop(old.name, None)
+        if new is None:
+            yield f"`{old.name}` is gone"
+            continue
+        accepts_more = new.kind is new.POSITIONAL_OR_KEYWORD and old.kind not in variadic
+        if new.kind is not old.kind and not accepts_more:
+            yield f"`{old.name}` is now {new.kind.description}"
+        if old.kind in (*positional, old.VAR_POSITIONAL) and current.index(new) != position:
+            yield f"`{old.name}` has moved"
+        if old.default is not old.empty and default_text(new) != old.default:
+            yield f"`{old.name}` no longer defaults to {old.default}"
+    for new in by_name.values():
+        if new.default is new.empty and new.kind not in variadic:
+            yield f"`{new.name}` is new and required"
+
+
+def faults_of(line):
+    name, arguments = re.fullmatch(r"([\w.]+)(?:\((.*)\))?", line).groups()
+    owner, _, member = name.rpartition(".")
+    try:
+        # A property may have become a field of a dataclass, which the class itself need not have.
+        if arguments is None and "." in owner and dataclasses.is_dataclass(find(owner)):
+            fields = [field.name for field in dataclasses.fields(find(owner))]
+            if member in fields:
+                return []
+        value = find(name)
+    except (AttributeError, ImportError, AssertionError) as error:
+        return [f"{name} is not public any more: {error}"]
+    if arguments is None:
+        return []
+    released = list(released_signature(arguments).parameters.values())
+    return [f"{name}: {fault}" for fault in broken_calls(released, current_parameters(value))]
+
+
+def test_every_released_name_and_argument_still_works():
+    assert len(API) == 333
+    assert [fault for line in API for fault in faults_of(line)] == []
+
+
+@pytest.mark.parametrize(
+    ("line", "fault"),
+    [
+        ("checkpoint.load(directory)", "not public"),
+        ("checkpoint.save(directory, state, step=None, force=False)", "`force` is gone"),
+        ("checkpoint.save(state, directory, step=None)", "`state` has moved"),
+        ("checkpoint.save(directory, state, step=0)", "no longer defaults to 0"),
+        ("checkpoint.save(directory)", "`state` is new and required"),
+        ("checkpoint.CheckpointSpec(checkpoint_dir, interval=1)", "`interval` is now keyword-only"),
+    ],
+)
+def test_a_break_of_the_api_would_be_found(line, fault):
+    assert fault in faults_of(line)[0]
+
+
+def test_a_top_level_name_is_the_same_class_as_in_its_module():
+    names = [line.partition("(")[0] for line in API]
+    for name in names:
+        if name.count(".") == 1 and name.partition(".")[2] in names:
+            assert find(name) is find(name.partition(".")[2]), name
