@@ -18,7 +18,7 @@ from jaxloop._jaxpr import _evaluate
 from jaxloop._jaxpr._cost import Cost
 from jaxloop._jaxpr._recompile import shape_of
 from jaxloop._util import _checks, _tree
-from jaxloop.harvest._modules import Modules
+from jaxloop._util._flax_modules import ModuleTracker
 
 __all__ = ["count_params", "flop", "latency", "mac", "memory_access", "peak_memory"]
 
@@ -101,7 +101,7 @@ def _measuring(fn: _Fn, unit: str | None, measure: Callable[[Any, list[Any]], fl
 
         def call(arrays: Sequence[Any]) -> Any:
             fn, arguments, keywords = rebuilt(arrays)
-            return _evaluate.arrays_of(Modules().entered(fn)(*arguments, **keywords))[0]
+            return _evaluate.arrays_of(ModuleTracker().entered(fn)(*arguments, **keywords))[0]
 
         with jax.disable_jit(False):
             return scaled(measure(jax.make_jaxpr(call)(arrays), arrays))

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 
 from jaxloop._jaxpr import _evaluate
 from jaxloop._util import _tree
+from jaxloop._util._flax_modules import ModuleTracker
 from jaxloop.harvest import _sites, _sow
 from jaxloop.harvest._interpreter import Interpreter, Values
-from jaxloop.harvest._modules import Modules
 
 _Fn = Callable[..., Any]
 
@@ -41,7 +41,7 @@ def plant(fn: _Fn, *, tag: str) -> _Fn:
 
 
 def _harvest(fn: _Fn, tag: str, values: Any, arguments: Any, keywords: Any) -> tuple[Any, dict[str, Any]]:
-    modules, seen, rebuilders = Modules(), set[tuple[str, str]](), []
+    modules, seen, rebuilders = ModuleTracker(), set[tuple[str, str]](), []
 
     def call() -> list[Any]:
         own_fn, own_arguments, own_keywords = map(modules.entered, (fn, arguments, keywords))

@@ -1,9 +1,16 @@
 """One interface over Linen, NNX, Equinox and plain pytrees, and wrappers that work on all of them."""
 
-from jaxloop.models._adapt import Lazy, as_model
+from jaxloop.models._adapt import as_model
 from jaxloop.models._base import Model, Variables
+from jaxloop.models._frozen import Frozen
+from jaxloop.models._lazy import Lazy
+from jaxloop.models._lift import lift
+from jaxloop.models._mixed_precision import MixedPrecision
+from jaxloop.models._module import Module, parameter, random_key
+from jaxloop.models._regularized import L2Regularized, Regularized
 from jaxloop.models._reparametrized import LoRA, Reparametrized
-from jaxloop.models._wrappers import Frozen, L2Regularized, MixedPrecision, Regularized
+from jaxloop.models._requirements import check_requirements
+from jaxloop.models._wrapper import Wrapper
 
 __all__ = [
     "Frozen",
@@ -12,8 +19,14 @@ __all__ = [
     "LoRA",
     "MixedPrecision",
     "Model",
+    "Module",
     "Regularized",
     "Reparametrized",
     "Variables",
+    "Wrapper",
     "as_model",
+    "check_requirements",
+    "lift",
+    "parameter",
+    "random_key",
 ]

@@ -6,44 +6,102 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxloop.types import Context
+from jaxloop.types import Context, PyTree
 
-Use = Callable[[Any, Context], Any]
+UserModel = Any
+"""A model as its own library has it: a Linen, NNX, Equinox or `jaxloop.nn` module, or a pytree of arrays."""
+Use = Callable[[UserModel, Context], Any]
 """Runs the user's `loss_fn` on a model of the user's own kind."""
 
 
 class Variables(NamedTuple):
-    """A model's arrays, as `TrainState` keeps them. Only `params` are trained."""
+    """A model's arrays, as `TrainState` keeps them.
 
-    params: Any
-    batch_stats: Any
-    model_state: Any
+    Attributes:
+        params: The parameters. Only these are trained.
+        batch_stats: BatchNorm statistics.
+        model_state: Every other array.
+    """
+
+    params: PyTree
+    batch_stats: PyTree
+    model_state: PyTree
 
 
 class Model(abc.ABC):
-    """Turns arrays into a model object and back. `Step` accepts any implementation as its model."""
+    """Turns arrays into a model object and back. `Step` accepts any implementation as its model.
 
-    # For `TrainState.apply_fn`. Only Linen has one.
+    Derive from this class to support another model library: `init`, `apply` and `bind` are enough. To change how
+    an existing model is trained, derive from `Wrapper`.
+
+    Attributes:
+        inner: The model that this one wraps, or None.
+        apply_fn: The value for `TrainState.apply_fn`. Only an unwrapped Linen model has one.
+        takes_init_fn: Whether `init` reads the result of `initialize_model`'s `init_fn`, in `ctx.linen_variables`.
+        scales_loss: Whether a train step must scale the loss dynamically, as float16 needs.
+
+    Example:
+        >>> import jax, jax.numpy as jnp
+        >>> import jaxloop as jl
+        >>> class Gain(jl.models.Model):
+        ...     def init(self, ctx, use):
+        ...         return jl.models.Variables(params=jnp.float32(2), batch_stats={}, model_state={})
+        ...     def apply(self, variables, ctx, use):
+        ...         return use(self.bind(variables), ctx), variables
+        ...     def bind(self, variables):
+        ...         return lambda x: variables.params * x
+        >>> step = jl.Step(jax.random.key(0), Gain())
+        >>> float(step.bind(step.initialize_model((1,)))(3))
+        6.0
+    """
+
+    inner: "Model | None" = None
     apply_fn: Callable[..., Any] | None = None
-    takes_init_fn = False
-    scales_loss = False
+    takes_init_fn: bool = False
+    scales_loss: bool = False
 
     @abc.abstractmethod
     def init(self, ctx: Context, use: Use) -> Variables:
-        """Returns the first variables. A model that learns its shapes by being called calls `use`."""
+        """Returns the first variables.
+
+        Args:
+            ctx: Holds the random keys.
+            use: `use(model, ctx)` runs the loss on an example batch. Call it if the model learns its shapes that way.
+        """
 
     @abc.abstractmethod
     def apply(self, variables: Variables, ctx: Context, use: Use) -> tuple[Any, Variables]:
-        """Builds the model and returns `use(model, ctx)`, with the variables as that call left them."""
+        """Builds the model and runs the loss on it. Must be pure.
+
+        Args:
+            variables: The current arrays.
+            ctx: Holds the random keys and the mode.
+            use: `use(model, ctx)` runs the loss on the current batch.
+
+        Returns:
+            The result of `use`, and the variables as that call left them.
+        """
 
     @abc.abstractmethod
-    def bind(self, variables: Variables) -> Any:
-        """Returns the user's kind of model, ready for inference."""
+    def bind(self, variables: Variables) -> UserModel:
+        """Returns the user's kind of model, ready for inference.
 
-    def merge_params(self, params: Any) -> Any:
-        """Returns the parameters of the model within all wrappers."""
+        Args:
+            variables: The arrays that it should hold.
+        """
+
+    def merge_params(self, params: PyTree) -> PyTree:
+        """Returns the parameters of the model inside all wrappers. By default, `params` itself.
+
+        Args:
+            params: This model's parameters.
+        """
         return params
 
-    def trainable_mask(self, params: Any) -> Any:
-        """Returns `params` with a bool in place of each array."""
+    def trainable_mask(self, params: PyTree) -> PyTree:
+        """Returns `params` with a Python bool in place of each array: whether it is trained. By default, all are.
+
+        Args:
+            params: This model's parameters. They may be tracers, so go by their paths and shapes.
+        """
         return jax.tree.map(lambda leaf: True, params)

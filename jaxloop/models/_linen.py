@@ -21,22 +21,22 @@ class LinenModel(Model):
         self.apply_fn = module.apply
 
     def init(self, ctx: Context, use: Use) -> Variables:
-        found = ctx._variables
+        found = ctx.linen_variables
         if found is None:
             found = nn.init(lambda bound: use(bound, ctx), self.module)(_rngs(ctx))
-        if not isinstance(found, Mapping) or (found and "params" not in found and ctx._variables is not None):
+        if not isinstance(found, Mapping) or (found and "params" not in found and ctx.linen_variables is not None):
             raise TypeError('`init_fn` must return what `module.init` does: a dict with the key "params".')
         rest = {name: tree for name, tree in unfreeze(dict(found)).items() if not _is_sown(tree)}
         return Variables(rest.pop("params", {}), rest.pop("batch_stats", {}), rest)
 
     def apply(self, variables: Variables, ctx: Context, use: Use) -> tuple[Any, Variables]:
         collections = _collections(variables)
-        ctx = dataclasses.replace(ctx, model_state=dict(variables.model_state), _variables=collections)
+        ctx = dataclasses.replace(ctx, model_state=dict(variables.model_state), linen_variables=collections)
         # Evaluation may not write statistics, so Flax reports a BatchNorm that was left in train mode.
         mutable = DenyList("params" if ctx.train else ("params", "batch_stats"))
         call = nn.apply(lambda bound: use(bound, ctx), self.module, mutable=mutable)
         result, written = call(collections, rngs=_rngs(ctx))
-        written = unfreeze({**written, **(ctx.model_state if ctx._updated else {})})
+        written = unfreeze({**written, **(ctx.model_state if ctx.updated else {})})
         model_state = {name: written.get(name, old) for name, old in variables.model_state.items()}
         batch_stats = written.get("batch_stats", variables.batch_stats)
         return result, Variables(variables.params, batch_stats, model_state)

@@ -9,8 +9,8 @@ import jax
 from jaxloop.models import _params
 from jaxloop.models._base import Model, Use, Variables
 from jaxloop.models._module import Module
-from jaxloop.models._tracing import Run
-from jaxloop.types import Context
+from jaxloop.models._tracing import ModuleRun
+from jaxloop.types import Context, PyTree
 
 
 class ModuleModel(Model):
@@ -20,22 +20,27 @@ class ModuleModel(Model):
         self.module = module
 
     def init(self, ctx: Context, use: Use) -> Variables:
-        run = Run(key=ctx.rngs.get("params", ctx.key), train=ctx.train, creates=True)
-        return Variables(*_params.split(self.module._run(run, None, lambda: use(self.module, ctx))[1]), {})
+        run = ModuleRun(key=ctx.rngs.get("params", ctx.key), train=ctx.train, initializing=True)
+        _, params = self.module._run(run, None, lambda: use(self.module, ctx))
+        weights, stats = _params.split_stats(params)
+        return Variables(weights, stats, model_state={})
 
     def apply(self, variables: Variables, ctx: Context, use: Use) -> tuple[Any, Variables]:
         # The fold keeps the module's keys apart from those that `loss_fn` gets by splitting `ctx.key`.
-        run = Run(key=jax.random.fold_in(ctx.key, 2**31), train=ctx.train)
-        params = _params.joined(variables.params, variables.batch_stats)
-        result, after = self.module._run(run, params, lambda: use(self.module, ctx))
-        ctx._penalties.extend(run.penalties.values())
-        return result, variables._replace(batch_stats=_params.split(after)[1])
+        run = ModuleRun(key=jax.random.fold_in(ctx.key, 2**31), train=ctx.train)
+        params = _params.join_stats(variables.params, variables.batch_stats)
+        result, updated = self.module._run(run, params, lambda: use(self.module, ctx))
+        ctx.penalties.extend(run.penalties.values())
+        _, stats = _params.split_stats(updated)
+        return result, variables._replace(batch_stats=stats)
 
     def bind(self, variables: Variables) -> Callable[..., Any]:
-        return functools.partial(self._infer, _params.joined(variables.params, variables.batch_stats))
+        params = _params.join_stats(variables.params, variables.batch_stats)
+        return functools.partial(self._infer, params)
 
-    def merge_params(self, params: Any) -> Any:
-        return self.module.merge_params(params)
+    def merge_params(self, params: PyTree) -> PyTree:
+        return self.module._merge_params(params)
 
-    def _infer(self, params: Any, *inputs: Any, key: Any = None, **keywords: Any) -> Any:
-        return self.module._run(Run(key=key), params, lambda: self.module(*inputs, **keywords))[0]
+    def _infer(self, params: PyTree, *inputs: Any, key: jax.Array | None = None, **keywords: Any) -> Any:
+        result, _ = self.module._run(ModuleRun(key=key), params, lambda: self.module(*inputs, **keywords))
+        return result

@@ -37,7 +37,7 @@ class PytreeModel(Model):
         buffers, state = self._unpack(variables.model_state)
         ctx = dataclasses.replace(ctx, model_state=state)
         result = use(self._build(variables.params, buffers, ctx.train), ctx)
-        if ctx.train and not ctx._updated and jax.tree.leaves(self._state):
+        if ctx.train and not ctx.updated and jax.tree.leaves(self._state):
             raise ValueError(
                 "The model has an Equinox `State`, but `loss_fn` did not hand the new one back, so its statistics "
                 "would never change. Call `ctx.update(new_state)`; to keep them fixed, pass the old one."
@@ -71,10 +71,10 @@ class PytreeModel(Model):
 def _equinox_in(tree: Any) -> Any:
     """Returns the Equinox package if `tree` holds one of its modules."""
     eqx = sys.modules.get("equinox")
-    return eqx if eqx and holds(tree, eqx.Module) else None
+    return eqx if eqx and contains_instance(tree, eqx.Module) else None
 
 
-def holds(tree: Any, kind: type) -> bool:
+def contains_instance(tree: Any, kind: type) -> bool:
     return any(isinstance(node, kind) for node in jax.tree.leaves(tree, lambda node: isinstance(node, kind)))
 
 

@@ -1,7 +1,6 @@
 """Wrappers that compute a model's weights from other trainable values."""
 
 import contextlib
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -12,39 +11,16 @@ import jax.numpy as jnp
 
 from jaxloop._util import _checks, _select, _tree
 from jaxloop.models import _params, _tracing
-from jaxloop.models._module import Module, parameter
+from jaxloop.models._base import Model, UserModel
+from jaxloop.models._derived import Derived, map_outermost, max_depth
+from jaxloop.models._module import Module, chain_selectors, parameter
 from jaxloop.models._params import Params
-from jaxloop.models._tracing import Run
-from jaxloop.models._wrappers import ForModulesToo, chosen
+from jaxloop.models._tracing import ModuleRun
+from jaxloop.models._wrapper import ComposableWrapper, matching_paths
+from jaxloop.types import PyTree, TrainState
 
 
-@jax.tree_util.register_pytree_with_keys_class
-class _Derived:
-    """Takes a weight's place. `base` keeps the weight's path, and the transform's own weights come below that."""
-
-    def __init__(self, base: Any, own: Params, depth: int) -> None:
-        self.base, self._own, self._depth = base, own, depth
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("_own"), name)
-
-    def __getitem__(self, name: str) -> Any:
-        return getattr(self, name)
-
-    def __repr__(self) -> str:
-        return repr(Params({"base": self.base, **self._own._entries}))
-
-    def tree_flatten_with_keys(self) -> tuple[list[Any], Any]:
-        own, names = self._own.tree_flatten_with_keys()
-        return [(jax.tree_util.DictKey(_tree.Unnamed("_base")), self.base), *own], (names, self._depth)
-
-    @classmethod
-    def tree_unflatten(cls, static: Any, children: Any) -> "_Derived":
-        base, *own = children
-        return cls(base, Params.tree_unflatten(static[0], own), static[1])
-
-
-class Reparametrized(ForModulesToo):
+class Reparametrized(ComposableWrapper):
     """Gives the model `transform(w)` in place of each chosen weight `w`.
 
     Args:
@@ -53,50 +29,68 @@ class Reparametrized(ForModulesToo):
             `nn.parameter` makes further trainable values, anew for each weight, with paths such as
             `"Dense_0/kernel/scale"`.
         where: A regular expression that is searched in each parameter's path, or a predicate on it. None for all.
+
+    Example:
+        >>> import jax, jax.numpy as jnp
+        >>> import jaxloop as jl
+        >>> model = jl.models.Reparametrized({"variance": 0.0}, jnp.exp)
+        >>> state = jl.Step(jax.random.key(0), model).initialize_model((1,))
+        >>> float(model.merge(state)["variance"])
+        1.0
     """
 
-    def __init__(self, model: Any, transform: Callable[[jax.Array], Any], where: _select.Where = None) -> None:
+    def __init__(
+        self, model: UserModel | Model, transform: Callable[[jax.Array], jax.Array], where: _select.Where = None
+    ) -> None:
         super().__init__(model)
         self._transform = transform if isinstance(transform, Module) else Module(transform)
         self._where = where
 
-    def _chosen(self, params: Any) -> set[str]:
-        return chosen(self._where, params)
-
-    def _prepared(self, params: Any, key: jax.Array) -> Any:
-        depth = _depth(params) + 1
-        paths, key = self._chosen(params), jax.random.fold_in(key, 2**31 + depth)
+    def init_params(self, params: PyTree, key: jax.Array) -> PyTree:
+        """Puts the transform's own weights beside each chosen weight. See `Wrapper.init_params`."""
+        paths = self._chosen_paths(params)
+        depth = max_depth(params) + 1
+        # The fold keeps these keys apart from the inner model's, and from those of other reparametrisations.
+        key = jax.random.fold_in(key, 2**31 + depth)
         nodes, structure = jax.tree.flatten(params, _tree.is_box)
-        for i, (path, weight) in enumerate(_tree.named_leaves(params)):
+        for index, (path, weight) in enumerate(_tree.named_leaves(params)):
             if path in paths:
-                run = Run(key=jax.random.fold_in(key, i), creates=True)
-                result, own = self._transform._run(run, None, functools.partial(self._transform, weight))
-                if getattr(result, "shape", None) != weight.shape:
-                    raise ValueError(
-                        f"`transform` turns {path}, {_tree.describe(weight)}, into {_tree.describe(result)}. "
-                        "It must keep the shape."
-                    )
-                nodes[i] = _Derived(nodes[i], own, depth)
+                own = self._init_transform(path, weight, jax.random.fold_in(key, index))
+                nodes[index] = Derived(nodes[index], own, depth)
         return jax.tree.unflatten(structure, nodes)
 
-    def _weights(self, params: Any) -> Any:
-        def computed(node: _Derived) -> Any:
-            if not jax.tree.leaves(node.base):
-                raise ValueError(
-                    "These are only the trained weights. For the average, use `merge(state, use_ema=True)`."
-                )
-            return jax.tree.map(lambda base: self._transform.apply(node._own, base).astype(base.dtype), node.base)
-
-        if not _depth(params):
+    def inner_params(self, params: PyTree) -> PyTree:
+        """Returns `params` with each chosen weight transformed. See `Wrapper.inner_params`."""
+        if not max_depth(params):
             raise ValueError(f"The parameters are not those of this {type(self).__name__}. Initialise them with it.")
-        return _map_outermost(computed, params)
+        return map_outermost(self._transformed, params)
 
-    def trainable_mask(self, params: Any) -> Any:
-        inner = self._inner.trainable_mask(_map_outermost(lambda node: node.base, params))
-        return _map_outermost(_with_own_trained, params, inner)
+    def trainable_mask(self, params: PyTree) -> PyTree:
+        """Returns the inner model's mask, with True for the transform's own weights."""
+        bases = map_outermost(lambda node: node.base, params)
+        return map_outermost(_mask_of, params, self.inner.trainable_mask(bases))
 
-    def _around(self, module: Module) -> Module:
-        return _Recomputed(module, self)
+    def _chosen_paths(self, params: PyTree) -> set[str]:
+        return matching_paths(self._where, params)
+
+    def _init_transform(self, path: str, weight: jax.Array, key: jax.Array) -> Params:
+        run = ModuleRun(key=key, initializing=True)
+        result, own = self._transform._run(run, None, functools.partial(self._transform, weight))
+        if getattr(result, "shape", None) != weight.shape:
+            raise ValueError(
+                f"`transform` turns {path}, {_tree.describe(weight)}, into {_tree.describe(result)}. "
+                "It must keep the shape."
+            )
+        return own
+
+    def _transformed(self, node: Derived) -> PyTree:
+        if not jax.tree.leaves(node.base):
+            raise ValueError("These are only the trained weights. For the average, use `merge(state, use_ema=True)`.")
+        # The base may be in a box that holds its sharding annotation.
+        return jax.tree.map(lambda base: self._transform.apply(node._own, base).astype(base.dtype), node.base)
+
+    def _as_module(self, module: Module) -> Module:
+        return _ReparametrizedModule(module, self)
 
 
 class LoRA(Reparametrized):
@@ -107,17 +101,26 @@ class LoRA(Reparametrized):
     Args:
         model: Any model.
         rank: The inner size of the product.
-        where: As for `Reparametrized`. Vectors that match are passed over.
-        alpha: By default, the rank.
+        where: As for `Reparametrized`. Vectors that match are skipped.
+        alpha: Scales the product. By default, the rank.
         also_train: Parameters that are not frozen, such as a new head.
+
+    Example:
+        >>> import flax.linen as nn, jax
+        >>> import jaxloop as jl
+        >>> model = jl.models.LoRA(nn.Dense(8), rank=2, where="kernel")
+        >>> state = jl.Step(jax.random.key(0), model).initialize_model((1, 4))
+        >>> state.params["kernel"].lora_a.shape, model.merge(state)["kernel"].shape
+        ((4, 2), (4, 8))
     """
 
-    def __new__(cls, *arguments: Any, **keywords: Any) -> "LoRA":
-        return object.__new__(cls)  # Within another module, nothing would be frozen.
+    def __new__(cls, *args: Any, **kwargs: Any) -> "LoRA":
+        # It never becomes a `jaxloop.nn` module: inside another module, nothing would be frozen.
+        return object.__new__(cls)
 
     def __init__(
         self,
-        model: Any,
+        model: UserModel | Model,
         rank: int,
         where: _select.Where,
         *,
@@ -128,82 +131,86 @@ class LoRA(Reparametrized):
         scale = 1.0 if alpha is None else _checks.positive("alpha", alpha) / rank
 
         def adapted(weight: jax.Array) -> jax.Array:
-            rows = min((math.prod(weight.shape[:i]) for i in range(1, weight.ndim)), key=lambda n: n + weight.size // n)
-            a = parameter((rows, rank), jax.nn.initializers.lecun_normal(), "lora_a")
-            b = parameter((rank, weight.size // rows), jax.nn.initializers.zeros, "lora_b")
-            return weight + scale * jnp.reshape(a @ b, weight.shape)
+            rows, columns = _squarest_matrix(weight.shape)
+            lora_a = parameter((rows, rank), jax.nn.initializers.lecun_normal(), "lora_a")
+            lora_b = parameter((rank, columns), jax.nn.initializers.zeros, "lora_b")
+            return weight + scale * jnp.reshape(lora_a @ lora_b, weight.shape)
 
         super().__init__(model, adapted, where)
         self._also_train = also_train
 
-    def _chosen(self, params: Any) -> set[str]:
-        matrices = (path for path, leaf in _tree.named_leaves(params) if leaf.ndim > 1)
+    def trainable_mask(self, params: PyTree) -> PyTree:
+        """Returns a mask with True only for `lora_a`, `lora_b` and what `also_train` selects."""
+        unfrozen = set() if self._also_train is None else matching_paths(self._also_train, params)
+        mask = super().trainable_mask(params)
+        mask = _tree.map_named(lambda path, is_trained: is_trained and path in unfrozen, mask)
+        return map_outermost(lambda node: _mask_of(node, node.base), mask)
+
+    def _chosen_paths(self, params: PyTree) -> set[str]:
+        matrices = [path for path, leaf in _tree.named_leaves(params) if leaf.ndim > 1]
         return set(_select.select(self._where, matrices))
 
-    def trainable_mask(self, params: Any) -> Any:
-        free = set() if self._also_train is None else chosen(self._also_train, params)
-        flags = _tree.map_named(lambda path, trained: trained and path in free, super().trainable_mask(params))
-        return _map_outermost(lambda node: _with_own_trained(node, node.base), flags)
 
-
-class _Recomputed(Module):
-    """Runs the module within on computed weights, which it does not share with that module's other uses."""
+class _ReparametrizedModule(Module):
+    """Runs the inner module on computed weights, which it does not share with that module's other uses."""
 
     def __init__(self, inner: Module, wrapper: Reparametrized) -> None:
-        super().__init__(self._call, inner._name)
-        self._inner, self._wrapper = inner, wrapper
+        super().__init__(self._call_inner, inner._name)
+        self._inner = inner
+        self._wrapper = wrapper
 
-    def _call(self, *inputs: Any, **keywords: Any) -> Any:
-        run, inner = _tracing.current("A module"), self._inner
-        node, body = run.calls[-1].node, functools.partial(inner, *inputs, **keywords)
-
-        def nested(**changes: Any) -> Run:
-            with run.outermost():
-                key = None if run.key is None else run.next_key()
-            return dataclasses.replace(run, key=key, nodes={}, calls=[], **changes)
-
-        if node.source is None and not node.written:
-            weights, statistics = _params.split(inner._run(nested(penalties={}), None, body)[1])
-            prepared = run.made(node, inner._name, functools.partial(self._wrapper._prepared, weights))
-            node.written.update(_params.joined(prepared, statistics)._entries)
-        stored = node.tree()
-        result, after = inner._run(within := nested(), self._inner_params(stored), body)
-        run.is_nested |= within.is_nested
-        node.written.update(_params.joined(_params.split(stored)[0], _params.split(after)[1])._entries)
-        self._places[inner._core()] = self._inner_params
-        for module, find in inner._places.items():
-            self._places[module] = lambda params, find=find: find(self._inner_params(params))  # type: ignore[misc]
-        return result
-
-    def merge(self, params: Any, *, use_ema: bool = False) -> Any:
-        """Returns plain weights for the module within."""
+    def merge(self, params: TrainState | PyTree, *, use_ema: bool = False) -> PyTree:
+        """Returns plain weights for the inner module. See `Wrapper.merge`."""
         return self._wrapper.merge(params, use_ema=use_ema)
 
-    def merge_params(self, params: Any) -> Any:
+    def _merge_params(self, params: PyTree) -> PyTree:
         return self._wrapper.merge_params(params)
 
-    def _inner_params(self, params: Any) -> Any:
-        weights, statistics = _params.split(params)
-        run = _tracing._current.get()
-        with run.outermost() if run else contextlib.nullcontext():
-            return _params.joined(self._wrapper._weights(weights), statistics)
+    def _call_inner(self, *inputs: Any, **keywords: Any) -> Any:
+        run = _tracing.current_run("A module")
+        node = run.current_node
+        call = functools.partial(self._inner, *inputs, **keywords)
+        if node.source is None and not node.written:
+            self._initialize(run, call)
+
+        stored = node.params()
+        inner_params = self._inner_params(stored)
+        inner_run = run.nested()
+        result, updated = self._inner._run(inner_run, inner_params, call)
+        if inner_run.saw_transformation:
+            run.note_transformation()
+
+        weights, _ = _params.split_stats(stored)
+        _, new_stats = _params.split_stats(updated)
+        node.write(_params.join_stats(weights, new_stats))
+
+        self._selectors[self._inner._owner()] = self._inner_params
+        for module, select in self._inner._selectors.items():
+            self._selectors[module] = chain_selectors(self._inner_params, select)
+        return result
+
+    def _initialize(self, run: ModuleRun, call: Callable[[], Any]) -> None:
+        node = run.current_node
+        # The penalties of this extra call are dropped, since the real call follows.
+        _, inner_params = self._inner._run(run.nested(keep_penalties=False), None, call)
+        weights, stats = _params.split_stats(inner_params)
+        weights = run.create(node, self._inner._name, functools.partial(self._wrapper.init_params, weights))
+        node.write(_params.join_stats(weights, stats))
+
+    def _inner_params(self, params: PyTree) -> PyTree:
+        weights, stats = _params.split_stats(params)
+        run = _tracing.active_run.get()
+        with run.outermost_trace() if run else contextlib.nullcontext():
+            return _params.join_stats(self._wrapper.inner_params(weights), stats)
 
 
-def _depth(params: Any) -> int:
-    """Counts the reparametrisations that have been applied. The last one is the outermost wrapper's."""
-    nodes = [x for x in jax.tree.leaves(params, lambda x: isinstance(x, _Derived)) if isinstance(x, _Derived)]
-    return max((max(node._depth, _depth([node.base, node._own])) for node in nodes), default=0)
+def _mask_of(node: Derived, base_mask: PyTree) -> Derived:
+    """Returns the mask of a reparametrised weight, in which the transform's own weights are trained."""
+    own_mask = jax.tree.map(lambda _: True, node._own)
+    return Derived(base_mask, own_mask, node._depth)
 
 
-def _map_outermost(fn: Callable[..., Any], params: Any, *others: Any) -> Any:
-    """Replaces the outermost wrapper's nodes with `fn(node, *others)`. Other leaves come from the last tree."""
-    depth = _depth(params)
-
-    def is_own(node: Any) -> bool:
-        return isinstance(node, _Derived) and node._depth == depth
-
-    return jax.tree.map(lambda *nodes: fn(*nodes) if is_own(nodes[0]) else nodes[-1], params, *others, is_leaf=is_own)
-
-
-def _with_own_trained(node: _Derived, base: Any) -> _Derived:
-    return _Derived(base, jax.tree.map(lambda _: True, node._own), node._depth)
+def _squarest_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
+    """Splits the axes into rows and columns in the way that needs the smallest factors."""
+    candidates = [(math.prod(shape[:axis]), math.prod(shape[axis:])) for axis in range(1, len(shape))]
+    return min(candidates, key=sum)

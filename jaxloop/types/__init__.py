@@ -2,7 +2,17 @@
 
 from jaxloop.types._run import Run
 from jaxloop.types._usage import Usage
-from jaxloop.types._values import Batch, Context, LossFn, MetricType, MetricWithMetadata, Output, State, TrainState
+from jaxloop.types._values import (
+    Batch,
+    Context,
+    LossFn,
+    MetricType,
+    MetricWithMetadata,
+    Output,
+    PyTree,
+    State,
+    TrainState,
+)
 
 __all__ = [
     "Batch",
@@ -11,6 +21,7 @@ __all__ = [
     "MetricType",
     "MetricWithMetadata",
     "Output",
+    "PyTree",
     "Run",
     "State",
     "TrainState",

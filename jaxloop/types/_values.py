@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -11,6 +11,8 @@ import optax
 from flax import struct
 from flax.training import train_state
 
+PyTree = Any
+"""Arrays in any nest of containers that JAX knows."""
 Batch = Any
 """Any pytree of arrays."""
 State = Any
@@ -26,25 +28,55 @@ class TrainState(train_state.TrainState):
         batch_stats: BatchNorm statistics of a Linen or NNX model.
         model_state: Every other variable of the model that is not trained.
         extras: Anything else that should travel with the state. A `Step` keeps "ema" and "loss_scale" here.
+
+    Example:
+        >>> import optax
+        >>> from jaxloop.types import TrainState
+        >>> state = TrainState.create(params={"w": 1.0}, tx=optax.sgd(0.5))
+        >>> state = state.apply_gradients(grads={"w": 4.0})
+        >>> int(state.step), float(state.params["w"])
+        (1, -1.0)
     """
 
-    batch_stats: Any = struct.field(default_factory=dict)
-    model_state: Any = struct.field(default_factory=dict)
-    extras: dict[str, Any] = struct.field(default_factory=dict)
+    batch_stats: PyTree = struct.field(default_factory=dict)
+    model_state: PyTree = struct.field(default_factory=dict)
+    extras: dict[str, PyTree] = struct.field(default_factory=dict)
 
     @classmethod
-    def create(cls, *, params: Any, apply_fn: Any = None, tx: Any = None, **fields: Any) -> Self:
-        """Returns a state at step 0. Without `tx` it has no optimizer state."""
-        opt_state: Any = None if tx is None else tx.init(params)
-        step = jnp.zeros((), jnp.int32)
-        return cls(step=step, apply_fn=apply_fn, params=params, tx=tx, opt_state=opt_state, **fields)
+    def create(
+        cls,
+        *,
+        params: PyTree,
+        apply_fn: Callable[..., Any] | None = None,
+        tx: optax.GradientTransformation | None = None,
+        **fields: PyTree,
+    ) -> Self:
+        """Returns a state at step 0.
 
-    def apply_gradients(self, *, grads: Any, value: Any = None, **fields: Any) -> Self:
-        """Returns the state one update later. `value` is the loss, for optimizers that read it."""
+        Args:
+            params: The parameters.
+            apply_fn: The model's function, for your own use. It is not saved.
+            tx: The optimizer. Without one, the state has no optimizer state.
+            **fields: Values for the other fields.
+        """
+        unchecked: dict[str, Any] = {"apply_fn": apply_fn, "tx": tx}  # Flax's annotations do not allow None.
+        opt_state: PyTree = None if tx is None else tx.init(params)
+        step = jnp.zeros((), jnp.int32)
+        return cls(step=step, params=params, opt_state=opt_state, **unchecked, **fields)
+
+    def apply_gradients(self, *, grads: PyTree, value: jax.typing.ArrayLike | None = None, **fields: PyTree) -> Self:
+        """Returns the state one update later.
+
+        Args:
+            grads: The gradients, shaped like `params`.
+            value: The loss, for optimizers that read it.
+            **fields: New values for other fields.
+        """
         if self.tx is None:
             raise ValueError("This state has no optimizer. Initialise it with a step that has one.")
-        extra = {} if value is None else {"value": value}
-        updates, opt_state = optax.with_extra_args_support(self.tx).update(grads, self.opt_state, self.params, **extra)
+        optimizer = optax.with_extra_args_support(self.tx)
+        extra_args = {} if value is None else {"value": value}
+        updates, opt_state = optimizer.update(grads, self.opt_state, self.params, **extra_args)
         params = optax.apply_updates(self.params, updates)
         return self.replace(step=self.step + 1, params=params, opt_state=opt_state, **fields)
 
@@ -53,38 +85,57 @@ class TrainState(train_state.TrainState):
 class Context:
     """What a `loss_fn` gets besides the model and the batch.
 
+    The last four attributes pass between a step and a `models.Model`; a `loss_fn` does not need them. To change
+    a context for an inner model, use `dataclasses.replace`, which keeps them.
+
     Attributes:
         key: A random key, new for every step and every evaluation batch.
         rngs: Such a key for each name in a dict `base_prng`; else for "params" and "dropout".
         train: Whether this is a train step. A Python bool.
         step: The number of updates made before this one.
-        batch_index: The batch's place in an evaluation; 0 outside an `EvalLoop`.
+        batch_index: The batch's index in an evaluation; 0 outside an `EvalLoop`.
         model_state: State that the model cannot hold itself: an Equinox `State`, or that of a plain pytree.
+        linen_variables: What `variables` returns. During initialisation, the result of `init_fn`, if there is one.
+        updated: Whether `update` has been called.
+        penalties: Scalars that a train step adds to what it differentiates. A model may append to them.
+        requirements: What the wrappers that have run need from the step; see `models.check_requirements`.
     """
 
     key: jax.Array
     rngs: dict[str, jax.Array]
     train: bool
-    step: Any = 0
-    batch_index: Any = 0
-    model_state: Any = None
-    _variables: Any = None
-    _updated: bool = False
-    _penalties: list[Any] = dataclasses.field(default_factory=list)
+    step: int | jax.Array = 0
+    batch_index: int | jax.Array = 0
+    model_state: PyTree = None
+    linen_variables: PyTree = None
+    updated: bool = False
+    penalties: list[jax.Array] = dataclasses.field(default_factory=list)
+    requirements: list[Any] = dataclasses.field(default_factory=list)
+    _variables: dataclasses.InitVar[Any] = None  # OLD
+
+    def __post_init__(self, _variables: Any) -> None:  # OLD
+        if _variables is not None:  # OLD
+            self.linen_variables = _variables  # OLD
+        self._penalties = self.penalties  # OLD
 
     @property
-    def variables(self) -> Any:
+    def variables(self) -> PyTree:
         """A Linen model's variables, for a plain `module.apply` under `vmap`, `scan` or `checkpoint`."""
-        if self._variables is None:
+        if self.linen_variables is None:
             raise ValueError(
                 "`ctx.variables` exists only for a Linen model that has been initialised. A `loss_fn` that "
                 "reads it needs `initialize_model(spec, init_fn=lambda key, batch: module.init(key, ...))`."
             )
-        return self._variables
+        return self.linen_variables
 
-    def update(self, model_state: Any) -> None:
-        """Replaces the model state; for Linen, the collections that `apply(..., mutable=...)` returned."""
-        self.model_state, self._updated = model_state, True
+    def update(self, model_state: PyTree) -> None:
+        """Replaces the model state.
+
+        Args:
+            model_state: The new state. For Linen, the collections that `apply(..., mutable=...)` returned.
+        """
+        self.model_state = model_state
+        self.updated = True
 
 
 class MetricType(enum.Enum):
@@ -98,12 +149,19 @@ class MetricType(enum.Enum):
     VIDEO = "video"
 
 
+_StaticPart = tuple[MetricType, tuple[tuple[str, Any], ...] | None, str | None]
+"""The type, the items of the metadata, and the value if it is a text, which cannot be a leaf."""
+
+
 @jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True)
 class MetricWithMetadata:
     """An output that is shown rather than averaged. `SummaryAction` writes the loop's last one.
 
-    `metadata` holds `sample_rate` for audio, and may hold `num_buckets` for a histogram.
+    Args:
+        value: An array, or a string for a text.
+        type: How to show it: a `MetricType`, or its value, such as "histogram".
+        metadata: Holds `sample_rate` for audio, and may hold `num_buckets` for a histogram.
     """
 
     value: Any
@@ -113,16 +171,19 @@ class MetricWithMetadata:
     def __post_init__(self) -> None:
         object.__setattr__(self, "type", MetricType(self.type))
 
-    def tree_flatten(self) -> tuple[list[Any], Any]:
-        metadata = None if self.metadata is None else tuple(self.metadata.items())
+    def tree_flatten(self) -> tuple[list[PyTree], _StaticPart]:
+        items = None if self.metadata is None else tuple(self.metadata.items())
         if isinstance(self.value, str):
-            return [], (self.type, metadata, self.value)
-        return [self.value], (self.type, metadata, None)
+            return [], (self.type, items, self.value)
+        return [self.value], (self.type, items, None)
 
     @classmethod
-    def tree_unflatten(cls, static: Any, leaves: Any) -> Self:
-        kind, metadata, text = static
-        return cls(leaves[0] if text is None else text, kind, None if metadata is None else dict(metadata))
+    def tree_unflatten(cls, static: _StaticPart, leaves: Sequence[PyTree]) -> Self:
+        metric_type, items, text = static
+        value = leaves[0] if text is None else text
+        metadata = None if items is None else dict(items)
+        return cls(value, metric_type, metadata)
 
 
 LossFn = Callable[[Any, Batch, Context], Any]
+"""`(model, batch, ctx) -> loss` or `(loss, metrics)`."""

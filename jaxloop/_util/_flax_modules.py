@@ -10,7 +10,7 @@ import flax.linen
 import jax
 
 
-class Modules:
+class ModuleTracker:
     """Finds the modules among a call's arguments, in its function, and in what that closes over."""
 
     def __init__(self) -> None:
