@@ -13,23 +13,33 @@ from jaxloop.types import Run, State
 class EarlyStoppingAction(Action):
     """Raises `StopTraining` once a metric has failed to improve `patience` times in a row.
 
+    Attach it to one loop as an end action, usually to the evaluation.
+
     Args:
-        monitor: A name in the summary of the loop that this is attached to: `"loss"` or `"eval/loss"`.
-        mode: "min" or "max".
-        patience: How many results in a row may be no better than the best. NaN is never better.
-        min_delta: By how much a result must beat the best.
+        monitor: The metric's name in that loop's summary, such as `"loss"` or `"eval/loss"`.
+        mode: "min" if lower is better, "max" if higher is.
+        patience: How many results in a row without an improvement stop the run. NaN is never an improvement.
+        min_delta: A result is an improvement only if it beats the best by more than this.
 
     Attributes:
         best: The best value so far, or None.
         best_step: The step at which it was seen.
+
+    Example:
+        >>> import jaxloop as jl
+        >>> stopper = jl.EarlyStoppingAction("loss", patience=1)
+        >>> stopper(None, jl.Outputs({"loss": [0.5]}, name="eval", step=100))
+        >>> stopper(None, jl.Outputs({"loss": [0.6]}, name="eval", step=200))
+        Traceback (most recent call last):
+        jaxloop.errors.StopTraining: loss did not improve 1 times in a row; the best was 0.5, at step 100
     """
 
     def __init__(self, monitor: str, mode: str = "min", patience: int = 3, min_delta: float = 0) -> None:
         super().__init__()
-        if not min_delta >= 0:
+        if not min_delta >= 0:  # Written so that NaN is refused too.
             raise ValueError(f"`min_delta` must be 0 or more; got {min_delta}.")
         self._monitor = monitor
-        self._sign = 1 if _checks.one_of("mode", mode, ("min", "max")) == "min" else -1
+        self._mode = _checks.one_of("mode", mode, ("min", "max"))
         self._patience = _checks.integer("patience", patience)
         self._min_delta = min_delta
         self._reset()
@@ -38,43 +48,52 @@ class EarlyStoppingAction(Action):
         self.best: float | None = None
         self.best_step: int | None = None
         self._misses = 0
-        self._step = 0
-        self._loop: str | None = None
+        self._last_step = 0
+        self._loop_name: str | None = None
 
     def on_run_begin(self, run: Run) -> None:
-        """Forgets a run that lies ahead of this one."""
-        if run.clock.steps < self._step:
+        """Starts afresh if the run begins at an earlier step than the last result seen."""
+        if run.clock.steps < self._last_step:
             self._reset()
 
     def get_state(self) -> dict[str, Any]:
-        """Returns the best result, and how many have missed it."""
-        return {"best": self.best, "best_step": self.best_step, "misses": self._misses, "step": self._step}
+        """Returns the best result so far, and the number of results since then."""
+        return {"best": self.best, "best_step": self.best_step, "misses": self._misses, "step": self._last_step}
 
     def set_state(self, saved: dict[str, Any]) -> None:
-        """Undoes `get_state`."""
-        self.best, self.best_step = saved["best"], saved["best_step"]
-        self._misses, self._step = saved["misses"], saved["step"]
+        """Restores what `get_state` returned."""
+        self.best = saved["best"]
+        self.best_step = saved["best_step"]
+        self._misses = saved["misses"]
+        self._last_step = saved["step"]
 
     def __call__(self, state: State, outputs: Outputs | None) -> None:
         outputs = needs_outputs(self, outputs)
-        value = self._read(outputs)
-        self._step = outputs.step
-        if not math.isnan(value) and (self.best is None or self._sign * (self.best - value) > self._min_delta):
-            self.best, self.best_step, self._misses = value, outputs.step, 0
+        self._check_same_loop(outputs)
+        value = self._monitored_value(outputs)
+        self._last_step = outputs.step
+        if self._is_improvement(value):
+            self.best = value
+            self.best_step = outputs.step
+            self._misses = 0
             return
         self._misses += 1
         if self._misses >= self._patience:
-            best = "" if self.best is None else f"; the best was {self.best:.6g}, at step {self.best_step}"
-            self._misses = 0  # A run that goes on regardless gets its patience anew.
-            raise StopTraining(f"{self._monitor} did not improve {self._patience} times in a row{best}")
+            self._misses = 0  # A run that is continued anyway gets its full patience again.
+            reason = f"{self._monitor} did not improve {self._patience} times in a row"
+            if self.best is not None:
+                reason += f"; the best was {self.best:.6g}, at step {self.best_step}"
+            raise StopTraining(reason)
 
-    def _read(self, outputs: Outputs) -> float:
-        if self._loop not in (None, outputs.name):
+    def _check_same_loop(self, outputs: Outputs) -> None:
+        if self._loop_name not in (None, outputs.name):
             raise ValueError(
-                f"One EarlyStoppingAction is attached to the loops {self._loop!r} and {outputs.name!r}, whose "
+                f"One EarlyStoppingAction is attached to the loops {self._loop_name!r} and {outputs.name!r}, whose "
                 "results it would mix. Attach it to one."
             )
-        self._loop = outputs.name
+        self._loop_name = outputs.name
+
+    def _monitored_value(self, outputs: Outputs) -> float:
         prefixed = outputs.summary(f"{outputs.name}/")
         values = {**prefixed, **outputs.summary()}
         if self._monitor not in values:
@@ -83,3 +102,12 @@ class EarlyStoppingAction(Action):
                 f"reports only: {', '.join(prefixed) or 'nothing'}."
             )
         return float(values[self._monitor])
+
+    def _is_improvement(self, value: float) -> bool:
+        if math.isnan(value):
+            return False
+        if self.best is None:
+            return True
+        if self._mode == "min":
+            return self.best - value > self._min_delta
+        return value - self.best > self._min_delta

@@ -1,6 +1,5 @@
 """Shows how far a run has come."""
 
-import collections
 import dataclasses
 import datetime
 import numbers
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, TextIO
 from jaxloop import distributed
 from jaxloop._util import _text
 from jaxloop.actions._base import Action
+from jaxloop.actions._speed import SpeedEstimator
 from jaxloop.outputs import Outputs
 from jaxloop.schedule import Clock
 from jaxloop.types import Run, State
@@ -25,117 +25,127 @@ _SECONDS_PER_LINE = 10.0
 class ProgressAction(Action):
     """Shows progress, speed, finish time, and the latest metrics of each loop that it is attached to.
 
-    On a terminal that is a bar, which also moves within a loop. Elsewhere it is a plain line after the
-    first loop, every ten seconds, and at the end. Last come a few lines on where the time went.
+    On a terminal it draws a bar, which also moves within a loop. Elsewhere it prints a plain line after the first
+    loop, every ten seconds, and at the end. When the run ends, it prints where the time went.
 
     Args:
         file: Where to print; by default, standard error.
+
+    Example:
+        >>> import sys
+        >>> import numpy as np
+        >>> import jaxloop as jl
+        >>> step = jl.FunctionStep(lambda state, x: ({"step": state["step"] + 1}, {"loss": x.mean()}))
+        >>> loop = jl.TrainLoop(step, end_actions=[jl.ProgressAction(sys.stdout)])
+        >>> state, outputs = loop({"step": 0}, [np.ones(4)] * 3)  # doctest: +ELLIPSIS
+        step ... completed after ... train/loss 1
+        3 steps and 12 examples in ...
     """
 
     def __init__(self, file: TextIO | None = None) -> None:
         super().__init__()
         self._file = file
         self._bar: Bar | None = None
-        self._latest: dict[str, Outputs] = {}
-        self._gauge = _Gauge(Clock(), {})
-        self._next_time = 0.0
+        self._outputs_by_loop: dict[str, Outputs] = {}
+        self._speed = SpeedEstimator(Clock(), limits={})
+        self._next_display_time = 0.0
 
     def on_run_begin(self, run: Run) -> None:
-        """Starts the bar."""
-        expected = {} if run.expected_steps is None else {"steps": run.expected_steps}
-        self._gauge = _Gauge(run.clock, {**run.limits, **expected})
-        self._latest = {}
-        self._next_time = time.monotonic() + _SECONDS_PER_LINE
-        file = self._file or sys.stderr
-        if file.isatty() and distributed.is_main():
+        """Starts the bar, if there is a terminal."""
+        limits = dict(run.limits)
+        if run.expected_steps is not None:
+            limits["steps"] = run.expected_steps
+        self._speed = SpeedEstimator(run.clock, limits)
+        self._outputs_by_loop = {}
+        self._next_display_time = time.monotonic() + _SECONDS_PER_LINE
+        if self._stream.isatty() and distributed.is_main():
             from jaxloop.actions._bar import Bar
 
-            self._bar = Bar.open(file)
+            self._bar = Bar.open(self._stream)
         if self._bar:
-            self._show()
+            self._display()
 
     def on_progress(self, clock: Clock) -> None:
-        """Moves the bar."""
-        self._gauge.move(clock)
-        if time.monotonic() >= self._next_time:
-            self._show()
+        """Moves the bar, or prints a line if one is due."""
+        self._speed.update(clock)
+        if self._is_display_due():
+            self._display()
 
     def __call__(self, state: State, outputs: Outputs | None) -> None:
         if outputs is None:
             return
-        first = outputs.name not in self._latest
-        self._latest[outputs.name] = outputs
-        self._gauge.move(dataclasses.replace(self._gauge.clock, steps=outputs.step))
-        if first or time.monotonic() >= self._next_time:
-            self._show()
+        is_first_result = outputs.name not in self._outputs_by_loop
+        self._outputs_by_loop[outputs.name] = outputs
+        self._speed.update(dataclasses.replace(self._speed.clock, steps=outputs.step))
+        if is_first_result or self._is_display_due():
+            self._display()
 
     def on_run_end(self, run: Run) -> None:
-        """Leaves the last figures on the screen."""
-        self._gauge.move(run.clock)
+        """Shows the final figures, and where the time went."""
+        self._speed.update(run.clock)
         try:
-            self._show(ending=run.stop_reason or "interrupted")
+            self._display(stop_reason=run.stop_reason or "interrupted")
         finally:
             if self._bar:
                 self._bar.close()
-            self._bar, self._latest = None, {}
-        if distributed.is_main() and (usage := run.usage()).steps:
-            print(usage, file=self._file or sys.stderr, flush=True)
+            self._bar = None
+            self._outputs_by_loop = {}
+        if distributed.is_main():
+            usage = run.usage()
+            if usage.steps:
+                print(usage, file=self._stream, flush=True)
 
-    def _show(self, ending: str | None = None) -> None:
-        status = self._gauge.status(ending)
-        lines = [_metrics(outputs) for outputs in self._latest.values()]
+    @property
+    def _stream(self) -> TextIO:
+        # Looked up at each use, since a notebook or a test may replace `sys.stderr`.
+        return self._file or sys.stderr
+
+    def _is_display_due(self) -> bool:
+        return time.monotonic() >= self._next_display_time
+
+    def _display(self, stop_reason: str | None = None) -> None:
+        status = _format_status(self._speed, stop_reason)
+        metrics = [_format_metrics(outputs) for outputs in self._outputs_by_loop.values()]
         if self._bar:
-            self._bar.draw(1.0 if ending == "completed" else self._gauge.fraction(), status, lines)
-        elif distributed.is_main():
-            print("  ".join([status, *lines]), file=self._file or sys.stderr, flush=True)
-        self._next_time = time.monotonic() + (_SECONDS_PER_FRAME if self._bar else _SECONDS_PER_LINE)
+            fraction = 1.0 if stop_reason == "completed" else self._speed.fraction_done()
+            self._bar.draw(fraction, status, metrics)
+            self._next_display_time = time.monotonic() + _SECONDS_PER_FRAME
+            return
+        if distributed.is_main():
+            print("  ".join([status, *metrics]), file=self._stream, flush=True)
+        self._next_display_time = time.monotonic() + _SECONDS_PER_LINE
 
 
-def _metrics(outputs: Outputs) -> str:
+def _format_metrics(outputs: Outputs) -> str:
     summary = outputs.summary(f"{outputs.name}/")
-    return _text.pairs({name: value for name, value in summary.items() if isinstance(value, numbers.Number)})
+    scalars = {name: value for name, value in summary.items() if isinstance(value, numbers.Number)}
+    return _text.pairs(scalars)
 
 
-class _Gauge:
-    """Works out speed and time left from the recent past, which soon leaves compilation behind."""
+def _format_status(speed: SpeedEstimator, stop_reason: str | None) -> str:
+    position = f"step {speed.clock.steps:,}"
+    if "steps" in speed.limits:
+        position += f"/{speed.limits['steps']:,}"
+    if stop_reason:
+        rate = _format_rate(speed.overall_rate("steps"))
+        outlook = f"{stop_reason.replace('_', ' ')} after {_text.duration(speed.clock.seconds)}"
+    else:
+        rate = _format_rate(speed.recent_rate("steps"))
+        outlook = _format_finish_time(speed.seconds_left())
+    return "  ".join(part for part in (position, rate, outlook) if part)
 
-    def __init__(self, clock: Clock, limits: dict[str, float]) -> None:
-        self.clock = self._start = clock
-        self._limits = limits
-        self._recent: collections.deque[Clock] = collections.deque(maxlen=30)
 
-    def move(self, clock: Clock) -> None:
-        self.clock = clock
-        if not self._recent or clock.seconds - self._recent[-1].seconds >= 1:
-            self._recent.append(clock)
+def _format_rate(steps_per_second: float) -> str:
+    if not steps_per_second:
+        return ""
+    if steps_per_second >= 100:
+        return f"{steps_per_second:,.0f} steps/s"
+    return f"{steps_per_second:.3g} steps/s"
 
-    def fraction(self) -> float | None:
-        shares = [getattr(self.clock, unit) / limit if limit else 1.0 for unit, limit in self._limits.items()]
-        return min(max(shares), 1.0) if shares else None
 
-    def status(self, ending: str | None) -> str:
-        total = f"/{self._limits['steps']:,}" if "steps" in self._limits else ""
-        parts = [f"step {self.clock.steps:,}{total}"]
-        if speed := self._rate("steps", self._start if ending or not self._recent else self._recent[0]):
-            parts.append(f"{speed:,.0f} steps/s" if speed >= 100 else f"{speed:.3g} steps/s")
-        if ending:
-            parts.append(f"{ending.replace('_', ' ')} after {_text.duration(self.clock.seconds)}")
-        elif (left := self._seconds_left()) is not None:
-            end = datetime.datetime.now() + datetime.timedelta(seconds=left)
-            parts.append(f"ends {end:%H:%M:%S}" if left < 12 * 3600 else f"ends {end:%b %d %H:%M}")
-            parts.append(f"({_text.duration(left)} left)")
-        return "  ".join(parts)
-
-    def _rate(self, unit: str, since: Clock) -> float:
-        seconds = self.clock.seconds - since.seconds
-        return (getattr(self.clock, unit) - getattr(since, unit)) / seconds if seconds > 0 else 0.0
-
-    def _seconds_left(self) -> float | None:
-        estimates = []
-        for unit, limit in self._limits.items():
-            # Epochs tick too rarely to be timed over the recent past.
-            since = self._recent[0] if self._recent and unit != "epochs" else self._start
-            if rate := self._rate(unit, since):
-                estimates.append(max(limit - getattr(self.clock, unit), 0) / rate)
-        century = 100 * 365 * 86400
-        return min(estimates) if estimates and min(estimates) < century else None
+def _format_finish_time(seconds_left: float | None) -> str:
+    if seconds_left is None:
+        return ""
+    finish = datetime.datetime.now() + datetime.timedelta(seconds=seconds_left)
+    time_format = "%H:%M:%S" if seconds_left < 12 * 3600 else "%b %d %H:%M"
+    return f"ends {finish:{time_format}}  ({_text.duration(seconds_left)} left)"

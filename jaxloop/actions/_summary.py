@@ -5,41 +5,45 @@ from typing import Any
 import numpy as np
 
 from jaxloop import distributed
+from jaxloop._util import _writers
 from jaxloop.actions._base import Action, needs_outputs
 from jaxloop.outputs import Outputs
 from jaxloop.schedule import Interval
 from jaxloop.types import MetricType, MetricWithMetadata, Run, State
 from jaxloop.writers import MultiWriter
-from jaxloop.writers._base import check_writer
-
-_METHODS = {
-    MetricType.IMAGE: "write_images",
-    MetricType.HISTOGRAM: "write_histograms",
-    MetricType.TEXT: "write_texts",
-    MetricType.AUDIO: "write_audios",
-    MetricType.VIDEO: "write_videos",
-}
 
 
 class SummaryAction(Action):
-    """Writes a loop's summary as `"<loop name>/<metric>"`, and the last of each `MetricWithMetadata`.
+    """Writes a loop's metrics to a writer, under the names `"<loop name>/<metric>"`.
+
+    Numbers come from the loop's summary. For images and other media (`MetricWithMetadata`), the last step's value
+    is written. Only process 0 writes.
 
     Args:
-        summary_writer: One of `jaxloop.writers`, one of clu's, or any object with the methods that get used.
-        interval: When to write. The run's last loop is always written.
-        flush_each_call: Flush after every write, not only when the run ends.
+        summary_writer: One of `jaxloop.writers`, one of clu's, or any object with the write methods that the run uses.
+        interval: When to write. A run's last loop is always written.
+        flush_each_call: Whether to flush after every write, and not only at saves and at the end of the run.
+
+    Example:
+        >>> import numpy as np
+        >>> import jaxloop as jl
+        >>> step = jl.FunctionStep(lambda state, x: ({"step": state["step"] + 1}, {"loss": x.mean()}))
+        >>> log = jl.SummaryAction(jl.writers.ConsoleWriter())
+        >>> loop = jl.TrainLoop(step, end_actions=[log])
+        >>> state, outputs = loop({"step": 0}, [np.zeros(4), np.ones(4)])
+        step 2  train/loss 0.5
     """
 
     run_at_end = True
 
-    def __init__(self, summary_writer: Any, interval: Interval = 1, flush_each_call: bool = False) -> None:
+    def __init__(self, summary_writer: object, interval: Interval = 1, flush_each_call: bool = False) -> None:
         super().__init__(interval)
-        check_writer("SummaryAction", summary_writer)
-        self._writer = MultiWriter(summary_writer)
+        _writers.check_writer("SummaryAction", summary_writer)
+        self._writer = MultiWriter(summary_writer)  # It skips the methods that the writer lacks.
         self._flush_each_call = flush_each_call
 
     def on_run_begin(self, run: Run) -> None:
-        """Cuts the log back to where a run with checkpoints starts, if the writer has `rewind(step)`."""
+        """In a run with checkpoints, rewinds the log to the starting step, so that no step is logged twice."""
         if run.checkpoint_dir is not None and distributed.is_main():
             self._writer.rewind(run.clock.steps)
 
@@ -48,15 +52,12 @@ class SummaryAction(Action):
         if not distributed.is_main():
             return
         prefix = f"{outputs.name}/" if outputs.name else ""
-        summary = outputs.summary(prefix)
-        if scalars := {name: value for name, value in summary.items() if not np.ndim(value)}:
-            self._writer.write_scalars(outputs.step, scalars)
-        if arrays := {name: value for name, value in summary.items() if np.ndim(value)}:
-            self._writer.write_summaries(outputs.step, arrays)
-        for name, entries in outputs.items():
-            last = entries[-1] if isinstance(entries, list) and entries else entries
-            if isinstance(last, MetricWithMetadata) and last.type in _METHODS:
-                self._write_media(outputs.step, prefix + name, last)
+        self._write_summary(outputs.step, outputs.summary(prefix))
+        for name, value in outputs.items():
+            if isinstance(value, list) and value:
+                value = value[-1]
+            if isinstance(value, MetricWithMetadata):
+                self._write_media(outputs.step, prefix + name, value)
         if self._flush_each_call:
             self.flush()
 
@@ -65,7 +66,7 @@ class SummaryAction(Action):
         return self._writer.get_state()
 
     def set_state(self, saved: dict[str, Any]) -> None:
-        """Undoes `get_state`."""
+        """Restores what `get_state` returned."""
         self._writer.set_state(saved)
 
     def flush(self) -> None:
@@ -73,12 +74,29 @@ class SummaryAction(Action):
         if distributed.is_main():
             self._writer.flush()
 
+    def _write_summary(self, step: int, summary: dict[str, Any]) -> None:
+        scalars = {name: value for name, value in summary.items() if np.ndim(value) == 0}
+        if scalars:
+            self._writer.write_scalars(step, scalars)
+        arrays = {name: value for name, value in summary.items() if name not in scalars}
+        if arrays:
+            self._writer.write_summaries(step, arrays)
+
     def _write_media(self, step: int, name: str, media: MetricWithMetadata) -> None:
-        metadata, options = media.metadata or {}, {}
-        if media.type is MetricType.AUDIO:
-            if "sample_rate" not in metadata:
-                raise ValueError(f"The audio {name!r} has no rate. Give it `metadata={{'sample_rate': ...}}`.")
-            options["sample_rate"] = metadata["sample_rate"]
-        if media.type is MetricType.HISTOGRAM and "num_buckets" in metadata:
-            options["num_buckets"] = {name: metadata["num_buckets"]}
-        getattr(self._writer, _METHODS[media.type])(step, {name: media.value}, **options)
+        """Does nothing for a scalar, which is part of the summary."""
+        values = {name: media.value}
+        metadata = media.metadata or {}
+        match media.type:
+            case MetricType.IMAGE:
+                self._writer.write_images(step, values)
+            case MetricType.VIDEO:
+                self._writer.write_videos(step, values)
+            case MetricType.TEXT:
+                self._writer.write_texts(step, values)
+            case MetricType.HISTOGRAM:
+                num_buckets = {name: metadata["num_buckets"]} if "num_buckets" in metadata else None
+                self._writer.write_histograms(step, values, num_buckets)
+            case MetricType.AUDIO:
+                if "sample_rate" not in metadata:
+                    raise ValueError(f"The audio {name!r} has no rate. Give it `metadata={{'sample_rate': ...}}`.")
+                self._writer.write_audios(step, values, sample_rate=metadata["sample_rate"])

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -13,44 +14,57 @@ from jaxloop.outputs import Outputs
 from jaxloop.schedule import Interval
 from jaxloop.types import Run, State
 
+# Our name for each entry of `Device.memory_stats()` that is logged.
+_DEVICE_MEMORY_NAMES = {"bytes_in_use": "memory_bytes", "peak_bytes_in_use": "peak_memory_bytes"}
+
 
 class SystemStatsAction(Action):
     """Writes the load of process 0's machine, under `system/`.
 
-    That is `cpu_percent` (this process since the last write; 100 is one core), `process_memory_bytes` and
-    `host_memory_percent`; for each device that tells, `memory_bytes` and `peak_memory_bytes`; and for each NVIDIA
-    GPU, with the extra `nvml`, `utilization_percent`.
+    | Name | Meaning |
+    |---|---|
+    | `cpu_percent` | This process's use of the CPU since the last write; 100 is one core |
+    | `process_memory_bytes` | This process's resident memory |
+    | `host_memory_percent` | How much of the machine's memory is in use |
+    | `device<i>/memory_bytes`, `device<i>/peak_memory_bytes` | For each device that reports its memory |
+    | `gpu<i>/utilization_percent` | For each NVIDIA GPU, with the extra `nvml` |
+
+    Args:
+        writer: Any writer that `SummaryAction` takes.
+        interval: When to write.
     """
 
-    def __init__(self, writer: Any, interval: Interval = 1) -> None:
+    def __init__(self, writer: object, interval: Interval = 1) -> None:
         import psutil
 
         super().__init__(interval)
         self._summary = SummaryAction(writer)
-        self._host_memory, self._process = psutil.virtual_memory, psutil.Process()
-        self._process.cpu_percent()
-        self._nvml: Any = None
-        self._step: int | None = None
+        self._read_host_memory = psutil.virtual_memory
+        self._process = psutil.Process()
+        self._process.cpu_percent()  # Each call measures since the one before, so the first only starts the count.
+        self._nvml: ModuleType | None = None
+        self._last_step: int | None = None
 
     def on_run_begin(self, run: Run) -> None:
-        """Looks for NVML."""
+        """Rewinds the log as `SummaryAction` does, and connects to NVIDIA's driver if there is one."""
         self._summary.on_run_begin(run)
-        with contextlib.suppress(Exception):  # Most machines have no such library, or no driver.
-            nvml = importlib.import_module("pynvml")
-            nvml.nvmlInit()
-            self._nvml = nvml
+        self._nvml = _start_nvml()
 
     def on_run_end(self, run: Run) -> None:
-        """Lets go of NVML."""
-        nvml, self._nvml = self._nvml, None
+        """Disconnects from NVIDIA's driver."""
+        nvml = self._nvml
+        self._nvml = None
         if nvml:
             nvml.nvmlShutdown()
 
     def __call__(self, state: State, outputs: Outputs | None) -> None:
         step = needs_outputs(self, outputs).step
-        if step != self._step and distributed.is_main():
-            self._step = step
-            self._summary(state, Outputs(self._read(), name="system", step=step))
+        # On several loops, this action is called more than once at the same step.
+        if step == self._last_step or not distributed.is_main():
+            return
+        self._last_step = step
+        stats = {**self._host_stats(), **_device_memory_stats(), **self._gpu_stats()}
+        self._summary(state, Outputs(stats, name="system", step=step))
 
     def flush(self) -> None:
         """Flushes the writer."""
@@ -61,21 +75,46 @@ class SystemStatsAction(Action):
         return self._summary.get_state()
 
     def set_state(self, saved: dict[str, Any]) -> None:
-        """Undoes `get_state`."""
+        """Restores what `get_state` returned."""
         self._summary.set_state(saved)
 
-    def _read(self) -> dict[str, float]:
-        stats = {
+    def _host_stats(self) -> dict[str, float]:
+        return {
             "cpu_percent": self._process.cpu_percent(),
             "process_memory_bytes": self._process.memory_info().rss,
-            "host_memory_percent": self._host_memory().percent,
+            "host_memory_percent": self._read_host_memory().percent,
         }
-        for i, device in enumerate(jax.local_devices()):
-            memory = device.memory_stats() or {}
-            names = {"memory_bytes": "bytes_in_use", "peak_memory_bytes": "peak_bytes_in_use"}
-            stats.update({f"device{i}/{name}": memory[key] for name, key in names.items() if key in memory})
-        for i in range(self._nvml.nvmlDeviceGetCount() if self._nvml else 0):
-            with contextlib.suppress(self._nvml.NVMLError):  # A partitioned GPU does not tell.
-                rates = self._nvml.nvmlDeviceGetUtilizationRates(self._nvml.nvmlDeviceGetHandleByIndex(i))
-                stats[f"gpu{i}/utilization_percent"] = rates.gpu
+
+    def _gpu_stats(self) -> dict[str, float]:
+        nvml = self._nvml
+        if nvml is None:
+            return {}
+        stats = {}
+        for index in range(nvml.nvmlDeviceGetCount()):
+            with contextlib.suppress(nvml.NVMLError):  # A partitioned GPU does not report its utilisation.
+                handle = nvml.nvmlDeviceGetHandleByIndex(index)
+                stats[f"gpu{index}/utilization_percent"] = nvml.nvmlDeviceGetUtilizationRates(handle).gpu
         return stats
+
+
+def _start_nvml() -> ModuleType | None:
+    """Returns NVIDIA's management library, or None on a machine without that package or without a driver."""
+    try:
+        nvml = importlib.import_module("pynvml")
+    except ImportError:
+        return None
+    try:
+        nvml.nvmlInit()
+    except nvml.NVMLError:
+        return None
+    return nvml
+
+
+def _device_memory_stats() -> dict[str, float]:
+    stats = {}
+    for index, device in enumerate(jax.local_devices()):
+        memory = device.memory_stats() or {}
+        for key, name in _DEVICE_MEMORY_NAMES.items():
+            if key in memory:
+                stats[f"device{index}/{name}"] = memory[key]
+    return stats

@@ -11,103 +11,138 @@ import jax
 import numpy as np
 
 from jaxloop import distributed
-from jaxloop._util import _checks, _tree
-from jaxloop.writers._base import Forwarding, check_writer
+from jaxloop._util import _checks, _tree, _writers
+from jaxloop.writers._forwarding import ForwardingWriter
 from jaxloop.writers._multi import MultiWriter
 
-# A save waits for the writers, and a preempted job has little time for it.
-_SECONDS_TO_FLUSH, _SECONDS_TO_CLOSE = 10.0, 120.0
+# A save waits for the writers to flush, and a preempted job has little time for that.
+_SECONDS_TO_FLUSH = 10.0
+_SECONDS_TO_CLOSE = 120.0
+
+Job = Callable[[], object]
 
 
-class BackgroundWriter(Forwarding):
-    """Runs a slow writer in a thread, in order, and only in process 0.
+class BackgroundWriter(ForwardingWriter):
+    """Runs a slow writer in a thread, so that training does not wait for it.
+
+    Writes keep their order. Only process 0 writes.
 
     Args:
-        writer: Any writer. Only its `get_state` is called from the caller's thread.
-        queue_size: How many writes may wait. Beyond that, the caller waits.
-        on_error: "raise" hands a failure to the next call. With "warn", a writer that fails, or that holds the
-            caller up for ten seconds, loses writes with a warning, and training goes on.
+        writer: Any writer. All its methods but `get_state` are called from the background thread.
+        queue_size: How many writes may be queued. When the queue is full, the caller waits.
+        on_error: With "raise", a failed write raises its error from the next call. With "warn", training goes on:
+            if the writer fails, or blocks the caller for ten seconds, writes are dropped with a warning.
+
+    Example:
+        >>> from jaxloop import writers
+        >>> with writers.BackgroundWriter(writers.ConsoleWriter()) as writer:
+        ...     writer.write_scalars(10, {"loss": 0.5})
+        step 10  loss 0.5
     """
 
-    def __init__(self, writer: Any, *, queue_size: int = 256, on_error: str = "raise") -> None:
-        check_writer("BackgroundWriter", writer)
-        self._writer = MultiWriter(writer)
-        self._queue = queue.Queue[Callable[[], Any] | None](_checks.integer("queue_size", queue_size))
-        self._warns = _checks.one_of("on_error", on_error, ("raise", "warn")) == "warn"
+    def __init__(self, writer: object, *, queue_size: int = 256, on_error: str = "raise") -> None:
+        _writers.check_writer("BackgroundWriter", writer)
+        self._writer = MultiWriter(writer)  # It skips the methods that the writer lacks.
+        self._queue = queue.Queue[Job | None](_checks.integer("queue_size", queue_size))
+        self._only_warns = _checks.one_of("on_error", on_error, ("raise", "warn")) == "warn"
         self._thread: threading.Thread | None = None
-        self._error: BaseException | None = None
-        self._is_stalled = False
-        self._lost = 0
+        self._pending_error: BaseException | None = None
+        self._is_stalled = False  # After a timeout, nothing waits for the writer until it has caught up.
+        self._lost_writes = 0
 
     def get_state(self) -> Any:
         return self._writer.get_state()
 
     def set_state(self, saved: Any) -> None:
-        self._wait_for(functools.partial(self._writer.set_state, saved), _SECONDS_TO_FLUSH)
+        self._submit_and_wait(functools.partial(self._writer.set_state, saved), _SECONDS_TO_FLUSH)
 
     def rewind(self, step: int) -> None:
-        self._wait_for(functools.partial(self._writer.rewind, step), _SECONDS_TO_FLUSH)
+        self._submit_and_wait(functools.partial(self._writer.rewind, step), _SECONDS_TO_FLUSH)
 
     def flush(self) -> None:
         if self._thread:
-            self._wait_for(self._writer.flush, _SECONDS_TO_FLUSH)
+            self._submit_and_wait(self._writer.flush, _SECONDS_TO_FLUSH)
 
     def close(self) -> None:
-        self._is_stalled = False
+        self._is_stalled = False  # Even a stalled writer gets a last chance to finish.
         try:
-            self._wait_for(self._writer.close, _SECONDS_TO_CLOSE)
+            self._submit_and_wait(self._writer.close, _SECONDS_TO_CLOSE)
         finally:
             if self._thread and not self._is_stalled:
                 self._queue.put(None)
                 self._thread.join()
                 self._thread = None
             atexit.unregister(self.close)
-            if self._lost:
-                self._say_once(self._lost, f"{type(self).__name__} lost {self._lost} write(s).")
+            if self._lost_writes:
+                self._warn_once(self._lost_writes, f"{self._display_name} lost {self._lost_writes} write(s).")
 
     def _forward(self, method: str, *arguments: Any, **options: Any) -> None:
-        self._raise()
-        *step, values = arguments
-        own = {name: np.array(jax.device_get(x)) if _tree.is_array(x) else x for name, x in values.items()}
-        self._put(functools.partial(getattr(self._writer, method), *map(int, step), own, **options), _SECONDS_TO_FLUSH)
+        self._raise_pending_error()
+        *steps, values = arguments  # `write_hparams` has no step.
+        host_steps = [int(step) for step in steps]
+        host_values = {name: _copy_to_host(value) for name, value in values.items()}
+        job = functools.partial(getattr(self._writer, method), *host_steps, host_values, **options)
+        self._submit(job, _SECONDS_TO_FLUSH)
 
-    def _put(self, job: Callable[[], Any], patience: float) -> bool:
+    def _submit(self, job: Job, seconds: float) -> bool:
+        """Queues a job, and returns whether that succeeded."""
         if not distributed.is_main():
             return False
         if self._thread is None:
-            self._thread = threading.Thread(target=self._work, name="jaxloop-writer", daemon=True)
+            self._thread = threading.Thread(target=self._run_jobs, name="jaxloop-writer", daemon=True)
             self._thread.start()
             atexit.register(self.close)
         try:
-            self._queue.put(job, not self._is_stalled, patience if self._warns else None)
+            self._queue.put(job, block=not self._is_stalled, timeout=self._timeout(seconds))
         except queue.Full:
-            self._is_stalled, self._lost = True, self._lost + 1
-            self._say_once("full", f"{type(self).__name__} does not keep up, so writes to it are dropped.")
+            self._is_stalled = True
+            self._lost_writes += 1
+            self._warn_once("full", f"{self._display_name} does not keep up, so writes to it are dropped.")
             return False
         return True
 
-    def _wait_for(self, job: Callable[[], Any], patience: float) -> None:
+    def _submit_and_wait(self, job: Job, seconds: float) -> None:
         done = threading.Event()
-        is_queued = self._put(job, patience) and self._put(done.set, patience)
-        if is_queued and not self._is_stalled and not done.wait(patience if self._warns else None):
-            self._is_stalled = True
-            self._say_once("slow", f"{type(self).__name__} is more than {patience:g} s behind, and is not waited for.")
-        self._raise()
+        is_queued = self._submit(job, seconds) and self._submit(done.set, seconds)
+        if is_queued and not self._is_stalled:
+            is_done = done.wait(self._timeout(seconds))
+            if not is_done:
+                self._is_stalled = True
+                message = f"{self._display_name} is more than {seconds:g} s behind, and is not waited for."
+                self._warn_once("slow", message)
+        self._raise_pending_error()
 
-    def _raise(self) -> None:
-        if self._error is not None:
-            error, self._error = self._error, None
+    def _timeout(self, seconds: float) -> float | None:
+        """A writer that must not lose anything is waited for without a limit."""
+        return seconds if self._only_warns else None
+
+    def _raise_pending_error(self) -> None:
+        error = self._pending_error
+        if error is not None:
+            self._pending_error = None
             raise error
 
-    def _work(self) -> None:
-        while job := self._queue.get():
+    def _run_jobs(self) -> None:
+        """The background thread. A job of None ends it."""
+        for job in iter(self._queue.get, None):
             try:
                 job()
             except BaseException as error:
-                if self._warns:
-                    self._lost += 1
-                    message = f"{type(self).__name__} failed, and training goes on without that write: {error!r:.500}"
-                    self._say_once(type(error), message)
-                else:
-                    self._error = self._error or error
-            self._is_stalled &= not self._queue.empty()
+                self._record_failure(error)
+            if self._queue.empty():
+                self._is_stalled = False
+
+    def _record_failure(self, error: BaseException) -> None:
+        if self._only_warns:
+            self._lost_writes += 1
+            message = f"{self._display_name} failed, and training goes on without that write: {error!r:.500}"
+            self._warn_once(type(error), message)
+        elif self._pending_error is None:
+            self._pending_error = error
+
+
+def _copy_to_host(value: object) -> object:
+    """Copies an array, since the caller may overwrite or donate it before the thread gets to it."""
+    if _tree.is_array(value):
+        return np.array(jax.device_get(value))
+    return value

@@ -1,71 +1,137 @@
 """The writer interface."""
 
 import abc
-import collections
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Mapping
 from typing import Any, Self
 
-import numpy as np
 from absl import logging
+from jax.typing import ArrayLike
 
-from jaxloop._util import _config
-
-Named = Mapping[str, Any]
+Scalars = Mapping[str, ArrayLike]
+Arrays = Mapping[str, ArrayLike]
+Texts = Mapping[str, str]
+Hparams = Mapping[str, Any]
+BucketCounts = Mapping[str, int]
 
 
 class Writer(abc.ABC):
-    """A base for writers. What a subclass cannot show, it skips with one warning.
+    """A base class for writers. A subclass needs only `write_scalars`.
 
-    `SummaryAction` does not need this class: any object with the methods that a run uses will do.
+    Any other kind of value that a subclass has no method for is skipped, with one warning. A writer is a context
+    manager, which closes it. `SummaryAction` does not require this class: it takes any object with the methods
+    that the run uses.
+
+    Example:
+        >>> import jaxloop as jl
+        >>> class ListWriter(jl.writers.Writer):
+        ...     def __init__(self):
+        ...         self.rows = []
+        ...     def write_scalars(self, step, scalars):
+        ...         self.rows.append({"step": step, **scalars})
+        >>> with ListWriter() as writer:
+        ...     writer.write_scalars(10, {"loss": 0.5})
+        >>> writer.rows
+        [{'step': 10, 'loss': 0.5}]
     """
 
     @abc.abstractmethod
-    def write_scalars(self, step: int, scalars: Named) -> None:
-        """Writes numbers."""
+    def write_scalars(self, step: int, scalars: Scalars) -> None:
+        """Writes numbers.
 
-    def write_images(self, step: int, images: Named) -> None:
-        """Writes images shaped HWC or NHWC."""
-        self._skip("images", images)
+        Args:
+            step: The training step that they belong to.
+            scalars: One real number for each name.
+        """
 
-    def write_videos(self, step: int, videos: Named) -> None:
-        """Writes videos shaped THWC or NTHWC."""
-        self._skip("videos", videos)
+    def write_images(self, step: int, images: Arrays) -> None:
+        """Writes images.
 
-    def write_audios(self, step: int, audios: Named, *, sample_rate: int) -> None:
-        """Writes sounds shaped NTC."""
-        self._skip("audio", audios)
+        Args:
+            step: The training step that they belong to.
+            images: For each name, an image shaped HWC or a batch shaped NHWC.
+        """
+        self._warn_unsupported("images", images)
 
-    def write_texts(self, step: int, texts: Named) -> None:
-        """Writes strings."""
-        self._skip("text", texts)
+    def write_videos(self, step: int, videos: Arrays) -> None:
+        """Writes videos.
 
-    def write_histograms(self, step: int, arrays: Named, num_buckets: Mapping[str, int] | None = None) -> None:
-        """Writes the distribution of each array."""
-        self._skip("histograms", arrays)
+        Args:
+            step: The training step that they belong to.
+            videos: For each name, a video shaped THWC or a batch shaped NTHWC.
+        """
+        self._warn_unsupported("videos", videos)
 
-    def write_summaries(self, step: int, values: Named, metadata: Named | None = None) -> None:
-        """Writes arrays of any shape."""
-        self._skip("arrays", values)
+    def write_audios(self, step: int, audios: Arrays, *, sample_rate: int) -> None:
+        """Writes audio clips.
 
-    def write_hparams(self, hparams: Named) -> None:
-        """Writes the run's hyperparameters."""
-        self._skip("hyperparameters", hparams)
+        Args:
+            step: The training step that they belong to.
+            audios: For each name, a batch of clips shaped NTC.
+            sample_rate: Samples per second.
+        """
+        self._warn_unsupported("audio", audios)
+
+    def write_texts(self, step: int, texts: Texts) -> None:
+        """Writes text.
+
+        Args:
+            step: The training step that it belongs to.
+            texts: A string for each name.
+        """
+        self._warn_unsupported("text", texts)
+
+    def write_histograms(self, step: int, arrays: Arrays, num_buckets: BucketCounts | None = None) -> None:
+        """Writes the distribution of the values in each array.
+
+        Args:
+            step: The training step that they belong to.
+            arrays: An array of any shape for each name.
+            num_buckets: The number of buckets, for the names that should not have the default.
+        """
+        self._warn_unsupported("histograms", arrays)
+
+    def write_summaries(self, step: int, values: Arrays, metadata: Mapping[str, Any] | None = None) -> None:
+        """Writes arrays as they are.
+
+        Args:
+            step: The training step that they belong to.
+            values: An array of any shape for each name.
+            metadata: Anything that the writer should store with them, by name.
+        """
+        self._warn_unsupported("arrays", values)
+
+    def write_hparams(self, hparams: Hparams) -> None:
+        """Writes the run's hyperparameters.
+
+        Args:
+            hparams: A value for each name. The built-in writers flatten nested ones, joining the names with dots.
+        """
+        self._warn_unsupported("hyperparameters", hparams)
 
     def get_state(self) -> Any:
-        """Returns the plain data by which a resumed run goes on with this one's log."""
+        """Returns plain data for a checkpoint to keep, with which a resumed run continues this log."""
         return None
 
     def set_state(self, saved: Any) -> None:  # noqa: B027
-        """Undoes `get_state`."""
+        """Restores a saved state.
+
+        Args:
+            saved: What `get_state` returned.
+        """
 
     def rewind(self, step: int) -> None:  # noqa: B027
-        """Is told the step from which a run with checkpoints starts, so that later ones are not logged twice."""
+        """Discards what was logged after a step, so that a resumed run does not log it twice.
+
+        Args:
+            step: The step from which a run with checkpoints starts.
+        """
 
     def flush(self) -> None:  # noqa: B027
-        """Returns once all that was written has left this process."""
+        """Waits until everything that was written has left this process."""
 
     def close(self) -> None:
-        """Flushes, and releases what the writer holds."""
+        """Flushes, and releases the writer's resources."""
         self.flush()
 
     def __enter__(self) -> Self:
@@ -74,88 +140,19 @@ class Writer(abc.ABC):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _skip(self, kind: str, values: Named) -> None:
-        self._say_once(
-            kind, f"{vars(self).get('_title', type(self).__name__)} cannot show {kind}, and skips {list(values)}."
-        )
+    @property
+    def _display_name(self) -> str:
+        return type(self).__name__
 
-    def _say_once(self, topic: Any, message: str) -> None:
-        said = vars(self).setdefault("_said", set())
-        if topic not in said:
-            said.add(topic)
+    @functools.cached_property
+    def _warned_topics(self) -> set[object]:
+        # Made on first use, so that a subclass need not call `super().__init__()`.
+        return set()
+
+    def _warn_unsupported(self, kind: str, values: Mapping[str, object]) -> None:
+        self._warn_once(kind, f"{self._display_name} cannot show {kind}, and skips {list(values)}.")
+
+    def _warn_once(self, topic: object, message: str) -> None:
+        if topic not in self._warned_topics:
+            self._warned_topics.add(topic)
             logging.warning("%s", message)
-
-
-class Forwarding(Writer):
-    """Hands every write to `_forward`, with only the options that were given."""
-
-    @abc.abstractmethod
-    def _forward(self, method: str, *arguments: Any, **options: Any) -> None: ...
-
-    def write_scalars(self, step: int, scalars: Named) -> None:
-        self._forward("write_scalars", step, as_numbers(scalars))
-
-    def write_images(self, step: int, images: Named) -> None:
-        self._forward("write_images", step, images)
-
-    def write_videos(self, step: int, videos: Named) -> None:
-        self._forward("write_videos", step, videos)
-
-    def write_audios(self, step: int, audios: Named, *, sample_rate: int) -> None:
-        self._forward("write_audios", step, audios, sample_rate=sample_rate)
-
-    def write_texts(self, step: int, texts: Named) -> None:
-        self._forward("write_texts", step, texts)
-
-    def write_histograms(self, step: int, arrays: Named, num_buckets: Mapping[str, int] | None = None) -> None:
-        self._forward("write_histograms", step, arrays, **({"num_buckets": num_buckets} if num_buckets else {}))
-
-    def write_summaries(self, step: int, values: Named, metadata: Named | None = None) -> None:
-        self._forward("write_summaries", step, values, **({"metadata": metadata} if metadata else {}))
-
-    def write_hparams(self, hparams: Named) -> None:
-        self._forward("write_hparams", _config.flat(hparams))
-
-
-class Repeats:
-    """What a log holds for the step that it was cut back to. A resumed run may write some of that again."""
-
-    def __init__(self, step: int = -1, held: Iterable[tuple[str, Any]] = ()) -> None:
-        self._step, self._held = step, collections.Counter(map(_entry, held))
-
-    def left_out_of(self, step: int, values: Named) -> Named:
-        if step != self._step:
-            return values
-        self._held.subtract(map(_entry, values.items()))
-        return {name: value for name, value in values.items() if self._held[_entry((name, value))] < 0}
-
-
-def _entry(named: tuple[str, Any]) -> tuple[str, str]:
-    return named[0], repr(float(named[1]) if isinstance(named[1], int) else named[1])
-
-
-def check_writer(who: str, writer: Any) -> None:
-    if isinstance(writer, type) or not any(hasattr(writer, name) for name in vars(Writer) if name.startswith("write_")):
-        raise TypeError(
-            f"`{who}` needs a writer, with a method such as `write_scalars`; got {writer!r}. "
-            "For a directory, use `writers.JsonlWriter(directory)`."
-        )
-
-
-def check_names(values: Named) -> None:
-    if "step" in values:
-        raise ValueError('A metric cannot be named "step", which holds the step in the log. Rename it.')
-
-
-def as_numbers(scalars: Named) -> dict[str, int | float]:
-    """Returns Python numbers, whatever kind of scalar came in."""
-    return {str(name): _as_number(name, value) for name, value in scalars.items()}
-
-
-def _as_number(name: str, value: Any) -> int | float:
-    if type(value) in (int, float):
-        return value
-    array = np.asarray(value)
-    if array.size != 1 or array.dtype.kind not in "biufV":
-        raise TypeError(f"The scalar {name!r} must be one real number; got {array.dtype}{list(array.shape)}.")
-    return int(array.item()) if array.dtype.kind in "biu" else float(array.item())

@@ -4,23 +4,33 @@ from typing import TextIO
 
 from jaxloop import distributed
 from jaxloop._util import _config, _text
-from jaxloop.writers._base import Named, Writer, as_numbers
+from jaxloop.writers._base import Hparams, Scalars, Texts, Writer
+from jaxloop.writers._scalars import to_numbers
 
 
 class ConsoleWriter(Writer):
-    """Prints a line for each write, to `file` or to standard output."""
+    """Prints a line for each write of scalars, text or hyperparameters.
+
+    Args:
+        file: Where to print; by default, standard output.
+
+    Example:
+        >>> from jaxloop import writers
+        >>> writers.ConsoleWriter().write_scalars(1200, {"loss": 0.123456, "tokens": 5000})
+        step 1,200  loss 0.1235  tokens 5,000
+    """
 
     def __init__(self, file: TextIO | None = None) -> None:
         self._file = file
 
-    def write_scalars(self, step: int, scalars: Named) -> None:
-        self._print(f"step {int(step):,}  {_text.pairs(as_numbers(scalars))}")
+    def write_scalars(self, step: int, scalars: Scalars) -> None:
+        self._print(f"step {int(step):,}  {_text.pairs(to_numbers(scalars))}")
 
-    def write_texts(self, step: int, texts: Named) -> None:
+    def write_texts(self, step: int, texts: Texts) -> None:
         for name, text in texts.items():
             self._print(f"step {int(step):,}  {name}: {text}")
 
-    def write_hparams(self, hparams: Named) -> None:
+    def write_hparams(self, hparams: Hparams) -> None:
         self._print("  ".join(f"{name}={value}" for name, value in _config.flat(hparams).items()))
 
     def _print(self, line: str) -> None:

@@ -2,14 +2,16 @@
 
 import csv
 import io
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 from absl import logging
+from etils import epath
 
 from jaxloop import distributed
 from jaxloop._util import _config, _logs, _paths
-from jaxloop.writers._base import Named, Repeats, Writer, as_numbers, check_names
+from jaxloop.writers._base import Hparams, Scalars, Writer
+from jaxloop.writers._duplicates import DuplicateFilter
+from jaxloop.writers._scalars import check_names, to_numbers
 
 
 class CsvWriter(Writer):
@@ -17,65 +19,114 @@ class CsvWriter(Writer):
 
     Hyperparameters go to `hparams.csv`. Text that a spreadsheet would take for a formula gets an apostrophe in front.
 
+    Args:
+        directory: The run's directory. It is created if need be.
+
     Attributes:
-        path: The file.
+        path: The path of `metrics.csv`.
+
+    Example:
+        >>> from jaxloop import writers
+        >>> writer = writers.CsvWriter("runs/csv")
+        >>> writer.write_scalars(10, {"loss": 0.5})
+        >>> writer.write_scalars(20, {"loss": 0.25, "accuracy": 0.9})
+        >>> writer.path.read_text().splitlines()
+        ['step,loss,accuracy', '10,0.5,', '20,0.25,0.9']
     """
 
     def __init__(self, directory: _paths.PathLike) -> None:
         self.path = _paths.resolve("directory", directory) / "metrics.csv"
         _paths.make_directory(self.path.parent)
-        self._columns: dict[str, None] = {}
-        self._size: int | None = None
-        self._repeats = Repeats()
+        self._columns: list[str] = []
+        self._expected_size = 0
+        self._duplicates = DuplicateFilter()
 
-    def write_scalars(self, step: int, scalars: Named) -> None:
-        check_names(numbers := as_numbers(scalars))
-        if not (values := self._repeats.left_out_of(step, numbers)) or not distributed.is_main():
+    def write_scalars(self, step: int, scalars: Scalars) -> None:
+        numbers = to_numbers(scalars)
+        check_names(numbers)
+        values = self._duplicates.drop_logged(step, numbers)
+        if not values or not distributed.is_main():
             return
-        # A file that another program has saved may have another delimiter, or a torn end.
-        if values.keys() <= self._columns.keys() and self.path.exists() and self.path.stat().length == self._size:
+        if self._can_append(values):
+            line = _to_csv([_cells(self._columns, int(step), values)])
             with self.path.open("ab") as file:
-                self._size += file.write(_table([_cells(self._columns, int(step), values)]))
+                self._expected_size += file.write(line)
         else:
-            self._replace([*self._rows(), (int(step), dict(values))])
+            self._rewrite([*_read_rows(self.path), (int(step), dict(values))])
 
-    def write_hparams(self, hparams: Named) -> None:
+    def write_hparams(self, hparams: Hparams) -> None:
         if distributed.is_main():
-            table = _table([("name", "value"), *_config.flat(hparams).items()])
-            _paths.write_atomic(self.path.with_name("hparams.csv"), table)
+            content = _to_csv([("name", "value"), *_config.flat(hparams).items()])
+            _paths.write_atomic(self.path.with_name("hparams.csv"), content)
 
     def rewind(self, step: int) -> None:
         """Cuts the log back to `step`. Later rows move to `metrics.discarded.csv`."""
         if not distributed.is_main():
             return
-        rows = self._rows()
-        if cut := [row for row in rows if row[0] > step]:
-            discarded = self.path.with_name("metrics.discarded.csv")
-            _paths.write_atomic(discarded, _whole([*(_logs.rows(discarded) if discarded.exists() else ()), *cut])[1])
-            self._replace([row for row in rows if row[0] <= step])
-            logging.warning("Cut %s back to step %d; %d row(s) moved to %s.", self.path, step, len(cut), discarded.name)
-        self._repeats = Repeats(step, (item for at, values in rows if at == step for item in values.items()))
+        kept = []
+        discarded = []
+        logged_at_step: list[tuple[str, object]] = []
+        for row_step, values in _read_rows(self.path):
+            if row_step > step:
+                discarded.append((row_step, values))
+            else:
+                kept.append((row_step, values))
+            if row_step == step:
+                logged_at_step.extend(values.items())
+        if discarded:
+            archive = self.path.with_name("metrics.discarded.csv")
+            _paths.write_atomic(archive, _to_table([*_read_rows(archive), *discarded]))
+            self._rewrite(kept)
+            message = "Cut %s back to step %d; %d row(s) moved to %s."
+            logging.warning(message, self.path, step, len(discarded), archive.name)
+        self._duplicates = DuplicateFilter(step, logged_at_step)
 
-    def _rows(self) -> list[_logs.Row]:
-        return list(_logs.rows(self.path)) if self.path.exists() else []
+    def _can_append(self, values: Mapping[str, float]) -> bool:
+        if values.keys() - self._columns:
+            return False
+        # A file that another program has saved may have another delimiter, or an incomplete last line.
+        return self.path.exists() and self.path.stat().length == self._expected_size
 
-    def _replace(self, rows: list[_logs.Row]) -> None:
-        columns, content = _whole(rows)
-        _logs.check_size(self.path, content[: content.index(b"\n") + 1], "the header")
+    def _rewrite(self, rows: list[_logs.Row]) -> None:
+        content = _to_table(rows)
+        header = content[: content.index(b"\n") + 1]
+        _logs.check_size(self.path, header, "the header")
         _paths.write_atomic(self.path, content)
-        self._columns, self._size = columns, len(content)
+        self._columns = _column_names(rows)
+        self._expected_size = len(content)
 
 
-def _whole(rows: list[_logs.Row]) -> tuple[dict[str, None], bytes]:
-    columns = {name: None for _, values in rows for name in values}
-    return columns, _table([["step", *columns], *(_cells(columns, *row) for row in rows)])
+def _read_rows(path: epath.Path) -> list[_logs.Row]:
+    if not path.exists():
+        return []
+    return list(_logs.rows(path))
 
 
-def _cells(columns: Iterable[str], step: int, values: Named) -> list[Any]:
-    return [step, *map(values.get, columns)]
+def _column_names(rows: list[_logs.Row]) -> list[str]:
+    """Returns the metrics' names, in the order of their first appearance."""
+    return list(dict.fromkeys(name for _, values in rows for name in values))
 
 
-def _table(rows: Iterable[Iterable[Any]]) -> bytes:
+def _cells(columns: list[str], step: int, values: Mapping[str, object]) -> list[object]:
+    return [step, *(values.get(name) for name in columns)]
+
+
+def _to_table(rows: list[_logs.Row]) -> bytes:
+    """Returns the content of a log file: a header, and the rows."""
+    columns = _column_names(rows)
+    body = [_cells(columns, step, values) for step, values in rows]
+    return _to_csv([["step", *columns], *body])
+
+
+def _to_csv(rows: Iterable[Iterable[object]]) -> bytes:
     text = io.StringIO()
-    csv.writer(text).writerows([_logs.as_text(x) if isinstance(x, str) else x for x in row] for row in rows)
+    writer = csv.writer(text)
+    for row in rows:
+        writer.writerow([_escape(cell) for cell in row])
     return text.getvalue().encode()
+
+
+def _escape(cell: object) -> object:
+    if isinstance(cell, str):
+        return _logs.as_text(cell)
+    return cell

@@ -2,90 +2,124 @@
 
 import json
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from absl import logging
 
 from jaxloop import distributed
 from jaxloop._util import _config, _logs, _paths
-from jaxloop.writers._base import Named, Repeats, Writer, as_numbers, check_names
+from jaxloop.writers._base import Hparams, Scalars, Texts, Writer
+from jaxloop.writers._duplicates import DuplicateFilter
+from jaxloop.writers._scalars import check_names, to_numbers
 
 
 class JsonlWriter(Writer):
-    """Appends to `directory/metrics.jsonl`: one object a line, with `"step"` and the names.
+    """Appends a line to `directory/metrics.jsonl` for each write: a JSON object with `"step"` and the values.
 
     JSON has no NaN or infinity, so they are written as the strings "NaN", "Infinity" and "-Infinity".
     Hyperparameters go to `hparams.json`.
 
+    Args:
+        directory: The run's directory. It is created if need be.
+
     Attributes:
-        path: The file.
+        path: The path of `metrics.jsonl`.
+
+    Example:
+        >>> from jaxloop import writers
+        >>> writer = writers.JsonlWriter("runs/jsonl")
+        >>> writer.write_scalars(10, {"loss": 0.5, "norm": float("inf")})
+        >>> print(writer.path.read_text().strip())
+        {"step": 10, "loss": 0.5, "norm": "Infinity"}
     """
 
     def __init__(self, directory: _paths.PathLike) -> None:
         self.path = _paths.resolve("directory", directory) / "metrics.jsonl"
         _paths.make_directory(self.path.parent)
-        self._appended = False
-        self._repeats = Repeats()
+        self._has_appended = False
+        self._duplicates = DuplicateFilter()
 
-    def write_scalars(self, step: int, scalars: Named) -> None:
-        numbers = as_numbers(scalars)
-        self._append(step, {name: x if math.isfinite(x) else json.dumps(x) for name, x in numbers.items()})
+    def write_scalars(self, step: int, scalars: Scalars) -> None:
+        self._append(step, {name: _to_json_value(number) for name, number in to_numbers(scalars).items()})
 
-    def write_texts(self, step: int, texts: Named) -> None:
+    def write_texts(self, step: int, texts: Texts) -> None:
         self._append(step, {str(name): str(text) for name, text in texts.items()})
 
-    def write_hparams(self, hparams: Named) -> None:
+    def write_hparams(self, hparams: Hparams) -> None:
         if distributed.is_main():
-            _paths.write_atomic(
-                self.path.with_name("hparams.json"), json.dumps(_config.flat(hparams), indent=1).encode()
-            )
+            content = json.dumps(_config.flat(hparams), indent=1)
+            _paths.write_atomic(self.path.with_name("hparams.json"), content.encode())
 
     def rewind(self, step: int) -> None:
-        """Cuts the log back to `step`. Later rows, and torn ones, move to `metrics.discarded.jsonl`.
+        """Cuts the log back to `step`. Later rows, and incomplete ones, move to `metrics.discarded.jsonl`.
 
-        What the log already holds for `step` itself is not written a second time.
+        A value that the log already holds for `step` itself is not written a second time.
         """
         if not distributed.is_main():
             return
-        kept, cut, held = [], [], list[tuple[str, Any]]()
-        for line in self.path.read_bytes().splitlines() if self.path.exists() else ():
-            row = _parsed(line)
+        kept = []
+        discarded = []
+        logged_at_step: list[tuple[str, object]] = []
+        for line in self._read_lines():
+            row = _parse_row(line)
             if row is not None and row["step"] <= step:
                 kept.append(line + b"\n")
-                held.extend(row.items() if row["step"] == step else ())
+                if row["step"] == step:
+                    logged_at_step.extend(row.items())
             elif line.strip():
-                cut.append(line + b"\n")
-        if cut:
-            with (discarded := self.path.with_name("metrics.discarded.jsonl")).open("ab") as file:
-                file.writelines(cut)
+                discarded.append(line + b"\n")
+        if discarded:
+            archive = self.path.with_name("metrics.discarded.jsonl")
+            with archive.open("ab") as file:
+                file.writelines(discarded)
             _paths.write_atomic(self.path, b"".join(kept))
-            logging.warning("Cut %s back to step %d; %d row(s) moved to %s.", self.path, step, len(cut), discarded.name)
-        self._repeats = Repeats(step, held)
+            message = "Cut %s back to step %d; %d row(s) moved to %s."
+            logging.warning(message, self.path, step, len(discarded), archive.name)
+        self._duplicates = DuplicateFilter(step, logged_at_step)
 
-    def _append(self, step: int, values: Named) -> None:
+    def _append(self, step: int, values: Mapping[str, float | str]) -> None:
         check_names(values)
-        if not (values := self._repeats.left_out_of(step, values)) or not distributed.is_main():
+        values = self._duplicates.drop_logged(step, values)
+        if not values or not distributed.is_main():
             return
         line = json.dumps({"step": int(step), **values}).encode() + b"\n"
         _logs.check_size(self.path, line, f"the row of step {step}")
-        if not self._appended and self._ends_torn():
+        if not self._has_appended and self._ends_mid_line():
             line = b"\n" + line
         with self.path.open("ab") as file:
             file.write(line)
-        self._appended = True
+        self._has_appended = True
 
-    def _ends_torn(self) -> bool:
-        """Whether a killed process left half a line, which would swallow the next one."""
-        if not self.path.exists() or not (size := self.path.stat().length):
+    def _read_lines(self) -> list[bytes]:
+        if not self.path.exists():
+            return []
+        return self.path.read_bytes().splitlines()
+
+    def _ends_mid_line(self) -> bool:
+        """Whether a killed process left half a line, which would corrupt the next one."""
+        if not self.path.exists():
+            return False
+        size = self.path.stat().length
+        if size == 0:
             return False
         with self.path.open("rb") as file:
             file.seek(size - 1)
             return bool(file.read(1) != b"\n")
 
 
-def _parsed(line: bytes) -> dict[str, Any] | None:
+def _to_json_value(number: float) -> float | str:
+    if math.isfinite(number):
+        return number
+    return json.dumps(number)  # "NaN", "Infinity" or "-Infinity".
+
+
+def _parse_row(line: bytes) -> dict[str, Any] | None:
+    """Returns None unless the line is a JSON object with a step."""
     try:
         row = json.loads(line)
     except ValueError:
         return None
-    return row if isinstance(row, dict) and isinstance(row.get("step"), int | float) else None
+    if isinstance(row, dict) and isinstance(row.get("step"), int | float):
+        return row
+    return None

@@ -2,27 +2,35 @@
 
 import collections
 import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from jaxloop.writers._base import Forwarding, check_writer
+from jaxloop._util import _writers
+from jaxloop.writers._forwarding import ForwardingWriter
 
 
-class MultiWriter(Forwarding):
-    """Writes to each of `writers`, given one by one or as a list. One that lacks a method is passed over."""
+class MultiWriter(ForwardingWriter):
+    """Writes to several writers, in order. A writer that lacks a method is skipped for it, with one warning.
+
+    Args:
+        *writers: Any writers, one by one or as a list.
+
+    Example:
+        >>> from jaxloop import writers
+        >>> with writers.MultiWriter(writers.ConsoleWriter(), writers.JsonlWriter("runs/multi")) as writer:
+        ...     writer.write_scalars(10, {"loss": 0.5})
+        step 10  loss 0.5
+    """
 
     def __init__(self, *writers: Any) -> None:
-        self._writers: dict[str, Any] = {}
-        seen = collections.Counter[str]()
-        for given in writers[0] if len(writers) == 1 and isinstance(writers[0], list | tuple) else writers:
-            check_writer("MultiWriter", given)
-            for writer in given._writers.values() if type(given) is MultiWriter else [given]:
-                seen[name := type(writer).__name__] += 1
-                self._writers[name if seen[name] == 1 else f"{name}#{seen[name]}"] = writer
+        if len(writers) == 1 and isinstance(writers[0], list | tuple):
+            writers = tuple(writers[0])
+        self._writers = _by_class_name(self._flatten(writers))
         if not self._writers:
             raise ValueError("`MultiWriter` needs at least one writer.")
 
     def get_state(self) -> dict[str, Any]:
-        """Returns the states by class, so that adding a writer does not break a resume."""
+        """Returns the writers' states, keyed by class so that adding a writer does not break a resume."""
         states = {name: writer.get_state() for name, writer in self._writers.items() if hasattr(writer, "get_state")}
         return {name: state for name, state in states.items() if state is not None}
 
@@ -31,23 +39,46 @@ class MultiWriter(Forwarding):
             self._writers[name].set_state(saved[name])
 
     def rewind(self, step: int) -> None:
-        self._each("rewind", step)
+        self._call_all("rewind", step)
 
     def flush(self) -> None:
-        self._each("flush")
+        self._call_all("flush")
 
     def close(self) -> None:
-        self._each("close")
+        self._call_all("close")
+
+    @staticmethod
+    def _flatten(writers: Iterable[object]) -> Iterator[object]:
+        for writer in writers:
+            _writers.check_writer("MultiWriter", writer)
+            if type(writer) is MultiWriter:  # A subclass may add behaviour, so it stays in one piece.
+                yield from writer._writers.values()
+            else:
+                yield writer
 
     def _forward(self, method: str, *arguments: Any, **options: Any) -> None:
+        values = arguments[-1]
         for name, writer in self._writers.items():
             if not hasattr(writer, method):
-                self._say_once((name, method), f"{name} has no method `{method}`, and skips {list(arguments[-1])}.")
-        self._each(method, *arguments, **options)
+                self._warn_once((name, method), f"{name} has no method `{method}`, and skips {list(values)}.")
+        self._call_all(method, *arguments, **options)
 
-    def _each(self, method: str, *arguments: Any, **options: Any) -> None:
-        """Calls all, in order, even if one raises."""
+    def _call_all(self, method: str, *arguments: Any, **options: Any) -> None:
+        """Calls every writer that has `method`, in order, even if one raises."""
         with contextlib.ExitStack() as stack:
             for writer in reversed(self._writers.values()):
                 if hasattr(writer, method):
                     stack.callback(getattr(writer, method), *arguments, **options)
+
+
+def _by_class_name(writers: Iterable[object]) -> dict[str, Any]:
+    """Names the writers `JsonlWriter`, `JsonlWriter#2` and so on. Checkpoints store these names."""
+    named = {}
+    counts = collections.Counter[str]()
+    for writer in writers:
+        name = type(writer).__name__
+        counts[name] += 1
+        if counts[name] > 1:
+            name = f"{name}#{counts[name]}"
+        named[name] = writer
+    return named

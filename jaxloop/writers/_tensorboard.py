@@ -3,97 +3,146 @@
 import html
 import struct
 import time
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
+from typing import IO, Any
 
 from etils import epath
 
 from jaxloop._util import _extras, _paths
 from jaxloop.writers import _media
 from jaxloop.writers._background import BackgroundWriter
-from jaxloop.writers._base import Named, Repeats, Writer
+from jaxloop.writers._base import Arrays, BucketCounts, Hparams, Scalars, Texts, Writer
+from jaxloop.writers._duplicates import DuplicateFilter
+
+# A record in an event file is the data's length, a checksum of the length, the data, and a checksum of the data.
+_LENGTH = struct.Struct("<Q")
+_CHECKSUM = struct.Struct("<I")
+# tensorboardX rewrites some characters of a tag, so it gets this one, and `_write` puts in the real name.
+_PLACEHOLDER_TAG = "x"
+
+Message = Any
+"""A protocol buffer. Their classes belong to tensorboardX, which is optional."""
 
 
 class TensorBoardWriter(BackgroundWriter):
-    """Writes scalars, images, histograms, text, audio and hyperparameters to `directory`, in the background."""
+    """Writes scalars, images, histograms, text, audio and hyperparameters for TensorBoard, in a background thread.
+
+    It needs the extra `tensorboard`, and does not use TensorFlow.
+
+    Args:
+        directory: Where the event files go. It is created if need be.
+    """
 
     def __init__(self, directory: _paths.PathLike) -> None:
         super().__init__(_EventFiles(_paths.resolve("directory", directory)), queue_size=64)
 
 
 class _EventFiles(Writer):
-    """tensorboardX makes the events. Its own writer is not used, as its `flush` leaves some in a queue."""
+    """Writes the events that tensorboardX builds. Its own writer is not used, as its `flush` leaves some queued."""
+
+    _display_name = "TensorBoardWriter"
 
     def __init__(self, directory: epath.Path) -> None:
-        self._title = "TensorBoardWriter"
-        self._summary, self._events, self._framing = (
-            _extras.require(f"tensorboardX.{name}", "tensorboard", self._title)
-            for name in ("summary", "proto.event_pb2", "record_writer")
-        )
+        self._summaries = _extras.require("tensorboardX.summary", "tensorboard", self._display_name)
+        self._events = _extras.require("tensorboardX.proto.event_pb2", "tensorboard", self._display_name)
+        self._records = _extras.require("tensorboardX.record_writer", "tensorboard", self._display_name)
         _paths.make_directory(directory)
-        self._directory, self._repeats = directory, Repeats()
+        self._directory = directory
+        self._duplicates = DuplicateFilter()
         self._path: epath.Path | None = None
 
-    def write_scalars(self, step: int, scalars: Named) -> None:
-        self._write(step, {name: self._summary.Summary.Value(simple_value=x) for name, x in scalars.items()})
+    def write_scalars(self, step: int, scalars: Scalars) -> None:
+        make_value = self._summaries.Summary.Value
+        self._write(step, {name: make_value(simple_value=number) for name, number in scalars.items()})
 
-    def write_images(self, step: int, images: Named) -> None:
-        pictures = {name: _media.picture(name, image) for name, image in images.items()}
-        self._write(
-            step, {name: self._summary.image("x", x, dataformats="HWC").value[0] for name, x in pictures.items()}
-        )
+    def write_images(self, step: int, images: Arrays) -> None:
+        values = {}
+        for name, image in images.items():
+            summary = self._summaries.image(_PLACEHOLDER_TAG, _media.to_image(name, image), dataformats="HWC")
+            values[name] = summary.value[0]
+        self._write(step, values)
 
-    def write_audios(self, step: int, audios: Named, *, sample_rate: int) -> None:
-        sounds = [item for name, audio in audios.items() for item in _media.sounds(name, audio).items()]
-        self._write(step, {name: self._summary.audio("x", x, sample_rate).value[0] for name, x in sounds})
+    def write_audios(self, step: int, audios: Arrays, *, sample_rate: int) -> None:
+        values = {}
+        for name, clip in _media.to_clips(audios).items():
+            summary = self._summaries.audio(_PLACEHOLDER_TAG, clip, sample_rate)
+            values[name] = summary.value[0]
+        self._write(step, values)
 
-    def write_texts(self, step: int, texts: Named) -> None:
-        # TensorBoard reads text as Markdown.
-        shown = {name: f"<pre>{html.escape(str(text))}</pre>" for name, text in texts.items()}
-        self._write(step, {name: self._summary.text("x", text).value[0] for name, text in shown.items()})
+    def write_texts(self, step: int, texts: Texts) -> None:
+        values = {}
+        for name, text in texts.items():
+            verbatim = f"<pre>{html.escape(str(text))}</pre>"  # TensorBoard would read the text as Markdown.
+            summary = self._summaries.text(_PLACEHOLDER_TAG, verbatim)
+            values[name] = summary.value[0]
+        self._write(step, values)
 
-    def write_histograms(self, step: int, arrays: Named, num_buckets: Mapping[str, int] | None = None) -> None:
-        for name, values in _media.finite(arrays).items():
-            self._write(step, {name: self._summary.histogram("x", values, (num_buckets or {}).get(name, 30)).value[0]})
+    def write_histograms(self, step: int, arrays: Arrays, num_buckets: BucketCounts | None = None) -> None:
+        for name, values in _media.finite_values(arrays).items():
+            summary = self._summaries.histogram(_PLACEHOLDER_TAG, values, _media.bucket_count(name, num_buckets))
+            self._write(step, {name: summary.value[0]})
 
-    def write_hparams(self, hparams: Named) -> None:
+    def write_hparams(self, hparams: Hparams) -> None:
         # Without a description of the experiment, TensorBoard lists all the scalars that it finds beside them.
-        self._append(summary=self._summary.hparams(dict(hparams), {})[1])
+        _experiment, session_start, _session_end = self._summaries.hparams(dict(hparams), {})
+        self._append_event(summary=session_start)
 
     def rewind(self, step: int) -> None:
-        """TensorBoard drops the events from a session's start on."""
-        held: list[tuple[str, Any]] = []
-        for event in self._read():
+        """Starts a new session after `step`. TensorBoard then hides the older events from that point on."""
+        logged_at_step: list[tuple[str, Message]] = []
+        for event in self._read_events():
             if event.HasField("session_log") and event.step <= step:
-                held.clear()
-            held.extend((value.tag, value) for value in event.summary.value if event.step == step)
-        self._repeats = Repeats(step, held)
+                logged_at_step.clear()  # An earlier rewind has hidden them.
+            if event.step == step:
+                logged_at_step.extend((value.tag, value) for value in event.summary.value)
+        self._duplicates = DuplicateFilter(step, logged_at_step)
         self._start_session(step + 1)
 
-    def _write(self, step: int, values: dict[str, Any]) -> None:
-        for name, value in values.items():
-            value.tag = name
-        if kept := self._repeats.left_out_of(step, values):
-            self._append(step=step, summary=self._summary.Summary(value=kept.values()))
+    def _write(self, step: int, values: dict[str, Message]) -> None:
+        tagged = {name: self._with_tag(value, name) for name, value in values.items()}
+        new_values = self._duplicates.drop_logged(step, tagged)
+        if new_values:
+            self._append_event(step=step, summary=self._summaries.Summary(value=new_values.values()))
+
+    def _with_tag(self, value: Message, tag: str) -> Message:
+        copy = self._summaries.Summary.Value()
+        copy.CopyFrom(value)
+        copy.tag = tag
+        return copy
 
     def _start_session(self, step: int) -> None:
-        self._append(step=step, session_log={"status": self._events.SessionLog.START})
+        self._append_event(step=step, session_log={"status": self._events.SessionLog.START})
 
-    def _append(self, **fields: Any) -> None:
+    def _append_event(self, **fields: object) -> None:
         if self._path is None:
-            self._path = self._directory / "events.out.tfevents.{}.{:09}".format(*divmod(time.time_ns(), 10**9))
-            self._append(file_version="brain.Event:2")
-            self._start_session(2**62)  # TensorBoard takes no notice of a run's first start.
+            seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+            self._path = self._directory / f"events.out.tfevents.{seconds}.{nanoseconds:09}"
+            self._append_event(file_version="brain.Event:2")
+            # TensorBoard ignores the first session start of a run, so spend it on a step that hides nothing.
+            self._start_session(2**62)
         data = self._events.Event(wall_time=time.time(), **fields).SerializeToString()
-        parts = struct.pack("<Q", len(data)), data
+        length = _LENGTH.pack(len(data))
         with self._path.open("ab") as file:
-            file.write(b"".join(part + struct.pack("<I", self._framing.masked_crc32c(part)) for part in parts))
+            file.write(length + self._checksum(length) + data + self._checksum(data))
 
-    def _read(self) -> Iterator[Any]:
-        for path in sorted(path for path in self._directory.iterdir() if "tfevents" in path.name):
+    def _read_events(self) -> Iterator[Message]:
+        paths = [path for path in self._directory.iterdir() if "tfevents" in path.name]
+        for path in sorted(paths):
             with path.open("rb") as file:
-                while len(head := file.read(12)) == 12:
-                    size, checksum = struct.unpack("<QI", head)
-                    if checksum != self._framing.masked_crc32c(head[:8]) or len(data := file.read(size + 4)) < size + 4:
-                        break
-                    yield self._events.Event.FromString(data[:size])
+                for data in self._read_records(file):
+                    yield self._events.Event.FromString(data)
+
+    def _read_records(self, file: IO[bytes]) -> Iterator[bytes]:
+        """Yields each record's data, up to the end of the file or to a record that a kill left incomplete."""
+        while True:
+            length = file.read(_LENGTH.size)
+            if file.read(_CHECKSUM.size) != self._checksum(length):
+                return
+            (size,) = _LENGTH.unpack(length)
+            data = file.read(size)
+            if len(file.read(_CHECKSUM.size)) < _CHECKSUM.size:
+                return
+            yield data
+
+    def _checksum(self, data: bytes) -> bytes:
+        return _CHECKSUM.pack(self._records.masked_crc32c(data))

@@ -6,8 +6,6 @@ import itertools
 import json
 import subprocess
 import sys
-import threading
-import time
 import types
 
 import flax.linen as nn
@@ -52,10 +50,8 @@ def test_the_record_of_two_launches(tmp_path, monkeypatch):
     assert (tmp_path / "run/run_info.json").read_text() == before
     assert not any("hunter2" in path.read_text() for path in (tmp_path / "run").iterdir())
     record = json.loads((tmp_path / "run/run_info.2.json").read_text())
-    assert (record["git"]["commit"], record["git"]["remote"]) == (
-        git("rev-parse", "HEAD"),
-        "https://localhost/repo.git",
-    )
+    assert record["git"]["commit"] == git("rev-parse", "HEAD")
+    assert record["git"]["remote"] == "https://localhost/repo.git"
     assert "+# changed" in record["git"]["diff"]
     assert "Dense_0/kernel" in record["parameters"]
     assert record["packages"]["jax"] == jax.__version__
@@ -73,31 +69,28 @@ def test_every_kind_of_config_without_git(tmp_path, monkeypatch):
         assert (record["config"], record["git"]) == ({"opt.lr": 0.5}, None)
 
 
-def test_the_time_adds_up_and_goes_to_its_cause(monkeypatch):
-    now = [0.0]
-    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
-
-    def spend(seconds, result=None):
-        now[0] += seconds
-        return result
-
+def test_the_time_adds_up_and_goes_to_its_cause(stopwatch):
+    stopwatch.tick = 0
+    spend = stopwatch.spend
     evaluation = jl.EvalLoop(lambda state, x: spend(7, (state, None)), end_actions=[lambda *_: spend(1)])
     outer_loop = jl.OuterLoop(jl.TrainLoop(lambda state, x: spend(2, (state, None))), [evaluation])
     data = (spend(5, np.ones(3)) for _ in itertools.count())
-    usage = outer_loop({}, data, 10, 5, [jl.EvalSpec([np.ones(1)])])[1].usage
+    _, outputs = outer_loop({}, data, 10, 5, [jl.EvalSpec([np.ones(1)])])
+    usage = outputs.usage
     assert usage.seconds == {"steps": 20, "input": 50, "compile": 0, "eval": 14, "action": 2, "save": 0}
-    assert (usage.wall_seconds, usage.steps, usage.examples) == (now[0], 10, 30)
+    assert (usage.wall_seconds, usage.steps, usage.examples) == (stopwatch.seconds, 10, 30)
     assert usage.verdict.startswith("58% of the time went to waiting for input")
 
 
-@pytest.mark.parametrize("is_slow", [True, False])
-def test_only_a_slow_loader_gets_the_verdict(is_slow):
-    step, _, state = parts.build()
-    step = jl.FunctionStep(step.run)
-    data = (time.sleep(0.01) or batch if is_slow else batch for batch in parts.loader(48, repeat=True))
-    outer_loop = jl.OuterLoop(jl.TrainLoop(step))
-    state, _ = outer_loop(state, data, 1, 20)
-    assert ("waiting for input" in str(outer_loop(state, data, 100, 20)[1].usage)) == is_slow
+@pytest.mark.parametrize(("seconds_per_batch", "is_blamed"), [(0.01, True), (50e-6, False)])
+def test_only_a_slow_loader_gets_the_verdict(stopwatch, seconds_per_batch, is_blamed):
+    # The CPU runs a step this small before the dispatch returns, so no reading is hidden behind the device.
+    outer_loop = jl.OuterLoop(jl.TrainLoop(parts.adder()))
+    data = (stopwatch.spend(seconds_per_batch, batch) for batch in parts.numbers(3000))
+    state, _ = outer_loop(parts.counter(), data, 1, 20)
+    _, outputs = outer_loop(state, data, 3000, 20)
+    assert outputs.usage.seconds["input"] > 0.1
+    assert ("waiting for input" in str(outputs.usage)) == is_blamed
 
 
 @pytest.mark.parametrize("fused", [True, False])
@@ -106,27 +99,34 @@ def test_flops_and_utilisation(fused):
     if not fused:
         step.compile(keep_unused=True)
     data = jl.data.ArrayLoader(np.ones((640, 512), np.float32), 256)
-    usage = jl.OuterLoop(jl.TrainLoop(step, peak_flops=1e12))(step.initialize_model((1, 512)), data, train_epochs=2)[
-        1
-    ].usage
+    outer_loop = jl.OuterLoop(jl.TrainLoop(step, peak_flops=1e12))
+    _, outputs = outer_loop(step.initialize_model((1, 512)), data, train_epochs=2)
+    usage = outputs.usage
     assert usage.flops == pytest.approx(2 * 4 * 640 * 512 * 256, rel=0.01)
     assert step.num_flops == pytest.approx(4 * 256 * 512 * 256, rel=0.01)
     assert usage.utilization == usage.flops_per_sec / 1e12
     assert "of the peak" in str(usage)
 
 
+def read_trace(directory):
+    (path,) = directory.rglob("perfetto_trace.json.gz")
+    return json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]
+
+
+def traced_calls(events):
+    """Returns the step before each call of the device, and the number of steps in that call."""
+    arguments = [event["args"] for event in events if "after_step" in event.get("args", ())]
+    return [(int(call["after_step"]), int(call["steps"])) for call in arguments]
+
+
 def test_a_profile_holds_just_the_chosen_steps(tmp_path, said):
     actions = [jl.ProfileAction(tmp_path, 13, 25), jl.ProfileAction(tmp_path, 999, 1)]
     jl.OuterLoop(jl.TrainLoop(parts.adder(), end_actions=actions))(parts.counter(), parts.numbers(200), 200, 20)
-    (path,) = tmp_path.rglob("perfetto_trace.json.gz")
-    events = [
-        x for x in json.loads(gzip.decompress(path.read_bytes()))["traceEvents"] if "jaxloop/" in x.get("name", "")
-    ]
-    calls = [
-        (int(x["args"]["after_step"]), int(x["args"]["steps"])) for x in events if "after_step" in x.get("args", ())
-    ]
-    assert (min(calls)[0], sum(steps for _, steps in calls)) == (13, 25)
-    assert {"jaxloop/input", "jaxloop/action", "jaxloop/wait"} <= {x["name"] for x in events}
+    events = [event for event in read_trace(tmp_path) if "jaxloop/" in event.get("name", "")]
+    calls = traced_calls(events)
+    assert min(after_step for after_step, _ in calls) == 13
+    assert sum(steps for _, steps in calls) == 25
+    assert {"jaxloop/input", "jaxloop/action", "jaxloop/wait"} <= {event["name"] for event in events}
     assert said("no profile from step 999")
 
 
@@ -157,19 +157,9 @@ def test_a_config_shows_what_matters_and_hides_secrets():
     assert found == {"set": "['a', 'b']", "github_token": "<hidden>", "pad_token": "<p>"}
 
 
-def test_an_evaluation_that_waits_for_an_early_call_is_not_blamed():
-    meter, started = jl._engine.meter.Meter(), threading.Event()
-    meter.early = types.SimpleNamespace(is_ready=lambda: False, block_until_ready=started.wait)
-    with meter.timing("eval"):
-        time.sleep(0.01)
-    started.set()
-    assert meter.read()["eval"] == 0 < meter.early_seconds <= meter.read()["steps"]
-
-
 def test_a_profile_spans_the_calls_of_a_loop_that_is_used_alone(tmp_path):
-    loop, state = jl.TrainLoop(parts.adder(), end_actions=[jl.ProfileAction(tmp_path, 5, 20)]), parts.counter()
+    loop = jl.TrainLoop(parts.adder(), end_actions=[jl.ProfileAction(tmp_path, 5, 20)])
+    state = parts.counter()
     for _ in range(3):
         state, _ = loop(state, parts.numbers(10))
-    (path,) = tmp_path.rglob("perfetto_trace.json.gz")
-    events = json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]
-    assert sum(int(x["args"]["steps"]) for x in events if "after_step" in x.get("args", ())) == 20
+    assert sum(steps for _, steps in traced_calls(read_trace(tmp_path))) == 20

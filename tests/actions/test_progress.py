@@ -1,12 +1,16 @@
 import io
 import itertools
 import re
-import time
 
 import numpy as np
+import pytest
 
 import jaxloop as jl
+from jaxloop.actions import _progress
 from tests import parts
+
+# With the real time replaced, a busy machine cannot add a verdict to what is printed.
+pytestmark = pytest.mark.usefixtures("stopwatch")
 
 
 class Terminal(io.StringIO):
@@ -14,10 +18,25 @@ class Terminal(io.StringIO):
         return True
 
 
+class TimeFromSteps(jl.Action):
+    """Stands in for the `time` module, on a machine that does exactly 100 steps a second."""
+
+    seconds = 0.0
+
+    def monotonic(self):
+        return self.seconds
+
+    def on_progress(self, clock):
+        self.seconds = clock.steps / 100
+
+    def __call__(self, state, outputs):
+        pass
+
+
 def train(file, monkeypatch, loop_steps, name="train"):
-    ticks = itertools.count()
-    monkeypatch.setattr(time, "monotonic", lambda: next(ticks) / 10)
-    loop = jl.TrainLoop(parts.adder(), end_actions=[jl.ProgressAction(file)], name=name)
+    time = TimeFromSteps()
+    monkeypatch.setattr(_progress, "time", time)
+    loop = jl.TrainLoop(parts.adder(), end_actions=[time, jl.ProgressAction(file)], name=name)
     jl.OuterLoop(loop)(parts.counter(), itertools.repeat(np.ones(1)), 2000, loop_steps)
     return file.getvalue()
 

@@ -3,6 +3,7 @@ import io
 import shutil
 import sys
 import threading
+import types
 
 import jax.numpy as jnp
 import numpy as np
@@ -96,10 +97,38 @@ def test_tensorboard_reads_every_kind_after_a_flush(tmp_path):
     assert values["note"].tolist() == [b"<pre>&lt;b&gt;</pre>"]
     assert values["sound"].flat[0].startswith(b"RIFF")
     (content,) = reader.PluginTagToContent("hparams").values()
-    assert (
-        plugin_data_pb2.HParamsPluginData.FromString(content).session_start_info.hparams["opt.lr"].number_value == 0.5
-    )
+    hparams = plugin_data_pb2.HParamsPluginData.FromString(content).session_start_info.hparams
+    assert hparams["opt.lr"].number_value == 0.5
     writer.close()
+
+
+@pytest.mark.parametrize("missing_bytes", [1, 6, 30])
+def test_tensorboard_rewinds_a_file_whose_last_record_is_incomplete(tmp_path, missing_bytes):
+    with writers.TensorBoardWriter(tmp_path) as writer:
+        writer.write_scalars(5, {"complete": 1})
+        writer.write_scalars(5, {"cut": 2})
+    (path,) = tmp_path.iterdir()
+    path.write_bytes(path.read_bytes()[:-missing_bytes])
+    with writers.TensorBoardWriter(tmp_path) as writer:
+        writer.rewind(5)
+        writer.write_scalars(5, {"complete": 1, "cut": 2})
+    reader = events(tmp_path)
+    assert [len(reader.Tensors(name)) for name in ("complete", "cut")] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "package", "stored_name"),
+    [
+        (writers.CometWriter, "comet_ml", "_Comet"),
+        (writers.MlflowWriter, "mlflow", "_Mlflow"),
+        (writers.WandbWriter, "wandb", "_Wandb"),
+    ],
+)
+def test_a_tracker_keeps_the_name_under_which_checkpoints_store_its_key(monkeypatch, kind, package, stored_name):
+    monkeypatch.setitem(sys.modules, package, types.ModuleType(package))
+    with kind() as writer:
+        writer.set_state({stored_name: {"key": "abc"}})
+        assert writer.get_state() == {stored_name: {"key": "abc"}}
 
 
 def test_a_resumed_run_logs_each_step_once(tmp_path):
@@ -116,8 +145,9 @@ def test_a_resumed_run_logs_each_step_once(tmp_path):
         def set_state(self, saved):
             self.launches = saved + 1
 
+    kinds = (writers.JsonlWriter, writers.CsvWriter, writers.TensorBoardWriter)
     for total in (20, 40, 50):
-        own, kinds = Own(), (writers.JsonlWriter, writers.CsvWriter, writers.TensorBoardWriter)
+        own = Own()
         with writers.MultiWriter(*(kind(tmp_path) for kind in kinds), own) as writer:
             parts.logged_run(tmp_path, writer, total)
             writer.write_scalars(total, {"late": 1})
@@ -125,10 +155,9 @@ def test_a_resumed_run_logs_each_step_once(tmp_path):
             shutil.rmtree(tmp_path / "checkpoints/40")
     assert own.launches == 2
     for name in ("train/loss", "eval/value"):
-        found = [
-            jl.report.read_metrics(tmp_path / log)[name].steps.tolist() for log in ("metrics.jsonl", "metrics.csv")
-        ]
-        assert [*found, [event.step for event in events(tmp_path).Tensors(name)]] == [[10, 20, 30, 40, 50]] * 3
+        for log in ("metrics.jsonl", "metrics.csv"):
+            assert jl.report.read_metrics(tmp_path / log)[name].steps.tolist() == [10, 20, 30, 40, 50]
+        assert [event.step for event in events(tmp_path).Tensors(name)] == [10, 20, 30, 40, 50]
     for kind in kinds:
         with kind(tmp_path) as writer:
             writer.rewind(50)
@@ -138,29 +167,37 @@ def test_a_resumed_run_logs_each_step_once(tmp_path):
 
 
 class Gated:
+    """A writer that hangs until its gate is opened."""
+
     def __init__(self):
-        self.gate, self.seen = threading.Event(), []
+        self.gate = threading.Event()
+        self.seen = []
 
     def write_images(self, step, images):
         self.gate.wait()
         self.seen.append(images["a"].item())
 
 
-def test_the_background_keeps_the_order_and_bounds_its_queue():
-    slow, buffer, sent = Gated(), np.zeros(1), []
+def test_the_background_keeps_the_order_and_bounds_its_queue(monkeypatch):
+    slow = Gated()
     writer = writers.BackgroundWriter(slow, queue_size=2)
+    wait_for_room = writer._queue.not_full.wait
 
-    def send():
-        for buffer[0] in range(9):
-            writer.write_images(1, {"a": buffer})
-            sent.append(1)
+    def open_the_gate_and_wait(*timeout):
+        slow.gate.set()
+        return wait_for_room(*timeout)
 
-    (thread := threading.Thread(target=send)).start()
-    thread.join(0.3)
-    assert len(sent) <= 3
+    # Nothing is written until the caller has to wait, so without a bound the backlog would grow to 9.
+    monkeypatch.setattr(writer._queue.not_full, "wait", open_the_gate_and_wait)
+    buffer = np.zeros(1)
+    backlogs = []
+    for value in range(9):
+        buffer[0] = value
+        writer.write_images(1, {"a": buffer})
+        backlogs.append(value + 1 - len(slow.seen))
     slow.gate.set()
-    thread.join()
     writer.close()
+    assert max(backlogs) <= 3
     assert slow.seen == list(range(9))
 
 
@@ -173,7 +210,8 @@ def test_a_tracker_that_hangs_or_fails_only_warns(monkeypatch, said, tmp_path):
         assert parts.logged_run(tmp_path, writer, 20).stop_reason == "completed"
     assert len(said("no route")) == len(said("lost 4 write")) == 1
     monkeypatch.setattr(writers._background, "_SECONDS_TO_FLUSH", 0.01)
-    with writers.BackgroundWriter(hung := Gated(), queue_size=1, on_error="warn") as writer:
+    hung = Gated()
+    with writers.BackgroundWriter(hung, queue_size=1, on_error="warn") as writer:
         for _ in range(5):
             writer.write_images(1, {"a": np.ones(1)})
         writer.flush()

@@ -78,7 +78,8 @@ def test_comet(tmp_path, said, monkeypatch):
     # Even offline, the client would ask cloud providers about this machine, and it has no setting against that.
     monkeypatch.setattr("comet_ml.experiment.get_env_cloud_details", lambda: None)
     run_twice(tmp_path, lambda: writers.CometWriter("test", online=False), said)
-    keys, messages = set(), []
+    keys = set()
+    messages = []
     for path in (tmp_path / "comet").glob("*.zip"):
         with zipfile.ZipFile(path) as archive:
             keys.add(json.loads(archive.read("experiment.json"))["offline_id"])
@@ -94,9 +95,11 @@ def test_wandb(tmp_path, said):
     from wandb.proto import wandb_internal_pb2
 
     run_twice(tmp_path, lambda: writers.WandbWriter("test", mode="offline", dir=tmp_path), said)
-    files, records = list(tmp_path.glob("wandb/offline-run-*/*.wandb")), []
+    files = list(tmp_path.glob("wandb/offline-run-*/*.wandb"))
+    records = []
     for path in files:
-        content, start = path.read_bytes(), 7
+        content = path.read_bytes()
+        start = 7
         while start < len(content):  # A short run fits one block, in which a record is a 7-byte head and its data.
             size = int.from_bytes(content[start + 4 : start + 6], "little")
             records.append(wandb_internal_pb2.Record.FromString(content[start + 7 : start + 7 + size]))

@@ -1,0 +1,88 @@
+"""What the writers for experiment trackers have in common."""
+
+import abc
+import uuid
+from typing import Any
+
+from jax.typing import ArrayLike
+
+from jaxloop._util import _extras
+from jaxloop.writers._base import Hparams, Scalars, Writer
+
+TrackerRun = Any
+"""A tracker's own handle on a run. Its class belongs to the tracker's package, which is optional."""
+
+
+class Tracker(Writer):
+    """Logs to one run of an experiment tracker. The run is identified by a key, which checkpoints keep.
+
+    The run is opened only at the first write that has a step, because until then a checkpoint may still supply the
+    key. Hyperparameters that are written earlier are held back.
+
+    Checkpoints store the key under the name of the subclass, so a subclass must never be renamed.
+
+    Args:
+        module: The tracker's package.
+        extra: The extra of jaxloop that installs it.
+        key: The key of the run; by default, a new one.
+    """
+
+    def __init__(self, module: str, extra: str, key: str | None = None) -> None:
+        self._package = _extras.require(module, extra, self._display_name)
+        self._key = key or uuid.uuid4().hex
+        self._run: TrackerRun = None
+        self._pending_hparams: dict[str, Any] = {}
+        self._last_steps_at_open: dict[str, int] = {}
+
+    @abc.abstractmethod
+    def _open_run(self) -> TrackerRun:
+        """Creates or resumes the run. If the tracker can tell each scalar's last step, sets `_last_steps_at_open`."""
+
+    @abc.abstractmethod
+    def _send_hparams(self, hparams: Hparams) -> None:
+        """Sends hyperparameters to the open run."""
+
+    @abc.abstractmethod
+    def _finish_run(self, run: TrackerRun) -> None:
+        """Tells the tracker that `run` has ended."""
+
+    def get_state(self) -> dict[str, str]:
+        return {"key": self._key}
+
+    def set_state(self, saved: dict[str, str]) -> None:
+        if saved["key"] != self._key:
+            self._key = saved["key"]
+            self._close_run()
+
+    def write_hparams(self, hparams: Hparams) -> None:
+        self._pending_hparams.update(hparams)
+        if self._run is not None:
+            self._send_pending_hparams()
+
+    def close(self) -> None:
+        if self._pending_hparams:
+            self._ensure_run()
+        self._close_run()
+
+    def _ensure_run(self) -> TrackerRun:
+        """Returns the run, opening it if need be."""
+        if self._run is None:
+            self._run = self._open_run()
+        self._send_pending_hparams()
+        return self._run
+
+    def _close_run(self) -> None:
+        run = self._run
+        self._run = None
+        if run is not None:
+            self._finish_run(run)
+
+    def _send_pending_hparams(self) -> None:
+        hparams = self._pending_hparams
+        self._pending_hparams = {}
+        if hparams:
+            self._send_hparams(hparams)
+
+    def _drop_logged(self, step: int, scalars: Scalars) -> dict[str, ArrayLike]:
+        """Leaves out the scalars that an earlier launch has logged up to this step. The run must be open."""
+        return {name: value for name, value in scalars.items() if step > self._last_steps_at_open.get(name, -1)}
