@@ -11,9 +11,9 @@ CSV = "step,a,b\n1,0.5,\n2000,nan,1.234\n"
 
 def read(directory, name, text):
     (directory / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-    return {
-        name: str([x.steps.tolist(), x.values.tolist()]) for name, x in jl.report.read_metrics(directory / name).items()
-    }
+    metrics = jl.report.read_metrics(directory / name)
+    # As text, NaN equals NaN.
+    return {metric: str([steps.tolist(), values.tolist()]) for metric, (steps, values) in metrics.items()}
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,8 @@ def test_a_long_curve_is_thinned_and_keeps_its_spikes(tmp_path):
 @pytest.fixture
 def runs(tmp_path):
     for name, rate in [("a", 0.1), ("<b>", 0.2)]:
-        writer, config = jl.writers.JsonlWriter(tmp_path / name), {"lr": rate, "note": "<script>x</script>"}
+        writer = jl.writers.JsonlWriter(tmp_path / name)
+        config = {"lr": rate, "note": "<script>x</script>"}
         parts.logged_run(tmp_path / name, writer, 30, jl.RunInfoAction(tmp_path / name, config))
         writer.write_scalars(30, {"eval/loss": np.inf, r"_$\oops$<script>": 1})
     return [str(tmp_path / "a"), str(tmp_path / "<b>")]
@@ -90,6 +91,14 @@ def test_plots_and_the_page(runs, tmp_path):
     assert "<h1>a, &lt;b&gt;</h1>" in page
     assert "<td>lr</td><td>0.1</td><td>0.2</td>" in page
     assert all(text in page for text in ("Best step", "waiting for input", "Status: completed", "data:image/png"))
+
+
+def test_a_report_names_the_best_checkpoint(tmp_path):
+    loop = jl.TrainLoop(parts.adder(), end_actions=[jl.SummaryAction(jl.writers.JsonlWriter(tmp_path))])
+    spec = jl.CheckpointSpec(tmp_path / "checkpoints", best="train/loss", best_mode="max")
+    jl.OuterLoop(loop, None, spec)(parts.counter(), [np.full(1, x) for x in (1.0, 5.0, 2.0)], 3, 1)
+    jl.report.write_html(tmp_path, tmp_path / "page.html")
+    assert "<b>Best step: 2</b>, by train/loss; its checkpoint is kept." in (tmp_path / "page.html").read_text()
 
 
 def test_a_report_of_a_run_that_is_still_going(tmp_path):

@@ -4,24 +4,34 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from jaxloop._cli import inspect, plan, results
+from jaxloop._cli import inspect, plan, plot, report
 from jaxloop._util import _text
+
+# Each module has `HELP`, `add_arguments(parser)`, and `run(options)`, which returns the exit status.
+_COMMANDS = {"inspect": inspect, "plan": plan, "plot": plot, "report": report}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("jaxloop", description="Tools for jaxloop runs.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    for command in (inspect, plan, results):
-        command.add_to(commands)
-    arguments = sys.argv[1:] if arguments is None else arguments
+    """Runs a command, by default the one on the command line, and returns its exit status."""
+    if arguments is None:
+        arguments = sys.argv[1:]
+    parser = _make_parser()
     if "" in arguments:
         parser.error("an argument must not be empty")
     options = parser.parse_args(arguments)
     try:
-        return int(options.run(options))
-    except BrokenPipeError:
+        return _COMMANDS[options.command].run(options)
+    except BrokenPipeError:  # The output was piped into something like `head`.
         return 1
     except (ImportError, OSError, ValueError) as error:
-        lines = map(_text.printable, str(error).splitlines())
-        print(f"jaxloop {options.command}:", "\n".join(lines), file=sys.stderr)
+        message = "\n".join(_text.printable(line) for line in str(error).splitlines())
+        print(f"jaxloop {options.command}: {message}", file=sys.stderr)
         return 1
+
+
+def _make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("jaxloop", description="Tools for jaxloop runs.")
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name, command in _COMMANDS.items():
+        command.add_arguments(subparsers.add_parser(name, help=command.HELP))
+    return parser

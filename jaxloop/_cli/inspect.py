@@ -1,64 +1,91 @@
 """`jaxloop inspect`: what a checkpoint directory holds."""
 
 import argparse
-from typing import Any
+
+from etils import epath
 
 from jaxloop._util import _paths, _text
-from jaxloop.checkpoint import _reading
-from jaxloop.checkpoint._store import STOPPED
+from jaxloop.checkpoint import Checkpoint, Store, steps
 from jaxloop.errors import DamagedCheckpointError
 
+HELP = "list the checkpoints in a directory, and the shapes in one"
 
-def add_to(commands: Any) -> None:
-    parser = commands.add_parser("inspect", help="list the checkpoints in a directory, and the shapes in one")
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("directory")
-    parser.add_argument("--step", type=int, help="whose shapes to show; by default, the latest that is whole")
+    parser.add_argument("--step", type=int, help="whose shapes to show; by default, the latest that is not damaged")
     parser.add_argument("--verify", action="store_true", help="read every array and check its checksum")
-    parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> int:
     """Returns 1 if a checkpoint is damaged."""
     directory = _paths.resolve("directory", options.directory)
-    paths = [directory / str(step) for step in _reading.list_steps(directory)]
-    paths = paths or [_reading.locate(directory, None).path]
-    best, whole = _reading.best_step(directory), []
+    paths = _checkpoint_paths(directory)
+    best_path = _best_path(directory)
+    valid = []
     for path in paths:
         try:
-            checkpoint = _reading.Checkpoint(path)
+            checkpoint = Checkpoint(path)
             if options.verify:
                 checkpoint.verify()
         except DamagedCheckpointError as error:
             _print(f"step {path.name:<9} DAMAGED  {error}")
             continue
-        whole.append(checkpoint)
-        _print(f"step {path.name:<9} {_summary(checkpoint, path.name == str(best), options.verify)}")
-    if (directory / STOPPED).exists():
-        _print(f"The run has ended: {(directory / STOPPED).read_text().strip()}.")
-    if (directory / "damaged").exists():
-        _print(f"Set aside in damaged/: {', '.join(sorted(path.name for path in (directory / 'damaged').iterdir()))}.")
-    if whole:
-        _print_shapes(whole[-1] if options.step is None else _reading.locate(directory, options.step))
-    return int(len(whole) < len(paths))
+        valid.append(checkpoint)
+        summary = _summary(checkpoint, is_best=path == best_path, is_verified=options.verify)
+        _print(f"step {path.name:<9} {summary}")
+    _print_status(directory)
+    if valid:
+        shown = valid[-1] if options.step is None else Checkpoint.find(directory, options.step)
+        _print_shapes(shown)
+    return 0 if len(valid) == len(paths) else 1
 
 
-def _summary(checkpoint: _reading.Checkpoint, is_best: bool, verified: bool) -> str:
+def _checkpoint_paths(directory: epath.Path) -> list[epath.Path]:
+    paths = [directory / str(step) for step in steps(directory)]
+    # Without steps, the directory may itself be a checkpoint. If it is not, `find` raises the error.
+    return paths or [Checkpoint.find(directory).path]
+
+
+def _best_path(directory: epath.Path) -> epath.Path | None:
+    try:
+        return Checkpoint.find(directory, "best").path
+    except FileNotFoundError:
+        return None
+
+
+def _summary(checkpoint: Checkpoint, is_best: bool, is_verified: bool) -> str:
+    total_bytes = sum(leaf.nbytes for leaf in checkpoint.leaves.values())
+    size = f"{_text.size(total_bytes):>9}"
     manifest = checkpoint.manifest
-    parts = [f"{_text.size(sum(map(_reading.bytes_of, checkpoint.leaves.values()))):>9}"]
     if manifest is None:
-        return "  ".join([*parts, "plain Orbax, without checksums"])
-    parts += ["verified"] * verified + [_text.pairs(manifest.metrics)] * bool(manifest.metrics)
+        return f"{size}  plain Orbax, without checksums"
+    parts = [size]
+    if is_verified:
+        parts.append("verified")
+    if manifest.metrics:
+        parts.append(_text.pairs(manifest.metrics))
     if is_best and manifest.best:
         parts.append(f"(best {manifest.best['metric']})")
     return "  ".join(parts)
 
 
-def _print_shapes(checkpoint: _reading.Checkpoint) -> None:
+def _print_status(directory: epath.Path) -> None:
+    stop_reason = Store.read_stopped(directory)
+    if stop_reason is not None:
+        _print(f"The run has ended: {stop_reason}.")
+    quarantine = directory / "damaged"
+    if quarantine.exists():
+        names = sorted(path.name for path in quarantine.iterdir())
+        _print(f"Set aside in damaged/: {', '.join(names)}.")
+
+
+def _print_shapes(checkpoint: Checkpoint) -> None:
     print()
     _print(f"Step {checkpoint.path.name}:")
-    width = max(map(len, checkpoint.leaves), default=0)
+    width = max((len(path) for path in checkpoint.leaves), default=0)
     for path, leaf in checkpoint.leaves.items():
-        _print(f"  {path:<{width}}  {leaf!s:<24}{_text.size(_reading.bytes_of(leaf)):>9}")
+        _print(f"  {path:<{width}}  {leaf!s:<24}{_text.size(leaf.nbytes):>9}")
 
 
 def _print(line: str) -> None:

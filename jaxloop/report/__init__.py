@@ -1,4 +1,4 @@
-"""Looking at the results of runs. Plots need the extra `plot`."""
+"""Reads, plots and reports the results of runs. Plots and reports need the extra `plot`."""
 
 from jaxloop.report._metrics import Series, read_metrics
 from jaxloop.report._page import write_html

@@ -1,69 +1,66 @@
-"""Finds runs, and reads their logs into arrays."""
+"""Reads a run's log into arrays."""
 
 import array
 import collections
-import os
-from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from etils import epath
 
-from jaxloop._util import _logs, _paths, _tree
+from jaxloop._util import _logs, _paths
+from jaxloop.report._runs import find_log
 
-Runs = _paths.PathLike | Sequence[_paths.PathLike] | Mapping[str, _paths.PathLike]
-_LOGS = ("metrics.jsonl", "metrics.csv")
-_NOT_FINITE = {name: float(name) for name in ("NaN", "Infinity", "-Infinity")}
+# How `JsonlWriter` spells the numbers that JSON lacks.
+_NON_FINITE = ("NaN", "Infinity", "-Infinity")
 
 
 class Series(NamedTuple):
-    """One metric's values and their steps, in the order of the log."""
+    """One metric over time, in the order of the log.
+
+    Attributes:
+        steps: The step of each value, as integers.
+        values: The values, as floats.
+    """
 
     steps: np.ndarray
     values: np.ndarray
 
 
+Metrics = dict[str, Series]
+
+
 def read_metrics(path: _paths.PathLike) -> dict[str, Series]:
-    """Returns the numbers in a run's directory, or in a JSONL or CSV log, by name."""
-    columns: dict[str, tuple[array.array[int], array.array[float]]] = {}
-    for step, row in _logs.rows(log := log_of(path)):
+    """Reads the numbers in a run's log. Text in it is skipped.
+
+    Args:
+        path: A run's directory, or a JSONL or CSV log. The run may still be going.
+
+    Returns:
+        A `Series` for each metric, by name.
+
+    Raises:
+        FileNotFoundError: If there is no log.
+        ValueError: If the log cannot be understood. The message gives the line.
+
+    Example:
+        >>> from jaxloop import report, writers
+        >>> writer = writers.JsonlWriter("runs/read")
+        >>> writer.write_scalars(10, {"loss": 0.5})
+        >>> writer.write_scalars(20, {"loss": 0.25})
+        >>> loss = report.read_metrics("runs/read")["loss"]
+        >>> loss.steps.tolist(), loss.values.tolist()
+        ([10, 20], [0.5, 0.25])
+    """
+    log = find_log(path)
+    # For a long log, lists of Python numbers would take several times the memory of these arrays.
+    steps: dict[str, array.array[int]] = collections.defaultdict(lambda: array.array("q"))
+    values: dict[str, array.array[float]] = collections.defaultdict(lambda: array.array("d"))
+    for step, row in _logs.rows(log):
         for name, value in row.items():
-            if not isinstance(value, float | int) and (value := _NOT_FINITE.get(str(value))) is None:
+            if not isinstance(value, float | int) and value not in _NON_FINITE:
                 continue
-            steps, values = columns.get(name) or columns.setdefault(name, (array.array("q"), array.array("d")))
             try:
-                values.append(value)
+                values[name].append(float(value))
             except OverflowError:
                 raise ValueError(f"{log}: {name!r} is too large for a float at step {step}.") from None
-            steps.append(step)
-    return {name: Series(*map(np.asarray, column)) for name, column in columns.items()}
-
-
-def log_of(path: _paths.PathLike) -> epath.Path:
-    given = _paths.resolve("path", path)
-    if found := next(
-        (x for x in ([given / name for name in _LOGS] if given.is_dir() else [given]) if x.exists()), None
-    ):
-        return found
-    place = next((x for x in (given, *given.parents) if x.is_dir()), given)
-    entries = sorted(place.iterdir())
-    runs = [x.name for x in entries if x.is_dir() and any((x / name).exists() for name in _LOGS)]
-    problem = f"{given} has no {' or '.join(_LOGS)}" if place == given else f"There is no {given}"
-    there = _tree.some(runs or [x.name for x in entries], 20, ", ") or "nothing"
-    raise FileNotFoundError(f"{problem}. {place} {'has the runs' if runs else 'holds'}: {there}.")
-
-
-def labelled(runs: Runs) -> dict[str, epath.Path]:
-    """Names each run by as much of its path as tells it from the others."""
-    if isinstance(runs, Mapping):
-        found = {str(label): _paths.resolve("runs", path) for label, path in runs.items()}
-    else:
-        paths = [_paths.resolve("runs", path) for path in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
-        parts = {path: path.parts[:-1] if path.name in _LOGS else path.parts for path in paths}
-        if max(collections.Counter(parts.values()).values(), default=0) > 1:
-            parts = {path: path.parts for path in paths}
-        depth = next(n for n in range(1, 4096) if len({own[-n:] for own in parts.values()}) == len(parts))
-        found = {"/".join(own[-depth:]): path for path, own in parts.items()}
-    if not found:
-        raise ValueError("`runs` is empty. Give the directory of at least one run.")
-    return found
+            steps[name].append(step)
+    return {name: Series(np.asarray(steps[name]), np.asarray(values[name])) for name in steps}

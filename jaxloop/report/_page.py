@@ -1,18 +1,19 @@
-"""One HTML page that shows some runs, and needs nothing else."""
+"""A self-contained HTML page about one or more runs."""
 
 import base64
-import html
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from etils import epath
 
-from jaxloop._util import _config, _extras, _launches, _paths, _text
-from jaxloop.checkpoint import _reading
+from jaxloop._util import _config, _extras, _figures, _launches, _paths, _text
+from jaxloop.checkpoint import Checkpoint
 from jaxloop.report import _plot
-from jaxloop.report._metrics import Runs, Series, labelled, log_of, read_metrics
-from jaxloop.types._usage import PURPOSES, Usage
+from jaxloop.report._html import Markup, collapsed, table, tag
+from jaxloop.report._metrics import Metrics, Series, read_metrics
+from jaxloop.report._runs import Runs, find_log, label_runs
+from jaxloop.types import Usage
 
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
@@ -26,120 +27,194 @@ pre { background: #f6f6f6; padding: .8em; overflow: auto; font-size: 13px }
 </style>"""
 
 
-class _Markup(str):
-    """Text that is HTML already. All other text is escaped."""
+class _LoggedRun(NamedTuple):
+    directory: epath.Path
+    metrics: Metrics
+
+
+class _BestStep(NamedTuple):
+    step: int
+    criterion: str
 
 
 def write_html(runs: Runs, path: _paths.PathLike) -> None:
-    """Writes a page with the curves, best steps, use of time, records and config differences of `runs`."""
+    """Writes a report as one HTML file. It needs the extra `plot`.
+
+    The page shows the curves, the differences between the runs' configs, and for each run its best step, where its
+    time went, and what `RunInfoAction` recorded.
+
+    Args:
+        runs: A run's directory or log, a list of them, or a dict from labels to them. They may still be going.
+        path: The file to write. Its name must end in `.html`.
+    """
     _extras.require("matplotlib", "plot", "A report")
-    paths, target = labelled(runs), _paths.resolve("path", path)
+    paths = label_runs(runs)
+    target = _paths.resolve("path", path)
     if target.suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"A report is a web page, so its name must end in .html; got {target}.")
-    found = {label: _read(path) for label, path in paths.items()}
-    directories, logs = {label: x[0] for label, x in found.items()}, {label: x[1] for label, x in found.items()}
-    parts = [_HEAD, _tag("title", ", ".join(paths)), _tag("h1", ", ".join(paths)), _curves(logs)]
-    if len(paths) > 1:
-        changes = _config.differences([_config_of(directory) for directory in directories.values()])
-        table = _table(["", *paths], [[name, *values] for name, values in changes.items()])
-        parts += [_tag("h2", "Config differences"), table if changes else _tag("p", "None.")]
-    for label, directory in directories.items():
-        parts += [_tag("h2", label), *_results(directory, logs[label]), *_time(directory), *_record(directory)]
+    logged_runs = {label: _read_run(run_path) for label, run_path in paths.items()}
+    page = "\n".join([_HEAD, *_sections(logged_runs)])
     _paths.make_directory(target.parent)
-    _paths.write_atomic(target, "\n".join(parts).encode(errors="backslashreplace"))
+    _paths.write_atomic(target, page.encode(errors="backslashreplace"))
 
 
-def _read(path: epath.Path) -> tuple[epath.Path, dict[str, Series]]:
+def _read_run(path: epath.Path) -> _LoggedRun:
     try:
-        return log_of(path).parent, read_metrics(path)
+        return _LoggedRun(find_log(path).parent, read_metrics(path))
     except FileNotFoundError:
         if not _launches.count(path):
             raise
-        return path, {}  # It has begun, and has logged nothing yet.
+        return _LoggedRun(path, {})  # It has begun, but has logged nothing yet.
 
 
-def _tag(name: str, *children: Any) -> _Markup:
-    inner = "".join(child if isinstance(child, _Markup) else html.escape(str(child)) for child in children)
-    return _Markup(f"<{name}>{inner}</{name}>")
+def _read_config(directory: epath.Path) -> dict[str, Any]:
+    """Returns the config of the last launch; without one, the hyperparameters that a writer was given."""
+    last_launch = _launches.read(directory, "run_info", _launches.count(directory))
+    return _config.flat(last_launch.get("config") or _launches.read(directory, "hparams", 1))
 
 
-def _table(header: Sequence[Any], rows: Iterable[Iterable[Any]]) -> _Markup:
-    lines = [[_tag("th", cell) for cell in header], *([_tag("td", cell) for cell in row] for row in rows)]
-    return _tag("table", *(_tag("tr", *cells) for cells in lines if cells))
+def _sections(runs: dict[str, _LoggedRun]) -> Iterator[Markup]:
+    title = ", ".join(runs)
+    yield tag("title", title)
+    yield tag("h1", title)
+    yield _curves(runs)
+    if len(runs) > 1:
+        yield tag("h2", "Config differences")
+        yield _config_differences(runs)
+    for label, run in runs.items():
+        yield tag("h2", label)
+        yield from _results(run)
+        yield from _usage(run.directory)
+        yield from _records(run.directory)
 
 
-def _curves(logs: _plot.Logs) -> _Markup:
+def _curves(runs: dict[str, _LoggedRun]) -> Markup:
+    logs = {label: run.metrics for label, run in runs.items()}
     if not any(logs.values()):
-        return _tag("p", "No numbers have been logged yet.")
+        return tag("p", "No numbers have been logged yet.")
     figure = _plot.draw(logs)
-    picture = base64.b64encode(_plot.rendered(figure)).decode()
-    return _Markup(
-        f'<img alt="Curves" width="{figure.get_figwidth() * 100:.0f}" src="data:image/png;base64,{picture}">'
-    )
+    width = figure.get_figwidth() * 100
+    png = base64.b64encode(_figures.render(figure)).decode()
+    return Markup(f'<img alt="Curves" width="{width:.0f}" src="data:image/png;base64,{png}">')
 
 
-def _config_of(directory: epath.Path) -> dict[str, Any]:
-    found = _launches.read(directory, "run_info", _launches.count(directory)).get("config")
-    return _config.flat(found or _launches.read(directory, "hparams", 1))
+def _config_differences(runs: dict[str, _LoggedRun]) -> Markup:
+    differences = _config.differences([_read_config(run.directory) for run in runs.values()])
+    if not differences:
+        return tag("p", "None.")
+    rows = [[name, *values] for name, values in differences.items()]
+    return table(rows, header=["", *runs])
 
 
-def _results(directory: epath.Path, log: dict[str, Series]) -> Iterator[_Markup]:
-    def at(series: Series, index: Any) -> str:
+def _results(run: _LoggedRun) -> Iterator[Markup]:
+    best = _best_checkpoint(run.directory) or _lowest_loss(run.metrics)
+    if best:
+        yield tag("p", tag("b", f"Best step: {best.step:,}"), f", by {best.criterion}.")
+    rows = [[name, *_last_lowest_highest(series)] for name, series in run.metrics.items()]
+    yield table(rows, header=["Metric", "Last", "Lowest", "Highest"])
+
+
+def _last_lowest_highest(series: Series) -> list[str]:
+    def describe(index: int | np.integer) -> str:
         return f"{series.values[index]:.5g} at step {series.steps[index]:,}"
 
-    def extreme(series: Series, pick: Any) -> str:
-        return "" if np.isnan(series.values).all() else at(series, pick(series.values))
-
-    if best := _best(directory, log):
-        yield _tag("p", _tag("b", f"Best step: {best[0]:,}"), f", by {best[1]}.")
-    rows = [[name, at(x, -1), extreme(x, np.nanargmin), extreme(x, np.nanargmax)] for name, x in log.items()]
-    yield _table(["Metric", "Last", "Lowest", "Highest"], rows)
+    if _is_all_nan(series):
+        return [describe(-1), "", ""]
+    return [describe(-1), describe(np.nanargmin(series.values)), describe(np.nanargmax(series.values))]
 
 
-def _best(directory: epath.Path, log: dict[str, Series]) -> tuple[int, str] | None:
-    """Returns the checkpoints' best step; without one, that of the lowest loss, in evaluation if there is any."""
-    for place in (directory, *sorted(path for path in directory.iterdir() if path.is_dir())):
-        if (step := _reading.best_step(place)) is not None:
-            manifest = _reading.readable_manifests(place).get(step)
-            if manifest and manifest.best:
-                return step, f"{manifest.best['metric']}; its checkpoint is kept"
-    losses = [name for name, x in log.items() if name.split("/")[-1] == "loss" and not np.isnan(x.values).all()]
-    name = min(losses, key=lambda name: name.startswith("train/"), default=None)
-    return None if name is None else (int(log[name].steps[np.nanargmin(log[name].values)]), f"the lowest {name}")
+def _is_all_nan(series: Series) -> bool:
+    return bool(np.isnan(series.values).all())
 
 
-def _time(directory: epath.Path) -> Iterator[_Markup]:
-    saved = [_launches.read(directory, "usage", launch + 1) for launch in range(_launches.count(directory))]
-    if not (usages := [Usage(**found["usage"]) for found in saved if "usage" in found]):
+def _best_checkpoint(directory: epath.Path) -> _BestStep | None:
+    """Looks for ranked checkpoints in `directory`, and in the directories just below it."""
+    subdirectories = sorted(path for path in directory.iterdir() if path.is_dir())
+    for candidate in (directory, *subdirectories):
+        try:
+            manifest = Checkpoint.find(candidate, "best").manifest
+        except FileNotFoundError:
+            continue
+        if manifest and manifest.best:
+            return _BestStep(manifest.step, f"{manifest.best['metric']}; its checkpoint is kept")
+    return None
+
+
+def _lowest_loss(metrics: Metrics) -> _BestStep | None:
+    """Prefers an evaluation's loss to that of training."""
+    losses = [name for name, series in metrics.items() if name.split("/")[-1] == "loss" and not _is_all_nan(series)]
+    if not losses:
+        return None
+    name = min(losses, key=lambda name: name.startswith("train/"))
+    steps, values = metrics[name]
+    return _BestStep(int(steps[np.nanargmin(values)]), f"the lowest {name}")
+
+
+def _usage(directory: epath.Path) -> Iterator[Markup]:
+    records = _read_launches(directory, "usage")
+    usages = [Usage(**record["usage"]) for record in records if "usage" in record]
+    if not usages:
         return
-    usage, ending = sum(usages, Usage()), saved[-1].get("ending")
-    status = ending.replace("_", " ") if ending else f"still going, or killed, as of {saved[-1].get('written')}"
-    yield _tag("h3", "Where the time went")
-    yield _tag("p", str(usage).splitlines()[0], f" Status: {status}. ", _tag("b", usage.verdict or ""))
-    shares = {name: seconds / (usage.wall_seconds or 1) for name, seconds in usage.seconds.items()}
-    bars = {name: _Markup(f'<meter value="{share:.4f}"></meter>') for name, share in shares.items()}
-    yield _table(
-        [],
-        [[PURPOSES[name], _text.duration(x), f"{shares[name]:.0%}", bars[name]] for name, x in usage.seconds.items()],
-    )
+    total = sum(usages, start=Usage())
+    headline = str(total).splitlines()[0]
+    yield tag("h3", "Where the time went")
+    yield tag("p", headline, f" Status: {_status(records[-1])}. ", tag("b", total.verdict or ""))
+    rows = []
+    for purpose, seconds in total.seconds.items():
+        fraction = seconds / (total.wall_seconds or 1)
+        bar = Markup(f'<meter value="{fraction:.4f}"></meter>')
+        rows.append([Usage.describe(purpose), _text.duration(seconds), f"{fraction:.0%}", bar])
+    yield table(rows)
 
 
-def _record(directory: epath.Path) -> Iterator[_Markup]:
-    if config := _config_of(directory):
-        yield _tag("h3", "Config")
-        yield _table([], config.items())
-    if not (count := _launches.count(directory)):
-        yield _tag("p", "A RunInfoAction would record what was run, and where the time went.")
-    for launch in range(1, count + 1):
-        record = _launches.read(directory, "run_info", launch)
-        git, packages = record.get("git") or {}, record.get("packages") or {}
-        facts = {name: record.get(name) for name in ("started", "step", "command", "devices")}
-        facts |= {name: git.get(name) for name in ("commit", "remote")}
-        texts = {name: record.get(name) for name in ("parameters", "source")} | {"git diff": git.get("diff")}
-        texts["packages"] = "\n".join(f"{name} {version}" for name, version in packages.items())
-        if count > 1:
-            texts["config"] = "\n".join(f"{name} = {x}" for name, x in (record.get("config") or {}).items())
-        folded = [_tag("details", _tag("summary", name), _tag("pre", text)) for name, text in texts.items() if text]
-        body = _tag("div", _table([], [(name, x) for name, x in facts.items() if x not in (None, "")]), *folded)
-        title = f"Launch {launch} of {count}"
-        yield _tag("details", _tag("summary", title), body) if launch < count else _tag("div", _tag("h3", title), body)
+def _status(usage_record: Mapping[str, Any]) -> str:
+    stop_reason = usage_record.get("ending")
+    if stop_reason:
+        return stop_reason.replace("_", " ")
+    return f"still going, or killed, as of {usage_record.get('written')}"
+
+
+def _read_launches(directory: epath.Path, kind: str) -> list[dict[str, Any]]:
+    return [_launches.read(directory, kind, launch) for launch in range(1, _launches.count(directory) + 1)]
+
+
+def _records(directory: epath.Path) -> Iterator[Markup]:
+    config = _read_config(directory)
+    if config:
+        yield tag("h3", "Config")
+        yield table(config.items())
+    records = _read_launches(directory, "run_info")
+    if not records:
+        yield tag("p", "A RunInfoAction would record what was run, and where the time went.")
+    for launch, record in enumerate(records, start=1):
+        title = f"Launch {launch} of {len(records)}"
+        body = _launch(record, show_config=len(records) > 1)
+        if launch < len(records):
+            yield collapsed(title, body)
+        else:
+            yield tag("div", tag("h3", title), body)
+
+
+def _launch(record: Mapping[str, Any], show_config: bool) -> Markup:
+    git = record.get("git") or {}
+    packages = record.get("packages") or {}
+    facts = {
+        "started": record.get("started"),
+        "step": record.get("step"),
+        "command": record.get("command"),
+        "devices": record.get("devices"),
+        "commit": git.get("commit"),
+        "remote": git.get("remote"),
+    }
+    texts = {
+        "parameters": record.get("parameters"),
+        "source": record.get("source"),
+        "git diff": git.get("diff"),
+        "packages": "\n".join(f"{name} {version}" for name, version in packages.items()),
+    }
+    if show_config:
+        config = record.get("config") or {}
+        texts["config"] = "\n".join(f"{name} = {value}" for name, value in config.items())
+    rows = [(name, value) for name, value in facts.items() if value not in (None, "")]
+    sections = [collapsed(name, tag("pre", text)) for name, text in texts.items() if text]
+    return tag("div", table(rows), *sections)

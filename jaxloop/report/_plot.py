@@ -1,132 +1,161 @@
-"""Curves, with matplotlib."""
+"""Lays out the curves of runs in a matplotlib figure."""
 
-import io
 import itertools
 import math
 import textwrap
-import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from absl import logging
 
-from jaxloop._util import _extras, _text, _tree
-from jaxloop.report._metrics import Runs, Series, labelled, read_metrics
+from jaxloop._util import _extras, _figures, _text, _tree
+from jaxloop.report._curve import LineStyle, draw_curve
+from jaxloop.report._metrics import Metrics, read_metrics
+from jaxloop.report._runs import Runs, label_runs
 
-_MOST_PANELS, _MOST_POINTS = 24, 4000
-_DASHES = ("-", "--", ":", "-.")
-Logs = dict[str, dict[str, Series]]
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
+
+_MAX_PANELS = 24
+_LINESTYLES = ("-", "--", ":", "-.")
 
 
-def plot(runs: Runs, metrics: str | Sequence[str] | None = None, *, smooth: float = 0, log: bool = False) -> Any:
-    """Returns a matplotlib figure with a panel for each metric, in which all loops and runs lie together.
+def plot(runs: Runs, metrics: str | Sequence[str] | None = None, *, smooth: float = 0, log: bool = False) -> "Figure":
+    """Plots the metrics of one or more runs. It needs the extra `plot`.
 
     Args:
         runs: A run's directory or log, a list of them, or a dict from labels to them.
-        metrics: Names such as `"loss"` or `"eval/loss"`; by default, all.
-        smooth: The weight of the past in a moving average, from 0 to below 1. The raw curve stays, faintly.
-        log: Use a logarithmic scale.
+        metrics: Names such as `"loss"`, for all loops, or `"eval/loss"`, for one. By default, all metrics.
+        smooth: The decay of an exponential moving average, at least 0 and below 1. The raw curve stays, faintly.
+        log: Whether to use a logarithmic scale.
+
+    Returns:
+        A matplotlib figure with a panel for each metric, which holds the curves of all loops and runs.
+
+    Example:
+        >>> from jaxloop import report, writers
+        >>> writers.JsonlWriter("runs/plot").write_scalars(10, {"train/loss": 0.5, "eval/loss": 0.6})
+        >>> figure = report.plot("runs/plot", "loss")
+        >>> len(figure.axes), len(figure.axes[0].lines)
+        (1, 2)
     """
     _extras.require("matplotlib", "plot", "Plotting")
-    return draw({label: read_metrics(path) for label, path in labelled(runs).items()}, metrics, smooth, log)
+    logs = {label: read_metrics(path) for label, path in label_runs(runs).items()}
+    if isinstance(metrics, str):
+        metrics = [metrics]
+    return draw(logs, metrics or (), smooth, log)
 
 
-def draw(logs: Logs, metrics: str | Sequence[str] | None = None, smooth: float = 0, log: bool = False) -> Any:
+def draw(logs: dict[str, Metrics], requested: Sequence[str] = (), smooth: float = 0, log: bool = False) -> "Figure":
+    """Does the work of `plot`, for logs that have been read, by the label of their run."""
     if not 0 <= smooth < 1:
         raise ValueError(f"`smooth` must be at least 0 and less than 1, such as 0.9; got {smooth}.")
-    panels = _panels(logs, [metrics] if isinstance(metrics, str) else metrics)
-    columns = min(len(panels), 2 if len(panels) == 4 else 3)
+    panels = _choose_panels(logs, requested)
+    columns = 2 if len(panels) == 4 else min(len(panels), 3)
     rows = math.ceil(len(panels) / columns)
-    figure = _extras.require("matplotlib.figure", "plot", "Plotting").Figure(
-        (4.8 * columns, 3.3 * rows), layout="constrained"
-    )
-    figure._repr_png_ = lambda: rendered(figure)  # Without pyplot, a notebook would not show it.
-    loops = list(dict.fromkeys(_split(name)[0] for names in panels.values() for name in names))
-    for index, (title, names) in enumerate(panels.items(), 1):
-        axes, legend = figure.add_subplot(rows, columns, index), []
-        for (i, (run, found)), (j, name) in itertools.product(enumerate(logs.items()), enumerate(names)):
-            if name in found:
-                loop = _split(name)[0]
-                style = (
-                    {"color": f"C{i}", "ls": _DASHES[j % 4]} if len(logs) > 1 else {"color": f"C{loops.index(loop)}"}
-                )
-                label = f"{run}  {loop}".strip() if len(logs) > 1 else loop or name
-                legend.append((_curve(axes, found[name], smooth, style), _label(label)))
-        _dress(axes, title, legend, log)
+    figure = _new_figure(rows, columns)
+    drawn_names = itertools.chain.from_iterable(panels.values())
+    loops = list(dict.fromkeys(_loop_of(name) for name in drawn_names))
+    for position, (title, names) in enumerate(panels.items(), start=1):
+        axes = figure.add_subplot(rows, columns, position)
+        legend = _draw_panel(axes, logs, names, loops, smooth)
+        _decorate(axes, title, legend, log)
     return figure
 
 
-def rendered(figure: Any, kind: str = "png") -> bytes:
-    with warnings.catch_warnings(), io.BytesIO() as file:
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # Its box in the picture says as much.
-        figure.savefig(file, format=kind, dpi=130)
-        return file.getvalue()
-
-
-def _split(name: str) -> tuple[str, str]:
+def _loop_of(name: str) -> str:
+    """Returns "eval" for "eval/loss", and "" for "loss"."""
     loop, _, metric = name.partition("/")
-    return (loop, metric) if metric else ("", name)
+    return loop if metric else ""
 
 
-def _panels(logs: Logs, wanted: Sequence[str] | None) -> dict[str, list[str]]:
-    names = list(dict.fromkeys(name for found in logs.values() for name in found))
+def _metric_of(name: str) -> str:
+    """Returns "loss" for both "eval/loss" and "loss"."""
+    _, _, metric = name.partition("/")
+    return metric or name
+
+
+def _choose_panels(logs: dict[str, Metrics], requested: Sequence[str]) -> dict[str, list[str]]:
+    """Returns the names to draw in each panel, by its title."""
+    names = list(dict.fromkeys(name for metrics in logs.values() for name in metrics))
     if not names:
         raise ValueError(f"There are no numbers yet in the log of {', '.join(logs)}.")
-    chosen = [] if wanted else sorted(names, key=lambda name: name.startswith("system/"))
-    for one in wanted or ():
-        if not (matches := [name for name in names if one in (name, _split(name)[1])]):
-            raise ValueError(f"There is no metric {one!r}. There are: {_tree.some(names, 60, ', ')}.")
-        chosen += matches
-    panels: dict[str, list[str]] = {}
-    for name in dict.fromkeys(chosen):
-        panels.setdefault(_split(name)[1], []).append(name)
-    if not wanted and len(panels) > _MOST_PANELS:
-        logging.warning("Only the first %d of %d metrics are drawn. Ask for others by name.", _MOST_PANELS, len(panels))
-        return dict(itertools.islice(panels.items(), _MOST_PANELS))
-    return panels
+    if requested:
+        return _group_by_metric(_select(names, requested))
+    system_last = sorted(names, key=lambda name: name.startswith("system/"))
+    panels = _group_by_metric(system_last)
+    if len(panels) > _MAX_PANELS:
+        logging.warning("Only the first %d of %d metrics are drawn. Ask for others by name.", _MAX_PANELS, len(panels))
+    return dict(itertools.islice(panels.items(), _MAX_PANELS))
 
 
-def _curve(axes: Any, series: Series, smooth: float, style: dict[str, str]) -> Any:
-    """Draws a series. A cross at the top marks where it is not finite."""
-    good = np.abs(series.values) < 1e300  # Beyond that, an axis overflows.
-    if not good.all():
-        bad = series.steps[~good][:: max(1, (~good).sum() // 200)]
-        axes.plot(
-            bad, np.ones(len(bad)), "x", color=style["color"], transform=axes.get_xaxis_transform(), clip_on=False
-        )
-    steps, values = series.steps[good], series.values[good]
-    if smooth:
-        axes.plot(*_thinned(steps, values), alpha=0.25, lw=1, **style)
-        sums = itertools.accumulate(values.tolist(), lambda mean, x: smooth * mean + (1 - smooth) * x, initial=0.0)
-        values = np.fromiter(sums, float)[1:] / (1 - smooth ** np.arange(1, len(values) + 1))
-    return axes.plot(*_thinned(steps, values), lw=1.4, marker="." if len(steps) < 30 else None, **style)[0]
+def _select(names: list[str], requested: Sequence[str]) -> list[str]:
+    selected = []
+    for request in requested:
+        matches = [name for name in names if request in (name, _metric_of(name))]
+        if not matches:
+            raise ValueError(f"There is no metric {request!r}. There are: {_tree.some(names, 60, ', ')}.")
+        selected += matches
+    return list(dict.fromkeys(selected))
 
 
-def _thinned(steps: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Keeps the extremes of each stretch, so that spikes show, and breaks the line where the steps start over."""
-    if len(steps) > _MOST_POINTS:
-        size = math.ceil(2 * len(steps) / _MOST_POINTS)
-        blocks = np.pad(values, (0, -len(values) % size), "edge").reshape(-1, size)
-        starts = np.arange(len(blocks)) * size
-        kept = np.unique([0, *starts + blocks.argmin(1), *starts + blocks.argmax(1), len(steps) - 1])
-        steps, values = steps[kept], values[kept]
-    breaks = np.flatnonzero(np.diff(steps) < 0) + 1
-    return np.insert(steps, breaks, steps[breaks]), np.insert(values, breaks, np.nan)
+def _group_by_metric(names: list[str]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        groups.setdefault(_metric_of(name), []).append(name)
+    return groups
 
 
-def _dress(axes: Any, title: str, legend: list[tuple[Any, str]], log: bool) -> None:
-    axes.set_title(_label(title), parse_math=False, loc="left", fontweight="bold", fontsize=11)
+def _new_figure(rows: int, columns: int) -> "Figure":
+    # pyplot is avoided, since it keeps global state and may open a window.
+    module = _extras.require("matplotlib.figure", "plot", "Plotting")
+    figure = module.Figure(figsize=(4.8 * columns, 3.3 * rows), layout="constrained")
+    figure._repr_png_ = lambda: _figures.render(figure)  # Without pyplot, a notebook would not show it.
+    return figure
+
+
+def _draw_panel(
+    axes: "Axes", logs: dict[str, Metrics], names: list[str], loops: list[str], smooth: float
+) -> dict["Line2D", str]:
+    """Draws the curves of `names`, and returns their labels. Each run has a colour; with one run, each loop does."""
+    legend = {}
+    for run_index, (run, metrics) in enumerate(logs.items()):
+        for name_index, name in enumerate(names):
+            if name not in metrics:
+                continue
+            loop = _loop_of(name)
+            if len(logs) > 1:
+                style = LineStyle(f"C{run_index}", _LINESTYLES[name_index % len(_LINESTYLES)])
+                label = f"{run}  {loop}".strip()
+            else:
+                style = LineStyle(f"C{loops.index(loop)}")
+                label = loop or name
+            line = draw_curve(axes, metrics[name], smooth, style)
+            legend[line] = _wrap(label)
+    return legend
+
+
+def _decorate(axes: "Axes", title: str, legend: dict["Line2D", str], log: bool) -> None:
+    # With `parse_math`, a name with dollar signs would be read as a formula.
+    axes.set_title(_wrap(title), parse_math=False, loc="left", fontweight="bold", fontsize=11)
     axes.set_xlabel("step")
-    axes.xaxis.get_major_locator().set_params(integer=True, nbins=5)
+    axes.locator_params(axis="x", integer=True, nbins=5)
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
-    if log and any((np.asarray(line.get_ydata()) > 0).any() for line, _ in legend):
+    if log and any(_has_positive_value(line) for line in legend):
         axes.set_yscale("log")
-    for text in axes.legend(*zip(*legend, strict=True), frameon=False, fontsize=9).get_texts():
+    box = axes.legend(list(legend), list(legend.values()), frameon=False, fontsize=9)
+    for text in box.get_texts():
         text.set_parse_math(False)
 
 
-def _label(text: str) -> str:
-    return textwrap.fill(_text.printable(text), 42, max_lines=3, placeholder="...")
+def _has_positive_value(line: "Line2D") -> bool:
+    return bool((np.asarray(line.get_ydata()) > 0).any())
+
+
+def _wrap(text: str) -> str:
+    return textwrap.fill(_text.printable(text), width=42, max_lines=3, placeholder="...")

@@ -1,0 +1,69 @@
+"""Finds the logs of runs, and labels the runs."""
+
+import os
+from collections.abc import Mapping, Sequence
+
+from etils import epath
+
+from jaxloop._util import _paths, _tree
+
+Runs = _paths.PathLike | Sequence[_paths.PathLike] | Mapping[str, _paths.PathLike]
+_LOG_NAMES = ("metrics.jsonl", "metrics.csv")
+
+
+def find_log(path: _paths.PathLike) -> epath.Path:
+    """Returns the log in a run's directory, or `path` itself if it is a file."""
+    given = _paths.resolve("path", path)
+    if given.is_dir():
+        log = _log_in(given)
+        if log is None:
+            raise FileNotFoundError(f"{given} has no {' or '.join(_LOG_NAMES)}. {_describe_contents(given)}")
+        return log
+    if not given.exists():
+        nearest_parent = next((parent for parent in given.parents if parent.is_dir()), given)
+        raise FileNotFoundError(f"There is no {given}. {_describe_contents(nearest_parent)}")
+    return given
+
+
+def label_runs(runs: Runs) -> dict[str, epath.Path]:
+    """Returns the runs' paths by label. Unless it is given, a label is as much of the path as is needed."""
+    if isinstance(runs, str | os.PathLike):
+        runs = [runs]
+    if isinstance(runs, Mapping):
+        labelled = {str(label): _paths.resolve("runs", path) for label, path in runs.items()}
+    else:
+        labelled = _label_by_suffix([_paths.resolve("runs", path) for path in runs])
+    if not labelled:
+        raise ValueError("`runs` is empty. Give the directory of at least one run.")
+    return labelled
+
+
+def _log_in(directory: epath.Path) -> epath.Path | None:
+    for name in _LOG_NAMES:
+        if (directory / name).exists():
+            return directory / name
+    return None
+
+
+def _describe_contents(directory: epath.Path) -> str:
+    entries = sorted(directory.iterdir())
+    runs = [entry.name for entry in entries if entry.is_dir() and _log_in(entry)]
+    if runs:
+        return f"{directory} has the runs: {_tree.some(runs, 20, ', ')}."
+    names = [entry.name for entry in entries]
+    return f"{directory} holds: {_tree.some(names, 20, ', ') or 'nothing'}."
+
+
+def _label_by_suffix(paths: list[epath.Path]) -> dict[str, epath.Path]:
+    """Labels the paths with their last components, as few as make the labels differ."""
+    components = {path: _without_log_name(path).parts for path in paths}
+    if len(set(components.values())) < len(components):  # Two logs of one directory differ only in their names.
+        components = {path: path.parts for path in paths}
+    depth = 1
+    while len({parts[-depth:] for parts in components.values()}) < len(components):
+        depth += 1
+    return {"/".join(parts[-depth:]): path for path, parts in components.items()}
+
+
+def _without_log_name(path: epath.Path) -> epath.Path:
+    return path.parent if path.name in _LOG_NAMES else path
