@@ -2,85 +2,177 @@
 
 import dataclasses
 import enum
+import functools
 import inspect
 import pathlib
 import re
+import textwrap
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import jaxloop
 
 PAGE = pathlib.Path(__file__).with_name("api.md")
 
+_LIST_SECTIONS = ("Args", "Attributes", "Raises")
+_TEXT_SECTIONS = ("Returns", "Yields", "Note", "Example", "Examples")
+# A title on a line of its own, and the indented lines below it.
+_SECTION = re.compile(rf"^({'|'.join(_LIST_SECTIONS + _TEXT_SECTIONS)}):\n((?: {{4}}.*\n|\n)+)", re.MULTILINE)
+# A prompt, and the lines after it up to a blank one, as often as that repeats.
+_DOCTEST = re.compile(r"^>>> .*(?:\n.+|\n+>>> .*)*", re.MULTILINE)
 
-class _Shown(str):
+
+class Member(NamedTuple):
+    """A method with its signature, or the name of a property or of a protocol's attribute."""
+
+    head: str
+    docstring: str | None
+
+
+class Entry(NamedTuple):
+    """A public name. `head` is the name, with its signature if it has one."""
+
+    module: str
+    head: str
+    docstring: str | None
+    members: list[Member]
+
+
+class _Verbatim(str):
+    """A default value that a signature shows without quotes."""
+
     __repr__ = str.__str__
 
 
-def signature(function):
+def entries() -> Iterator[Entry]:
+    """Yields every name in the `__all__` of a public module."""
+    modules = {name: getattr(jaxloop, name) for name in jaxloop.__all__}
+    modules = {name: module for name, module in modules.items() if inspect.ismodule(module)}
+    public = [getattr(module, name) for module in modules.values() for name in module.__all__]
+    public_classes = {value for value in public if inspect.isclass(value)}
+    for module_name, module in modules.items():
+        for name in module.__all__:
+            value = getattr(module, name)
+            if not _is_ours(value) or value.__name__ != name:  # A constant or an alias.
+                yield Entry(module_name, name, None, [])
+            elif inspect.isclass(value):
+                members = list(_members(value, public_classes))
+                yield Entry(module_name, name + _constructor_signature(value), value.__doc__, members)
+            else:
+                yield Entry(module_name, name + signature(value), value.__doc__, [])
+
+
+def signature(function: Callable) -> str:
     """Leaves out the annotations, which Python versions print differently."""
-
-    def bare(parameter):
-        default = parameter.default
-        if default is not parameter.empty and isinstance(default, type | enum.Enum):
-            default = _Shown(getattr(default, "__name__", default))
-        return parameter.replace(annotation=parameter.empty, default=default)
-
-    parameters = inspect.signature(function).parameters.values()
-    return str(inspect.Signature([bare(x) for x in parameters if x.name != "self" and x.name[0] != "_"]))
-
-
-def _is_ours(value):
-    return (inspect.isclass(value) or inspect.isroutine(value)) and value.__module__.startswith("jaxloop")
-
-
-def _members(cls, public):
-    """Yields the public methods and properties, with those that come from a private base."""
-    seen = set()
-    for base in cls.__mro__:
-        if base is not cls and base in public:
-            break
-        if not _is_ours(base):
+    parameters = []
+    for parameter in inspect.signature(function).parameters.values():
+        if parameter.name == "self" or parameter.name.startswith("_"):
             continue
-        for name, member in vars(base).items():
-            if name in seen or name.startswith("tree_") or (name[0] == "_" and name != "__call__"):
-                continue
-            seen.add(name)
-            if isinstance(member, property):
-                yield name, member.__doc__
-            elif inspect.isroutine(member) and getattr(getattr(cls, name), "__module__", "").startswith("jaxloop"):
-                yield name + signature(getattr(cls, name)), getattr(cls, name).__doc__
+        default = _shown_default(parameter.default)
+        parameters.append(parameter.replace(annotation=parameter.empty, default=default))
+    return str(inspect.Signature(parameters))
 
 
-def entries():
-    """Yields `(module, name with its signature, docstring, members)` for every public name."""
-    modules = {name: module for name in jaxloop.__all__ if inspect.ismodule(module := getattr(jaxloop, name))}
-    values = [(own, name, getattr(module, name)) for own, module in modules.items() for name in module.__all__]
-    public = [value for _, _, value in values]
-    for module, name, value in values:
-        if not _is_ours(value) or value.__name__ != name:
-            yield module, name, None, []
-        elif not inspect.isclass(value):
-            yield module, name + signature(value), value.__doc__, []
-        else:
-            is_made = _is_ours(value.__init__) if inspect.isfunction(value.__init__) else False
-            head = name + (signature(value.__init__) if is_made or dataclasses.is_dataclass(value) else "")
-            yield module, head, value.__doc__, list(_members(value, public))
+def _shown_default(default: object) -> object:
+    if default is inspect.Parameter.empty:
+        return default
+    if isinstance(default, enum.Enum):
+        return _Verbatim(default)
+    if inspect.isclass(default) or inspect.isroutine(default):  # A function's repr holds its address.
+        return _Verbatim(default.__name__)
+    return default
 
 
-def _markdown(docstring):
-    text = re.sub(r"\n {8}", " ", inspect.cleandoc(docstring or ""))
-    text = re.sub(r"(?m)^ {4}([*\w]+): ", r"- `\1`: ", text)
-    return re.sub(r"(?m)^(Args|Attributes|Returns):\n *", r"\1:\n\n", text)
+def _constructor_signature(cls: type) -> str:
+    has_own_init = inspect.isfunction(cls.__init__) and _is_ours(cls.__init__)
+    if has_own_init or dataclasses.is_dataclass(cls):
+        return signature(cls.__init__)
+    return ""
 
 
-def page():
-    lines, last = ["# API reference", "Made from the docstrings by `python docs/make_api.py`."], None
-    for module, head, docstring, members in entries():
-        if module != last:
-            lines += [f"## jaxloop.{module}", _markdown(getattr(jaxloop, last := module).__doc__)]
-        name = head.partition("(")[0]
-        lines += [f"### {module}.{name}", f"`{head}`" if head != name else "", _markdown(docstring)]
-        lines += [f"**`{name}.{member}`**: {_markdown(text)}" for member, text in members if text]
-    return "\n\n".join(filter(None, lines)) + "\n"
+def _is_ours(value: object) -> bool:
+    if not inspect.isclass(value) and not inspect.isroutine(value):
+        return False
+    return (getattr(value, "__module__", None) or "").startswith("jaxloop")
+
+
+def _is_protocol(cls: type) -> bool:
+    return bool(vars(cls).get("_is_protocol"))  # `typing.is_protocol` needs Python 3.13.
+
+
+def _members(cls: type, public_classes: set[type]) -> Iterator[Member]:
+    """Yields the public members of a class, with those that it inherits from a private base."""
+    definitions = {}
+    for base in cls.__mro__:
+        if base is not cls and base in public_classes:
+            break
+        if _is_ours(base):
+            for name, definition in vars(base).items():
+                definitions.setdefault(name, definition)
+    if _is_protocol(cls):
+        for name in inspect.get_annotations(cls):
+            yield Member(name, None)
+    for name, definition in definitions.items():
+        if not _is_listed(name, cls):
+            continue
+        if isinstance(definition, property | functools.cached_property):
+            yield Member(name, definition.__doc__)
+        elif inspect.isroutine(definition) and _is_ours(getattr(cls, name)):
+            method = getattr(cls, name)
+            yield Member(name + signature(method), method.__doc__)
+
+
+def _is_listed(name: str, cls: type) -> bool:
+    if name.startswith("tree_"):  # The pytree protocol is for JAX to call.
+        return False
+    if _is_protocol(cls) and name in ("__iter__", "__next__", "__len__", "__getitem__", "__enter__", "__exit__"):
+        return True
+    return name == "__call__" or not name.startswith("_")
+
+
+def markdown(docstring: str | None) -> str:
+    """Converts a docstring with Google-style sections."""
+    text = inspect.cleandoc(docstring or "") + "\n"
+    text = _SECTION.sub(_section, text)
+    # Not `python`: the tests run those blocks of each page, and they run these as doctests already.
+    return _DOCTEST.sub(r"```pycon\n\g<0>\n```", text).strip()
+
+
+def _section(match: re.Match) -> str:
+    title, body = match.groups()
+    body = textwrap.dedent(body).strip()
+    if title in _LIST_SECTIONS:
+        body = re.sub(r"\n +", " ", body)  # An item continues on indented lines.
+        body = re.sub(r"(?m)^`?([*\w.]+(?:, [*\w.]+)*)`?: ", r"- `\1`: ", body)
+    return f"{title}:\n\n{body}\n\n"
+
+
+def _blocks(entry: Entry) -> Iterator[str]:
+    name = entry.head.partition("(")[0]
+    yield f"### {entry.module}.{name}"
+    if entry.head != name:
+        yield f"`{entry.head}`"
+    if entry.docstring:
+        yield markdown(entry.docstring)
+    value = getattr(getattr(jaxloop, entry.module), name)
+    for member in entry.members:
+        if member.docstring:
+            yield f"**`{name}.{member.head}`**: {markdown(member.docstring)}"
+        elif _is_protocol(value):  # Elsewhere, a member without a docstring overrides one that has it.
+            yield f"**`{name}.{member.head}`**"
+
+
+def page() -> str:
+    """Returns the reference, as Markdown."""
+    blocks = ["# API reference", "Made from the docstrings by `python docs/make_api.py`."]
+    current_module = None
+    for entry in entries():
+        if entry.module != current_module:
+            current_module = entry.module
+            blocks.append(f"## jaxloop.{entry.module}")
+            blocks.append(markdown(getattr(jaxloop, entry.module).__doc__))
+        blocks.extend(_blocks(entry))
+    return "\n\n".join(block for block in blocks if block) + "\n"
 
 
 if __name__ == "__main__":
