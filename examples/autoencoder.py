@@ -22,31 +22,36 @@ class Autoencoder(nn.Module):
     def __call__(self, images):
         pixels = images.reshape(len(images), -1)
         codes = nn.Dense(8)(nn.relu(nn.Dense(128)(pixels)))
-        return nn.sigmoid(nn.Dense(pixels.shape[1])(nn.relu(nn.Dense(128)(codes)))).reshape(images.shape), codes
+        logits = nn.Dense(pixels.shape[1])(nn.relu(nn.Dense(128)(codes)))
+        return nn.sigmoid(logits).reshape(images.shape), codes
 
 
 def loss_fn(model, images, ctx):
-    rebuilt, _ = model(images)
-    pairs = jl.types.MetricWithMetadata(jnp.concatenate([images[:8], rebuilt[:8]], axis=1), "image")
-    return (rebuilt - images) ** 2, {} if ctx.train else {"reconstructions": pairs}
+    reconstructions, _ = model(images)
+    loss = (reconstructions - images) ** 2
+    if ctx.train:
+        return loss, {}
+    pairs = jnp.concatenate([images[:8], reconstructions[:8]], axis=1)
+    return loss, {"reconstructions": jl.types.MetricWithMetadata(pairs, "image")}
 
 
 def encode(model, images, ctx):
-    return {"codes": jl.metrics.Collect(model(images)[1])}
+    _, codes = model(images)
+    return {"codes": jl.metrics.Collect(codes)}
 
 
 def main(_):
-    key, model = jax.random.key(0), Autoencoder()
+    key = jax.random.key(0)
+    model = Autoencoder()
     images = datasets.load_digits().images[..., None].astype("float32") / 16
     train, valid, test = jl.data.random_split(key, images, [0.8, 0.1, 0.1])
-    loader, valid, test = (
-        jl.data.ArrayLoader(train, 64, shuffle=True),
-        *(jl.data.ArrayLoader(x, 64) for x in (valid, test)),
-    )
+    train_loader = jl.data.ArrayLoader(train, 64, shuffle=True)
+    valid_loader = jl.data.ArrayLoader(valid, 64)
+    test_loader = jl.data.ArrayLoader(test, 64)
 
     train_step = jl.Step(key, model, optax.adam(3e-3), train=True, loss_fn=loss_fn)
     eval_step = jl.Step(key, model, loss_fn=loss_fn)
-    state = train_step.initialize_model(next(iter(loader)))  # The first batch shapes the model.
+    state = train_step.initialize_model(next(iter(train_loader)))  # The first batch shapes the model.
 
     with jl.writers.TensorBoardWriter(WORKDIR.value) as writer:
         log = jl.SummaryAction(writer)
@@ -55,11 +60,11 @@ def main(_):
             [jl.EvalLoop(eval_step, end_actions=[log], name="valid")],
             jl.CheckpointSpec(f"{WORKDIR.value}/checkpoints", interval=50),
         )
-        specs = [jl.EvalSpec(valid, eval_loop_interval=10)]
-        state, _ = outer_loop(state, loader, eval_specs=specs, train_epochs=EPOCHS.value)
-        _, tested = jl.EvalLoop(eval_step, end_actions=[log], name="test")(state, test)
+        specs = [jl.EvalSpec(valid_loader, eval_loop_interval=10)]
+        state, _ = outer_loop(state, train_loader, eval_specs=specs, train_epochs=EPOCHS.value)
+        _, tested = jl.EvalLoop(eval_step, end_actions=[log], name="test")(state, test_loader)
 
-    _, predicted = jl.EvalLoop(jl.Step(key, model, loss_fn=encode))(state, test)
+    _, predicted = jl.EvalLoop(jl.Step(key, model, loss_fn=encode))(state, test_loader)
     print(f"test error {tested.summary()['loss']:.4f}; codes of shape {predicted.concatenate('codes').shape}")
 
 

@@ -16,7 +16,8 @@ import jaxloop as jl
 
 
 def loss_fn(model, batch, ctx):
-    return (model(batch[0]) - batch[1]) ** 2
+    x, y = batch
+    return (model(x) - y) ** 2
 
 
 def fit_with_keras(step, state, x, y):
@@ -37,8 +38,8 @@ def fit_with_keras(step, state, x, y):
             return step.bind(structure.unflatten([leaf.value for leaf in self.leaves]))(x)
 
         def train_step(self, variables, batch):
-            trainable, own, *rest = variables
-            state, outputs = step.run(structure.unflatten(own), batch)
+            trainable, state_leaves, *rest = variables
+            state, outputs = step.run(structure.unflatten(state_leaves), batch)
             return {"error": outputs["loss"]}, (trainable, jax.tree.leaves(state), *rest)
 
     model = Embedded()
@@ -50,22 +51,26 @@ def main():
     x = np.random.default_rng(0).normal(size=(200, 32, 4)).astype(np.float32)
     y = x.sum(-1, keepdims=True)
     step = jl.Step(jax.random.key(0), nn.Dense(1), optax.adam(0.02), train=True, loss_fn=loss_fn)
-    first = state = step.initialize_model((x[0], y[0]))
+    initial_state = step.initialize_model((x[0], y[0]))
 
+    state = initial_state
     for batch in zip(x, y, strict=True):
         state, outputs = step(state, batch)
     print(f"for:   {outputs['loss']:.6f}")
 
     def train(state):
-        return jax.lax.scan(step.run, state, (x, y))[1]["loss"][-1]
+        _, outputs = jax.lax.scan(step.run, state, (x, y))
+        return outputs["loss"][-1]
 
-    print(f"scan:  {train(first):.6f}")
-    print(f"keras: {fit_with_keras(step, first, x.reshape(-1, 4), y.reshape(-1, 1)):.6f}")
+    print(f"scan:  {train(initial_state):.6f}")
+    print(f"keras: {fit_with_keras(step, initial_state, x.reshape(-1, 4), y.reshape(-1, 1)):.6f}")
 
-    def member(key):
-        return train(first.replace(params=step.model.init(key, x[0])["params"]))
+    def train_from(key):
+        params = step.model.init(key, x[0])["params"]
+        return train(initial_state.replace(params=params))
 
-    print("vmap: ", *(f"{loss:.6f}" for loss in jax.vmap(member)(jax.random.split(jax.random.key(1), 3))))
+    losses = jax.vmap(train_from)(jax.random.split(jax.random.key(1), 3))
+    print("vmap: ", *(f"{loss:.6f}" for loss in losses))
 
 
 if __name__ == "__main__":

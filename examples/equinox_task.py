@@ -25,7 +25,8 @@ def waves(seed):
 
 
 def loss_fn(model, batch, ctx):
-    return (jax.vmap(model)(batch[0]) - batch[1]) ** 2
+    x, y = batch
+    return (jax.vmap(model)(x) - y) ** 2
 
 
 def main(_):
@@ -35,7 +36,8 @@ def main(_):
     eval_step = jl.Step(key, model, loss_fn=loss_fn, use_ema=True)
     valid = list(itertools.islice(waves(seed=1), 10))
 
-    log, progress = jl.SummaryAction(jl.writers.JsonlWriter(WORKDIR.value)), jl.ProgressAction()
+    log = jl.SummaryAction(jl.writers.JsonlWriter(WORKDIR.value))
+    progress = jl.ProgressAction()
     outer_loop = jl.OuterLoop(
         jl.TrainLoop(train_step, end_actions=[log, progress, jl.RunInfoAction(WORKDIR.value, flags.FLAGS)]),
         [jl.EvalLoop(eval_step, end_actions=[log, progress], name="valid")],
@@ -48,7 +50,8 @@ def main(_):
         eval_specs=[jl.EvalSpec(valid, eval_loop_interval=jl.Every(seconds=2))],
         train_total_seconds=SECONDS.value,
     )
-    print(f"{outputs.stop_reason} at step {outputs.step}, with error {outputs.evals['valid'].summary()['loss']:.8f}")
+    error = outputs.evals["valid"].summary()["loss"]
+    print(f"{outputs.stop_reason} at step {outputs.step}, with error {error:.8f}")
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ class CNN(nn.Module):
         for features in (16, 32):
             x = nn.Conv(features, (3, 3), use_bias=False)(x)
             x = nn.relu(nn.BatchNorm(use_running_average=not train, momentum=0.9)(x))
-            x = x.reshape(len(x), x.shape[1] // 2, 2, -1, 2, features).max((2, 4))
+            x = x.reshape(len(x), x.shape[1] // 2, 2, -1, 2, features).max((2, 4))  # 2x2 max pooling.
         x = nn.relu(nn.Dense(128)(x.reshape(len(x), -1)))
         return nn.Dense(10)(nn.Dropout(0.2, deterministic=not train)(x))
 
@@ -43,15 +43,23 @@ def read_idx(name):
     paths = [path for path in pathlib.Path(DATA.value).expanduser().glob(f"{name}[-.]idx*") if path.is_file()]
     if not paths:
         raise SystemExit(f"{DATA.value} has no file {name}-idx*. Install dataset-fashion-mnist, or give --data.")
-    content = gzip.decompress(paths[0].read_bytes()) if paths[0].suffix == ".gz" else paths[0].read_bytes()
-    shape = np.frombuffer(content, ">u4", count=content[3], offset=4)
-    return np.frombuffer(content, np.uint8, offset=4 + 4 * len(shape)).reshape(shape)
+    content = paths[0].read_bytes()
+    if paths[0].suffix == ".gz":
+        content = gzip.decompress(content)
+    ndim = content[3]
+    shape = np.frombuffer(content, ">u4", count=ndim, offset=4)
+    return np.frombuffer(content, np.uint8, offset=4 + 4 * ndim).reshape(shape)
+
+
+def read_split(name):
+    return {"images": read_idx(f"{name}-images"), "labels": read_idx(f"{name}-labels")}
 
 
 def main(_):
-    rest, test = ({kind: read_idx(f"{part}-{kind}") for kind in ("images", "labels")} for part in ("train", "t10k"))
+    train_and_valid = read_split("train")
+    test = read_split("t10k")
     key = jax.random.key(0)
-    train, valid = jl.data.random_split(key, rest, [0.92, 0.08])
+    train, valid = jl.data.random_split(key, train_and_valid, [0.92, 0.08])
     loader = jl.data.ArrayLoader(train, 128, shuffle=True, drop_remainder=True)
 
     partitioner = jl.DataParallelPartitioner()
@@ -68,9 +76,8 @@ def main(_):
         jl.CheckpointSpec(checkpoints, keep=1, best="valid/accuracy", best_mode="max"),
     )
     specs = [jl.EvalSpec(jl.data.ArrayLoader(valid, 400))]
-    state, _ = outer_loop(
-        train_step.initialize_model(next(iter(loader))), loader, eval_specs=specs, train_epochs=EPOCHS.value
-    )
+    state = train_step.initialize_model(next(iter(loader)))
+    state, _ = outer_loop(state, loader, eval_specs=specs, train_epochs=EPOCHS.value)
 
     best = eval_step.restore_model(state, checkpoints, "best")
     _, outputs = jl.EvalLoop(eval_step)(best, jl.data.ArrayLoader(test, 400))

@@ -30,8 +30,19 @@ LENGTH = 128
 
 
 def fetch(name):
-    is_local = os.path.isdir(MODEL.value)
-    return f"{MODEL.value}/{name}" if is_local else huggingface_hub.hf_hub_download(MODEL.value, name)
+    if os.path.isdir(MODEL.value):
+        return f"{MODEL.value}/{name}"
+    return huggingface_hub.hf_hub_download(MODEL.value, name)
+
+
+def tokenize_help_pages():
+    """Returns rows of `LENGTH + 1` tokens. A line that several pages share is used once."""
+    lines = dict.fromkeys(line for page in pydoc_data.topics.topics.values() for line in page.splitlines())
+    words = " ".join(lines).split()
+    tokenizer = tokenizers.Tokenizer.from_file(fetch("tokenizer.json")).compile()
+    ids = tokenizer.encode(" ".join(words)).ids
+    num_rows = len(ids) // (LENGTH + 1)
+    return np.reshape(ids[: num_rows * (LENGTH + 1)], (num_rows, LENGTH + 1))
 
 
 def gpt2(config, weights, tokens):
@@ -44,24 +55,27 @@ def gpt2(config, weights, tokens):
         return x @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
 
     x = weights["wte.weight"][tokens] + weights["wpe.weight"][: tokens.shape[1]]
-    for block in (f"h.{i}" for i in range(config["n_layer"])):
-        heads = dense(f"{block}.attn.c_attn", norm(f"{block}.ln_1", x)).reshape(*tokens.shape, 3, config["n_head"], -1)
-        attended = jax.nn.dot_product_attention(*jnp.unstack(heads, axis=2), is_causal=True)
+    for layer in range(config["n_layer"]):
+        block = f"h.{layer}"
+        projected = dense(f"{block}.attn.c_attn", norm(f"{block}.ln_1", x))
+        query, key, value = jnp.unstack(projected.reshape(*tokens.shape, 3, config["n_head"], -1), axis=2)
+        attended = jax.nn.dot_product_attention(query, key, value, is_causal=True)
         x += dense(f"{block}.attn.c_proj", attended.reshape(x.shape))
-        x += dense(f"{block}.mlp.c_proj", jax.nn.gelu(dense(f"{block}.mlp.c_fc", norm(f"{block}.ln_2", x))))
+        hidden = jax.nn.gelu(dense(f"{block}.mlp.c_fc", norm(f"{block}.ln_2", x)))
+        x += dense(f"{block}.mlp.c_proj", hidden)
     return norm("ln_f", x) @ weights["wte.weight"].T
 
 
 def loss_fn(config, weights, tokens, ctx):
-    return optax.softmax_cross_entropy_with_integer_labels(gpt2(config, weights, tokens[:, :-1]), tokens[:, 1:])
+    logits = gpt2(config, weights, tokens[:, :-1])
+    return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:])
 
 
 def main(_):
-    loss = functools.partial(loss_fn, json.loads(pathlib.Path(fetch("config.json")).read_text()))
+    config = json.loads(pathlib.Path(fetch("config.json")).read_text())
+    loss = functools.partial(loss_fn, config)
     weights = safetensors.numpy.load_file(fetch("model.safetensors"))
-    text = "\n".join(dict.fromkeys(line for page in pydoc_data.topics.topics.values() for line in page.splitlines()))
-    ids = tokenizers.Tokenizer.from_file(fetch("tokenizer.json")).compile().encode(" ".join(text.split())).ids
-    rows = np.reshape(ids[: len(ids) // (LENGTH + 1) * (LENGTH + 1)], (-1, LENGTH + 1))
+    rows = tokenize_help_pages()
     key = jax.random.key(0)
     train, held_out = jl.data.random_split(key, rows, [len(rows) - 16, 16])
 
@@ -74,12 +88,13 @@ def main(_):
     model = jl.models.LoRA(weights, rank=8, where=r"c_(attn|proj)\.weight")
     step = jl.Step(key, model, optax.adam(2e-3), train=True, loss_fn=loss)
     loop = jl.TrainLoop(step, end_actions=[jl.ProgressAction()])
-    state, _ = loop(
-        step.initialize_model(held_out), jl.data.ArrayLoader(train, 4, shuffle=True, repeat=True), STEPS.value
-    )
+    loader = jl.data.ArrayLoader(train, 4, shuffle=True, repeat=True)
+    state, _ = loop(step.initialize_model(held_out), loader, STEPS.value)
 
-    jl.checkpoint.export_weights(path := f"{WORKDIR.value}/model.safetensors", model.merge(state))
-    print(f"perplexity after: {perplexity(jl.checkpoint.import_weights(path, weights)):.1f}, from {path}")
+    path = f"{WORKDIR.value}/model.safetensors"
+    jl.checkpoint.export_weights(path, model.merge(state))
+    merged = jl.checkpoint.import_weights(path, weights)
+    print(f"perplexity after: {perplexity(merged):.1f}, from {path}")
 
 
 if __name__ == "__main__":

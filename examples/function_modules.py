@@ -5,6 +5,7 @@ python examples/function_modules.py
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from absl import app, flags, logging
 from jax.nn import relu
@@ -41,20 +42,31 @@ def fit(loss, data):
     return state.params
 
 
+def print_digits(images):
+    """Prints images of 8 by 8 pixels side by side, in four shades."""
+    shades = np.array(list(" .+#"))
+    levels = np.minimum((4 * np.asarray(images)).astype(int), 3)
+    characters = shades[levels].reshape(-1, 8, 8)
+    for y in range(8):
+        print("  ".join("".join(image[y]) for image in characters))
+
+
 def main(_):
     images, labels = datasets.load_digits(return_X_y=True)
     key = jax.random.key(1)
     train, test = jl.data.random_split(key, (images.astype("float32") / 16, labels), [0.8, 0.2])
+    test_images, test_labels = test
 
     regularised = L2Regularized(cross_entropy, 1e-4, where="kernel")
-    logits = net.apply_from({regularised: fit(regularised, train)}, test[0])
-    print(f"classifier: test accuracy {(logits.argmax(-1) == test[1]).mean():.4f}")
+    params = fit(regularised, train)
+    logits = net.apply_from({regularised: params}, test_images)
+    print(f"classifier: test accuracy {(logits.argmax(-1) == test_labels).mean():.4f}")
 
     params = fit(negative_elbo, train)
-    print(f"VAE: test negative ELBO {negative_elbo.apply(params, *test, key=key).mean():.2f} nats; new digits:")
-    pixels = jax.nn.sigmoid(decoder.apply_from({negative_elbo: params}, jax.random.normal(key, (6, LATENTS))))
-    for rows in pixels.reshape(6, 8, 8).swapaxes(0, 1).tolist():
-        print("  ".join("".join(" .+#"[min(int(4 * pixel), 3)] for pixel in row) for row in rows))
+    loss = negative_elbo.apply(params, test_images, test_labels, key=key).mean()
+    print(f"VAE: test negative ELBO {loss:.2f} nats; new digits:")
+    latents = jax.random.normal(key, (6, LATENTS))
+    print_digits(jax.nn.sigmoid(decoder.apply_from({negative_elbo: params}, latents)))
 
 
 if __name__ == "__main__":

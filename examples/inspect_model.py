@@ -37,11 +37,14 @@ def loss_fn(model, batch, ctx):
 
 def main():
     key = jax.random.key(0)
-    params = Model().init(key, x := jax.random.normal(key, (32, 64)))
+    x = jax.random.normal(key, (32, 64))
+    params = Model().init(key, x)
     print(f"{stats.count_params(params, 'K'):.1f} K parameters")
     for name, fn in [("forward", error), ("gradient", jax.grad(error))]:
-        cost = f"{stats.flop(fn, 'M')(params, x):.1f} MFLOP, {stats.peak_memory(fn, 'M')(params, x):.1f} MB"
-        print(f"{name}: {cost}, {stats.latency(fn)(params, x) * 1e6:.0f} us")
+        megaflop = stats.flop(fn, "M")(params, x)
+        megabytes = stats.peak_memory(fn, "M")(params, x)
+        seconds = stats.latency(fn)(params, x)
+        print(f"{name}: {megaflop:.1f} MFLOP, {megabytes:.1f} MB, {seconds * 1e6:.0f} us")
 
     hidden = harvest.reap(error, tag="activations")(params, x)["hidden"]
     gradients = harvest.reap(jax.grad(error), tag="gradients")(params, x)["residual"]

@@ -5,6 +5,7 @@ python examples/language_model.py [--text FILE]
 Stop it with SIGTERM or Ctrl-C, and run it again: it goes on as if nothing had happened.
 """
 
+import math
 import pathlib
 import pydoc_data.topics
 import re
@@ -22,14 +23,17 @@ import jaxloop as jl
 TEXT = flags.DEFINE_string("text", None, "A text file; by default, the help pages that ship with Python.")
 WORKDIR = flags.DEFINE_string("workdir", "runs/language_model", "Where the log and the checkpoints go.")
 STEPS = flags.DEFINE_integer("steps", 1000, "How many updates to make.", lower_bound=1)
-LENGTH, WIDTH, PADDING = 64, 96, 0
+LENGTH = 64
+WIDTH = 96
+PADDING = 0
 
 
 class Block(nnx.Module):
     def __init__(self, rngs):
         self.norms = nnx.List([nnx.LayerNorm(WIDTH, rngs=rngs) for _ in range(2)])
         self.attention = nnx.MultiHeadAttention(4, WIDTH, decode=False, rngs=rngs)
-        self.up, self.down = nnx.Linear(WIDTH, 4 * WIDTH, rngs=rngs), nnx.Linear(4 * WIDTH, WIDTH, rngs=rngs)
+        self.up = nnx.Linear(WIDTH, 4 * WIDTH, rngs=rngs)
+        self.down = nnx.Linear(4 * WIDTH, WIDTH, rngs=rngs)
 
     def __call__(self, x):
         x += self.attention(self.norms[0](x), mask=nnx.make_causal_mask(x[..., 0]))
@@ -39,11 +43,13 @@ class Block(nnx.Module):
 class Transformer(nnx.Module):
     def __init__(self, key):
         rngs = nnx.Rngs(key)
-        self.tokens, self.places = nnx.Embed(256, WIDTH, rngs=rngs), nnx.Embed(LENGTH, WIDTH, rngs=rngs)
+        self.tokens = nnx.Embed(256, WIDTH, rngs=rngs)
+        self.places = nnx.Embed(LENGTH, WIDTH, rngs=rngs)
         self.blocks = nnx.Sequential(Block(rngs), Block(rngs), nnx.LayerNorm(WIDTH, rngs=rngs))
 
     def __call__(self, tokens):
-        return self.tokens.attend(self.blocks(self.tokens(tokens) + self.places(jnp.arange(LENGTH))))
+        x = self.tokens(tokens) + self.places(jnp.arange(LENGTH))
+        return self.tokens.attend(self.blocks(x))
 
 
 def loss_fn(model, tokens, ctx):
@@ -56,7 +62,7 @@ def padded(line):
 
 
 class Sample(jl.Action):
-    """Writes a line of the model's own."""
+    """Logs a line of text that the model generates."""
 
     run_at_end = True
 
@@ -66,35 +72,47 @@ class Sample(jl.Action):
         self.logits = jax.jit(lambda state, tokens: step.bind(state)(tokens[None, :-1])[0])
 
     def __call__(self, state, outputs):
-        line, rng = b"", np.random.default_rng(outputs.step)
+        line = b""
+        rng = np.random.default_rng(outputs.step)
         while len(line) < LENGTH and not line.endswith(b"\n"):
             logits = np.asarray(self.logits(state, padded(line)))[len(line)]
             line += bytes([np.argmax(logits / 0.7 + rng.gumbel(size=256))])
         self.writer.write_texts(outputs.step, {"sample": line.decode(errors="replace").strip()})
 
 
-def main(_):
-    text = (
-        pathlib.Path(TEXT.value).read_text("utf-8-sig") if TEXT.value else "\n".join(pydoc_data.topics.topics.values())
-    )
+def read_lines():
+    if TEXT.value:
+        text = pathlib.Path(TEXT.value).read_text("utf-8-sig")
+    else:
+        text = "\n".join(pydoc_data.topics.topics.values())
     lines = re.findall(rb".{1,%d}\n?" % (LENGTH - 1), text.encode())
     if len(lines) < 20:
         raise SystemExit(f"{TEXT.value} has only {len(lines)} lines of text; at least 20 are needed.")
-    share = slice(jax.process_index(), None, jax.process_count())
-    train, valid = (
-        grain.MapDataset.source(part[share]).map(padded)
-        for part in (lines[: -len(lines) // 20], lines[-len(lines) // 20 :])
-    )
-    train = train.shuffle(seed=0).repeat().batch(16).to_iter_dataset(grain.ReadOptions(num_threads=0))
+    return lines
 
-    key, partitioner = jax.random.key(0), jl.FSDPPartitioner()
+
+def local_dataset(lines):
+    """Returns this process's part of the lines, as tokens."""
+    return grain.MapDataset.source(lines[jax.process_index() :: jax.process_count()]).map(padded)
+
+
+def main(_):
+    lines = read_lines()
+    num_valid = math.ceil(len(lines) / 20)
+    train = local_dataset(lines[:-num_valid])
+    train = train.shuffle(seed=0).repeat().batch(16).to_iter_dataset(grain.ReadOptions(num_threads=0))
+    valid = local_dataset(lines[-num_valid:])
+
+    key = jax.random.key(0)
+    partitioner = jl.FSDPPartitioner()
     model = jl.models.MixedPrecision(jl.models.Lazy(Transformer), jnp.bfloat16)
     optimizer = optax.adamw(optax.warmup_cosine_decay_schedule(0, 4e-3, STEPS.value // 10, STEPS.value))
     train_step = jl.Step(key, model, optimizer, partitioner, train=True, loss_fn=loss_fn, microbatches=2)
     eval_step = jl.Step(key, model, None, partitioner, loss_fn=loss_fn)
 
     writer = jl.writers.MultiWriter(jl.writers.JsonlWriter(WORKDIR.value), jl.writers.ConsoleWriter())
-    log, sample = jl.SummaryAction(writer), Sample(eval_step, writer, jl.Every(steps=200))
+    log = jl.SummaryAction(writer)
+    sample = Sample(eval_step, writer, jl.Every(steps=200))
     outer_loop = jl.OuterLoop(
         jl.TrainLoop(train_step, end_actions=[log, sample]),
         [jl.EvalLoop(eval_step, end_actions=[log])],

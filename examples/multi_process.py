@@ -31,7 +31,9 @@ def loss_fn(model, batch, ctx):
 def train():
     x = np.random.default_rng(0).normal(size=(2001, 8))
     train_data, test_data = jl.data.random_split(jax.random.key(1), {"x": x, "y": x.argmax(1)}, [1600, 401])
-    key, model, partitioner = jax.random.key(0), nn.Dense(8), jl.FSDPPartitioner()
+    key = jax.random.key(0)
+    model = nn.Dense(8)
+    partitioner = jl.FSDPPartitioner()
     train_step = jl.Step(key, model, optax.adam(0.03), partitioner, train=True, loss_fn=loss_fn)
     eval_step = jl.Step(key, model, partitioner=partitioner, loss_fn=loss_fn)
 
@@ -41,7 +43,7 @@ def train():
         [jl.EvalLoop(eval_step, end_actions=actions)],
         jl.CheckpointSpec(f"{WORKDIR.value}/checkpoints"),
     )
-    # Each process takes its share of a batch of 64.
+    # The global batch has 64 rows. Each process loads only its local part.
     _, outputs = outer_loop(
         train_step.initialize_model(test_data),
         jl.data.ArrayLoader(train_data, 64, shuffle=True, repeat=True),

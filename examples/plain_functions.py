@@ -30,18 +30,21 @@ def train(state, batch):
 
 
 def evaluate(state, batch):
-    return score(state.weights, batch)[1]
+    _, outputs = score(state.weights, batch)
+    return outputs
 
 
 def main():
     x, y = datasets.load_digits(return_X_y=True)
     train_data, test_data = jl.data.random_split(jax.random.key(0), {"x": x / 16, "y": y}, [0.8, 0.2])
-    loader, test_loader = jl.data.ArrayLoader(train_data, 64, shuffle=True), jl.data.ArrayLoader(test_data, 100)
-    train_loop, eval_loop = jl.TrainLoop(jl.FunctionStep(train)), jl.EvalLoop(jl.FunctionStep(evaluate, train=False))
+    train_loader = jl.data.ArrayLoader(train_data, 64, shuffle=True)
+    test_loader = jl.data.ArrayLoader(test_data, 100)
+    train_loop = jl.TrainLoop(jl.FunctionStep(train))
+    eval_loop = jl.EvalLoop(jl.FunctionStep(evaluate, train=False))
 
     state = State(jnp.zeros((64, 10)), jnp.zeros((64, 10)))
     for epoch in range(1, 11):
-        state, trained = train_loop(state, loader)
+        state, trained = train_loop(state, train_loader)
         _, tested = eval_loop(state, test_loader)
         summary = {**trained.summary("train_"), **tested.summary("test_")}
         print(f"epoch {epoch}:", *(f"{name} {value:.4f}" for name, value in summary.items()))
