@@ -10,10 +10,9 @@ from typing import Any
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from jaxloop._engine import evidence
 from jaxloop._jaxpr import _recompile
 from jaxloop._util import _paths, _settings
-from jaxloop.step import BaseStep, _flops
+from jaxloop.step import BaseStep
 from jaxloop.types import Batch, Output, State
 
 __all__ = ["jit", "replay", "use_compilation_cache"]
@@ -39,8 +38,9 @@ def replay(
     """
     if not isinstance(step, BaseStep):
         raise TypeError(f"`step` must be the run's `Step` or `FunctionStep`; got {step!r:.80}.")
-    state, batch = evidence.load(_paths.resolve("directory", directory), step, like)
-    with jax.disable_jit(), _flops.context_of(step):
+    program = step.program()
+    state, batch = program.load_inputs(directory, like)
+    with jax.disable_jit(), program.context():
         return step.run(state, batch)
 
 

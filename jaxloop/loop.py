@@ -18,12 +18,12 @@ from jaxloop._engine.guard import NonFiniteGuard
 from jaxloop._engine.rationed import Rationed, watched
 from jaxloop._engine.session import Session, Unfinished
 from jaxloop._util import _batches, _checks, _datasets, _states
+from jaxloop._util._results import pair
 from jaxloop.actions import ActionLike, ActionList
 from jaxloop.distributed import Coordinator
-from jaxloop.outputs import Accumulator, Outputs, stack_outputs
+from jaxloop.outputs import Accumulator, Outputs, Skipped, stack_outputs
 from jaxloop.schedule import Clock
 from jaxloop.step import BaseStep
-from jaxloop.step._base import pair
 from jaxloop.types import State
 
 __all__ = ["Loop"]
@@ -132,7 +132,7 @@ class Loop:
         """Runs `num_steps` steps, or all of `dataset`: an iterable of batches, or a function that returns one."""
         result = self._in_session(state, dataset, num_steps)
         if log_num_flops and isinstance(self._step, BaseStep):
-            self._step._flop_counter.log()
+            self._step._counters.log_flops()
         return result
 
     def _in_session(self, state: State, dataset: Any, num_steps: int | None) -> tuple[State, Outputs]:
@@ -180,7 +180,7 @@ class Loop:
             started += session.meter.pass_on(time.perf_counter() - started, outputs.num_steps)
         _add_stats(outputs, started, spent, session)
         ended, entries = pair(self.end(state, outputs), "`end`", "(state, outputs)")
-        outputs = entries if entries is outputs else outputs._with(_entries("`end`", entries))
+        outputs = entries if entries is outputs else outputs.with_entries(_entries("`end`", entries))
         seen, session.state = self._states_after(given, state, ended)
         session.agree(session.fire(self._end_actions, seen, outputs, self.loop_count))
         _add_stats(outputs, started, spent, session)
@@ -211,7 +211,9 @@ class Loop:
             outputs.num_examples, outputs._counts = sum(counts), np.array(counts) if counts else None
         if is_manual and self._guard:
             for row, loss in enumerate(outputs["loss"] if isinstance(outputs.get("loss"), list) else ()):
-                skipped = {"skipped": outputs["skipped"][row]} if isinstance(outputs.get("skipped"), list) else {}
+                skipped = (
+                    {"skipped": Skipped(outputs["skipped"][row])} if isinstance(outputs.get("skipped"), list) else {}
+                )
                 self._guard.check_losses(stack_outputs({"loss": loss, **skipped}), before + row)
             self._guard.check_params(state, session.clock.steps)()
         return state, outputs

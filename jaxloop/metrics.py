@@ -4,40 +4,100 @@ A metric is a pytree of running totals. On the device they have 32 bits and cove
 they are widened to 64 bits before anything is added to them.
 """
 
+import contextlib
+import dataclasses
+import enum
 import functools
-from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxloop._util import _arrays
 
-__all__ = ["Collect", "Confusion", "Max", "Mean", "Metric", "Min", "Std", "Sum"]
+__all__ = ["Collect", "Confusion", "Max", "Mean", "Metric", "Min", "Std", "Sum", "is_metric", "merge_all"]
+
+# A JAX array in a step, and a NumPy array on the host.
+_Array: TypeAlias = Any
+# What `compute` returns: a number, an array, or a dict of those.
+_Value: TypeAlias = Any
+# A `Metric`, one of clu's, or any other pytree with `merge` and `compute`.
+_MetricLike: TypeAlias = Any
 
 
 class Metric:
-    """The base of the built-in metrics. One of your own is any pytree with `merge` and `compute`."""
+    """The base of all metrics. A subclass defines `merge` and `compute`.
 
-    _fields: ClassVar[tuple[str, ...]] = ()
+    Every subclass is a pytree of its attributes; strings and functions among them are static. It may be a
+    dataclass, or be registered as a pytree by other means, such as `flax.struct.dataclass`.
+
+    Attributes:
+        vectorized: Set it to True if `compute` and `reduce` work on metrics that are stacked along a first axis.
+            A loop then summarises all its steps at once, instead of one by one.
+
+    Example:
+        >>> import numpy as np
+        >>> from jaxloop import metrics
+        >>> class RootMeanSquare(metrics.Metric):
+        ...     def __init__(self, values):
+        ...         self.squares = (values**2).sum()
+        ...         self.count = values.size
+        ...
+        ...     def merge(self, other):
+        ...         return self.from_fields(squares=self.squares + other.squares, count=self.count + other.count)
+        ...
+        ...     def compute(self):
+        ...         return (self.squares / self.count) ** 0.5
+        >>> float(RootMeanSquare(np.array([1.0])).merge(RootMeanSquare(np.array([7.0]))))
+        5.0
+    """
+
+    vectorized: ClassVar[bool] = False
+    # The leaves that come first, in this order. Checkpoints hold a built-in metric's leaves by position.
+    _leading_fields: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:
-        def flatten(metric: Metric) -> tuple[list[Any], None]:
-            return [(jax.tree_util.GetAttrKey(name), getattr(metric, name)) for name in cls._fields], None
+        super().__init_subclass__()
+        # A parent's shortcuts know nothing of the `merge` or `compute` of its subclass.
+        if "vectorized" not in vars(cls) and vars(cls).keys() & {"merge", "compute"}:
+            cls.vectorized = False
 
-        jax.tree_util.register_pytree_with_keys(cls, flatten, lambda _, leaves: cls._of(*leaves))
+    def __new__(cls, *arguments: object, **keywords: object) -> Self:
+        _check_and_register(cls)
+        return super().__new__(cls)
+
+    @classmethod
+    def from_fields(cls, **fields: object) -> Self:
+        """Makes a metric from its totals, without calling `__init__`.
+
+        Args:
+            **fields: The value of each attribute.
+        """
+        metric = Metric.__new__(cls)
+        for name, value in fields.items():
+            object.__setattr__(metric, name, value)  # The class may be a frozen dataclass.
+        return metric
 
     def merge(self, other: Self) -> Self:
-        """Returns the metric over the examples of both."""
-        if type(other) is not type(self):
-            raise TypeError(f"A {type(self).__name__} cannot be merged with a {type(other).__name__}.")
-        xp = _namespace([self, other])
-        return jax.tree.map(lambda *both: xp.stack(both), self._wide(), other._wide())._reduce()
+        """Returns the metric over the examples of both.
 
-    def compute(self) -> Any:
-        """Returns the metric's value."""
-        return self._wide()._value(_namespace(self))
+        Args:
+            other: A metric of the same class, over later examples.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define `merge(self, other)`.")
+
+    def compute(self) -> _Value:
+        """Returns the metric's value: a number, an array, or a dict of those."""
+        raise NotImplementedError(f"{type(self).__name__} must define `compute(self)`.")
+
+    def reduce(self) -> Self:
+        """Merges metrics that were stacked along a first axis, as `jax.vmap` and `jax.lax.scan` return them."""
+        leaves, structure = jax.tree.flatten(self)
+        return merge_all([jax.tree.unflatten(structure, row) for row in zip(*leaves, strict=True)])
 
     def __float__(self) -> float:
         return float(self.compute())
@@ -48,142 +108,200 @@ class Metric:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.compute()})"
 
-    @classmethod
-    def _of(cls, *leaves: Any) -> Self:
-        metric = object.__new__(cls)
-        vars(metric).update(zip(cls._fields, leaves, strict=True))
-        return metric
 
-    def _wide(self) -> Self:
+class _Vectorized(Metric):
+    """The base of the built-in metrics whose totals have a fixed shape. By default, merging adds them up."""
+
+    vectorized = True
+
+    def merge(self, other: Self) -> Self:
+        if type(other) is not type(self):
+            raise TypeError(f"A {type(self).__name__} cannot be merged with a {type(other).__name__}.")
+        xp = _namespace([self, other])
+        stacked = jax.tree.map(lambda *both: xp.stack(both), self._widened(), other._widened())
+        return stacked._reduced()
+
+    def compute(self) -> _Value:
+        return self._widened()._value(_namespace(self))
+
+    def reduce(self) -> Self:
+        if not self.vectorized:
+            return super().reduce()
+        if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(self)):
+            return self._reduced()
+        return self._widened()._reduced()
+
+    def _widened(self) -> Self:
         """Returns this metric on the host in 64 bits, or as it is under a trace."""
         return self if _namespace(self) is jnp else jax.tree.map(_arrays.widen, self)
 
-    def _reduce(self) -> Self:
-        """Merges metrics that were stacked along a first axis."""
+    def _reduced(self) -> Self:
         return jax.tree.map(lambda leaf: leaf.sum(0), self)
 
-    def _value(self, xp: Any) -> Any:
+    def _value(self, xp: types.ModuleType) -> _Value:
         """Computes the value; of stacked metrics, one value for each."""
         raise NotImplementedError
 
 
-class Mean(Metric):
-    """The weighted mean of `values`. As a loss, it is what gets differentiated.
+class Mean(_Vectorized):
+    """The weighted mean of `values`. As a loss, it is what gets differentiated. The mean of nothing is NaN.
 
-    `weights` must broadcast to the shape of `values`. A value whose weight is zero is ignored even if it
-    is NaN, though its gradient may still be NaN. The mean of nothing is NaN.
+    Args:
+        values: An array of any shape.
+        weights: An array that broadcasts to that shape. A value whose weight is zero is ignored even if it is NaN,
+            though its gradient may still be NaN.
+
+    Attributes:
+        total: The sum of the values times their weights.
+        weight: The sum of the weights.
+
+    Example:
+        >>> from jaxloop import metrics
+        >>> first = metrics.Mean([1.0, 2.0, 99.0], weights=[1, 1, 0])
+        >>> float(first.merge(metrics.Mean([6.0])))
+        3.0
     """
 
-    _fields = ("total", "weight")
+    _leading_fields = ("total", "weight")
 
-    def __init__(self, values: Any, weights: Any = None) -> None:
-        values, weights = _weighted(self, _floating(values), weights)
-        self.total = (values if weights is None else values * weights.astype(values.dtype)).sum()
+    def __init__(self, values: ArrayLike, weights: ArrayLike | None = None) -> None:
+        values, weights = _masked(self, _floating(values), weights)
+        weighted = values if weights is None else values * weights.astype(values.dtype)
+        self.total = weighted.sum()
         self.weight = _total_weight(values, weights)
 
-    def _value(self, xp: Any) -> Any:
+    def _value(self, xp: types.ModuleType) -> _Value:
         return _divide(xp, self.total, self.weight, xp.nan)
 
 
-class Sum(Metric):
-    """The weighted sum of `values`. Integers and booleans give an exact integer."""
+class Sum(_Vectorized):
+    """The weighted sum of `values`. Integers and booleans give an exact integer.
 
-    _fields = ("total", "estimate")
+    Args:
+        values: An array of any shape.
+        weights: An array that broadcasts to that shape.
 
-    def __init__(self, values: Any, weights: Any = None) -> None:
-        values, weights = _weighted(self, jnp.asarray(values), weights)
-        values = values.astype(jnp.promote_types(values.dtype, _at_least_32_bits(values.dtype)))
-        weights = 1 if weights is None else weights
-        self.total = (values * weights).sum()
+    Attributes:
+        total: The sum.
+    """
+
+    _leading_fields = ("total", "estimate")
+
+    def __init__(self, values: ArrayLike, weights: ArrayLike | None = None) -> None:
+        values, weights = _masked(self, jnp.asarray(values), weights)
+        values = _at_least_32_bits(values)
+        factor = 1 if weights is None else weights
+        self.total = (values * factor).sum()
         # An int32 total may wrap around. The float estimate tells the host how often it did.
-        self.estimate = (_floating(values) * weights).sum()
+        self.estimate = (_floating(values) * factor).sum()
 
-    def _wide(self) -> Self:
-        wide = super()._wide()
+    def _widened(self) -> Self:
+        wide = super()._widened()
         if _namespace(wide) is np and wide.total.dtype.kind == "i":
             wraps = np.round((wide.estimate - wide.total) / 2**32).astype(np.int64)
             wide.total = wide.total + wraps * 2**32
             wide.estimate = wide.total.astype(np.float64)
         return wide
 
-    def _value(self, xp: Any) -> Any:
+    def _value(self, xp: types.ModuleType) -> _Value:
         return self.total[()]
 
 
-class _Extreme(Metric):
-    _fields = ("value",)
-    _pick: ClassVar[str]
+class _Extreme(_Vectorized):
+    _leading_fields = ("value",)
+    _is_minimum: ClassVar[bool]
 
-    def __init__(self, values: Any, weights: Any = None) -> None:
-        values, weights = _weighted(self, jnp.asarray(values), weights)
-        values = values.astype(jnp.promote_types(values.dtype, _at_least_32_bits(values.dtype)))
-        limits = jnp.iinfo(values.dtype) if jnp.issubdtype(values.dtype, jnp.integer) else None
-        low, high = (limits.min, limits.max) if limits else (-jnp.inf, jnp.inf)
-        self.value = getattr(values, self._pick)(
-            initial=values.dtype.type(high if self._pick == "min" else low),
-            where=None if weights is None else weights != 0,
-        )
+    def __init__(self, values: ArrayLike, weights: ArrayLike | None = None) -> None:
+        values, weights = _masked(self, jnp.asarray(values), weights)
+        values = _at_least_32_bits(values)
+        lowest, highest = _limits(values.dtype)
+        if_empty = highest if self._is_minimum else lowest
+        counted = None if weights is None else weights != 0
+        self.value = self._picker(values)(initial=values.dtype.type(if_empty), where=counted)
 
-    def _reduce(self) -> Self:
-        return self._of(getattr(self.value, self._pick)(0))
+    def _picker(self, values: _Array) -> Callable[..., _Array]:
+        return values.min if self._is_minimum else values.max
 
-    def _value(self, xp: Any) -> Any:
+    def _reduced(self) -> Self:
+        return self.from_fields(value=self._picker(self.value)(0))
+
+    def _value(self, xp: types.ModuleType) -> _Value:
         return self.value[()]
 
 
 class Min(_Extreme):
-    """The least of the `values` whose weight is not zero."""
+    """The least of the `values` whose weight is not zero.
 
-    _pick = "min"
+    Args:
+        values: An array of any shape.
+        weights: An array that broadcasts to that shape.
+    """
+
+    _is_minimum = True
 
 
 class Max(_Extreme):
-    """The greatest of the `values` whose weight is not zero."""
+    """The greatest of the `values` whose weight is not zero.
 
-    _pick = "max"
+    Args:
+        values: An array of any shape.
+        weights: An array that broadcasts to that shape.
+    """
+
+    _is_minimum = False
 
 
-class Std(Metric):
-    """The weighted population standard deviation of `values`."""
+class Std(_Vectorized):
+    """The weighted population standard deviation of `values`.
+
+    Args:
+        values: An array of any shape.
+        weights: An array that broadcasts to that shape.
+    """
 
     # Squares are taken about the mean, since `E[x^2] - E[x]^2` cancels when the mean is large.
-    _fields = ("weight", "mean", "squares")
+    _leading_fields = ("weight", "mean", "squares")
 
-    def __init__(self, values: Any, weights: Any = None) -> None:
-        values, weights = _weighted(self, _floating(values), weights)
+    def __init__(self, values: ArrayLike, weights: ArrayLike | None = None) -> None:
+        values, weights = _masked(self, _floating(values), weights)
+        factor = 1 if weights is None else weights.astype(values.dtype)
         self.weight = _total_weight(values, weights)
-        weights = 1 if weights is None else weights.astype(values.dtype)
-        self.mean = _divide(jnp, (values * weights).sum(), self.weight, 0)
-        self.squares = (weights * (values - self.mean) ** 2).sum()
+        self.mean = _divide(jnp, (values * factor).sum(), self.weight, 0)
+        self.squares = (factor * (values - self.mean) ** 2).sum()
 
-    def _reduce(self) -> Self:
+    def _reduced(self) -> Self:
         weight = self.weight.sum(0)
         mean = _divide(_namespace(self), (self.mean * self.weight).sum(0), weight, 0)
-        return self._of(weight, mean, (self.squares + self.weight * (self.mean - mean) ** 2).sum(0))
+        squares = (self.squares + self.weight * (self.mean - mean) ** 2).sum(0)
+        return self.from_fields(weight=weight, mean=mean, squares=squares)
 
-    def _value(self, xp: Any) -> Any:
+    def _value(self, xp: types.ModuleType) -> _Value:
         return xp.sqrt(_divide(xp, self.squares, self.weight, xp.nan))
 
 
 class Collect(Metric):
-    """Keeps `values` as they are, for `Outputs.concatenate`. It has no place in a summary."""
+    """Keeps `values` as they are, for `Outputs.concatenate`. It has no place in a summary.
 
-    _fields = ("values",)
+    Args:
+        values: One array, usually with a row for each example.
+    """
 
-    def __init__(self, values: Any) -> None:
+    _leading_fields = ("values",)
+
+    def __init__(self, values: ArrayLike) -> None:
         if isinstance(values, dict):
             raise TypeError("`Collect` takes one array; got a dict. Use a `Collect` for each of its entries.")
         self.values = jnp.asarray(values)
 
     def merge(self, other: Self) -> Self:
         xp = _namespace([self, other])
-        return self._of(xp.concatenate([xp.atleast_1d(self.values), xp.atleast_1d(other.values)]))
+        return self.from_fields(values=xp.concatenate([xp.atleast_1d(self.values), xp.atleast_1d(other.values)]))
 
-    def compute(self) -> Any:
+    def compute(self) -> _Value:
         return self.values
 
 
-class Confusion(Metric):
+class Confusion(_Vectorized):
     """A confusion matrix, which gives `accuracy`, `precision`, `recall` and `f1`.
 
     The last three are averaged over the classes that occur among the labels or the predictions.
@@ -196,80 +314,145 @@ class Confusion(Metric):
 
     Attributes:
         matrix: Counts, with a row for each true class and a column for each predicted one.
+
+    Example:
+        >>> from jaxloop import metrics
+        >>> confusion = metrics.Confusion([0, 1, 1, 1], [0, 0, 1, 1], num_classes=2)
+        >>> confusion.matrix.tolist()
+        [[1, 1], [0, 2]]
+        >>> float(confusion.compute()["accuracy"])
+        0.75
     """
 
-    _fields = ("matrix", "strays")
+    _leading_fields = ("matrix", "strays")
 
-    def __init__(self, predictions: Any, labels: Any, num_classes: int | None = None, *, weights: Any = None) -> None:
-        predictions, labels = jnp.asarray(predictions), jnp.asarray(labels)
-        if predictions.ndim == labels.ndim + 1 and predictions.shape[-1] > 1:
-            predictions, num_classes = predictions.argmax(-1), num_classes or predictions.shape[-1]
-        if predictions.shape != labels.shape or any(x.dtype.kind not in "biu" for x in (predictions, labels)):
-            raise ValueError(
-                "`Confusion(predictions, labels)` needs integer labels, and either integer predictions of the "
-                f"same shape or a score for each class; got {predictions.dtype}{list(predictions.shape)} and "
-                f"{labels.dtype}{list(labels.shape)}."
-            )
-        if num_classes is None and predictions.dtype != bool:
-            raise ValueError("`Confusion` needs `num_classes` when the predictions are classes, not scores.")
-        size = num_classes or 2
-        _, weights = _weighted(self, labels, weights)
-        counts = jnp.ones(labels.shape, jnp.int32) if weights is None else weights
-        counts = counts.astype(_at_least_32_bits(counts.dtype))
-        rows, columns = labels.astype(jnp.int32), predictions.astype(jnp.int32)
-        valid = (rows >= 0) & (rows < size) & (columns >= 0) & (columns < size)
-        self.matrix = jnp.zeros((size, size), counts.dtype).at[rows, columns].add(jnp.where(valid, counts, 0))
-        self.strays = (~valid & (counts != 0)).sum()
+    def __init__(
+        self,
+        predictions: ArrayLike,
+        labels: ArrayLike,
+        num_classes: int | None = None,
+        *,
+        weights: ArrayLike | None = None,
+    ) -> None:
+        labels = jnp.asarray(labels)
+        predictions, size = _predicted_classes(jnp.asarray(predictions), labels, num_classes)
+        _, weights = _masked(self, labels, weights)
+        counts = jnp.ones(labels.shape, jnp.int32) if weights is None else _at_least_32_bits(weights)
+        rows = labels.astype(jnp.int32)
+        columns = predictions.astype(jnp.int32)
+        in_range = (rows >= 0) & (rows < size) & (columns >= 0) & (columns < size)
+        self.matrix = jnp.zeros((size, size), counts.dtype).at[rows, columns].add(jnp.where(in_range, counts, 0))
+        self.strays = (~in_range & (counts != 0)).sum()
 
-    def _value(self, xp: Any) -> Any:
+    def _value(self, xp: types.ModuleType) -> _Value:
         if xp is np and self.strays.any():
             raise ValueError(
                 f"`Confusion` met {self.strays.sum()} labels or predictions outside 0 to "
                 f"{self.matrix.shape[-1] - 1}. Raise `num_classes`, or give those rows a weight of zero."
             )
         hits = xp.diagonal(self.matrix, axis1=-2, axis2=-1)
-        actual, predicted = self.matrix.sum(-1), self.matrix.sum(-2)
+        actual = self.matrix.sum(-1)
+        predicted = self.matrix.sum(-2)
+        classes_present = (actual + predicted > 0).sum(-1)
 
-        def over_classes(part: Any, whole: Any) -> Any:
-            return _divide(xp, _divide(xp, part, whole, 0).sum(-1), (actual + predicted > 0).sum(-1), xp.nan)
+        def macro_average(numerator: _Array, denominator: _Array) -> _Array:
+            by_class = _divide(xp, numerator, denominator, 0)
+            return _divide(xp, by_class.sum(-1), classes_present, xp.nan)
 
         return {
             "accuracy": _divide(xp, hits.sum(-1), actual.sum(-1), xp.nan),
-            "precision": over_classes(hits, predicted),
-            "recall": over_classes(hits, actual),
-            "f1": over_classes(2 * hits, actual + predicted),
+            "precision": macro_average(hits, predicted),
+            "recall": macro_average(hits, actual),
+            "f1": macro_average(2 * hits, actual + predicted),
         }
 
 
-def _is_metric(value: Any) -> bool:
+def is_metric(value: object) -> bool:
+    """Whether a step's output is merged as a metric: a `Metric`, or anything else with `merge` and `compute`.
+
+    Args:
+        value: One output of a step.
+    """
     return hasattr(value, "merge") and hasattr(value, "compute")
 
 
-def _merge_all(metrics: Sequence[Any]) -> Any:
-    """Merges in order, halves first, so that metrics that keep their values take n log n."""
+def merge_all(metrics: Sequence[_MetricLike]) -> _MetricLike:
+    """Merges metrics in their order.
+
+    Args:
+        metrics: One or more metrics of one class.
+    """
+    if not metrics:
+        raise ValueError("`merge_all` needs at least one metric; got none.")
     if len(metrics) <= 8:
         return functools.reduce(lambda left, right: left.merge(right), metrics)
+    # By halves, a metric that keeps its values takes n log n instead of n squared.
     half = len(metrics) // 2
-    return _merge_all(metrics[:half]).merge(_merge_all(metrics[half:]))
+    return merge_all(metrics[:half]).merge(merge_all(metrics[half:]))
 
 
-def _namespace(tree: Any) -> Any:
-    return jnp if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree)) else np
+@functools.cache
+def _check_and_register(cls: type[Metric]) -> None:
+    """Makes a class a pytree. This waits for its first instance, so that a decorator may register it instead."""
+    missing = [f"`{name}`" for name in ("merge", "compute") if getattr(cls, name) is getattr(Metric, name)]
+    if missing:
+        raise TypeError(
+            f"{cls.__name__} lacks {' and '.join(missing)}. A metric needs `merge(self, other)`, which returns the "
+            "metric over the examples of both, and `compute(self)`, which returns its value."
+        )
+
+    def flatten(metric: Metric) -> tuple[list[tuple[object, object]], object]:
+        fields = _fields_of(metric)
+        others = sorted(fields.keys() - cls._leading_fields)
+        static = {name: fields[name] for name in others if _is_static(fields[name])}
+        names = (*cls._leading_fields, *(name for name in others if name not in static))
+        children: list[tuple[object, object]] = [(jax.tree_util.GetAttrKey(name), fields[name]) for name in names]
+        return children, (names, tuple(static.items()))
+
+    def unflatten(layout: Any, children: Any) -> Metric:
+        names, static = layout
+        return cls.from_fields(**dict(zip(names, children, strict=True)), **dict(static))
+
+    with contextlib.suppress(ValueError):  # It is registered already.
+        jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
 
 
-def _at_least_32_bits(dtype: Any) -> Any:
-    if dtype.itemsize >= 4:
-        return dtype
-    return jnp.float32 if jnp.issubdtype(dtype, jnp.floating) else jnp.int32
+def _fields_of(metric: Metric) -> dict[str, object]:
+    if not dataclasses.is_dataclass(metric):
+        return vars(metric)
+    # With `slots=True`, the fields are not among `vars`.
+    return vars(metric) | {field.name: getattr(metric, field.name) for field in dataclasses.fields(metric)}
 
 
-def _floating(values: Any) -> jax.Array:
+def _is_static(value: object) -> bool:
+    is_function = callable(value) and jax.tree_util.all_leaves([value])
+    return is_function or isinstance(value, str | enum.Enum | np.dtype)
+
+
+def _namespace(tree: object) -> types.ModuleType:
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+    return jnp if is_traced else np
+
+
+def _at_least_32_bits(values: jax.Array) -> jax.Array:
+    if values.dtype.itemsize >= 4:
+        return values.astype(values.dtype)  # This drops a weak type.
+    return values.astype(jnp.float32 if jnp.issubdtype(values.dtype, jnp.floating) else jnp.int32)
+
+
+def _floating(values: ArrayLike) -> jax.Array:
     values = jnp.asarray(values)
-    keep = jnp.issubdtype(values.dtype, jnp.inexact) and values.dtype.itemsize >= 4
-    return values if keep else values.astype(float)
+    is_wide_enough = jnp.issubdtype(values.dtype, jnp.inexact) and values.dtype.itemsize >= 4
+    return values if is_wide_enough else values.astype(float)
 
 
-def _weighted(metric: Metric, values: jax.Array, weights: Any) -> tuple[jax.Array, Any]:
+def _limits(dtype: np.dtype) -> tuple[float, float]:
+    if jnp.issubdtype(dtype, jnp.integer):
+        return jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
+    return -jnp.inf, jnp.inf
+
+
+def _masked(metric: Metric, values: jax.Array, weights: ArrayLike | None) -> tuple[jax.Array, jax.Array | None]:
     """Returns the values, zeroed where their weight is zero, and the weights in the same shape."""
     if weights is None:
         return values, None
@@ -285,9 +468,28 @@ def _weighted(metric: Metric, values: jax.Array, weights: Any) -> tuple[jax.Arra
     return jnp.where(weights != 0, values, jnp.zeros_like(values)), weights
 
 
-def _total_weight(values: jax.Array, weights: Any) -> jax.Array:
+def _predicted_classes(predictions: jax.Array, labels: jax.Array, num_classes: int | None) -> tuple[jax.Array, int]:
+    """Returns the predictions as classes, and how many classes there are."""
+    are_scores = predictions.ndim == labels.ndim + 1 and predictions.shape[-1] > 1
+    if are_scores:
+        num_classes = num_classes or predictions.shape[-1]
+        predictions = predictions.argmax(-1)
+    are_integers = predictions.dtype.kind in "biu" and labels.dtype.kind in "biu"
+    if predictions.shape != labels.shape or not are_integers:
+        raise ValueError(
+            "`Confusion(predictions, labels)` needs integer labels, and either integer predictions of the "
+            f"same shape or a score for each class; got {predictions.dtype}{list(predictions.shape)} and "
+            f"{labels.dtype}{list(labels.shape)}."
+        )
+    if num_classes is None and predictions.dtype != bool:
+        raise ValueError("`Confusion` needs `num_classes` when the predictions are classes, not scores.")
+    return predictions, num_classes or 2
+
+
+def _total_weight(values: jax.Array, weights: jax.Array | None) -> jax.Array:
     return jnp.asarray(values.size, float) if weights is None else _floating(weights).sum()
 
 
-def _divide(xp: Any, part: Any, whole: Any, if_empty: float) -> Any:
-    return xp.where(whole != 0, part / xp.where(whole != 0, whole, 1), if_empty)[()]
+def _divide(xp: types.ModuleType, numerator: _Array, denominator: _Array, if_empty: float) -> _Array:
+    has_weight = denominator != 0
+    return xp.where(has_weight, numerator / xp.where(has_weight, denominator, 1), if_empty)[()]

@@ -108,7 +108,7 @@ class OuterLoop:
         job = Job(self._train_loop, evals, self._spec, train_dataset, limits, loop_steps, self._memory)
         result = launch(job, state)
         if log_num_flops and isinstance(step := job.loops[0].step, BaseStep):
-            step._flop_counter.log()
+            step._counters.log_flops()
         return result
 
     def _paired(self, eval_specs: Sequence[EvalSpec] | None) -> list[tuple[EvalLoop, EvalSpec]]:

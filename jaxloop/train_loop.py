@@ -45,4 +45,4 @@ class TrainLoop(Loop):
             mesh = step.partitioner.mesh if isinstance(step, BaseStep) else None
             self._peak_flops = _checks.positive("peak_flops", peak_flops) * (1 if mesh is None else mesh.size)
         warn = _checks.one_of("on_nonfinite", on_nonfinite, ("raise", "warn")) == "warn"
-        self._guard = NonFiniteGuard(warn, skips=getattr(step, "_skips", False))
+        self._guard = NonFiniteGuard(warn, skips=False)

@@ -23,7 +23,7 @@ from jaxloop._engine.window import Window
 from jaxloop._util import _states
 from jaxloop.actions import ActionList
 from jaxloop.errors import NonFiniteError
-from jaxloop.outputs import Outputs, _accumulator, step_outputs
+from jaxloop.outputs import Outputs
 from jaxloop.types import State
 
 
@@ -208,8 +208,7 @@ class Drive:
                 self._keeper.note(moment)
 
     def _last_outputs(self) -> Outputs:
-        stacked, counts = self._latest
-        return step_outputs(_accumulator.last_of(stacked), self._name, self._session.clock.steps, counts[-1])
+        return self._loop.record.last_step(self._name, self._session.clock.steps)
 
     def _moment(self) -> Moment | None:
         if self._keeper is None:
@@ -230,7 +229,7 @@ class Drive:
         window.advance(steps)
         self.done += steps
         if is_compiled(self._step):
-            self._step._calls += steps
+            self._step._counters.add_calls(steps)
         if self._trains:
             session.tick(steps, sum(counts))
             if call.work:

@@ -14,8 +14,7 @@ from jaxloop._util import _batches, _states, _tree
 from jaxloop._util._arrays import bytes_of
 from jaxloop.distributed import Coordinator
 from jaxloop.outputs import flatten_outputs, stack_outputs
-from jaxloop.step import BaseStep
-from jaxloop.step._base import pair
+from jaxloop.step import BaseStep, StepProgram
 from jaxloop.types import Batch, State
 
 LARGE_STATE_BYTES = 128 * 2**20
@@ -64,8 +63,8 @@ class Executor:
         self.pace = Pace()
         self.early = EarlyCalls()
         own = is_compiled(step)
-        self.preprocess = step.preprocess_batch if own and step._overrides("preprocess_batch") else None
-        self.counts_by_shape = not (isinstance(step, BaseStep) and step._overrides("count_examples"))
+        self.preprocess = step.preprocess_batch if own and step.program().preprocess else None
+        self.counts_by_shape = not (isinstance(step, BaseStep) and not step.program().counts_by_shape)
         counter = step.count_examples if isinstance(step, BaseStep) else _batches.Counter()
         may_be_empty = Coordinator().active  # A short batch may leave a process no rows.
         self.count: Callable[[Batch], int] = lambda x: 0 if may_be_empty and _batches.is_empty(x) else int(counter(x))
@@ -112,13 +111,13 @@ class Stepwise(Executor):
     def call(self, carry: Any, window: Window, row: int, steps: int, index: int) -> Call:
         step, batch, started = self._step, window.batch(row), time.perf_counter()
         if is_compiled(step):
-            traces = step._traces
+            traces = step._counters.traces
             state = distinct(carry) if self.donates else carry
-            state, _, exact = step._hooked(state, batch, index, self.donates, window.whole)
-            outputs, work = exact(), step._flop_counter.of_last_call(batch)
-            dispatched = self._timed(started, compiled=step._traces != traces)
+            state, outputs = step._call_for_loop(state, batch, index=index, donate=self.donates, is_global=window.whole)
+            work = step._counters.work_of_last_call(batch)
+            dispatched = self._timed(started, compiled=step._counters.traces != traces)
         else:
-            state, outputs = pair(step(carry, batch), "A step", "(state, outputs)")
+            state, outputs = StepProgram.of(step).call(carry, batch)
             dispatched, work = started, None
         outputs = {name: _batches.copied(value) for name, value in flatten_outputs(outputs).items()}
         result = next((leaf for leaf in jax.tree.leaves(outputs) if isinstance(leaf, jax.Array)), None)

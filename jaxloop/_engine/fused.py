@@ -49,12 +49,12 @@ class Fused(Executor):
         self._types: list[Any] = []
         self._handed_out: list[Any] = []
         self._plans: dict[Form, _Plan | None] = {}
-        self._cache = step._cache
+        self._cache = step._compiled().cache
         self._logged_seconds = 0.0
 
     def enter(self, state: State) -> list[jax.Array]:
         leaves, structure = jax.tree.flatten(state)
-        known = structure == self._structure and self._cache is self._step._cache
+        known = structure == self._structure and self._cache is self._step._compiled().cache
         as_it_left = bool(known and self._handed_out) and identical([weak() for weak in self._handed_out], leaves)
         self.early.note_state(as_it_left)
         if as_it_left:
@@ -63,7 +63,7 @@ class Fused(Executor):
         leaves = self._layout.place_state(structure, leaves)
         types = [leaf.aval for leaf in leaves]
         if not known or types != self._types:
-            self._structure, self._types, self._cache, self._plans = structure, types, self._step._cache, {}
+            self._structure, self._types, self._cache, self._plans = structure, types, self._step._compiled().cache, {}
             self._handed_out = []
             self._shapes = tuple(map(shape_of, leaves))
             self._state_bytes = bytes_of(self._shapes)
@@ -120,7 +120,7 @@ class Fused(Executor):
             changed, (buffers, has_nans) = self._cache[key](changed, unchanged, window.placed, span)
         dispatched = self._timed(started, compiled=fresh)
         if fresh:
-            self._step._notice.compiled(self.compile_seconds - self._logged_seconds)
+            self._step._counters.note_compilation(self.compile_seconds - self._logged_seconds)
             self._logged_seconds = self.compile_seconds
         held = (0 if self.donates else self._state_bytes) + window.capacity * program.row_bytes
         self.most_in_flight = max(2, min(_MOST_IN_FLIGHT, _BYTES_IN_FLIGHT // max(1, held)))
@@ -168,7 +168,7 @@ class Fused(Executor):
 
 def layout_for_fusing(step: Any) -> Placement | None:
     """Returns None if the step must be run one call at a time."""
-    if not is_compiled(step) or step._overrides("begin") or step._overrides("end") or step._jit_options:
+    if not is_compiled(step) or step.program().unfused_reason:
         return None
     return None if _settings.is_debugging() else step.partitioner.make_placement()
 

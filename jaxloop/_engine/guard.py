@@ -10,6 +10,7 @@ from absl import logging
 from jaxloop import distributed
 from jaxloop._util import _arrays, _states, _tree
 from jaxloop.errors import NonFiniteError
+from jaxloop.outputs import Skipped
 from jaxloop.types import State
 
 _MOST_SKIPS = 100
@@ -27,7 +28,9 @@ class NonFiniteGuard:
     def check_losses(self, stacked: dict[str, Any], steps_before: int) -> None:
         leaves = [leaf for leaf in jax.tree.leaves(stacked.get("loss")) if leaf.dtype.kind in "fcV"]
         checks = list(map(np.isfinite, leaves))
-        if skipped := jax.tree.leaves(stacked.get("skipped"))[:1]:
+        if (self._skips or isinstance(stacked.get("skipped"), Skipped)) and (
+            skipped := jax.tree.leaves(stacked.get("skipped"))[:1]
+        ):
             exempt = self._count_skips(skipped[0], steps_before)
             checks = [(finite.T | exempt).T for finite in checks]
         rows = [np.argwhere(~finite)[0][0] for finite in checks if not finite.all()]
@@ -38,8 +41,6 @@ class NonFiniteGuard:
 
     def _count_skips(self, skipped: np.ndarray, steps_before: int) -> np.ndarray:
         """Returns which steps were skipped."""
-        if not self._skips:
-            return np.zeros(len(skipped), bool)
         for step, flag in enumerate(skipped.tolist(), steps_before + 1):
             self._in_a_row = self._in_a_row + 1 if flag else 0
             if self._in_a_row == _MOST_SKIPS:

@@ -9,7 +9,6 @@ import jax
 import numpy as np
 from etils import epath
 
-from jaxloop._engine import evidence
 from jaxloop._engine.executors import Executor
 from jaxloop._engine.window import Window
 from jaxloop._jaxpr import _nan_origin
@@ -17,7 +16,7 @@ from jaxloop._jaxpr._nan_origin import Origin
 from jaxloop._util import _batches, _states, _text, _tree
 from jaxloop.distributed import Coordinator
 from jaxloop.errors import NonFiniteError
-from jaxloop.step import BaseStep, _flops
+from jaxloop.step import BaseStep
 from jaxloop.types import Batch, State
 
 _ADVICE = {
@@ -67,7 +66,7 @@ def explained(
         return error
     try:
         if directory is not None:
-            evidence.save(directory, *suspect)
+            step.program().save_inputs(directory, *suspect)
             found.args = (
                 f"{found} To run that step again eagerly: `debug.replay(step, {str(directory)!r})`.",
                 found.step,
@@ -145,8 +144,8 @@ def _traced_back(
 
 def _origin(step: BaseStep, state: State, batch: Batch, meant: list[int], leaf: int | None) -> tuple[Origin, str]:
     """Returns where that leaf of the next state went bad; by default the loss, or else a parameter that is NaN."""
-    traced, shapes = _flops.retrace(step, state, batch)
-    with _flops.context_of(step), jax.disable_jit(False):
+    traced, shapes = step.program().trace(state, batch)
+    with step.program().context(), jax.disable_jit(False):
         values = _nan_origin.origins(traced, jax.tree.leaves((state, batch)), meant)
     after, outputs = jax.tree.unflatten(jax.tree.structure(shapes), range(len(values)))
     params = [i for i in jax.tree.leaves(_states.params_of(after)) if values[i].origin]

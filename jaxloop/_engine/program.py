@@ -40,13 +40,13 @@ class Program:
         """Traces `step` for the shapes in `state` and `batch`."""
 
         def one(state: Any, batch: Any, index: Any) -> tuple[Any, Any]:
-            state, outputs = step._traced(state, constrain(batch), index)
+            state, outputs = step._run_checked(state, constrain(batch), index)
             return state, flatten_outputs(outputs)
 
         index = jax.ShapeDtypeStruct((), jnp.int32)
         self._traced, (_, outputs) = jax.make_jaxpr(one, return_shape=True)(state, batch, index)
         jaxpr = self._traced.jaxpr
-        self.work = step._flop_counter.note(Work(lambda: self._traced))
+        self.work = step._counters.note_work(Work(lambda: self._traced))
         self._state = jax.tree.leaves(state)
         self._structure: Any = jax.tree.structure(state)
         self._batch_bytes = bytes_of(batch)

@@ -106,7 +106,7 @@ class Evaluation:
         outputs = self.run(session.state)
         session.muted, self.loop.loop_count = False, counts[0]
         if is_compiled(self.loop.step):
-            self.loop.step._calls = counts[1]
+            self.loop.step._counters._calls = counts[1]
         return outputs
 
     def run(self, state: State) -> Outputs:

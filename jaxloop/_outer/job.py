@@ -25,7 +25,7 @@ from jaxloop.distributed import Coordinator
 from jaxloop.errors import StopTraining
 from jaxloop.eval_loop import EvalLoop
 from jaxloop.loop import Loop
-from jaxloop.outputs import Outputs, _stored
+from jaxloop.outputs import Accumulator, Outputs
 from jaxloop.schedule import Clock, Every
 from jaxloop.types import State
 
@@ -121,14 +121,15 @@ class Job:
         for loop in self.loops:
             loop.loop_count = 0
             if is_compiled(loop.step):
-                loop.step._calls = 0
+                loop.step._counters._calls = 0
 
     def _apply(self, session: Session, saved: dict[str, Any]) -> None:
         assert self.spec is not None
         ledger.apply(saved["loops"], self.loops, self.evaluations)
-        self.memory.outputs = saved["outputs"] and _stored.decode_outputs(saved["outputs"])
+        self.memory.outputs = saved["outputs"] and Outputs.from_state(saved["outputs"])
         if loop := saved["unfinished"]:
-            session.unfinished = Unfinished(Clock(**loop["began"]), _stored.decode_record(loop["record"]))
+            session.unfinished = Unfinished(Clock(**loop["began"]), Accumulator())
+            session.unfinished.record.set_state(loop["record"])
         if saved["stop"] is not None and not self.spec.ignore_stop:
             reason = (saved["stop"] or "an action asked").partition(_STAYS_STOPPED)[0]
             session.stop = StopTraining(reason + _STAYS_STOPPED)

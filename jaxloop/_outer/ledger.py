@@ -22,7 +22,7 @@ def capture(loops: Sequence[Loop], evaluations: Sequence[Evaluation]) -> dict[st
         actions = dict(_keyed_actions(loop))
         entry: dict[str, Any] = {
             "count": loop.loop_count,
-            "step_calls": loop.step._calls if is_compiled(loop.step) and loop.name in turns else 0,
+            "step_calls": loop.step._counters._calls if is_compiled(loop.step) and loop.name in turns else 0,
             "asked": {place: vars(listed.last) for place, listed in zip(_PLACES, loop._action_lists(), strict=True)},
             "skipped": _keys_of(loop._end_actions.skipped, actions),
             "step_skipped": _keys_of(step_actions(loop.step)[1].skipped, actions),
@@ -47,7 +47,7 @@ def apply(saved: dict[str, Any], loops: Sequence[Loop], evaluations: Sequence[Ev
         actions = dict(_keyed_actions(loop))
         loop.loop_count = entry["count"]
         if is_compiled(loop.step):
-            loop.step._calls = entry["step_calls"]
+            loop.step._counters._calls = entry["step_calls"]
         for place, listed in zip(_PLACES, loop._action_lists(), strict=True):
             listed.last = Clock(**entry["asked"][place])
         loop._end_actions.skipped = [actions[key] for key in entry["skipped"] if key in actions]

@@ -18,7 +18,7 @@ from jaxloop._util import _json
 from jaxloop.checkpoint._store import Store
 from jaxloop.distributed import Coordinator
 from jaxloop.errors import CheckpointError, Preempted
-from jaxloop.outputs import Outputs, _stored
+from jaxloop.outputs import Outputs
 from jaxloop.schedule import Clock, Every, Interval
 
 _SECONDS_TO_CATCH_UP = 0.5
@@ -81,7 +81,7 @@ class Saver:
 
     def observe(self, outputs: Outputs) -> None:
         """Notes the summary of a loop that has ended."""
-        scalars = _stored.scalars_of(outputs)
+        scalars = {k: float(x) for k, x in outputs.summary(f"{outputs.name}/").items() if isinstance(x, int | float)}
         if self._best and self._best.startswith(f"{outputs.name}/") and self._best not in scalars:
             raise ValueError(f"`best={self._best!r}` is not a metric of that loop. It has: {', '.join(scalars)}.")
         self._metrics, self._step_of_metrics = {**self._metrics_at(outputs.step), **scalars}, outputs.step
@@ -158,9 +158,9 @@ class Saver:
                 **ledger,
                 "clock": vars(clock),
                 "data": [mark] * moment.mark.processes if isinstance(moment.mark, ForeignMark) else list(marks),
-                "outputs": None if outputs is None else _stored.encode_outputs(outputs),
+                "outputs": None if outputs is None else outputs.get_state(),
                 "unfinished": moment.loop
-                and {"began": vars(moment.loop.began), "record": _stored.encode_record(moment.loop.record)},
+                and {"began": vars(moment.loop.began), "record": moment.loop.record.get_state()},
             }
             self._saved = self._moment
             self._store.save(clock.steps, moment.state(), metrics=metrics, run=run, donated=self._donates)

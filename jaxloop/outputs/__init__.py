@@ -1,7 +1,8 @@
 """What a loop returns, and how it is gathered from the steps."""
 
-from jaxloop.outputs._accumulator import Accumulator, Averaged, Skipped, flatten_outputs, stack_outputs, step_outputs
+from jaxloop.outputs._accumulator import Accumulator
 from jaxloop.outputs._outputs import STOP_LOOP, Outputs
+from jaxloop.outputs._values import Averaged, Skipped, flatten_outputs, has_names, stack_outputs
 
 __all__ = [
     "STOP_LOOP",
@@ -10,6 +11,6 @@ __all__ = [
     "Outputs",
     "Skipped",
     "flatten_outputs",
+    "has_names",
     "stack_outputs",
-    "step_outputs",
 ]

@@ -1,203 +1,209 @@
 """Gathers the outputs of steps, a stack of them at a time, into `Outputs`."""
 
-import numbers
-import sys
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from absl import logging
 
-from jaxloop import distributed, metrics
-from jaxloop._util import _arrays, _tree
-from jaxloop.outputs._outputs import Outputs, _average, _Total, _weighted_mean
-from jaxloop.types import MetricType, MetricWithMetadata
+from jaxloop import metrics
+from jaxloop.outputs import _merging, _series, _stored
+from jaxloop.outputs._outputs import Outputs
+from jaxloop.outputs._stored import Record, Restored
+from jaxloop.outputs._values import Skipped, Stack, Value, flatten_outputs, stack_outputs
+from jaxloop.types import Output
 
-_NO_ROWS = np.zeros(0, bool)
-
-
-class Averaged(metrics.Mean):
-    """The mean of an array that a `loss_fn` returned. Outside the loops it shows as a plain scalar."""
-
-
-class Skipped(metrics.Sum):
-    """Whether a step made no update. Such a step is left out of the other outputs' summaries."""
-
-
-def flatten_outputs(outputs: Any) -> dict[str, Any]:
-    """Flattens what a step returned into a dict, joining nested names with slashes."""
-    if outputs is None:
-        return {}
-    if _parts(outputs) is None:
-        raise TypeError(
-            f"A step's outputs must be a dict from names to values, or None; got {_tree.describe(outputs)}. "
-            'Return, say, `{"loss": loss}`.'
-        )
-    flat: dict[str, Any] = {}
-    for name, value in _flatten("", outputs):
-        if name in flat:
-            raise ValueError(f"Two outputs are named {name!r}. Rename one of them.")
-        flat[name] = value
-    return flat
-
-
-def _parts(value: Any) -> Mapping[Any, Any] | None:
-    clu = sys.modules.get("clu.metrics")
-    if clu and isinstance(value, clu.Collection):
-        return {name: part for name, part in vars(value).items() if name != "_reduction_counter"}
-    if isinstance(value, tuple) and hasattr(value, "_asdict") and not metrics._is_metric(value):
-        return value._asdict()
-    return value if isinstance(value, Mapping) else None
-
-
-def _flatten(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if (parts := _parts(value)) is not None:
-        for key, part in parts.items():
-            yield from _flatten(f"{name}/{key}" if name else str(key), part)
-    elif isinstance(value, MetricWithMetadata) and value.type is MetricType.SCALAR:
-        yield name, value.value
-    elif value is not None:
-        yield name, value
-
-
-def stack_outputs(outputs: Mapping[str, Any]) -> dict[str, Any]:
-    """Brings one step's named outputs to the host, in the form that `Accumulator.add` takes."""
-
-    def lift(leaf: Any) -> np.ndarray:
-        if _tree.is_array(leaf) or isinstance(leaf, numbers.Number):
-            return np.array(distributed.to_host(leaf))[None]
-        box = np.empty(1, object)
-        box[0] = leaf
-        return box
-
-    return {name: jax.tree.map(lift, value) for name, value in outputs.items()}
-
-
-def last_of(stacked: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: jax.tree.map(lambda leaf: leaf[-1:], value) for name, value in stacked.items()}
-
-
-class Stack(NamedTuple):
-    """One output of consecutive steps: every leaf of `value` has a first axis as long as `counts`."""
-
-    value: Any
-    counts: Sequence[int]
-
-    def steps(self) -> list[Any]:
-        leaves, structure = jax.tree.flatten(self.value)
-        return [jax.tree.unflatten(structure, [leaf[i] for leaf in leaves]) for i in range(len(self.counts))]
-
-
-class Unshaped(NamedTuple):
-    """The leaves of a stack that came from a checkpoint. The next step shows what kind of metric they are."""
-
-    leaves: list[np.ndarray]
+_ARRAY_LIKE = (jax.Array, np.ndarray, np.generic, int, float)
 
 
 class Accumulator:
-    """The outputs of one loop so far."""
+    """Gathers the outputs of one loop on the host, and can be saved and restored in mid-loop.
+
+    Example:
+        >>> from jaxloop.outputs import Accumulator, stack_outputs
+        >>> accumulator = Accumulator()
+        >>> accumulator.add(stack_outputs({"loss": 1.0}), counts=[3])
+        >>> accumulator.add(stack_outputs({"loss": 2.5}), counts=[1])
+        >>> accumulator.amend({"loss": 5.0})
+        >>> outputs = accumulator.outputs("train", step=2)
+        >>> outputs["loss"], outputs.summary()
+        ([1.0, 5.0], {'loss': 2.0})
+    """
 
     def __init__(self) -> None:
-        self.stacks: dict[str, list[Stack]] = {}
-        self.counts: list[int] = []
+        self._record = Record()
+        # The entries that `last_step` gave out, for `changes_in` to compare with.
+        self._shown: Output = {}
 
-    def add(self, stacked: Mapping[str, Any], counts: Sequence[int]) -> None:
-        """Adds some steps, given their stacked outputs and their numbers of examples."""
+    @property
+    def num_steps(self) -> int:
+        """How many steps have been added."""
+        return len(self._record.counts)
+
+    def add(self, stacked: Mapping[str, Value], counts: Sequence[int]) -> None:
+        """Adds consecutive steps.
+
+        Args:
+            stacked: Their outputs by name. Each leaf is a NumPy array with a row for each step.
+            counts: The examples in each step.
+        """
+        start = self.num_steps
         for name, value in stacked.items():
-            stacks = self.stacks.setdefault(name, [])
-            if stacks and isinstance(stacks[0].value, Unshaped):
-                structure = jax.tree.structure(value)
-                stacks[:] = [Stack(jax.tree.unflatten(structure, old.value.leaves), old.counts) for old in stacks]
-            stacks.append(Stack(value, counts))
-        self.counts.extend(counts)
+            self._append(name, Stack(value, counts, start))
+        self._record.counts.extend(counts)
 
     def outputs(self, name: str, step: int) -> Outputs:
-        outputs = Outputs(name=name, step=step, num_steps=len(self.counts), num_examples=sum(self.counts))
-        outputs._counts = np.array(self.counts)
-        flags = [stack.value.total for stack in self.stacks.get("skipped", ()) if isinstance(stack.value, Skipped)]
-        kept = np.concatenate(flags) == 0 if any(map(np.any, flags)) else _NO_ROWS
-        for key, stacks in sorted(self.stacks.items(), key=lambda item: (item[0] != "loss", item[0])):
-            first = stacks[0].value
-            if isinstance(first, Unshaped):
-                logging.warning("The output %r of the loop that was interrupted could not be rebuilt.", key)
-                continue
-            applies = key != "skipped" and kept.any() and len(kept) == sum(len(stack.counts) for stack in stacks)
-            rows = kept if applies else slice(None)
-            if isinstance(first, metrics.Collect):
-                totals = {key: _Total([x for stack in stacks for x in _entries(stack.value.values)], None)}
-            elif metrics._is_metric(first):
-                merge = _merge_own if isinstance(first, metrics.Metric) else _merge_foreign
-                outputs.metrics[key], totals = merge(key, stacks, rows)
-            else:
-                totals = {key: _plain(stacks, rows)}
-            outputs._totals.update(totals)
-        outputs.update({key: total.entries for key, total in outputs._totals.items()})
+        """Returns the outputs of all steps so far.
+
+        Args:
+            name: The loop's name.
+            step: The global step.
+        """
+        outputs = Outputs(name=name, step=step, num_steps=self.num_steps, counts=self._record.counts)
+        _fill(outputs, self._record)
         return outputs
 
+    def last_step(self, name: str, step: int) -> Outputs:
+        """Returns the outputs of the last step as a step's end action sees them: values in place of lists.
 
-def step_outputs(outputs: Mapping[str, Any], name: str, step: int, examples: int) -> Outputs:
-    """Returns the stacked outputs of one step for its actions: each entry is a value, not a list."""
-    record = Accumulator()
-    record.add(outputs, [examples])
-    result = record.outputs(name, step)
-    result._totals = {key: _Total(total.entries[0], total.value) for key, total in result._totals.items()}
-    result.update({key: total.entries for key, total in result._totals.items()})
-    return result
+        Args:
+            name: The loop's name.
+            step: The global step.
+        """
+        record = self._record.only_step(self._last_place())
+        outputs = Outputs(name=name, step=step, num_steps=1, counts=record.counts)
+        outputs._is_one_step = True
+        self._shown = {key: series.entries[0] for key, series in _fill(outputs, record).items()}
+        return outputs
+
+    def changes_in(self, outputs: Mapping[str, Value]) -> tuple[Output, list[str]]:
+        """Finds what actions did to the latest result of `last_step`, including edits inside its arrays.
+
+        Args:
+            outputs: That result.
+
+        Returns:
+            The arguments for `amend`: the new and the changed entries, and the names that were removed.
+        """
+        changes = {
+            name: value
+            for name, value in outputs.items()
+            if name not in self._shown or not _series.is_same(value, self._shown[name])
+        }
+        return changes, [name for name in self._shown if name not in outputs]
+
+    def amend(self, changes: Mapping[str, Value], removed: Iterable[str] = ()) -> None:
+        """Replaces, adds or removes outputs of the last step. An output covers only the steps that have it.
+
+        Args:
+            changes: Values by name, in the form that `last_step` gives. A new value for a mean keeps its weight.
+            removed: The names of outputs to take out of that step.
+        """
+        place = self._last_place()
+        added = flatten_outputs(changes)
+        for name in [*removed, *changes]:
+            if name not in added:
+                self._change(name, None, place)
+        for name, value in added.items():
+            self._change(name, value, place)
+
+    def get_state(self, num_steps: int | None = None) -> dict[str, Any]:
+        """Returns the outputs so far as data that JSON can hold. Media and large arrays are left out.
+
+        Args:
+            num_steps: Keep only that many steps, from the first; by default all.
+        """
+        if num_steps is None:
+            return _stored.encode(self._record)
+        if not 0 <= num_steps <= self.num_steps:
+            raise ValueError(f"`num_steps` must be from 0 to the {self.num_steps} steps added; got {num_steps}.")
+        return _stored.encode(self._record.first_steps(num_steps))
+
+    def set_state(self, saved: Mapping[str, Any]) -> None:
+        """Replaces all that has been added.
+
+        Args:
+            saved: What `get_state` returned.
+        """
+        self._record = _stored.decode(saved)
+
+    def _last_place(self) -> int:
+        if not self.num_steps:
+            raise ValueError("There is no last step yet. Call `add` first.")
+        return self.num_steps - 1
+
+    def _append(self, name: str, stack: Stack) -> None:
+        stacks = self._record.stacks.setdefault(name, [])
+        if stacks and isinstance(stacks[0].value, Restored):
+            structure = jax.tree.structure(stack.value)
+            stacks[:] = [old._replace(value=jax.tree.unflatten(structure, old.value.leaves)) for old in stacks]
+        stacks.append(stack)
+
+    def _change(self, name: str, value: Value, place: int) -> None:
+        """Sets an output of the last step, which is at `place`. None removes it."""
+        if self._is_computed(name) and not metrics.is_metric(value):
+            self._record.edits.setdefault(name, {})[place] = _as_entry(value)
+            return
+        stacks = self._record.stacks.get(name, [])
+        if stacks and isinstance(stacks[-1].value, metrics.Collect) and isinstance(value, _ARRAY_LIKE):
+            value = metrics.Collect.from_fields(values=value)
+        if stacks and stacks[-1].stop > place:
+            last = stacks.pop()
+            if last.start < place:
+                stacks.append(last.between(last.start, place))
+        self._record.edits.get(name, {}).pop(place, None)
+        if value is not None:
+            self._append(name, Stack(stack_outputs({name: value})[name], self._record.counts[place:], place))
+        elif not stacks:
+            self._record.stacks.pop(name, None)
+
+    def _is_computed(self, name: str) -> bool:
+        """Whether the entries of this name are computed from a metric's totals, and so cannot be written back."""
+        source = name
+        while source and source not in self._record.stacks:
+            source = source.rpartition("/")[0]  # A metric with several values gives "source/value".
+        if source not in self._record.stacks:
+            return False
+        last = self._record.stacks[source][-1]
+        if not metrics.is_metric(last.value) or isinstance(last.value, metrics.Collect):
+            return False
+        return source == name or name in _merging.names_of(source, last)
 
 
-def _entries(array: np.ndarray) -> list[Any]:
-    if array.ndim > 1:
-        return list(array)
-    return (array.astype(np.float32) if array.dtype.kind == "V" else array).tolist()
+def _as_entry(value: Value) -> Value:
+    if not isinstance(value, jax.Array | np.ndarray | np.generic):
+        return value
+    return value.item() if value.ndim == 0 else np.array(value)
 
 
-def _plain(stacks: list[Stack], rows: Any) -> _Total:
-    counts = np.concatenate([stack.counts for stack in stacks])
-    values = [stack.value for stack in stacks]
-    if all(isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype != object for value in values):
-        scalars = np.concatenate(values)
-        if scalars.dtype.kind in "biufcV":
-            return _Total(_entries(scalars), _weighted_mean(scalars[rows], counts[rows]))
-    entries = [entry for stack in stacks for entry in stack.steps()]
-    return _Total(entries, _average(entries, counts))
+def _not_skipped(record: Record) -> np.ndarray:
+    """Returns for each step whether it counts in the summaries."""
+    included = np.ones(len(record.counts), bool)
+    for stack in record.stacks.get("skipped", ()):
+        if isinstance(stack.value, Skipped):
+            included[stack.start : stack.stop] = stack.value.total == 0
+    return included
 
 
-def _merge_own(name: str, stacks: list[Stack], rows: Any) -> tuple[Any, dict[str, _Total]]:
-    kinds = {type(stack.value).__name__ for stack in stacks}
-    if len(kinds) > 1:
-        raise TypeError(f"The output {name!r} is not the same kind of metric in every step: {sorted(kinds)}.")
-    joined = jax.tree.map(lambda *leaves: np.concatenate(leaves), *(stack.value for stack in stacks))._wide()
-    with np.errstate(invalid="ignore"):
-        merged = jax.tree.map(lambda leaf: leaf[rows], joined)._reduce()
-        entries, values = flatten_outputs({name: joined._value(np)}), flatten_outputs({name: merged._value(np)})
-    return merged, {key: _Total(entries[key].tolist(), value.item()) for key, value in values.items()}
-
-
-def _merge_foreign(name: str, stacks: list[Stack], rows: Any) -> tuple[Any, dict[str, _Total]]:
-    """Merges clu's metrics, or a user's, through their own methods."""
-    wide = (Stack(jax.tree.map(_arrays.widen, stack.value), stack.counts) for stack in stacks)
-    steps = [step for stack in wide for step in stack.steps()]
-    with np.errstate(invalid="ignore", divide="ignore"):
-        merged = metrics._merge_all([steps[i] for i in np.arange(len(steps))[rows]])
-        values = _computed(name, merged)
-        entries = [_computed_or_nothing(name, step) for step in steps]
-    return merged, {key: _Total([e.get(key, np.nan) for e in entries], value) for key, value in values.items()}
-
-
-def _computed(name: str, metric: Any) -> dict[str, Any]:
-    clu = sys.modules.get("clu.metrics")
-    if clu and type(metric).compute is clu.Std.compute:
-        # clu 0.0.12 calls `jnp.clip(a_min=)`, which JAX no longer has.
-        variance = metric.sum_of_squares / metric.count - (metric.total / metric.count) ** 2
-        return {name: np.sqrt(np.maximum(variance, 0)).item()}
-    arrays = {key: np.asarray(value) for key, value in flatten_outputs({name: metric.compute()}).items()}
-    return {key: array.item() if array.ndim == 0 else array for key, array in arrays.items()}
-
-
-def _computed_or_nothing(name: str, metric: Any) -> dict[str, Any]:
-    try:
-        return _computed(name, metric)
-    except ValueError:
-        # A metric that is sound over the loop may be undefined on one batch: an AUC with one class in it.
-        return {}
+def _fill(outputs: Outputs, record: Record) -> dict[str, _series.Series]:
+    """Puts the record's entries and merged metrics into `outputs`, the loss first. Returns their series."""
+    counts = np.array(record.counts)
+    not_skipped = _not_skipped(record)
+    filled = {}
+    for name in sorted(record.stacks, key=lambda name: (name != "loss", name)):
+        stacks = _stored.rebuilt(record.stacks[name])
+        if stacks is None:
+            logging.warning("The output %r of the loop that was interrupted could not be rebuilt.", name)
+            continue
+        included = np.ones_like(not_skipped) if name == "skipped" else not_skipped
+        by_name, merged = _merging.merge(name, stacks, included)
+        if merged is not None:
+            outputs.metrics[name] = merged
+        for key, series in by_name.items():
+            if record.edits.get(key):
+                series = series.edited(record.edits[key], counts, included)
+            if series.entries:
+                outputs._put(key, series, is_collected=isinstance(stacks[0].value, metrics.Collect))
+                filled[key] = series
+    return filled

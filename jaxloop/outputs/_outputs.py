@@ -1,29 +1,34 @@
 """What a loop returns."""
 
 import numbers
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 
-from jaxloop._util import _arrays, _tree
+from jaxloop._util import _json, _tree
+from jaxloop.outputs import _series
+from jaxloop.outputs._series import Series
+from jaxloop.outputs._values import Value
 from jaxloop.types import Usage
 
 STOP_LOOP = "stop_loop"
 """The output by which a loop asks `OuterLoop` to end the run."""
 
 
-class _Total(NamedTuple):
-    """The exact result of an output, which holds as long as nobody replaces its `entries`."""
-
-    entries: Any
-    value: Any
-
-
-class Outputs(dict[str, Any]):
+class Outputs(dict[str, Value]):
     """A dict from each output's name to a list with one entry for each step, on the host.
 
-    Scalars are Python numbers; everything else is a NumPy array.
+    Scalars are Python numbers; everything else is a NumPy array. A step's actions get the entry of that one step
+    in place of a list. Entries may be added, removed or edited, and `summary` follows.
+
+    Args:
+        entries: The lists by name.
+        name: The loop's name.
+        step: The global step at the loop's end.
+        num_steps: How many steps the loop ran.
+        num_examples: How many examples they saw; by default, the sum of `counts`.
+        counts: The examples in each step, by which `summary` weights scalars.
 
     Attributes:
         name: The loop's name.
@@ -33,19 +38,27 @@ class Outputs(dict[str, Any]):
         stats: `steps_per_sec`, `examples_per_sec`, `seconds`, and the parts of that time:
             `input_seconds`, `compile_seconds`, `action_seconds` and `save_seconds`.
         metrics: The merged metric behind each output that was one, such as a `Confusion` with its `matrix`.
+            Editing entries does not change it.
         evals: From `OuterLoop` only: the last outputs of each eval loop, by name.
         stop_reason: From `OuterLoop` only: "completed", "data_exhausted", "time_limit" or "stopped".
         usage: From `OuterLoop` only: where the time of the whole call went.
+
+    Example:
+        >>> from jaxloop import Outputs
+        >>> outputs = Outputs({"loss": [1.0, 5.0]}, counts=[3, 1])
+        >>> outputs.summary("train/")
+        {'train/loss': 2.0}
     """
 
     def __init__(
         self,
-        entries: Mapping[str, Any] | None = None,
+        entries: Mapping[str, Value] | None = None,
         *,
         name: str = "",
         step: int = 0,
         num_steps: int = 0,
         num_examples: int = 0,
+        counts: Sequence[int] | None = None,
     ) -> None:
         super().__init__(entries or {})
         self.name = name
@@ -53,23 +66,35 @@ class Outputs(dict[str, Any]):
         self.num_steps = num_steps
         self.num_examples = num_examples
         self.stats: dict[str, float] = {}
-        self.metrics: dict[str, Any] = {}
+        self.metrics: dict[str, Value] = {}
         self.evals: dict[str, Outputs] = {}
         self.stop_reason: str | None = None
         self.usage: Usage | None = None
-        self._totals: dict[str, _Total] = {}
-        self._counts: np.ndarray | None = None
+        self._counts = None if counts is None else np.array(counts)
+        if self._counts is not None and not num_examples:
+            self.num_examples = int(self._counts.sum())
+        self._series: dict[str, Series] = {}
+        self._collected: dict[str, Value] = {}
+        self._is_one_step = False
 
-    def __missing__(self, name: str) -> Any:
+    def __missing__(self, name: str) -> Value:
         raise KeyError(f"{name!r} is not an output; there are: {_tree.some(self, 30, ', ') or 'none'}.")
 
-    def summary(self, prefix: str = "") -> dict[str, Any]:
-        """Returns each metric's exact value over the whole loop. Collected values and media are left out."""
-        values = {name: self._summarise(name, entries) for name, entries in self.items() if name != STOP_LOOP}
+    def summary(self, prefix: str = "") -> dict[str, Value]:
+        """Returns each metric's exact value over the whole loop. Collected values and media are left out.
+
+        Args:
+            prefix: Put before each name.
+        """
+        values = {name: self._summary_of(name) for name in self if name != STOP_LOOP}
         return {prefix + name: value for name, value in values.items() if value is not None}
 
     def concatenate(self, name: str) -> np.ndarray:
-        """Joins an output's arrays along their first axis, in the order of the data."""
+        """Joins an output's arrays along their first axis, in the order of the data.
+
+        Args:
+            name: The output, usually a `metrics.Collect`.
+        """
         arrays = [np.atleast_1d(entry) for entry in self[name]]
         shapes = {array.shape[1:] for array in arrays}
         if len(shapes) > 1:
@@ -79,35 +104,68 @@ class Outputs(dict[str, Any]):
             )
         return np.concatenate(arrays)
 
-    def _summarise(self, name: str, entries: Any) -> Any:
-        total = self._totals.get(name)
-        if total is not None and total.entries is entries:
-            return total.value
-        return _average(entries if isinstance(entries, list) else [entries], self._counts)
+    def with_entries(self, entries: Mapping[str, Value] | None) -> "Outputs":
+        """Returns outputs with these attributes and other entries. An output that keeps its name keeps its weights.
 
-    def _with(self, entries: Mapping[str, Any] | None) -> "Outputs":
-        """Returns these outputs with other entries: what a hook returned in their place."""
+        Args:
+            entries: The new lists by name, such as the plain dict that a hook returned.
+        """
         other = Outputs(entries)
         vars(other).update(vars(self))
         return other
 
+    def get_state(self) -> dict[str, Any]:
+        """Returns the scalar outputs, their summaries, the sizes and the stats, as data that JSON can hold."""
+        scalars = {}
+        for name, summary in self.summary().items():
+            entries = self[name]
+            if isinstance(entries, list) and all(isinstance(entry, numbers.Number) for entry in entries):
+                scalars[name] = [np.array(entries), summary]
+        saved = {
+            "name": self.name,
+            "step": self.step,
+            "num_steps": self.num_steps,
+            "num_examples": self.num_examples,
+            "stats": self.stats,
+            "scalars": scalars,
+        }
+        return _json.encode(saved, "outputs")
 
-def _average(entries: list[Any], counts: np.ndarray | None) -> Any:
-    """Averages scalars over examples and arrays over elements. Returns None for anything else."""
-    numeric = (
-        isinstance(entry, numbers.Number) or (_tree.is_array(entry) and entry.dtype.kind in "biufcV")
-        for entry in entries
-    )
-    if not entries or not all(numeric):
-        return None
-    arrays = [_arrays.widen(entry) for entry in entries]
-    if counts is not None and len(counts) == len(arrays) and all(array.ndim == 0 for array in arrays):
-        return _weighted_mean(np.stack(arrays), counts)
-    size = sum(array.size for array in arrays)
-    with np.errstate(invalid="ignore"):
-        return sum(array.sum().item() for array in arrays) / size if size else None
+    @classmethod
+    def from_state(cls, saved: Mapping[str, Any]) -> Self:
+        """Rebuilds outputs after a restart.
 
+        Args:
+            saved: What `get_state` returned.
+        """
+        saved = _json.decode(saved)
+        outputs = cls(
+            name=saved["name"], step=saved["step"], num_steps=saved["num_steps"], num_examples=saved["num_examples"]
+        )
+        outputs.stats = saved["stats"]
+        for name, (entries, summary) in saved["scalars"].items():
+            size = len(entries)
+            outputs._put(
+                name, Series(entries.tolist(), np.arange(size), np.ones(size), np.ones(size, bool), exact=summary)
+            )
+        return outputs
 
-def _weighted_mean(scalars: np.ndarray, counts: np.ndarray) -> Any:
-    with np.errstate(invalid="ignore"):
-        return ((_arrays.widen(scalars) * counts.astype(float))[counts != 0].sum() / counts.sum()).item()
+    def _put(self, name: str, series: Series, *, is_collected: bool = False) -> None:
+        entries = series.handed_out()
+        self[name] = _series.copied(entries[0]) if self._is_one_step else entries
+        if is_collected:
+            self._collected[name] = self[name]
+        else:
+            self._series[name] = series
+
+    def _summary_of(self, name: str) -> Value:
+        entries = self[name]
+        if name in self._collected and self._collected[name] is entries:
+            return None
+        is_a_list_of_steps = isinstance(entries, list) and not self._is_one_step
+        if not is_a_list_of_steps:
+            entries = [entries]
+        series = self._series.get(name)
+        if series is not None and len(series.entries) == len(entries) and (is_a_list_of_steps or self._is_one_step):
+            return series.summary(name, entries)
+        return _series.average(entries, self._counts)

@@ -1,6 +1,7 @@
-"""Outputs as plain data, so that a loop can be finished or reported after a restart."""
+"""The outputs of an unfinished loop, and their form in a checkpoint."""
 
-import numbers
+import dataclasses
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -8,42 +9,117 @@ import numpy as np
 from absl import logging
 
 from jaxloop import metrics
-from jaxloop._util import _json
-from jaxloop.outputs import _accumulator
-from jaxloop.outputs._accumulator import Accumulator, Averaged, Skipped
-from jaxloop.outputs._outputs import Outputs, _Total
+from jaxloop._util import _json, _tree
+from jaxloop.outputs._values import Averaged, Skipped, Stack, Value
 from jaxloop.types import MetricWithMetadata
 
 _MOST_ARRAY_BYTES = 2**20
-_KINDS: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in (
-        Averaged,
-        Skipped,
-        *(getattr(metrics, name) for name in metrics.__all__ if name != "Metric"),
-    )
+
+# Checkpoints hold these names, and each metric's fields in this order. Neither may ever change.
+_ARRAY = "array"
+_OTHER = "other"
+_METRICS: dict[str, tuple[type[metrics.Metric], tuple[str, ...]]] = {
+    "Averaged": (Averaged, ("total", "weight")),
+    "Collect": (metrics.Collect, ("values",)),
+    "Confusion": (metrics.Confusion, ("matrix", "strays")),
+    "Max": (metrics.Max, ("value",)),
+    "Mean": (metrics.Mean, ("total", "weight")),
+    "Min": (metrics.Min, ("value",)),
+    "Skipped": (Skipped, ("total", "estimate")),
+    "Std": (metrics.Std, ("weight", "mean", "squares")),
+    "Sum": (metrics.Sum, ("total", "estimate")),
 }
+_KINDS = {np.ndarray: _ARRAY, **{cls: kind for kind, (cls, _) in _METRICS.items()}}
 
 
-def encode_record(record: Accumulator) -> dict[str, Any]:
-    """Keeps the scalars of an unfinished loop, and other outputs while they are small."""
-    kept, dropped = {}, []
+@dataclasses.dataclass
+class Record:
+    """All that an `Accumulator` holds.
+
+    Attributes:
+        counts: The examples in each step.
+        stacks: The stacks of each output, in order. No list is empty.
+        edits: For entries that are computed from a metric: their new values by step, with None for removed ones.
+    """
+
+    counts: list[int] = dataclasses.field(default_factory=list)
+    stacks: dict[str, list[Stack]] = dataclasses.field(default_factory=dict)
+    edits: dict[str, dict[int, Value]] = dataclasses.field(default_factory=dict)
+
+    def first_steps(self, stop: int) -> "Record":
+        """Returns the record as it was after `stop` steps."""
+        record = Record(self.counts[:stop])
+        for name, stacks in self.stacks.items():
+            if stacks[0].start < stop:
+                record.stacks[name] = [stack.between(0, stop) for stack in stacks if stack.start < stop]
+        for name, edits in self.edits.items():
+            record.edits[name] = {step: value for step, value in edits.items() if step < stop}
+        return record
+
+    def only_step(self, last: int) -> "Record":
+        """Returns a record of the last step alone, in a time that does not grow with the loop."""
+        record = Record(self.counts[last:])
+        for name, stacks in self.stacks.items():
+            if stacks[-1].stop > last:
+                record.stacks[name] = [stacks[-1].between(last, last + 1)._replace(start=0)]
+        record.edits = {name: {0: edits[last]} for name, edits in self.edits.items() if last in edits}
+        return record
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Restored:
+    """The leaves of a stack from a checkpoint. The next step with that output shows the pytree that they belong in.
+
+    Attributes:
+        leaves: The arrays.
+        layout: For a subclass of `Metric`, its name and its attributes, in case no such step comes.
+    """
+
+    leaves: list[np.ndarray]
+    layout: dict[str, Any] | None = dataclasses.field(default=None, metadata={"static": True})
+
+
+def encode(record: Record) -> dict[str, Any]:
+    """Keeps the scalars, and other outputs while they are small."""
+    kept = {}
+    dropped = []
     for name, stacks in record.stacks.items():
         if isinstance(stacks[0].value, MetricWithMetadata):
             continue  # Only the last is ever shown.
-        leaves = [leaf for stack in stacks for leaf in jax.tree.leaves(stack.value)]
-        if any(x.dtype == object for x in leaves) or sum(x.nbytes for x in leaves if x.ndim > 1) > _MOST_ARRAY_BYTES:
-            dropped.append(name)
+        if _can_be_stored(stacks):
+            kept[name] = stacks
         else:
-            kept[name] = [[_kind(s.value), jax.tree.leaves(s.value), np.array(s.counts)] for s in stacks]
-    return _json.encode({"counts": np.array(record.counts), "stacks": kept, "dropped": dropped}, "outputs")
+            dropped.append(name)
+    saved = {
+        "counts": np.array(record.counts),
+        "stacks": {name: [_encode_stack(stack) for stack in stacks] for name, stacks in kept.items()},
+        "dropped": dropped,
+    }
+    # Most loops need none of these, and older checkpoints have none.
+    optional = {
+        "starts": {
+            name: [stack.start for stack in stacks] for name, stacks in kept.items() if _has_gaps(stacks, record)
+        },
+        "layouts": {name: layout for name, stacks in kept.items() if (layout := _layout_of(stacks[0].value))},
+        "edits": {name: _encode_edits(edits) for name, edits in record.edits.items() if edits},
+    }
+    saved.update({key: value for key, value in optional.items() if value})
+    return _json.encode(saved, "outputs")
 
 
-def decode_record(encoded: dict[str, Any]) -> Accumulator:
-    saved, record = _json.decode(encoded), Accumulator()
-    record.counts = saved["counts"].tolist()
-    for name, stacks in saved["stacks"].items():
-        record.stacks[name] = [_accumulator.Stack(_rebuilt(kind, leaves), n.tolist()) for kind, leaves, n in stacks]
+def decode(encoded: Mapping[str, Any]) -> Record:
+    saved = _json.decode(encoded)
+    record = Record(saved["counts"].tolist())
+    for name, stored in saved["stacks"].items():
+        sizes = [len(counts) for _, _, counts in stored]
+        starts = saved.get("starts", {}).get(name) or _starts_without_gaps(sizes, len(record.counts))
+        layout = saved.get("layouts", {}).get(name)
+        record.stacks[name] = [
+            Stack(_decode_value(kind, leaves, layout), counts.tolist(), start)
+            for (kind, leaves, counts), start in zip(stored, starts, strict=True)
+        ]
+    record.edits = {name: dict(edits) for name, edits in saved.get("edits", {}).items()}
     if saved["dropped"]:
         logging.warning(
             "The outputs %s were not saved, so in the loop that was interrupted they cover only the steps from here.",
@@ -52,37 +128,80 @@ def decode_record(encoded: dict[str, Any]) -> Accumulator:
     return record
 
 
-def _kind(value: Any) -> str:
-    name = type(value).__name__
-    return "array" if isinstance(value, np.ndarray) else name if _KINDS.get(name) is type(value) else "other"
+def rebuilt(stacks: list[Stack]) -> list[Stack] | None:
+    """Returns the stacks with their metrics in place of `Restored` leaves; None if the class is unknown."""
+    first = stacks[0].value
+    if not isinstance(first, Restored):
+        return stacks
+    if first.layout is None:
+        return None
+    classes = [cls for cls in _subclasses(metrics.Metric) if _full_name(cls) == first.layout["class"]]
+    if not classes:
+        return None
+    structure = jax.tree.structure(classes[-1].from_fields(**first.layout["fields"]))
+    return [stack._replace(value=jax.tree.unflatten(structure, stack.value.leaves)) for stack in stacks]
 
 
-def _rebuilt(kind: str, leaves: list[np.ndarray]) -> Any:
-    if kind == "other":
-        return _accumulator.Unshaped(leaves)
-    return leaves[0] if kind == "array" else _KINDS[kind]._of(*leaves)
+def _can_be_stored(stacks: list[Stack]) -> bool:
+    leaves = [leaf for stack in stacks for leaf in jax.tree.leaves(stack.value)]
+    array_bytes = sum(leaf.nbytes for leaf in leaves if leaf.ndim > 1)
+    return array_bytes <= _MOST_ARRAY_BYTES and all(leaf.dtype != object for leaf in leaves)
 
 
-def scalars_of(outputs: Outputs) -> dict[str, float]:
-    summary = outputs.summary(f"{outputs.name}/")
-    return {name: float(value) for name, value in summary.items() if isinstance(value, numbers.Real)}
+def _has_gaps(stacks: list[Stack], record: Record) -> bool:
+    return sum(len(stack.counts) for stack in stacks) < len(record.counts)
 
 
-def encode_outputs(outputs: Outputs) -> dict[str, Any]:
-    """Keeps the scalars of a finished loop."""
-    kept = {}
-    for name, value in outputs.summary().items():
-        entries = outputs[name]
-        if isinstance(entries, list) and all(isinstance(entry, numbers.Number) for entry in entries):
-            kept[name] = [np.array(entries), value]
-    sizes = {name: getattr(outputs, name) for name in ("name", "step", "num_steps", "num_examples")}
-    return _json.encode({**sizes, "stats": outputs.stats, "scalars": kept}, "outputs")
+def _starts_without_gaps(sizes: list[int], num_steps: int) -> list[int]:
+    """Returns where stacks of these sizes start, if the last one ends with the last step."""
+    steps_from_each = np.cumsum(sizes[::-1])[::-1]
+    return (num_steps - steps_from_each).tolist()
 
 
-def decode_outputs(encoded: dict[str, Any]) -> Outputs:
-    saved = _json.decode(encoded)
-    totals = {name: _Total(entries.tolist(), value) for name, (entries, value) in saved.pop("scalars").items()}
-    stats = saved.pop("stats")
-    outputs = Outputs({name: total.entries for name, total in totals.items()}, **saved)
-    outputs.stats, outputs._totals = stats, totals
-    return outputs
+def _encode_stack(stack: Stack) -> list[object]:
+    return [_KINDS.get(type(stack.value), _OTHER), jax.tree.leaves(stack.value), np.array(stack.counts)]
+
+
+def _encode_edits(edits: dict[int, Value]) -> list[list[Value]]:
+    """An entry that a checkpoint cannot hold is stored as removed."""
+    return [[step, value if _survives_json(value) else None] for step, value in edits.items()]
+
+
+def _decode_value(kind: str, leaves: list[np.ndarray], layout: dict[str, Any] | None) -> Value:
+    if kind == _ARRAY:
+        return leaves[0]
+    if kind == _OTHER:
+        return Restored(leaves, layout)
+    cls, fields = _METRICS[kind]
+    return cls.from_fields(**dict(zip(fields, leaves, strict=True)))
+
+
+def _layout_of(value: Value) -> dict[str, Any] | None:
+    """Describes a user's subclass of `Metric`, if plain data is enough to rebuild it."""
+    if isinstance(value, Restored):
+        return value.layout
+    if type(value) in _KINDS or not isinstance(value, metrics.Metric):
+        return None
+    skeleton = jax.tree.map(lambda _: 0, value)
+    fields = dict(vars(skeleton))
+    if dataclasses.is_dataclass(skeleton):
+        fields.update({field.name: getattr(skeleton, field.name) for field in dataclasses.fields(skeleton)})
+    return {"class": _full_name(type(value)), "fields": fields} if _survives_json(fields) else None
+
+
+def _survives_json(value: object) -> bool:
+    try:
+        return _tree.same_structure(value, _json.decode(_json.encode(value, "")))
+    except TypeError:
+        return False
+
+
+def _full_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def _subclasses(cls: type[metrics.Metric]) -> Iterator[type[metrics.Metric]]:
+    """Yields those that this process has defined. A checkpoint never causes an import."""
+    for subclass in cls.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)

@@ -1,9 +1,11 @@
 """Steps: one update or one evaluation, as a pure function that is compiled."""
 
 from jaxloop.step._base import BaseStep
+from jaxloop.step._counters import StepCounters
 from jaxloop.step._function import FunctionStep
+from jaxloop.step._program import StepProgram
 from jaxloop.step._step import Step
 from jaxloop.types import Batch, Output
 from jaxloop.types import TrainState as State
 
-__all__ = ["BaseStep", "Batch", "FunctionStep", "Output", "State", "Step"]
+__all__ = ["BaseStep", "Batch", "FunctionStep", "Output", "State", "Step", "StepCounters", "StepProgram"]

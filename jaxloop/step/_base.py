@@ -1,34 +1,43 @@
 """What all steps share: compilation, the host hooks and the actions around a pure `run`."""
 
 import abc
-import collections
-import contextlib
 import contextvars
-import re
+import dataclasses
+import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from absl import logging
 
-from jaxloop._jaxpr._recompile import RecompileNotice
-from jaxloop._util import _arrays, _batches, _checks, _settings, _states, _tree
+from jaxloop import _compat
+from jaxloop._jaxpr._recompile import shape_of
+from jaxloop._util import _batches, _checks, _results, _settings, _states, _tree
 from jaxloop.actions import ActionLike, ActionList
-from jaxloop.distributed import Coordinator
-from jaxloop.outputs import Averaged, Skipped, flatten_outputs, stack_outputs, step_outputs
+from jaxloop.errors import StopTraining
+from jaxloop.outputs import Accumulator, flatten_outputs, stack_outputs
 from jaxloop.partition import Partitioner, SingleDevicePartitioner
 from jaxloop.schedule import Clock
-from jaxloop.step._flops import FlopCounter
+from jaxloop.step import _edits, _tracing, _weights
+from jaxloop.step._compiled import CompiledStep
+from jaxloop.step._counters import StepCounters
+from jaxloop.step._program import StepProgram, call_as_it_is
+from jaxloop.step._weights import Nested, Shown
 from jaxloop.types import Batch, Output, State
 
 # `run` takes only a state and a batch, so the batch's place in an evaluation reaches it this way.
-batch_index: contextvars.ContextVar[Any] = contextvars.ContextVar("batch_index", default=0)
+batch_index: contextvars.ContextVar[int | jax.Array] = contextvars.ContextVar("batch_index", default=0)
 
 
 class BaseStep(abc.ABC):
-    """The interface of `Step` and `FunctionStep`."""
+    """The interface of `Step` and `FunctionStep`. A subclass defines `run`.
+
+    Args:
+        partitioner: Where the state and the batches live; None for one device.
+        train: Whether the step updates the state.
+        begin_actions: Called before a step.
+        end_actions: Called after a step, with its outputs.
+    """
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -49,17 +58,14 @@ class BaseStep(abc.ABC):
         self._train = train
         self._begin_actions = ActionList("begin_actions", begin_actions)
         self._end_actions = ActionList("end_actions", end_actions)
-        self._calls = 0
-        self._examples = 0
-        self._first_call: float | None = None
-        self._counter = _batches.Counter()
-        self._notice = RecompileNotice(f"The {'train' if train else 'eval'} step")
-        self._traces = 0
-        self._state_shapes: State = None
-        self._flop_counter = FlopCounter(self)
-        self._jit_options: dict[str, Any] = {}
-        self._cache: dict[Any, Any] = {}
-        self._in_flight: collections.deque[jax.Array] = collections.deque()
+        self._kind = "train" if train else "eval"
+        self._counters = StepCounters(f"The {self._kind} step")
+        self._example_counter = _batches.Counter()
+        self._type_keeper = _weights.TypeKeeper()
+        self._compiled_step: CompiledStep | None = None
+        # The clock of a step that is called without a loop.
+        self._examples_seen = 0
+        self._first_call_time: float | None = None
 
     @property
     def train(self) -> bool:
@@ -74,195 +80,246 @@ class BaseStep(abc.ABC):
     @property
     def num_flops(self) -> int | None:
         """The FLOPs of a step on the first batch that it ran, as `stats.flop` counts them; None before that."""
-        return self._flop_counter.first.flops if self._flop_counter.first else None
+        return self._counters._first_flops()
 
     @abc.abstractmethod
     def run(self, state: State, batch: Batch) -> tuple[State, Output | None]:
-        """The step itself: pure, so that it works under any `jit`, `vmap` or `scan`."""
+        """The step itself: pure, so that it works under any `jit`, `vmap` or `scan`.
+
+        Args:
+            state: The state before the step.
+            batch: A preprocessed batch.
+
+        Returns:
+            The next state, with the same structure, shapes and dtypes; and the outputs by name, or None.
+        """
 
     def preprocess_batch(self, batch: Batch) -> Batch:
-        """A host hook that turns what the dataset gives into arrays. Loops call it ahead of the device."""
+        """A host hook that turns what the dataset gives into arrays. Loops call it ahead of the device.
+
+        Args:
+            batch: One item of the dataset.
+        """
         return batch
 
     def begin(self, state: State, batch: Batch) -> tuple[State, Batch]:
-        """A host hook before each step. If it is overridden, loops run one step per call."""
+        """A host hook before each step. If it is overridden, loops run one step per call.
+
+        Args:
+            state: The state before the step.
+            batch: The preprocessed batch.
+
+        Returns:
+            The state and the batch to run the step on.
+        """
         return state, batch
 
     def end(self, state: State, outputs: Output | None) -> tuple[State, Output | None]:
-        """A host hook after each step. If it is overridden, loops run one step per call."""
+        """A host hook after each step. If it is overridden, loops run one step per call.
+
+        Args:
+            state: The state after the step.
+            outputs: What the step returned.
+
+        Returns:
+            The state and the outputs to go on with.
+        """
         return state, outputs
 
     def count_examples(self, batch: Batch) -> int:
-        """Returns the number of examples in a preprocessed batch: the leading size that its arrays share."""
-        return self._counter(batch)
+        """Returns the number of examples in a batch: the leading size that its arrays share.
+
+        Args:
+            batch: A preprocessed batch.
+        """
+        return self._example_counter(batch)
 
     def compile(self, **jit_options: Any) -> None:
-        """Drops what was compiled, and sets options for `jax.jit`. With any, loops run one step per call."""
-        previous, self._jit_options, self._cache = self._jit_options, jit_options, {}
-        try:
-            self._compiled(indexed=False, donate=False)
-        except TypeError:
-            self._jit_options = previous
-            raise
+        """Drops what was compiled, and sets options for `jax.jit`. With any, loops run one step per call.
+
+        Args:
+            **jit_options: Such as `donate_argnums` or `compiler_options`.
+        """
+        compiled = self._new_compiled_step(jit_options)
+        compiled.partitioned(is_indexed=False, donate=False)  # A misspelt option fails here, and changes nothing.
+        self._compiled_step = compiled
+
+    def program(self) -> StepProgram:
+        """Returns all that a loop needs from this step, as it is now."""
+        compiled = self._compiled()
+        program = StepProgram(
+            fn=self._run_checked,
+            call=self._call_for_loop,
+            partitioner=self.partitioner,
+            trains=self.train,
+            preprocess=self.preprocess_batch if _compat.overrides(self, BaseStep, "preprocess_batch") else None,
+            count_examples=lambda batch: int(self.count_examples(batch)),
+            counts_by_shape=not _compat.overrides(self, BaseStep, "count_examples"),
+            begin_actions=self._begin_actions,
+            end_actions=self._end_actions,
+            jit_options=compiled.jit_options,
+            cache=compiled.cache,
+            unfused_reason=self._unfused_reason(),
+            counters=self._counters,
+            _run=self._run_for_loops,
+            _state_for=self._state_shapes_for,
+        )
+        if not _compat.overrides(self, BaseStep, "__call__"):
+            return program
+        return dataclasses.replace(
+            program,
+            fn=None,
+            call=functools.partial(call_as_it_is, self),
+            preprocess=None,
+            begin_actions=ActionList("begin_actions", ()),
+            end_actions=ActionList("end_actions", ()),
+        )
 
     def __call__(self, state: State, batch: Batch, *, log_num_flops: bool = False) -> tuple[State, Output | None]:
-        """Runs the compiled step, with its hooks and actions. `state` stays valid. `log_num_flops` logs those once."""
-        result = self._call(state, batch)
-        if log_num_flops:
-            self._flop_counter.log()
-        return result
+        """Runs the compiled step, with its hooks and actions.
 
-    def _call(self, state: State, batch: Batch) -> tuple[State, Output | None]:
+        Args:
+            state: The state before the step. It stays valid.
+            batch: One item of the dataset.
+            log_num_flops: Log the FLOPs of a step, once.
+
+        Returns:
+            The next state and the outputs, as the end actions left them.
+        """
         batch = self.preprocess_batch(batch)
-        if not (self._begin_actions.actions or self._end_actions.actions):
-            return self._hooked(state, batch)[:2]
-        examples = int(self.count_examples(batch))
-        before = self._clock(state)
-        count = (before.steps if self.train else self._calls) + 1
-        stop = self._begin_actions.run_due(state, None, count, before)
-        outputs = None
-        if not stop:
-            state, outputs, exact = self._hooked(state, batch)
-            self._calls, self._examples = self._calls + 1, self._examples + examples
-            if self._end_actions.any_due(count, clock := self._clock(state)):
-                name = "train" if self.train else "eval"
-                seen = step_outputs(stack_outputs(exact()), name, clock.steps, examples)
-                stop = self._end_actions.run_due(state, seen, count, clock)
-        if stop:
-            stop.state, stop.outputs = state, outputs
-            raise stop
+        if self._begin_actions.actions or self._end_actions.actions:
+            state, outputs, shown = self._call_with_actions(state, batch)
+        else:
+            state, outputs, shown = self._call_with_hooks(state, batch)
+        _weights.announce(shown)
+        if log_num_flops:
+            self._counters.log_flops()
         return state, outputs
+
+    def _unfused_reason(self) -> str | None:
+        if _compat.overrides(self, BaseStep, "__call__"):
+            return "its `__call__` is overridden. Override `run` or `preprocess_batch` instead, or use an action"
+        if _compat.overrides(self, BaseStep, "begin"):
+            return "its `begin` is overridden. Move that work into `preprocess_batch` or `run`"
+        if _compat.overrides(self, BaseStep, "end"):
+            return "its `end` is overridden. Move that work into `run`, or into an action of the loop"
+        if self._compiled().jit_options:
+            return (
+                "`compile()` gave it options for `jax.jit`. Drop them; to donate the state, pass `donate` to the loop"
+            )
+        if self.partitioner.make_placement() is None:
+            name = type(self.partitioner).__name__
+            return f"`make_placement()` of its partitioner, a {name}, returns None. Have it return a `Placement`"
+        return None
+
+    def _call_with_actions(self, state: State, batch: Batch) -> tuple[State, Nested, list[Shown]]:
+        examples = int(self.count_examples(batch))
+        clock = self._clock(state)
+        count = 1 + (clock.steps if self.train else self._counters.calls)
+        stop = self._begin_actions.run_due(state, None, count, clock)
+        _raise_if_asked(stop, state, None)
+
+        state, outputs, shown = self._call_with_hooks(state, batch)
+        self._counters.add_calls(1)
+        self._examples_seen += examples
+
+        clock = self._clock(state)
+        if self._end_actions.any_due(count, clock):
+            accumulator = Accumulator()
+            accumulator.add(stack_outputs(flatten_outputs(_weights.with_types(outputs, shown))), [examples])
+            seen = accumulator.last_step(self._kind, clock.steps)
+            stop = self._end_actions.run_due(state, seen, count, clock)
+            outputs = _edits.apply(outputs, *accumulator.changes_in(seen))
+            _raise_if_asked(stop, state, outputs)
+        return state, outputs, shown
 
     def _clock(self, state: State) -> Clock:
         """The clock of a step that is called without a loop."""
-        step = _states.step_of(state)
-        self._first_call = self._first_call or time.monotonic()
-        return Clock(self._calls if step is None else step, self._examples, 0, time.monotonic() - self._first_call)
+        steps = _states.step_of(state)
+        if steps is None:
+            steps = self._counters.calls
+        if self._first_call_time is None:
+            self._first_call_time = time.monotonic()
+        return Clock(steps, self._examples_seen, 0, time.monotonic() - self._first_call_time)
 
-    def _overrides(self, name: str, base: type | None = None) -> bool:
-        return getattr(getattr(self, name), "__func__", None) is not getattr(base or BaseStep, name)
+    def _call_for_loop(
+        self, state: State, batch: Batch, *, index: int = 0, donate: bool = False, is_global: bool = False
+    ) -> tuple[State, Output]:
+        state, outputs, shown = self._call_with_hooks(state, batch, index, donate, is_global)
+        return state, flatten_outputs(_weights.with_types(outputs, shown))
 
-    def _hooked(
-        self, state: State, batch: Batch, index: int = 0, donate: bool = False, whole: bool = False
-    ) -> tuple[State, Output | None, Callable[[], Output]]:
-        """Runs `begin`, the compiled step and `end`. The third result gives the outputs with their weights."""
-        state, batch = pair(self.begin(state, batch), "`begin`", "(state, batch)")
-        placed = self._placed(batch := _batches.as_arrays(batch), whole)
-        state = _states.as_arrays(state)
-        indexed = bool(index) and hasattr(state, "step") and hasattr(state, "replace")
-        if indexed:
-            # A partitioner compiles functions of exactly two arguments, so the index travels with the step.
-            state = state.replace(step=_with_index(state.step, index))
-        traces, started = self._traces, time.perf_counter()
-        compiled = self._unsharded(indexed, state) if placed is None else self._compiled(indexed, donate)
-        with _settings.as_asked():
-            state, (outputs, weighed, token) = compiled(state, batch if placed is None else placed)
-        if self._traces != traces:
-            self._notice.compiled(time.perf_counter() - started)
-        self._limit_flight(token)
-        plain = {name: outputs[name] for name in weighed}
-        state, outputs = pair(self.end(state, outputs), "`end`", "(state, outputs)")
+    def _call_with_hooks(
+        self, state: State, batch: Batch, index: int = 0, donate: bool = False, is_global: bool = False
+    ) -> tuple[State, Nested, list[Shown]]:
+        """Runs `begin`, the compiled step and `end`. The last result holds the weights of the averages."""
+        state, batch = _results.pair(self.begin(state, batch), "`begin`", "(state, batch)")
+        state, outputs, typed = self._compiled()(state, batch, index, donate, is_global)
+        shown = _weights.pair_up(outputs, typed)
+        state, outputs = _results.pair(self.end(state, outputs), "`end`", "(state, outputs)")
+        return state, outputs, shown
 
-        def exact() -> Output:
-            named = flatten_outputs(outputs)
-            return {name: weighed[name] if plain.get(name) is value else value for name, value in named.items()}
+    def _compiled(self) -> CompiledStep:
+        # Made late, since a subclass may override `partitioner` with something that its own `__init__` sets.
+        if self._compiled_step is None:
+            self._compiled_step = self._new_compiled_step({})
+        return self._compiled_step
 
-        return state, outputs, exact
-
-    def _placed(self, batch: Batch, whole: bool) -> Batch | None:
-        """Returns None for a batch that the partitioner cannot place, since its rows do not divide."""
-        if not whole or _batches.is_global(batch):
-            try:
-                return self.partitioner.shard_batch(batch)
-            except ValueError as error:
-                if Coordinator().active or not re.search("divisible|evenly divide", str(error)):
-                    raise
-        return self.partitioner.shard_global_batch(batch)
-
-    def _limit_flight(self, token: Any) -> None:
-        """With jax 0.10, some 40 calls with collectives in flight deadlock on a CPU."""
-        if not isinstance(token, jax.core.Tracer) and isinstance(token, jax.Array) and token.sharding.num_devices > 1:
-            self._in_flight.append(token)
-            if len(self._in_flight) > 8:
-                self._in_flight.popleft().block_until_ready()
-
-    def _single(self, indexed: bool) -> Callable[..., Any]:
-        def step(state: State, batch: Batch) -> tuple[State, Any]:
-            index = 0
-            if indexed:
-                state, index = state.replace(step=state.step[0]), state.step[1]
+    def _new_compiled_step(self, jit_options: dict[str, Any]) -> CompiledStep:
+        def run(state: State, batch: Batch, index: int | jax.Array) -> tuple[State, Nested]:
             if not _settings.jit_is_off():
-                self._flop_counter.note_shapes(state, batch)
-            state, outputs = self._traced(state, batch, index)
-            entries = outputs.items() if isinstance(outputs, dict) else ()
-            weighed = {name: value for name, value in entries if isinstance(value, Averaged | Skipped)}
-            return state, (as_plain(outputs) if weighed else outputs, weighed, jnp.zeros(()))
+                self._note_flops(state, batch)
+            return self._run_checked(state, batch, index)
 
-        return step
+        return CompiledStep(run, self.partitioner, self._counters, jit_options)
 
-    def _compiled(self, indexed: bool, donate: bool) -> Callable[..., Any]:
-        if (indexed, donate) not in self._cache:
-            options = {**({"donate_argnums": 0} if donate else {}), **self._jit_options}
-            self._cache[indexed, donate] = self.partitioner.partition(self._single(indexed), **options)
-        return self._cache[indexed, donate]
+    def _note_flops(self, state: State, batch: Batch) -> None:
+        """Has the FLOPs for these shapes counted, when someone asks for them."""
+        shapes = jax.tree.map(shape_of, (state, batch))
+        self._counters._note_jaxpr(lambda: _tracing.trace(self._run_for_loops, self.partitioner, *shapes)[0])
 
-    def _unsharded(self, indexed: bool, state: State) -> Callable[..., Any]:
-        """Compiles the step for a batch that goes whole to every device. The state stays laid out as it is."""
-        leaves, structure = jax.tree.flatten(state)
-        key = ("unsharded", indexed, structure, shardings := tuple(x.sharding if x.committed else None for x in leaves))
-        if key not in self._cache:
-            logging.warning("A batch's rows do not divide among the devices, so each device runs all of them.")
-            self._cache[key] = jax.jit(
-                self._single(indexed), out_shardings=(jax.tree.unflatten(structure, shardings), None)
-            )
-        compiled, mesh = self._cache[key], self.partitioner.mesh
-
-        def call(state: State, batch: Batch) -> Any:
-            with contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh):
-                return compiled(state, batch)
-
-        return call
-
-    def _run_exactly(self, state: State, batch: Batch) -> Any:
-        """Like `run`, but an average may keep its weight."""
-        return self.run(state, batch)
-
-    def _traced(self, state: State, batch: Batch, index: Any) -> tuple[State, Any]:
+    def _run_checked(self, state: State, batch: Batch, index: int | jax.Array) -> tuple[State, Nested]:
         """Runs the step under a trace, and checks what it returns."""
         if not _settings.jit_is_off():
-            self._notice.see(state, batch)
-            self._traces += 1
+            self._counters._note_trace(state, batch)
         before = jax.tree.map(lambda leaf: leaf, state)  # `run` may change a dict in place.
         token = batch_index.set(index)
         try:
-            state, outputs = pair(self._run_exactly(state, batch), "A step", "(state, outputs)")
+            state, outputs = self._run_for_loops(state, batch)
         finally:
             batch_index.reset(token)
-        if changes := _tree.differences("state", before, state):
-            raise TypeError(
-                f"The step changed the state's form: {_tree.some(changes)}. It must return the structure, "
-                "shapes and dtypes that it got; cast the result, or give the first state that form."
-            )
-        for path, leaf in _tree.named_leaves(outputs):
-            if not (_tree.is_array(leaf) or isinstance(leaf, int | float | complex)):
-                raise TypeError(f"The output {path!r} is {_tree.describe(leaf)}; a step can return only arrays.")
+        _check_state(before, state)
+        _check_outputs(outputs)
         return state, outputs
 
+    def _run_for_loops(self, state: State, batch: Batch) -> tuple[State, Nested]:
+        """Like `run`, but averages and skips have their types."""
+        state, outputs = self._run_with_types(state, batch)
+        return state, _weights.for_loops(outputs)
 
-def as_plain(outputs: Output) -> Output:
-    def plain(value: Any) -> Any:
-        return value._value(jnp) if isinstance(value, Averaged | Skipped) else value
+    def _run_with_types(self, state: State, batch: Batch) -> tuple[State, Nested]:
+        return self._type_keeper.run(self.run, state, batch)
 
-    return {name: plain(value) for name, value in outputs.items()}
-
-
-def pair(result: Any, who: str, what: str) -> tuple[Any, Any]:
-    if not isinstance(result, tuple) or len(result) != 2:
-        found = f"{len(result)} values" if type(result) is tuple else _tree.describe(result)
-        raise TypeError(f"{who} must return `{what}`; it returned {found}.")
-    return result
+    def _state_shapes_for(self, batch: Batch | None) -> State | None:
+        """Returns the shapes of this step's state, if it can tell them without having run."""
+        return None
 
 
-@_arrays.jit
-def _with_index(step: jax.Array, index: int) -> jax.Array:
-    return jnp.stack([step, jnp.full_like(step, index)])
+def _raise_if_asked(stop: StopTraining | None, state: State, outputs: Nested) -> None:
+    if stop:
+        stop.state, stop.outputs = state, outputs
+        raise stop
+
+
+def _check_state(before: State, after: State) -> None:
+    changes = _tree.differences("state", before, after)
+    if changes:
+        raise TypeError(
+            f"The step changed the state's form: {_tree.some(changes)}. It must return the structure, "
+            "shapes and dtypes that it got; cast the result, or give the first state that form."
+        )
+
+
+def _check_outputs(outputs: Nested) -> None:
+    for path, leaf in _tree.named_leaves(outputs):
+        if not (_tree.is_array(leaf) or isinstance(leaf, int | float | complex)):
+            raise TypeError(f"The output {path!r} is {_tree.describe(leaf)}; a step can return only arrays.")

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 
 from jaxloop import metrics
 from jaxloop._util import _tree
-from jaxloop.outputs import Averaged, _accumulator, flatten_outputs
+from jaxloop.outputs import flatten_outputs, has_names
+from jaxloop.step._weights import ArrayMean
 from jaxloop.types import MetricWithMetadata, Output
 
 # Not a name that `loss_fn` can give an output, which might be "penalty" too.
@@ -18,12 +19,10 @@ def outputs_of(result: Any, train: bool, has_loss_fn: bool) -> Output:
     """Returns the loss and the metrics by name. Arrays become means that remember their size."""
     is_pair = isinstance(result, tuple) and len(result) == 2
     loss, extra = result if is_pair else (result, None)
-    if not train and has_loss_fn and _accumulator._parts(loss) is not None and not is_pair:
+    if not train and has_loss_fn and has_names(loss) and not is_pair:
         loss, extra = None, loss  # Predicting needs no loss.
     needs_loss = train or extra is None
-    if not (_is_loss(loss, train) or (loss is None and not needs_loss)) or not (
-        extra is None or _accumulator._parts(extra) is not None
-    ):
+    if not (_is_loss(loss, train) or (loss is None and not needs_loss)) or not (extra is None or has_names(extra)):
         found = f"({', '.join(map(_tree.describe, result))})" if type(result) is tuple else _tree.describe(result)
         rule = (
             "the loss (a float scalar or array, a `metrics.Mean` or a `metrics.Sum`) or `(loss, metrics)` with "
@@ -47,7 +46,7 @@ def outputs_of(result: Any, train: bool, has_loss_fn: bool) -> Output:
 def objective(loss: Any) -> jax.Array:
     """Returns the scalar to differentiate. A batch that is wholly masked gives zero."""
     if isinstance(loss, metrics.Mean):
-        return metrics._divide(jnp, loss.total, loss.weight, 0.0)
+        return jnp.where(loss.weight != 0, loss.total / jnp.where(loss.weight != 0, loss.weight, 1), 0.0)
     return loss.total if isinstance(loss, metrics.Sum) else loss
 
 
@@ -56,17 +55,17 @@ def _is_loss(loss: Any, train: bool) -> bool:
         return not train or _is_loss(loss.total, train)
     if _tree.is_array(loss) or isinstance(loss, int | float):
         return not train or bool(jnp.issubdtype(jnp.result_type(loss), jnp.floating))
-    return not train and metrics._is_metric(loss)
+    return not train and metrics.is_metric(loss)
 
 
 def _averaged(name: str, value: Any) -> Any:
-    if metrics._is_metric(value) or isinstance(value, MetricWithMetadata):
+    if metrics.is_metric(value) or isinstance(value, MetricWithMetadata):
         return value
     if not (_tree.is_array(value) or isinstance(value, int | float)):
         raise TypeError(
             f"The metric {name!r} is {_tree.describe(value)}, but it must be a number, an array or a metric."
         )
-    return Averaged(value) if jnp.ndim(value) else jnp.asarray(value)
+    return ArrayMean(value) if jnp.ndim(value) else jnp.asarray(value)
 
 
 def with_own(outputs: Output, own: Output) -> Output:

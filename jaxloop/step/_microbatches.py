@@ -13,6 +13,7 @@ from jaxloop import metrics
 from jaxloop._jaxpr import _channels_last, _rewrite
 from jaxloop._util import _settings, _tree
 from jaxloop.partition import Partitioner, _specs
+from jaxloop.step._weights import ArrayMean
 from jaxloop.types import Batch, MetricType, MetricWithMetadata, Output
 
 Body = Callable[[Any, Batch, Any, int], tuple[Any, Output]]
@@ -76,11 +77,18 @@ class Microbatches:
             return jax.tree.map(lambda *leaves: jnp.concatenate([leaf.ravel() for leaf in leaves]), *stacks)
         if isinstance(first, MetricWithMetadata):
             return jax.tree.map(lambda leaf: leaf[-1], stacks[-1])
-        if isinstance(first, metrics.Metric):
-            return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *stacks)._reduce()
-        if metrics._is_metric(first):
+        if isinstance(first, ArrayMean):
+            size = sum(stack.size * n for stack, (n, _) in zip(stacks, self._groups, strict=True))
+            return ArrayMean.from_fields(
+                total=jnp.concatenate([stack.total for stack in stacks]).sum(0),
+                weight=jnp.concatenate([stack.weight for stack in stacks]).sum(0),
+                size=size,
+            )
+        if isinstance(first, metrics.Metric) and first.vectorized:
+            return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *stacks).reduce()
+        if metrics.is_metric(first):
             pairs = zip(stacks, self._groups, strict=True)
-            return metrics._merge_all([jax.tree.map(itemgetter(i), stack) for stack, (n, _) in pairs for i in range(n)])
+            return metrics.merge_all([jax.tree.map(itemgetter(i), stack) for stack, (n, _) in pairs for i in range(n)])
         weights = np.concatenate([[size] * n for n, size in self._groups])
         return (metrics._floating(jnp.concatenate(stacks)) * weights).sum() / weights.sum()
 

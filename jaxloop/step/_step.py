@@ -1,6 +1,5 @@
 """A step made of a model, a loss and an optimizer."""
 
-import contextvars
 import dataclasses
 import functools
 import inspect
@@ -12,6 +11,7 @@ import jax.numpy as jnp
 import optax
 from absl import logging
 
+from jaxloop import _compat
 from jaxloop._jaxpr._recompile import shape_of
 from jaxloop._util import _batches, _paths, _settings
 from jaxloop.actions import ActionLike
@@ -20,13 +20,10 @@ from jaxloop.models import Variables, as_model
 from jaxloop.models._module import Module
 from jaxloop.models._wrappers import Wrapper
 from jaxloop.partition import Partitioner
-from jaxloop.step import _gradients, _keys, _loss, _recipe
-from jaxloop.step._base import BaseStep, as_plain, batch_index, pair
+from jaxloop.step import _gradients, _keys, _loss, _recipe, _weights
+from jaxloop.step._base import BaseStep, batch_index
 from jaxloop.step._microbatches import Microbatches
 from jaxloop.types import Batch, Context, LossFn, Output, TrainState
-
-# What `Step.run` returned to an override, with the weights that its averages get back if they are passed on.
-_weighed: contextvars.ContextVar[list[tuple[Any, Any]] | None] = contextvars.ContextVar("weighed", default=None)
 
 
 class Step(BaseStep):
@@ -90,11 +87,8 @@ class Step(BaseStep):
             log_norms=log_norms,
             scales_loss=self._adapter.scales_loss,
         )
-        self._skips = skip_nonfinite or self._adapter.scales_loss
         self._computed = False
-        names = getattr(getattr(self.run, "__code__", None), "co_names", ["run"])
-        if self._overrides("run", Step) and "run" not in names and not set(names) & set(vars(type(self))):
-            self._refuse_ignored_options()  # An override that might call `super().run` is judged once it has run.
+        self._state_shapes: TrainState | None = None
 
     @property
     def model(self) -> Any:
@@ -136,8 +130,8 @@ class Step(BaseStep):
             state = self.partitioner.shard_init_fn(init)(batch)
         self._state_shapes = jax.tree.map(shape_of, state)
         if log_num_flops:
-            self._flop_counter.note_shapes(state, batch)
-            self._flop_counter.log()
+            self._note_flops(state, batch)
+            self._counters.log_flops()
         self._num_params = sum(leaf.size for leaf in jax.tree.leaves(state.params))
         if log_num_params:
             logging.warning("The model has %s parameters.", f"{self._num_params:,}")
@@ -205,24 +199,32 @@ class Step(BaseStep):
     def run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Output | None]:
         """Runs the loss and, in training, one update. Pure. An override advances `state.step` itself."""
         state, outputs = self._compute(state, batch)
-        plain = as_plain(outputs)
-        if (weighed := _weighed.get()) is not None:
-            weighed.extend(zip(plain.values(), outputs.values(), strict=True))
-        return state, plain
+        scalars = _weights.as_scalars(outputs)
+        _weights.announce(_weights.pair_up(scalars, _weights.typed_entries(outputs)))
+        return state, scalars
 
-    def _run_exactly(self, state: TrainState, batch: Batch) -> Any:
-        if not self._overrides("run", Step):
+    def _run_with_types(self, state: TrainState, batch: Batch) -> Any:
+        if not _compat.overrides(self, Step, "run"):
             return self._compute(state, batch)
-        weighed: list[tuple[Any, Any]] = []
-        token = _weighed.set(weighed)
-        try:
-            state, outputs = pair(self.run(state, batch), "A step", "(state, outputs)")
-        finally:
-            _weighed.reset(token)
+        result = super()._run_with_types(state, batch)
         if not self._computed:
             self._refuse_ignored_options()
-        exact = {id(plain): value for plain, value in weighed}
-        return state, {name: exact.get(id(x), x) for name, x in outputs.items()} if type(outputs) is dict else outputs
+        return result
+
+    def _state_shapes_for(self, batch: Batch | None) -> TrainState | None:
+        if self._state_shapes is None and batch is not None:
+            return jax.eval_shape(self._initializer(None, {}, None), batch)
+        return self._state_shapes
+
+    def initializer(self, spec: Any) -> tuple[Callable[[Batch], TrainState], Batch]:
+        """Returns the function from a batch to the first state, and an example batch."""
+        return self._initializer(None, {}, None), self._example(spec)
+
+    def _traced(self, state: Any, batch: Any, index: Any) -> Any:
+        return self._run_checked(state, batch, index)
+
+    def _placed(self, batch: Any, whole: bool) -> Any:
+        return self.program().place_batch(batch, is_global=whole)
 
     def _refuse_ignored_options(self) -> None:
         wrappers = [type(self._adapter).__name__] if isinstance(self._adapter, Wrapper) and self.train else []

@@ -1,0 +1,33 @@
+"""Traces a step apart from its compilation, to count its work or to look into it."""
+
+import contextlib
+
+import jax
+import jax.extend.core
+
+from jaxloop._jaxpr._recompile import shape_of
+from jaxloop.outputs import flatten_outputs, has_names
+from jaxloop.partition import Partitioner
+from jaxloop.step._weights import StepFn
+from jaxloop.types import Batch, Output, State
+
+
+def context_of(partitioner: Partitioner | None) -> contextlib.AbstractContextManager[object]:
+    if partitioner is None:
+        return contextlib.nullcontext()
+    placement = partitioner.make_placement()
+    return partitioner.mesh_context() if placement is None else placement.context()
+
+
+def trace(
+    fn: StepFn, partitioner: Partitioner | None, state: State, batch: Batch
+) -> tuple[jax.extend.core.ClosedJaxpr, tuple[State, Output]]:
+    """Returns the step's jaxpr, and the shapes of its state and of its outputs by name."""
+
+    def with_flat_outputs(state: State, batch: Batch) -> tuple[State, Output]:
+        state, outputs = fn(state, batch)
+        return state, flatten_outputs(outputs) if has_names(outputs) else {"": outputs}
+
+    shapes = jax.tree.map(shape_of, (state, batch))
+    with context_of(partitioner), jax.disable_jit(False):
+        return jax.make_jaxpr(with_flat_outputs, return_shape=True)(*shapes)
