@@ -7,14 +7,19 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxloop._util import _tree
+from jaxloop._util._tree import PyTree
+
+KEY_BYTES = 8
+"""The size of a random key of JAX's default kind."""
 
 
 def fetched(arrays: list[jax.Array]) -> list[np.ndarray]:
-    """`jax.device_get` for a list of arrays that this process holds whole, at a fraction of the cost."""
+    """`jax.device_get` for a list of fully addressable arrays, at a fraction of the cost."""
     with jax.transfer_guard_device_to_host("allow"):
-        for array in arrays[1:]:
+        for array in arrays[1:]:  # The first is read at once anyway.
             array.copy_to_host_async()
         return [np.asarray(array) for array in arrays]
 
@@ -24,7 +29,7 @@ def jit(fn: Callable[..., Any]) -> Callable[..., Any]:
     compiled = jax.jit(fn)
 
     @functools.wraps(fn)
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: PyTree) -> PyTree:
         if jax.sharding.get_abstract_mesh().empty:
             return compiled(*arguments)
         with jax.set_mesh(None):
@@ -33,13 +38,20 @@ def jit(fn: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def widen(leaf: Any) -> np.ndarray:
-    leaf = np.asarray(leaf)
-    if leaf.dtype.kind in "biu":
-        return leaf.astype(np.int64, copy=False)
-    return leaf.astype(np.complex128 if leaf.dtype.kind == "c" else np.float64, copy=False)
+def widen(leaf: ArrayLike) -> np.ndarray:
+    """Returns a NumPy array of the widest type of its kind: int64, float64 or complex128."""
+    array = np.asarray(leaf)
+    if array.dtype.kind in "biu":
+        return array.astype(np.int64, copy=False)
+    if array.dtype.kind == "c":
+        return array.astype(np.complex128, copy=False)
+    return array.astype(np.float64, copy=False)
 
 
-def bytes_of(tree: Any) -> int:
-    leaves = jax.tree.leaves(tree)
-    return sum(math.prod(leaf.shape) * (8 if _tree.is_key(leaf) else leaf.dtype.itemsize) for leaf in leaves)
+def bytes_of(tree: PyTree) -> int:
+    """Returns the total size of a tree of arrays or `ShapeDtypeStruct`s."""
+    total = 0
+    for leaf in jax.tree.leaves(tree):
+        itemsize = KEY_BYTES if _tree.is_key(leaf) else leaf.dtype.itemsize
+        total += math.prod(leaf.shape) * itemsize
+    return total

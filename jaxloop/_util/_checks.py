@@ -1,12 +1,15 @@
-"""Checks of arguments, so that every part words the same mistake alike."""
+"""Checks of arguments, so that every part words the same mistake alike.
+
+Each takes the argument's name, for the message, and its value.
+"""
 
 import numbers
 from collections.abc import Sequence
 from typing import Any
 
 
-def integer(name: str, value: Any, minimum: int = 1) -> int:
-    """Returns `value` as an int. `1e4` is accepted; `True` and `2.5` are not."""
+def integer(name: str, value: object, minimum: int = 1) -> int:
+    """Returns `value` as an int of at least `minimum`. `1e4` is accepted; `True` and `2.5` are not."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value).is_integer():
         raise TypeError(f"`{name}` must be a whole number; got {value!r}.")
     if float(value) < minimum:
@@ -14,19 +17,22 @@ def integer(name: str, value: Any, minimum: int = 1) -> int:
     return int(value)  # type: ignore[call-overload]
 
 
-def optional_integer(name: str, value: Any, minimum: int = 1) -> int | None:
+def optional_integer(name: str, value: object, minimum: int = 1) -> int | None:
+    """Like `integer`, but lets None pass."""
     return None if value is None else integer(name, value, minimum)
 
 
-def positive(name: str, value: Any) -> float:
+def positive(name: str, value: object) -> float:
+    """Returns `value` as a float above 0."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"`{name}` must be a number; got {value!r}.")
-    if not float(value) > 0:
+    if not float(value) > 0:  # Written so that NaN fails too.
         raise ValueError(f"`{name}` must be more than 0; got {value}.")
     return float(value)
 
 
 def one_of(name: str, value: str, choices: Sequence[str]) -> str:
+    """Returns `value`, if it is among `choices`."""
     if value not in choices:
         raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}; got {value!r}.")
     return value
@@ -39,8 +45,8 @@ def not_defined(cls: type, *names: str) -> None:
             raise TypeError(f"{cls.__name__} defines `{name}`, which jaxloop would ignore. See docs/migrating.md.")
 
 
-def listed(name: str, values: Any) -> list[Any]:
-    """Returns an optional list or tuple as a list."""
+def listed(name: str, values: object) -> list[Any]:
+    """Returns a list or a tuple as a new list, and None as an empty one."""
     if values is None:
         return []
     if not isinstance(values, list | tuple):

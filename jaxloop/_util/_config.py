@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import enum
 import inspect
+import itertools
 import math
 import os
 import re
@@ -18,13 +19,16 @@ from absl import flags
 from jaxloop._util import _tree
 
 _HIDDEN = "<hidden>"
-# The tokens of a vocabulary are no secrets.
+# The tokens of a vocabulary, such as `pad_token`, are no secrets.
 _SECRET = r"(?:password|secret|(?:api|access|wandb)[-_]?key|(?<!(?:pad|eos|bos|unk|sep|cls)_)(?<!mask_)token(?![a-z_]))"
+# Their absl flags are not the user's configuration.
 _LIBRARIES = ("absl", "chex", "etils", "flax", "grain", "jax", "orbax")
 
+_Plain = int | float | str | None
 
-def flat(config: Any) -> dict[str, Any]:
-    """Takes a dict, a dataclass, a `ConfigDict`, a `Namespace` or absl's flags. Nested names are joined with dots."""
+
+def flat(config: object) -> dict[str, Any]:
+    """Flattens a dict, a dataclass, a `ConfigDict`, a `Namespace` or absl's flags. Dots join nested names."""
     if config is not None and _fields(config) is None:
         raise TypeError(f"A config must be a dict, a dataclass, a `ConfigDict` or absl's `FLAGS`; got {config!r:.80}.")
     return dict(_flatten("", config or {}))
@@ -33,67 +37,104 @@ def flat(config: Any) -> dict[str, Any]:
 def without_secrets(text: str) -> str:
     """Takes credentials out of URLs, and the values out of flags such as `--api_key`."""
     text = re.sub(r"://[^/\s'\"]*@", "://", text)
-    flag = rf"--[\w.-]{{0,80}}{_SECRET}[= ]|(?<![\w.])[\w.]{{0,80}}{_SECRET}="
-    return re.sub(rf"(?i)({flag})('[^'\n]*'|\"[^\"\n]*\"|[^\s&,)]+)", rf"\1{_HIDDEN}", text)
+    flag = rf"--[\w.-]{{0,80}}{_SECRET}[= ]"
+    assignment = rf"(?<![\w.])[\w.]{{0,80}}{_SECRET}="
+    value = r"'[^'\n]*'|\"[^\"\n]*\"|[^\s&,)]+"
+    return re.sub(rf"(?i)({flag}|{assignment})({value})", rf"\1{_HIDDEN}", text)
 
 
 def command_line(arguments: list[str]) -> str:
-    def shown(before: str, argument: str) -> str:
-        name, is_pair, _ = argument.partition("=")
-        if re.fullmatch(rf"(?i)--?[\w.-]*{_SECRET}", before):
-            return _HIDDEN
-        return (
-            f"{name}={_HIDDEN}"
-            if is_pair and re.search(_SECRET, name, re.I)
-            else shlex.quote(without_secrets(argument))
-        )
+    """Joins arguments as a shell would need them, with the secrets hidden."""
+    pairs = itertools.pairwise(["", *arguments])
+    return " ".join(_shown_argument(previous, argument) for previous, argument in pairs)
 
-    return " ".join(map(shown, ["", *arguments], arguments))
+
+def _shown_argument(previous: str, argument: str) -> str:
+    if re.fullmatch(rf"(?i)--?[\w.-]*{_SECRET}", previous):
+        return _HIDDEN
+    name, equals, _ = argument.partition("=")
+    if equals and _is_secret(name):
+        return f"{name}={_HIDDEN}"
+    return shlex.quote(without_secrets(argument))
+
+
+def _is_secret(name: str) -> bool:
+    return re.search(_SECRET, name, re.IGNORECASE) is not None
 
 
 def differences(configs: list[Mapping[str, Any]]) -> dict[str, list[Any]]:
-    """Returns the values of each name that is not the same in all."""
-    values = {name: [config.get(name, "(absent)") for config in configs] for config in configs for name in config}
-    return {name: row for name, row in values.items() if row != row[:1] * len(row)}
+    """Returns, for each name whose value is not the same in all configs, its value in each."""
+    names = dict.fromkeys(name for config in configs for name in config)
+    differing = {}
+    for name in names:
+        values = [config.get(name, "(absent)") for config in configs]
+        if values != [values[0]] * len(values):
+            differing[name] = values
+    return differing
 
 
-def _fields(value: Any) -> Mapping[Any, Any] | None:
+def _fields(value: object) -> Mapping[Any, object] | None:
+    """Returns the children of a container of settings, or None for a single value."""
     if value is os.environ:
         raise ValueError("The environment may hold secrets, so it is not recorded. Pick the values that matter.")
+    if isinstance(value, type):
+        return None
     if isinstance(value, flags.FlagValues):
-        modules = value.flags_by_module_dict().items()
-        return {f.name: f.value for module, own in modules if module.split(".")[0] not in _LIBRARIES for f in own}
+        return _own_flags(value)
     if isinstance(value, argparse.Namespace):
         return vars(value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+    if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
         return value._asdict()
-    return dict(value.items()) if hasattr(value, "items") and not isinstance(value, type) else None
+    if hasattr(value, "items"):
+        return dict(value.items())
+    return None
 
 
-def _flatten(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _own_flags(values: flags.FlagValues) -> dict[str, object]:
+    found = {}
+    for module, module_flags in values.flags_by_module_dict().items():
+        if module.split(".")[0] not in _LIBRARIES:
+            found.update({flag.name: flag.value for flag in module_flags})
+    return found
+
+
+def _flatten(name: str, value: object) -> Iterator[tuple[str, _Plain]]:
     fields = _fields(value)
-    if fields is None and isinstance(value, list | tuple) and any(_fields(x) is not None for x in value):
+    if fields is None and isinstance(value, list | tuple) and any(_fields(item) is not None for item in value):
         fields = dict(enumerate(value))
-    if fields is None:
-        yield name, _HIDDEN if re.search(_SECRET, name, re.I) and isinstance(value, str) else _plain(value)
-    for key, field in (fields or {}).items():
-        yield from _flatten(f"{name}.{key}" if name else str(key), field)
+    if fields is not None:
+        prefix = f"{name}." if name else ""
+        for key, field in fields.items():
+            yield from _flatten(f"{prefix}{key}", field)
+    elif isinstance(value, str) and _is_secret(name):
+        yield name, _HIDDEN
+    else:
+        yield name, _plain(value)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: _tree.Leaf) -> _Plain:
+    """Returns a value that JSON can hold, and that is the same in every launch."""
     if _tree.is_array(value) and not value.ndim and not _tree.is_key(value):
         value = np.asarray(value).item()
     if isinstance(value, enum.Enum):
         return value.name
-    if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
+    if value is None or isinstance(value, int):
+        return value
+    if isinstance(value, float) and math.isfinite(value):
         return value
     if isinstance(value, set | frozenset):
         value = sorted(value, key=repr)
-    if isinstance(value, types.FunctionType):  # What a schedule closes over is what sets it apart.
-        held = inspect.getclosurevars(value).nonlocals.items()
-        value = f"{value.__qualname__}({', '.join(f'{k}={x}' for k, x in held if isinstance(x, int | float))})"
-    # An address would differ from launch to launch.
-    text = re.sub(r" at 0x[0-9a-f]+", "", str(getattr(value, "__qualname__", value)))
+    if isinstance(value, types.FunctionType):
+        value = _describe_function(value)
+    text = str(getattr(value, "__qualname__", value))
+    text = re.sub(r" at 0x[0-9a-f]+", "", text)  # An address would differ from launch to launch.
     return without_secrets(text).encode(errors="backslashreplace").decode()
+
+
+def _describe_function(function: types.FunctionType) -> str:
+    """The numbers that a schedule closes over are what sets it apart."""
+    closure = inspect.getclosurevars(function).nonlocals
+    numbers = [f"{name}={value}" for name, value in closure.items() if isinstance(value, int | float)]
+    return f"{function.__qualname__}({', '.join(numbers)})"

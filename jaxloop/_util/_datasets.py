@@ -1,28 +1,36 @@
-"""What counts as a dataset, and what one may tell of itself."""
+"""What counts as a dataset, and what one may declare about itself."""
 
 import copy
 from collections.abc import Callable, Mapping, Sized
 from typing import Any
 
+from jaxloop._util._tree import PyTree
+
+Dataset = Any
+"""An iterable of batches, an iterator, or a function that returns one. Its other abilities are all optional."""
+
 STATE_METHODS = {"get_state": "set_state", "state_dict": "load_state_dict"}
+"""The getter and the setter of a position, as Grain and as PyTorch name them."""
 
 
-def check(name: str, dataset: Any) -> None:
-    iterable = hasattr(dataset, "__iter__") or hasattr(dataset, "__getitem__") or callable(dataset)
-    if isinstance(dataset, Mapping | str) or not iterable:
+def check(name: str, dataset: object) -> None:
+    """Raises unless the argument `name` is a dataset. A dict is refused: it is most likely one batch."""
+    is_readable = hasattr(dataset, "__iter__") or hasattr(dataset, "__getitem__") or callable(dataset)
+    if isinstance(dataset, Mapping | str) or not is_readable:
+        found = "None" if dataset is None else f"a {type(dataset).__name__}"
         raise TypeError(
-            f"`{name}` must be an iterable of batches, or a function that returns one; got "
-            f"{'None' if dataset is None else 'a ' + type(dataset).__name__}. "
+            f"`{name}` must be an iterable of batches, or a function that returns one; got {found}. "
             "For arrays, use `data.ArrayLoader(arrays, batch_size)`."
         )
 
 
-def is_function(dataset: Any) -> bool:
+def is_function(dataset: Dataset) -> bool:
+    """Whether the dataset must be called to get an iterable."""
     return callable(dataset) and not hasattr(dataset, "__iter__")
 
 
-def opened(dataset: Any, epoch: int | None = None) -> Any:
-    """Returns the iterable itself, set to `epoch` if it knows of epochs."""
+def opened(dataset: Dataset, epoch: int | None = None) -> Dataset:
+    """Returns the iterable, calling `dataset` if it is a function. It is set to `epoch` if it has `set_epoch`."""
     if is_function(dataset):
         dataset = dataset()
         check("dataset()", dataset)
@@ -31,23 +39,26 @@ def opened(dataset: Any, epoch: int | None = None) -> Any:
     return dataset
 
 
-def length_of(dataset: Any) -> int | None:
-    """Returns the number of batches in one pass, if the dataset tells."""
+def length_of(dataset: Dataset) -> int | None:
+    """Returns the number of batches in one pass, or None if the dataset does not say."""
+    if not isinstance(dataset, Sized):
+        return None
     try:
-        return len(dataset) if isinstance(dataset, Sized) else None
+        return len(dataset)
     except (TypeError, OverflowError):  # Some loaders have a `__len__` that works only at times.
         return None
 
 
-def accessors(holder: Any) -> list[Callable[..., Any]]:
-    """Returns the methods that get and set the state of an iterator or a dataset; none if it has none."""
-    for names in STATE_METHODS.items():
-        if all(hasattr(holder, name) for name in names):
-            return [getattr(holder, name) for name in names]
+def accessors(holder: object) -> list[Callable[..., Any]]:
+    """Returns the getter and the setter of an iterator's or a dataset's position; an empty list if it has none."""
+    for getter, setter in STATE_METHODS.items():
+        if hasattr(holder, getter) and hasattr(holder, setter):
+            return [getattr(holder, getter), getattr(holder, setter)]
     return []
 
 
-def snapshot(state: Any) -> Any:
+def snapshot(state: PyTree) -> PyTree:
+    """Returns a deep copy of a position, which its dataset may go on to change."""
     if type(state) is dict and all(type(value) in (int, str, float, bool) for value in state.values()):
-        return dict(state)  # The usual case, and far quicker.
+        return state.copy()  # The usual case, and far quicker.
     return copy.deepcopy(state)

@@ -1,33 +1,46 @@
-"""The files in which `RunInfoAction` records each launch of a run, and from which a report reads them."""
+"""The files in which `RunInfoAction` records each launch of a run, and from which a report reads them.
 
-import itertools
+A launch has a file of each `kind`, "run_info" and "usage". Launches count from 1.
+"""
+
 import json
-from typing import Any
 
 from absl import logging
 from etils import epath
 
 from jaxloop._util import _paths
+from jaxloop._util._json import Json
+
+_FORMAT = 1
 
 
 def path_of(directory: epath.Path, kind: str, launch: int) -> epath.Path:
-    """`kind` is "run_info" or "usage". Launches count from 1."""
-    return directory / (f"{kind}.json" if launch == 1 else f"{kind}.{launch}.json")
+    """Returns, say, `usage.json` for the first launch and `usage.2.json` for the second."""
+    name = f"{kind}.json" if launch == 1 else f"{kind}.{launch}.json"
+    return directory / name
 
 
 def count(directory: epath.Path) -> int:
-    return next(n for n in itertools.count() if not path_of(directory, "run_info", n + 1).exists())
+    """Returns the number of launches that are recorded."""
+    launches = 0
+    while path_of(directory, "run_info", launches + 1).exists():
+        launches += 1
+    return launches
 
 
-def write(directory: epath.Path, kind: str, launch: int, content: dict[str, Any]) -> None:
-    _paths.write_atomic(path_of(directory, kind, launch), json.dumps({"format": 1, **content}, indent=1).encode())
+def write(directory: epath.Path, kind: str, launch: int, content: dict[str, Json]) -> None:
+    """Writes or replaces a file, atomically."""
+    text = json.dumps({"format": _FORMAT, **content}, indent=1)
+    _paths.write_atomic(path_of(directory, kind, launch), text.encode())
 
 
-def read(directory: epath.Path, kind: str, launch: int) -> dict[str, Any]:
-    """Returns nothing for a file that is missing or damaged."""
+def read(directory: epath.Path, kind: str, launch: int) -> dict[str, Json]:
+    """Returns a file's content; an empty dict if it is missing or damaged."""
     path = path_of(directory, kind, launch)
+    if not path.exists():
+        return {}
     try:
-        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+        return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:
         logging.warning("%s cannot be read, and is passed over: %s.", path, error)
         return {}

@@ -6,162 +6,249 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 from absl import logging
 from etils import epath
 
-MOST_LINE_BYTES = 2**20
-Row = tuple[int, dict[str, Any]]
+from jaxloop._util._json import Json
 
+MOST_LINE_BYTES = 2**20
+
+Row = tuple[int, dict[str, Json]]
+"""A step, and the values that were logged at it."""
+
+_MAX_TITLE_LINES = 50
 # What a spreadsheet would take for a formula, and what reading a header would change.
-_GUARDED = re.compile(r"'*(?:[\s=+\-@]|.*\s\Z|(?!step)(?i:step)\Z)", re.DOTALL)
+_NEEDS_ESCAPE = re.compile(r"'*(?:[\s=+\-@]|.*\s\Z|(?!step)(?i:step)\Z)", re.DOTALL)
+# The cell "step", with the delimiters before and after it.
+_STEP_CELL = re.compile(r'(?i)(?:^|([,;\t|])) *"?step"? *(?:([,;\t|])|\r?$)')
+# 1.234 and 1,234 may each be a little over one, or over a thousand.
 _AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
-_HALF_A_NUMBER = re.compile(r"-|-?(in?|na?|[\d.]+e[-+]?)")
-_MOST_TITLE_LINES = 50
+_GROUPED_DIGITS = re.compile(r"[-+]?\d{1,3}([.,]\d{3})+")
+_TRUNCATED_NUMBER = re.compile(r"-|-?(in?|na?|[\d.]+e[-+]?)")
 
 
 def as_text(cell: str) -> str:
     """Returns a CSV cell that a spreadsheet will not take for a formula."""
-    return f"'{cell}" if _GUARDED.match(cell) else cell
+    return f"'{cell}" if _NEEDS_ESCAPE.match(cell) else cell
 
 
 def check_size(path: epath.Path, line: bytes, what: str) -> None:
+    """Raises if a line is too long for a log. `what` names the line in the error."""
     if len(line) > MOST_LINE_BYTES:
         raise ValueError(f"{path}: {what} is longer than {MOST_LINE_BYTES:,} bytes, the limit for a line of a log.")
 
 
 def rows(path: epath.Path) -> Iterator[Row]:
     """Yields each row's step and values. A line that was cut short is skipped with a warning."""
-    return _Table(path).rows() if path.suffix.lower() in (".csv", ".tsv") else _json_rows(path)
+    if path.suffix.lower() in (".csv", ".tsv"):
+        return _CsvLog(path).rows()
+    return _json_rows(path)
 
 
 def _lines(path: epath.Path) -> Iterator[str]:
+    """Yields the lines with their ends, which may be LF, CRLF or CR."""
     with path.open("rb") as file:
-        for number, line in enumerate(iter(lambda: file.readline(MOST_LINE_BYTES + 1), b""), 1):
+        read_line = functools.partial(file.readline, MOST_LINE_BYTES + 1)
+        for line_number, line in enumerate(iter(read_line, b""), 1):
             if len(line) > MOST_LINE_BYTES:
-                check_size(path, line, f"line {number}")
-            try:
-                # A power cut can leave zeros at the end.
-                text = (re.sub(rb"\0+(?=\n?\Z)", b"", line) if 0 in line else line).decode().lstrip("\ufeff")
-            except UnicodeDecodeError:
-                text = "\0"
-            if "\0" in text:
-                raise ValueError(f"{path}, line {number}: this is not UTF-8 text. Save the file as UTF-8.")
-            yield from re.findall(r"[^\r]*\r\n?|[^\r]+", text) if "\r" in text else [text]
+                check_size(path, line, f"line {line_number}")
+            text = _decode(line)
+            if text is None:
+                raise ValueError(f"{path}, line {line_number}: this is not UTF-8 text. Save the file as UTF-8.")
+            if "\r" in text:
+                yield from re.findall(r"[^\r]*\r\n?|[^\r]+", text)
+            else:
+                yield text
+
+
+def _decode(line: bytes) -> str | None:
+    """Returns None if the line is not UTF-8."""
+    if b"\0" in line:
+        line = re.sub(rb"\0+(?=\n?\Z)", b"", line)  # A power cut can leave zeros at the end.
+        if b"\0" in line:  # UTF-16, most likely.
+            return None
+    try:
+        return line.decode().lstrip("\ufeff")
+    except UnicodeDecodeError:
+        return None
 
 
 def _json_rows(path: epath.Path) -> Iterator[Row]:
-    for number, line in enumerate(_lines(path), 1):
+    for line_number, line in enumerate(_lines(path), 1):
         try:
             row = json.loads(line)
         except (ValueError, RecursionError):
             if line.lstrip().startswith("{"):
-                logging.warning("%s, line %d is cut short or is not JSON, and is skipped.", path, number)
+                logging.warning("%s, line %d is cut short or is not JSON, and is skipped.", path, line_number)
             elif line.strip():
-                raise ValueError(f"{path}, line {number}: {line.strip()[:40]!r} is not a JSON object.") from None
+                raise ValueError(f"{path}, line {line_number}: {line.strip()[:40]!r} is not a JSON object.") from None
             continue
         step = row.pop("step", None) if isinstance(row, dict) else None
-        yield _step(step, path, number), row
+        yield _checked_step(step, path, line_number), row
 
 
-def _step(value: Any, path: epath.Path, number: int) -> int:
-    if type(value) not in (int, float) or not abs(value) < 2**63 or value % 1:
-        raise ValueError(f'{path}, line {number}: a row needs a whole number as its "step"; got {value!r:.40}.')
+def _checked_step(value: Json, path: epath.Path, line_number: int) -> int:
+    is_integer = type(value) in (int, float) and abs(value) < 2**63 and value % 1 == 0
+    if not is_integer:
+        raise ValueError(f'{path}, line {line_number}: a row needs a whole number as its "step"; got {value!r:.40}.')
     return int(value)
 
 
-class _Table:
+class _Header(NamedTuple):
+    line: str
+    delimiter: str
+    lines_before: int
+
+
+class _CsvLog:
     """A CSV file. Its header is the first line with a cell "step", which also shows the delimiter."""
 
     def __init__(self, path: epath.Path) -> None:
         self._path = path
+        self._delimiter = ","
 
     def rows(self) -> Iterator[Row]:
-        for number, cells in self._records():
-            row = {name: self._number(name, cell, number) for name, cell in cells.items()}
-            yield _step(row.pop("step", None), self._path, number), row
+        for line_number, cells in self._records():
+            row = {name: self._parse(name, cell, line_number) for name, cell in cells.items()}
+            step = _checked_step(row.pop("step", None), self._path, line_number)
+            yield step, row
 
     def _records(self, quiet: bool = False) -> Iterator[tuple[int, dict[str, str]]]:
         """Yields each line's number, and its cells that are not empty."""
-        lines, last = _lines(self._path), ""
-        skipped, header, self._delimiter = self._find_header(lines)
-        reader = csv.reader((last := line for line in itertools.chain([header], lines)), delimiter=self._delimiter)
+        lines = _lines(self._path)
+        header = self._find_header(lines)
+        self._delimiter = header.delimiter
+        last_line = ""
+
+        def remembering_lines() -> Iterator[str]:
+            # The reader of `csv` does not tell whether a line had its end.
+            nonlocal last_line
+            for line in itertools.chain([header.line], lines):
+                last_line = line
+                yield line
+
+        reader = csv.reader(remembering_lines(), delimiter=header.delimiter)
         try:
-            names = [self._name(cell) for cell in next(reader, ())]
-            if twice := [name for name in names if name and names.count(name) > 1]:
-                raise csv.Error(f"two columns are named {twice[0]!r}")
+            names = _column_names(next(reader, []))
             for cells in reader:
-                number, found = skipped + reader.line_num, {n: c for n, c in itertools.zip_longest(names, cells) if c}
-                if not last.endswith(("\n", "\r")) and found:
-                    is_torn = len(cells) < len(names) or bool(_HALF_A_NUMBER.fullmatch(cells[-1]))
+                line_number = header.lines_before + reader.line_num
+                if any(cells) and not last_line.endswith(("\n", "\r")):
+                    is_torn = len(cells) < len(names) or bool(_TRUNCATED_NUMBER.fullmatch(cells[-1]))
                     if not quiet:
                         fate = "is cut short, and is skipped" if is_torn else "has no line end, so it may be cut short"
-                        logging.warning("%s, line %d %s.", self._path, number, fate)
+                        logging.warning("%s, line %d %s.", self._path, line_number, fate)
                     if is_torn:
                         return
-                if None in found or ("" in found and names[0]):
-                    raise csv.Error(f"{found.get(None) or found['']!r:.40} is in a column without a name")
-                if found := {name: text for name, cell in found.items() if name and (text := cell.strip())}:
-                    yield number, found
+                record = _named_cells(names, cells)
+                if record:
+                    yield line_number, record
         except csv.Error as error:
-            raise ValueError(f"{self._path}, line {skipped + reader.line_num}: {error}.") from None
+            raise ValueError(f"{self._path}, line {header.lines_before + reader.line_num}: {error}.") from None
 
-    def _find_header(self, lines: Iterator[str]) -> tuple[int, str, str]:
+    def _find_header(self, lines: Iterator[str]) -> _Header:
+        """Consumes the lines up to the header, and the header itself."""
         is_empty = True
-        for skipped, line in enumerate(itertools.islice(lines, _MOST_TITLE_LINES)):
-            is_empty &= not line.strip()
-            if found := re.search(r'(?i)(?:^|([,;\t|])) *"?step"? *(?:([,;\t|])|\r?$)', line):
-                return skipped, line, found[2] or found[1] or ","
+        for index, line in enumerate(itertools.islice(lines, _MAX_TITLE_LINES)):
+            match = _STEP_CELL.search(line)
+            if match:
+                before, after = match.groups()
+                return _Header(line, delimiter=after or before or ",", lines_before=index)
+            if line.strip():
+                is_empty = False
         if is_empty:
-            return 0, "", ","
-        raise ValueError(f'{self._path} has no header with a column "step" in its first {_MOST_TITLE_LINES} lines.')
+            return _Header("", delimiter=",", lines_before=0)
+        raise ValueError(f'{self._path} has no header with a column "step" in its first {_MAX_TITLE_LINES} lines.')
 
-    def _name(self, cell: str) -> str:
-        if cell.startswith("'") and _GUARDED.match(cell):
-            return cell[1:]
-        return "step" if cell.strip().lower() == "step" else cell.strip()
-
-    def _number(self, name: str, cell: str, line: int) -> int | float | str:
-        try:
-            if "," not in cell and (self._delimiter == "," or not _AMBIGUOUS.fullmatch(cell)):
+    def _parse(self, name: str, cell: str, line_number: int) -> int | float | str:
+        # The usual case: a number as Python writes it.
+        if "," not in cell and (self._delimiter == "," or not _AMBIGUOUS.fullmatch(cell)):
+            try:
                 return int(cell) if cell.isdigit() else float(cell)
-        except ValueError:
-            pass
+            except ValueError:
+                pass
+        # Spaces and apostrophes group digits in some locales, and some have a minus sign of their own.
         text = re.sub(r"[\s'\u2019]", "", cell).replace("\u2212", "-")
-        mark = _decimal_mark(text)
-        if _AMBIGUOUS.fullmatch(text):
-            mark = self._mark if name != "step" or (text.endswith("000") and self._mark) else "neither"
-            if mark is None:
+        if not _AMBIGUOUS.fullmatch(text):
+            mark = _decimal_mark(text)
+        elif name == "step" and not text.endswith("000"):
+            mark = None  # A step is an integer, so this separates thousands.
+        else:
+            mark = self._file_mark
+            if mark is None and name != "step":
                 raise ValueError(
-                    f"{self._path}, line {line}: {cell!r} in the column {name!r} may have a decimal mark or a "
+                    f"{self._path}, line {line_number}: {cell!r} in the column {name!r} may have a decimal mark or a "
                     "thousands separator. Save the file with a decimal point, and without separators."
                 )
-        whole, _, fraction = text.rpartition(mark) if mark and mark in text else (text, "", "")
-        try:
-            if re.search("[.,]", whole) and not re.fullmatch(r"[-+]?\d{1,3}([.,]\d{3})+", whole):
-                raise ValueError
-            return float(re.sub("[.,]", "", whole) + (f".{fraction}" if fraction else ""))
-        except ValueError:
-            if name != "step" and name not in self._numeric:
-                return cell  # Someone's remarks.
-            raise ValueError(
-                f"{self._path}, line {line}: {cell!r:.40} in the column {name!r} is not a number."
-            ) from None
+        number = _parse_localized(text, mark)
+        if number is not None:
+            return number
+        if name != "step" and name not in self._numeric_columns:
+            return cell  # Someone's remarks.
+        raise ValueError(f"{self._path}, line {line_number}: {cell!r:.40} in the column {name!r} is not a number.")
+
+    def _all_cells(self) -> Iterator[tuple[str, str]]:
+        for _, record in self._records(quiet=True):
+            yield from record.items()
 
     @functools.cached_property
-    def _numeric(self) -> set[str]:
-        """The columns that have a number."""
-        records = self._records(quiet=True)
-        return {name for _, cells in records for name, cell in cells.items() if re.match(r"[-+]?[\d.,]+", cell)}
+    def _numeric_columns(self) -> set[str]:
+        """The columns that have at least one number."""
+        return {name for name, cell in self._all_cells() if re.match(r"[-+]?[\d.,]+", cell)}
 
     @functools.cached_property
-    def _mark(self) -> str | None:
+    def _file_mark(self) -> str | None:
         """The decimal mark of all the numbers that leave no doubt, if they agree."""
-        marks = {_decimal_mark(cell) for _, cells in self._records(quiet=True) for cell in cells.values()} - {None}
+        marks = {_decimal_mark(cell) for _, cell in self._all_cells()} - {None}
         return marks.pop() if len(marks) == 1 else None
 
 
+def _column_names(header: list[str]) -> list[str]:
+    names = [_column_name(cell) for cell in header]
+    for name in names:
+        if name and names.count(name) > 1:
+            raise csv.Error(f"two columns are named {name!r}")
+    return names
+
+
+def _column_name(cell: str) -> str:
+    if cell.startswith("'") and _NEEDS_ESCAPE.match(cell):
+        return cell[1:]
+    name = cell.strip()
+    return "step" if name.lower() == "step" else name
+
+
+def _named_cells(names: list[str], cells: list[str]) -> dict[str, str]:
+    """Returns the cells that are not blank, by the name of their column."""
+    filled = {name: cell for name, cell in itertools.zip_longest(names, cells) if cell}
+    stray = filled.get(None)
+    # If the first column has no name, it is an index, as pandas writes one.
+    if stray is None and "" in filled and names[0]:
+        stray = filled[""]
+    if stray is not None:
+        raise csv.Error(f"{stray!r:.40} is in a column without a name")
+    return {name: cell.strip() for name, cell in filled.items() if name and cell.strip()}
+
+
 def _decimal_mark(text: str) -> str | None:
+    """Returns the number's decimal mark; None if it has none, or if it is in doubt."""
     marks = re.findall("[.,]", text)
-    return marks[-1] if marks and marks.count(marks[-1]) == 1 and not _AMBIGUOUS.fullmatch(text) else None
+    if not marks or marks.count(marks[-1]) > 1 or _AMBIGUOUS.fullmatch(text):
+        return None
+    return marks[-1]
+
+
+def _parse_localized(text: str, decimal_mark: str | None) -> float | None:
+    """Reads a number in which any other dot or comma separates thousands. Returns None if it is no number."""
+    integer = text
+    fraction = ""
+    if decimal_mark is not None and decimal_mark in text:
+        integer, _, fraction = text.rpartition(decimal_mark)
+    if re.search("[.,]", integer) and not _GROUPED_DIGITS.fullmatch(integer):
+        return None
+    digits = re.sub("[.,]", "", integer)
+    try:
+        return float(f"{digits}.{fraction}" if fraction else digits)
+    except ValueError:
+        return None

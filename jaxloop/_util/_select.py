@@ -17,11 +17,16 @@ def select(where: Where, paths: Iterable[str]) -> list[str]:
             where = re.compile(where)
         except re.error as error:
             raise ValueError(f"`where` must be a regular expression; {where!r} is not: {error}.") from None
-    matches = where.search if isinstance(where, re.Pattern) else where
-    if not (matches is None or callable(matches)):
+    if where is None:
+        chosen = paths
+    elif isinstance(where, re.Pattern):
+        chosen = [path for path in paths if where.search(path)]
+    elif callable(where):
+        chosen = [path for path in paths if where(path)]
+    else:
         raise TypeError(f"`where` must be a regular expression or a function of a path; got {where!r}.")
-    chosen = [path for path in paths if matches is None or matches(path)]
     if not chosen:
         shown = getattr(where, "pattern", where)
-        raise ValueError(f"`where={shown!r}` matches no parameter. There are: {_tree.some(paths, 40, ', ') or 'none'}.")
+        available = _tree.some(paths, 40, ", ") or "none"
+        raise ValueError(f"`where={shown!r}` matches no parameter. There are: {available}.")
     return chosen

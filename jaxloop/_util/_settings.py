@@ -10,15 +10,19 @@ _config: Any = jax.config  # Its options are attributes that are added at run ti
 
 
 def is_set(variable: str) -> bool:
+    """Whether an environment variable is set to something that means yes."""
     return os.environ.get(variable, "").lower() not in ("", "0", "false", "no", "off")
 
 
 def as_asked() -> contextlib.AbstractContextManager[Any]:
-    """Turns jit off, if the environment says so. It goes around the user's code, wherever jaxloop compiles that."""
-    return jax.disable_jit() if is_set("JAXLOOP_DISABLE_JIT") else contextlib.nullcontext()
+    """Returns a context that turns jit off if `JAXLOOP_DISABLE_JIT` is set. Use it wherever user code is compiled."""
+    if is_set("JAXLOOP_DISABLE_JIT"):
+        return jax.disable_jit()
+    return contextlib.nullcontext()
 
 
 def jit_is_off() -> bool:
+    """Whether `jax.disable_jit` is in force."""
     return bool(_config.jax_disable_jit)
 
 
@@ -29,5 +33,11 @@ def is_debugging() -> bool:
 
 def of_this_thread() -> list[contextlib.AbstractContextManager[Any]]:
     """Returns contexts that give another thread this one's settings for making arrays and random numbers."""
-    settings: list[Any] = [jax.enable_x64, jax.default_device, jax.default_matmul_precision]
-    return [setting(setting.value) for setting in (*settings, jax.default_prng_impl, jax.threefry_partitionable)]
+    settings: list[Any] = [
+        jax.enable_x64,
+        jax.default_device,
+        jax.default_matmul_precision,
+        jax.default_prng_impl,
+        jax.threefry_partitionable,
+    ]
+    return [setting(setting.value) for setting in settings]

@@ -1,57 +1,79 @@
 """Reading the few things that the loops need from a state of any type."""
 
 import functools
+import operator
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxloop._util import _arrays, _batches, _tree
+from jaxloop._util._tree import Leaf, PyTree
 
 
-def field(state: Any, name: str, default: Any = None) -> Any:
-    """Returns `state.name` or `state["name"]`."""
-    return state.get(name, default) if isinstance(state, Mapping) else getattr(state, name, default)
+def field(state: PyTree, name: str, default: PyTree = None) -> PyTree:
+    """Returns `state.name` or `state["name"]`, or else `default`."""
+    if isinstance(state, Mapping):
+        return state.get(name, default)
+    return getattr(state, name, default)
 
 
-def step_of(state: Any) -> int | None:
+def step_of(state: PyTree) -> int | None:
     """Returns the state's step count, or None if it keeps none. Waits for the device."""
     if not counts_steps(state):
         return None
     step = field(state, "step")
-    return int((_arrays.fetched([step])[0] if isinstance(step, jax.Array) else np.asarray(step)).item())
+    if isinstance(step, jax.Array):
+        [step] = _arrays.fetched([step])
+    return int(np.asarray(step).item())
 
 
-def counts_steps(state: Any) -> bool:
+def counts_steps(state: PyTree) -> bool:
+    """Whether the state has a `step` that is a single number."""
     step = field(state, "step")
     return isinstance(step, int) or (_tree.is_array(step) and step.size == 1)
 
 
-def frozen(state: Any) -> Callable[[], Any]:
+def frozen(state: PyTree) -> Callable[[], PyTree]:
     """Returns a function that gives the state as it is now, even if a hook changes it in place."""
     leaves, structure = jax.tree.flatten(state)
-    return functools.partial(jax.tree.unflatten, structure, [x.copy() if type(x) is np.ndarray else x for x in leaves])
+    leaves = [leaf.copy() if type(leaf) is np.ndarray else leaf for leaf in leaves]
+    return functools.partial(jax.tree.unflatten, structure, leaves)
 
 
-def recognizer(state: Any) -> Callable[[Any], bool]:
-    """Returns a test for having the very leaves of `state`. It keeps no array alive."""
-    known = [weakref.ref(x) if isinstance(x, jax.Array | np.ndarray) else x for x in jax.tree.leaves(state)]
+def recognizer(state: PyTree) -> Callable[[PyTree], bool]:
+    """Returns a test of whether a state has the very same leaf objects as `state`. It keeps no array alive."""
+    held = [weakref.ref(leaf) if isinstance(leaf, jax.Array | np.ndarray) else leaf for leaf in jax.tree.leaves(state)]
 
-    def recognizes(other: Any) -> bool:
-        leaves = [leaf() if isinstance(leaf, weakref.ref) else leaf for leaf in known]
-        return list(map(id, leaves)) == list(map(id, jax.tree.leaves(other)))
+    def recognizes(other: PyTree) -> bool:
+        leaves = [leaf() if isinstance(leaf, weakref.ref) else leaf for leaf in held]
+        other_leaves = jax.tree.leaves(other)
+        return len(leaves) == len(other_leaves) and all(map(operator.is_, leaves, other_leaves))
 
     return recognizes
 
 
-def params_of(state: Any) -> Any:
+def params_of(state: PyTree) -> PyTree:
+    """Returns the state's `params`. A state without that field counts as all parameters."""
     return field(state, "params", state)
 
 
-def as_array(path: str, leaf: Any) -> jax.Array:
+def inexact_params(state: PyTree) -> list[Leaf]:
+    """Returns the parameters that can hold a NaN."""
+    return [leaf for leaf in jax.tree.leaves(params_of(state)) if _tree.is_inexact(leaf)]
+
+
+def nan_flags(leaves: list[jax.Array]) -> jax.Array:
+    """Returns, for each array, whether it holds a NaN."""
+    return jnp.array([jnp.isnan(leaf).any() for leaf in leaves], bool)
+
+
+has_nans = _arrays.jit(nan_flags)
+
+
+def as_array(path: str, leaf: Leaf) -> jax.Array:
     """Returns a state's leaf as a JAX array of fixed type; a weak type would cost a second compilation."""
     if isinstance(leaf, jax.Array):
         return leaf.astype(leaf.dtype) if getattr(leaf, "weak_type", False) else leaf
@@ -63,20 +85,9 @@ def as_array(path: str, leaf: Any) -> jax.Array:
     )
 
 
-def nan_flags(leaves: list[jax.Array]) -> jax.Array:
-    """Returns one flag for each array."""
-    return jnp.array([jnp.isnan(leaf).any() for leaf in leaves], bool)
-
-
-has_nans = _arrays.jit(nan_flags)
-
-
-def inexact_params(state: Any) -> list[Any]:
-    return [leaf for leaf in jax.tree.leaves(params_of(state)) if _tree.is_inexact(leaf)]
-
-
-def as_arrays(state: Any) -> Any:
-    """Applies `as_array` to every leaf that needs it."""
-    if all(isinstance(x, jax.Array) and not getattr(x, "weak_type", False) for x in jax.tree.leaves(state)):
+def as_arrays(state: PyTree) -> PyTree:
+    """Applies `as_array` to every leaf. Returns `state` itself if none needs it."""
+    leaves = jax.tree.leaves(state)
+    if all(isinstance(leaf, jax.Array) and not getattr(leaf, "weak_type", False) for leaf in leaves):
         return state
     return _tree.map_named(as_array, state)
