@@ -4,3 +4,14 @@
 def overrides(instance: object, base: type, *names: str) -> bool:
     """Whether a subclass, or the instance itself, replaces any of these methods of `base`."""
     return any(getattr(getattr(instance, name), "__func__", None) is not getattr(base, name) for name in names)
+
+
+def iter_only_returns_self(iterator: object) -> bool:
+    """Whether `iter(iterator)` continues where it is. Some loaders are their own iterator, but restart in `__iter__`.
+
+    Both kinds return `self`, and a trial call would restart the loader, so only the method's code tells them apart:
+    a plain `return self` uses no attribute and no global.
+    """
+    method = getattr(type(iterator), "__iter__", None)
+    code = getattr(method, "__code__", None)
+    return code is None or not code.co_names

@@ -13,7 +13,8 @@ def rows(batches):
 
 def test_each_epoch_has_every_row_once_in_a_new_order():
     loader = data.ArrayLoader(np.arange(23), 5, shuffle=True)
-    first, second = rows(loader), rows(loader)
+    first = rows(loader)
+    second = rows(loader)
     assert sorted(first) == sorted(second) == list(range(23))
     assert first != second
     loader.set_epoch(0)
@@ -25,6 +26,15 @@ def test_each_epoch_has_every_row_once_in_a_new_order():
 def test_the_remainder():
     assert [len(batch) for batch in data.ArrayLoader(np.arange(10), 4)] == [4, 4, 2]
     assert [len(batch) for batch in data.ArrayLoader(np.arange(10), 4, drop_remainder=True)] == [4, 4]
+
+
+@pytest.mark.parametrize(("drop_remainder", "ends"), [(False, [False, False, True]), (True, [False, True])])
+def test_a_loader_declares_its_abilities(drop_remainder, ends):
+    assert not data.ArrayLoader(np.arange(10), 4).is_endless
+    loader = data.ArrayLoader(np.arange(10), 4, repeat=True, drop_remainder=drop_remainder)
+    assert (loader.is_endless, loader.marks_epochs, loader.position_is_global) == (True, True, True)
+    batches = iter(loader)
+    assert [batches.ends_epoch() for _ in itertools.islice(batches, 2 * len(loader))] == ends * 2
 
 
 @pytest.mark.parametrize(

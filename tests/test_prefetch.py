@@ -1,13 +1,16 @@
 """`data.prefetch`, alone and under the loops. Resuming is tested with the other datasets."""
 
 import collections.abc
+import concurrent.futures
 import dataclasses
 import itertools
 import os
 import signal
 import sqlite3
+import sys
 import threading
 import time
+import weakref
 
 import jax
 import numpy as np
@@ -15,11 +18,15 @@ import pytest
 
 import jaxloop as jl
 from jaxloop.data import prefetch
+from jaxloop.data._reader import Reader
 from tests import parts
+
+# Only a test that fails waits this long.
+TIMEOUT = 120
 
 
 def until(holds):
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + TIMEOUT
     while not holds():
         assert time.monotonic() < deadline
         time.sleep(0.002)
@@ -29,20 +36,42 @@ def readers():
     return {thread for thread in threading.enumerate() if thread.name == "jaxloop-prefetch"}
 
 
+def is_blocked(thread, function, queue):
+    """Whether `thread` is in that method of a `Reader`, with nothing in the queue that the method takes from."""
+    frame = sys._current_frames()[thread.ident]
+    return frame.f_code is function.__code__ and getattr(frame.f_locals["self"], queue).empty()
+
+
+def waits_for_a_batch(thread):
+    return is_blocked(thread, Reader.take, "_results")
+
+
+def signal_the_wait(number):
+    """From a dataset: sends a signal once the main thread has taken every batch, and waits for the next."""
+    until(lambda: waits_for_a_batch(threading.main_thread()))
+    # Python misses a signal that comes in the instant before it blocks.
+    threading.Timer(0.2, os.kill, [os.getpid(), number]).start()
+
+
 class Numbers:
     """An iterator with a position, which writes every batch into one buffer."""
 
     def __init__(self, fails_at=None, width=1):
-        self.at, self.reads, self.fails_at, self.buffer = 0, 0, fails_at, np.zeros(width, np.float32)
+        self.at = 0
+        self.reads = 0
+        self.fails_at = fails_at
+        self.buffer = np.zeros(width, np.float32)
 
     def __iter__(self):
         return self
 
     def __next__(self):
+        self.thread = threading.current_thread()
         self.reads += 1
         if self.at == self.fails_at:
             raise OSError("no such shard")
-        self.buffer[:], self.at = self.at, self.at + 1
+        self.buffer[:] = self.at
+        self.at += 1
         return self.buffer
 
     def get_state(self):
@@ -62,7 +91,7 @@ def test_it_reads_as_far_ahead_as_it_may(size, width, ahead):
     for taken in (1, 2):
         assert next(data)[0] == taken - 1
         until(lambda: source.reads >= taken + ahead)  # noqa: B023
-        time.sleep(0.02)
+        until(lambda: is_blocked(source.thread, Reader._run, "_requests"))
         assert source.reads == taken + ahead
         assert data.get_state() == {"at": taken}
 
@@ -70,7 +99,8 @@ def test_it_reads_as_far_ahead_as_it_may(size, width, ahead):
 @pytest.mark.parametrize("seed", range(5))
 def test_any_sequence_of_reads_and_seeks_is_that_of_the_dataset(seed):
     rng = np.random.default_rng(seed)
-    plain, data = Numbers(), prefetch(Numbers(), int(rng.integers(1, 9)))
+    plain = Numbers()
+    data = prefetch(Numbers(), int(rng.integers(1, 9)))
     for choice in rng.integers(10, size=300):
         if choice == 0:
             saved = {"at": int(rng.integers(100))}
@@ -85,7 +115,8 @@ def test_any_sequence_of_reads_and_seeks_is_that_of_the_dataset(seed):
 
 def test_an_error_comes_in_its_turn_and_the_data_goes_on_once_it_is_mended():
     source = Numbers(fails_at=5)
-    data, loop = prefetch(source), jl.TrainLoop(parts.adder())
+    data = prefetch(source)
+    loop = jl.TrainLoop(parts.adder())
     assert loop(parts.counter(), data, 5)[1]["loss"] == [0, 1, 2, 3, 4]
     with pytest.raises(OSError, match="no such shard") as caught:
         next(data)
@@ -96,7 +127,10 @@ def test_an_error_comes_in_its_turn_and_the_data_goes_on_once_it_is_mended():
 
 
 def test_a_loop_alone_takes_each_batch_once():
-    data, loop, state, losses = prefetch(iter(parts.numbers(30))), jl.TrainLoop(parts.adder()), parts.counter(), []
+    data = prefetch(iter(parts.numbers(30)))
+    loop = jl.TrainLoop(parts.adder())
+    state = parts.counter()
+    losses = []
     for steps in (1, 7, 20, None):
         state, outputs = loop(state, data, steps)
         losses += outputs["loss"]
@@ -131,7 +165,8 @@ def test_a_loader_that_is_its_own_iterator_begins_each_pass(said):
                 raise StopIteration
             return self.left.pop(0)
 
-    data, kept = prefetch(Restarting(), 2), []
+    data = prefetch(Restarting(), 2)
+    kept = []
     for steps in (2, 1, None, 3, None):
         kept.append(iter(data))
         assert list(itertools.islice(kept[-1], steps)) == parts.numbers(6)[:steps]
@@ -188,7 +223,7 @@ def test_the_thread_makes_arrays_as_the_caller_would():
 
 
 def test_a_long_wait_for_the_last_pass_is_explained(said, monkeypatch):
-    monkeypatch.setattr("jaxloop.data._prefetch._SECONDS_OF_A_LONG_WAIT", 0.01)
+    monkeypatch.setattr("jaxloop.data._prefetch._LONG_WAIT_SECONDS", 0.01)
     stuck = threading.Event()
 
     def stream():
@@ -197,8 +232,9 @@ def test_a_long_wait_for_the_last_pass_is_explained(said, monkeypatch):
         until(lambda: said("waits for a read"))
 
     data = prefetch(stream)
-    assert next(first := data()) == 1
-    assert stuck.wait(30)
+    first = data()
+    assert next(first) == 1
+    assert stuck.wait(TIMEOUT)
     assert list(data()) == [1]
     assert said("waits for a read")
     assert list(first) == []
@@ -206,7 +242,8 @@ def test_a_long_wait_for_the_last_pass_is_explained(said, monkeypatch):
 
 def test_an_array_loader_keeps_its_epochs():
     def run(wrap):
-        seen, evaluated = parts.Seen(jl.Every(epochs=2)), parts.Seen()
+        seen = parts.Seen(jl.Every(epochs=2))
+        evaluated = parts.Seen()
         data = wrap(jl.data.ArrayLoader(np.arange(7.0), 2, shuffle=True, repeat=True))
         loops = jl.TrainLoop(parts.adder(), end_actions=[seen]), [jl.EvalLoop(parts.reader(), end_actions=[evaluated])]
         jl.OuterLoop(*loops)(parts.counter(), data, 21, eval_specs=[jl.EvalSpec(data, num_steps=3)])
@@ -260,7 +297,8 @@ def test_a_position_that_cannot_be_read_fails_only_when_it_is_asked_for():
 
 
 def test_two_passes_never_enter_the_dataset_at_once():
-    inside, clashes = threading.Lock(), []
+    inside = threading.Lock()
+    clashes = []
 
     class Exclusive:
         def __iter__(self):
@@ -270,10 +308,12 @@ def test_two_passes_never_enter_the_dataset_at_once():
         def read(self, i):
             clashes.append(inside.locked())
             with inside:
-                time.sleep(0.003)
+                time.sleep(0.003)  # A slow read, so that the next pass comes in the middle of one.
             return np.array([i], np.float32)
 
-    before, data, loop = readers(), prefetch(Exclusive()), jl.EvalLoop(parts.reader())
+    before = readers()
+    data = prefetch(Exclusive())
+    loop = jl.EvalLoop(parts.reader())
     assert [loop(parts.counter(), data, 3)[1]["value"] for _ in range(5)] == [[0, 1, 2]] * 5
     assert clashes
     assert not any(clashes)
@@ -285,8 +325,8 @@ def test_a_signal_breaks_into_the_wait_and_no_batch_is_lost(tmp_path):
 
     def stuck():
         yield from parts.numbers(6)
-        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGTERM]).start()
-        release.wait(120)
+        signal_the_wait(signal.SIGTERM)
+        release.wait(TIMEOUT)
         raise AssertionError("The wait was not broken.")
 
     outer_loop = jl.OuterLoop(jl.TrainLoop(parts.adder()), None, jl.CheckpointSpec(tmp_path))
@@ -302,8 +342,8 @@ def test_the_position_holds_when_the_wait_for_the_first_batch_is_interrupted():
     class Late(Numbers):
         def __next__(self):
             if not self.at:
-                threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
-                release.wait(120)
+                signal_the_wait(signal.SIGINT)
+                release.wait(TIMEOUT)
             return super().__next__()
 
     source = Late()
@@ -333,11 +373,13 @@ else:
 
 
 @pytest.mark.parametrize(
-    "work", ["threading.Event().wait()", "jax.numpy.ones((500, 500)).cumsum(0).block_until_ready()"]
+    "work, patience",
+    [("threading.Event().wait()", 1), ("jax.numpy.ones((500, 500)).cumsum(0).block_until_ready()", TIMEOUT)],
 )
-def test_a_script_ends_cleanly_while_the_thread_reads(work):
+def test_a_script_ends_cleanly_while_the_thread_reads(work, patience):
     script = f"""
 import threading, jax, jaxloop
+jaxloop.data._reader._JOIN_SECONDS = {patience}  # On a busy machine, one read can take any time.
 def batches():
     yield 1
     while True:
@@ -348,6 +390,134 @@ print(next(data))
 """
     done = parts.python("-c", script)
     assert (done.stdout, done.stderr) == ("1\n", "")
+
+
+@pytest.fixture
+def patient_close(monkeypatch):
+    """Has `close` wait for its thread however busy the machine is."""
+    monkeypatch.setattr("jaxloop.data._reader._JOIN_SECONDS", TIMEOUT)
+
+
+class Endless:
+    def __iter__(self):
+        return itertools.count()
+
+
+KINDS = {
+    "iterator": (itertools.count, lambda data: data),
+    "iterable": (Endless, iter),
+    "function for an iterator": (lambda: Endless().__iter__, lambda data: data()),
+    "function for an iterable": (lambda: lambda: Endless(), lambda data: iter(data())),
+}
+
+
+@pytest.mark.parametrize("make, begin_pass", KINDS.values(), ids=KINDS)
+def test_closing_ends_the_threads_and_every_pass(make, begin_pass, patient_close):
+    before = readers()
+    with prefetch(make(), 3) as data:
+        passes = [begin_pass(data) for _ in range(3)]
+        assert next(passes[0]) == 0
+        next(passes[1])
+        assert readers() - before
+    assert readers() <= before
+    data.close()
+    for batches in passes:
+        with pytest.raises(ValueError, match="is closed"):
+            next(batches)
+    with pytest.raises(ValueError, match="is closed"):
+        next(begin_pass(data))
+    with pytest.raises(ValueError, match="is closed"), data:
+        pass
+    assert readers() <= before
+
+
+@pytest.mark.parametrize("dataset, begin_pass", [(Endless(), iter), (Endless().__iter__, lambda data: data())])
+def test_closing_one_pass_leaves_the_others(dataset, begin_pass):
+    with prefetch(dataset, 2) as data:
+        other = begin_pass(data)
+        with begin_pass(data) as first:
+            assert (next(first), next(other)) == (0, 0)
+        assert (next(other), next(begin_pass(data))) == (1, 0)
+
+
+def test_closing_keeps_the_position_and_leaves_the_dataset_open(patient_close):
+    source = Numbers()
+    with prefetch(source, 5) as data:
+        next(data)
+        until(lambda: source.reads == 6)
+    assert data.get_state() == {"at": 1}
+    with pytest.raises(ValueError, match="is closed"):
+        data.set_state({"at": 0})
+    with pytest.raises(ValueError, match="is closed"):
+        jl.TrainLoop(parts.adder())(parts.counter(), data, 1)
+    source.set_state(data.get_state())
+    assert next(source) == 1
+
+
+def test_closing_frees_the_batches_that_wait_even_if_a_read_is_stuck(monkeypatch):
+    monkeypatch.setattr("jaxloop.data._reader._JOIN_SECONDS", 0)
+    stuck = threading.Event()
+    release = threading.Event()
+    copies = weakref.WeakSet()
+
+    class Tracked:
+        def clone(self):
+            copy = Tracked()
+            copies.add(copy)
+            return copy
+
+    def batches():
+        yield from [Tracked()] * 4
+        stuck.set()
+        release.wait(TIMEOUT)
+        yield Tracked()
+
+    before = readers()
+    data = prefetch(batches(), 9)
+    next(data)
+    assert stuck.wait(TIMEOUT)
+    assert len(copies) == 3
+    data.close()
+    assert not copies
+    assert readers() - before
+    release.set()
+    until(lambda: readers() <= before)
+    until(lambda: not copies)
+
+
+def test_closing_wakes_a_thread_that_waits_for_a_batch(monkeypatch):
+    monkeypatch.setattr("jaxloop.data._reader._JOIN_SECONDS", 0)
+    release = threading.Event()
+    data = prefetch(iter(release.wait, None))
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        consumer = pool.submit(threading.current_thread).result()
+        waiting = pool.submit(next, data)
+        try:
+            until(lambda: waits_for_a_batch(consumer))
+            data.close()
+            with pytest.raises(ValueError, match="is closed"):
+                waiting.result(TIMEOUT)
+        finally:
+            release.set()
+
+
+def test_a_dropped_yield_from_closes_it_and_the_error_says_so():
+    data = prefetch(itertools.count())
+
+    def delegating():
+        yield from data
+
+    assert next(delegating()) == 0
+    with pytest.raises(ValueError, match="yield from"):
+        next(data)
+
+
+@pytest.mark.parametrize("repeat", [False, True])
+def test_it_passes_on_what_the_dataset_declares(repeat):
+    data = prefetch(prefetch(parts.loader(repeat=repeat)))
+    assert (data.is_endless, data.marks_epochs, data.position_is_global) == (repeat, True, True)
+    for plain in ([1], iter([1]), lambda: [1]):
+        assert not any(hasattr(prefetch(plain), name) for name in ("is_endless", "marks_epochs", "position_is_global"))
 
 
 def test_mistakes():

@@ -1,104 +1,188 @@
-"""Stands in for a dataset that a thread reads, and reports the position of whoever takes the batches."""
+"""Proxies for a dataset that a thread reads. They report the position of whoever takes the batches."""
 
 import contextlib
 import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 from absl import logging
 
-from jaxloop._util import _datasets
-from jaxloop.data._reader import Failure, Reader, noted, result
+from jaxloop import _compat
+from jaxloop._util import _checks, _datasets
+from jaxloop._util._datasets import Dataset
+from jaxloop.data import _reader
+from jaxloop.data._reader import Failure, Getter, Reader
 from jaxloop.types import Batch
 
-_READINGS = (*_datasets.STATE_METHODS, "ends_epoch")
+_GETTERS = (*_datasets.STATE_METHODS.keys(), "ends_epoch")
+_SETTERS = (*_datasets.STATE_METHODS.values(), "set_epoch")
 _ABILITIES = ("is_endless", "marks_epochs", "position_is_global")
-_SECONDS_OF_A_LONG_WAIT = 10.0
+_LONG_WAIT_SECONDS = 10.0
 
 
-def prefetched(dataset: Any, size: int | None) -> Any:
-    """Returns a function for a function, an iterator for an iterator, and else an iterable."""
-    # The thread of one pass may still be in the dataset when the next pass begins.
+def prefetch(dataset: Dataset, size: int | None = None) -> Dataset:
+    """Reads a slow dataset ahead, in a thread. The batches, the errors and the saved position stay the same.
+
+    The result has a method `close()`, which a `with` block calls at its end. It stops the thread and frees the
+    batches that wait; reading afterwards raises `ValueError`. It does not close `dataset`. Without it, the thread
+    ends with the data, or when the iterator is garbage collected.
+
+    Args:
+        dataset: An iterable, an iterator, or a function that returns one.
+        size: How many batches may wait. By default, as many as fit in 64 MiB, from 2 to 1,000.
+
+    Returns:
+        A dataset of the same kind: an iterable, an iterator or a function.
+
+    Example:
+        >>> import itertools
+        >>> from jaxloop.data import prefetch
+        >>> with prefetch(itertools.count(), size=4) as batches:
+        ...     next(batches), next(batches)
+        (0, 1)
+    """
+    _datasets.check("dataset", dataset)
+    size = _checks.optional_integer("size", size)
+    # One lock for all passes, since the thread of one may still be in the dataset when the next begins.
     lock = threading.Lock()
-
-    def opened() -> "_StandIn":
-        with _holding(lock):
-            inner = _datasets.opened(dataset)
-        return (_Iterator if _goes_on(inner) else _Iterable)(inner, size, lock)
-
-    return opened if _datasets.is_function(dataset) else opened()
+    if _datasets.is_function(dataset):
+        return _PrefetchedFunction(dataset, size, lock)
+    return _wrap(dataset, size, lock)
 
 
-def unwrapped(dataset: Any) -> Any:
-    return unwrapped(dataset._inner) if isinstance(dataset, _StandIn) else dataset
+def unwrapped(dataset: Dataset) -> Dataset:
+    """Returns the dataset that was given to `prefetch`; any other as it is."""
+    while isinstance(dataset, _Prefetched):
+        dataset = dataset._inner
+    return dataset
 
 
-def _goes_on(dataset: Any) -> bool:
-    """Whether it is an iterator whose `__iter__` only returns it. Some loaders begin a pass there instead."""
-    if not isinstance(dataset, Iterator):
-        return False
-    code = getattr(type(dataset).__iter__, "__code__", None)
-    return code is None or not code.co_names
+def _wrap(dataset: Dataset, size: int | None, lock: threading.Lock) -> "_Prefetched":
+    if isinstance(dataset, Iterator) and _compat.iter_only_returns_self(dataset):
+        return _PrefetchedIterator(dataset, size, lock)
+    return _PrefetchedIterable(dataset, size, lock)
 
 
-@contextlib.contextmanager
-def _holding(lock: threading.Lock) -> Iterator[None]:
-    if not lock.acquire(timeout=_SECONDS_OF_A_LONG_WAIT):
-        logging.warning(
-            "`prefetch` waits for a read of the dataset's last pass, whose batch will be dropped. To go on with a "
-            "stream, make `prefetch(iter(dataset))` once, and pass it to every call."
-        )
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+def _closed_error() -> ValueError:
+    return ValueError(
+        "This result of `prefetch` is closed, and the batches that it had read ahead are gone. Close it only after "
+        "its last use, or call `prefetch` again. A `with` block closes it, and so does dropping a generator that is "
+        "in a `yield from` over it."
+    )
 
 
-class _StandIn:
-    """Has the methods for a position that `inner` has. They answer for the last batch that was handed out."""
+class _Prefetched:
+    """What all three kinds share: the dataset's declared abilities, the lock, and closing."""
 
-    def __init__(self, inner: Any, size: int | None, lock: threading.Lock) -> None:
-        self._inner, self._size, self._lock = inner, size, lock
-        self._readings: dict[str, Any] = {}
+    def __init__(self, inner: Dataset, size: int | None, lock: threading.Lock) -> None:
+        self._inner = inner
+        self._size = size
+        self._lock = lock
+        self._closed = False
+        self._children: weakref.WeakSet[_Prefetched] = weakref.WeakSet()
 
     def __getattr__(self, name: str) -> Any:
         if name in _ABILITIES:
             return getattr(self._inner, name)
-        if name in _READINGS:
-            return functools.partial(self._read, name, getattr(self._inner, name))
-        if name == "set_epoch" or name in _datasets.STATE_METHODS.values():
-            return functools.partial(self._set, name, getattr(self._inner, name))
         raise AttributeError(f"What `prefetch` returns has no attribute {name!r}. Use that of the dataset itself.")
 
-    def _read(self, name: str, method: Callable[[], Any]) -> Any:
-        if name in self._readings:
-            return _datasets.snapshot(result(self._readings[name]))
-        with _holding(self._lock):
-            return method()
+    def __enter__(self) -> Self:
+        self._check_open()
+        return self
 
-    def _set(self, name: str, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        self._forget(name)
-        with _holding(self._lock):
-            return method(*arguments, **options)
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
-    def _forget(self, setter: str) -> None:
-        self._readings.clear()
+    def close(self) -> None:
+        """Stops the threads of all passes, and frees the batches that wait. Calling it again does nothing.
+
+        A read that is under way cannot be interrupted. This waits up to a second for it; if it takes longer, its
+        thread ends when it returns.
+        """
+        _reader.join(self._abort())
+
+    def _abort(self) -> list[Reader]:
+        """Closes this and all that was opened from it, without waiting. Returns the readers that it stopped."""
+        self._closed = True
+        return [reader for child in list(self._children) for reader in child._abort()]
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise _closed_error()
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Keeps the threads out of the dataset."""
+        if not self._lock.acquire(timeout=_LONG_WAIT_SECONDS):
+            logging.warning(
+                "`prefetch` waits for a read of the dataset's last pass, whose batch will be dropped. To go on with a "
+                "stream, make `prefetch(iter(dataset))` once, and pass it to every call."
+            )
+            self._lock.acquire()
+        try:
+            yield
+        finally:
+            self._lock.release()
 
 
-class _Iterable(_StandIn):
-    _last_pass: "weakref.ref[_Iterator] | None" = None
+class _PrefetchedFunction(_Prefetched):
+    def __call__(self) -> _Prefetched:
+        self._check_open()
+        with self._locked():
+            dataset = _datasets.opened(self._inner)
+        child = _wrap(dataset, self._size, self._lock)
+        self._children.add(child)
+        return child
 
-    def __iter__(self) -> "_Iterator":
-        self._readings.clear()
-        with _holding(self._lock):
-            new = _Iterator(iter(self._inner), self._size, self._lock, self)
-            if (last := self._last_pass and self._last_pass()) and last._inner is new._inner:
-                last._stop()
-        self._last_pass = weakref.ref(new)
-        return new
+
+class _Positioned(_Prefetched):
+    """Has the dataset's methods for a position. They answer for the last batch handed out, not the last one read."""
+
+    def __init__(self, inner: Dataset, size: int | None, lock: threading.Lock) -> None:
+        super().__init__(inner, size, lock)
+        # What each getter gave right after that batch, by the getter's name.
+        self._position: dict[str, object] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _GETTERS:
+            return functools.partial(self._get, name, getattr(self._inner, name))
+        if name in _SETTERS:
+            return functools.partial(self._set, name, getattr(self._inner, name))
+        return super().__getattr__(name)
+
+    def _get(self, name: str, getter: Getter) -> object:
+        if name in self._position:
+            return _datasets.snapshot(_reader.value_or_raise(self._position[name]))
+        with self._locked():
+            return getter()
+
+    def _set(self, name: str, setter: Callable[..., object], *args: object, **kwargs: object) -> object:
+        self._check_open()
+        self._before_setter(name)
+        with self._locked():
+            return setter(*args, **kwargs)
+
+    def _before_setter(self, name: str) -> None:
+        self._position.clear()
+
+
+class _PrefetchedIterable(_Positioned):
+    _last_pass: "weakref.ref[_PrefetchedIterator] | None" = None
+
+    def __iter__(self) -> "_PrefetchedIterator":
+        self._check_open()
+        self._position.clear()
+        previous = None if self._last_pass is None else self._last_pass()
+        with self._locked():
+            iterator = _PrefetchedIterator(iter(self._inner), self._size, self._lock, self)
+            # If the loader is its own iterator, the previous thread would take batches from the new pass.
+            if previous is not None and previous._inner is iterator._inner:
+                previous._stop_reader()
+        self._last_pass = weakref.ref(iterator)
+        self._children.add(iterator)
+        return iterator
 
     def __len__(self) -> int:
         return len(self._inner)
@@ -107,76 +191,105 @@ class _Iterable(_StandIn):
         return bool(self._inner)
 
 
-class _Iterator(_StandIn):
-    """Its thread starts with the first `next`, and ends with the data or once the iterator is dropped."""
+class _PrefetchedIterator(_Positioned):
+    """Its thread starts with the first `next`, and ends with the data, or once the iterator is closed or dropped."""
 
-    def __init__(self, inner: Any, size: int | None, lock: threading.Lock, dataset: _Iterable | None = None) -> None:
+    def __init__(
+        self, inner: Iterator[Batch], size: int | None, lock: threading.Lock, parent: _PrefetchedIterable | None = None
+    ) -> None:
         super().__init__(inner, size, lock)
-        self._dataset = dataset
+        self._parent = parent
         self._reader: Reader | None = None
-        self._slots: list[tuple[dict[str, Any], str]] = []
-        self._trusts_position = False
+        # For each getter that the thread calls: the position that its result belongs in, and its name.
+        self._slots: list[tuple[dict[str, object], str]] = []
+        self._knows_position = False
 
     def __del__(self) -> None:
-        self._stop()
+        self._stop_reader()
 
-    def __iter__(self) -> "_Iterator":
+    def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Batch:
-        outcome, position = (self._reader or self._start()).take()
-        self._note(position)
-        if type(outcome) is Failure and isinstance(outcome.error, StopIteration):
-            self._stop()
-        return result(outcome)
+        self._check_open()
+        reader = self._reader or self._start_reader()
+        outcome, position = reader.take()
+        if self._closed:  # Another thread closed it meanwhile, so batches before this one may have been dropped.
+            self._stop_reader()
+            raise _closed_error()
+        self._record(position)
+        if type(outcome) is Failure:
+            if isinstance(outcome.error, StopIteration):
+                self._stop_reader()
+            raise outcome.error
+        return outcome
 
-    def _start(self) -> Reader:
-        if self._dataset is None and _history.add(self._inner) and not self._trusts_position:
-            logging.warning(
-                "This iterator was prefetched before, and the batches that were read ahead then are skipped. Call "
-                "`prefetch` once, and pass its result to every call."
-            )
-        self._trusts_position = True
-        holders = [self] if self._dataset is None else [self, self._dataset]
-        found = [(holder, name) for holder in holders for name in _READINGS if hasattr(holder, name)]
+    def _start_reader(self) -> Reader:
+        if self._parent is None:
+            was_prefetched = _history.add(self._inner)
+            if was_prefetched and not self._knows_position:
+                logging.warning(
+                    "This iterator was prefetched before, and the batches that were read ahead then are skipped. Call "
+                    "`prefetch` once, and pass its result to every call."
+                )
+        self._knows_position = True
+
+        # Some loaders keep their position in the iterator, and others in the iterable.
+        holders: list[_Positioned] = [self] if self._parent is None else [self, self._parent]
+        found = [(holder, name) for holder in holders for name in _GETTERS if hasattr(holder._inner, name)]
         getters = [getattr(holder._inner, name) for holder, name in found]
-        self._slots = [(holder._readings, name) for holder, name in found]
-        with _holding(self._lock):
-            self._note(list(map(noted, getters)))  # The wait for the first batch may be interrupted.
-        self._reader = Reader(self._inner, getters, self._size, self._lock)
-        return self._reader
+        self._slots = [(holder._position, name) for holder, name in found]
+        with self._locked():
+            # The wait for the first batch may be interrupted, and by then the thread has moved the dataset on.
+            self._record([_reader.capture(getter) for getter in getters])
+        reader = Reader(self._inner, getters, self._size, self._lock)
+        self._reader = reader
+        return reader
 
-    def _note(self, position: list[Any]) -> None:
-        for (readings, name), reading in zip(self._slots, position, strict=True):
-            readings[name] = reading
-
-    def _forget(self, setter: str) -> None:
-        self._trusts_position = True
-        if setter != "set_epoch":
-            self._stop()
-            self._readings.clear()
-
-    def _stop(self) -> None:
-        if self._reader is not None:
-            self._reader.stop()
+    def _stop_reader(self) -> None:
+        reader = self._reader
+        if reader is not None:
+            reader.stop()
             self._reader = None
+
+    def _record(self, values: list[object]) -> None:
+        for (position, name), value in zip(self._slots, values, strict=True):
+            position[name] = value
+
+    def _before_setter(self, name: str) -> None:
+        self._knows_position = True
+        if name != "set_epoch":
+            self._stop_reader()
+            self._position.clear()
+
+    def _abort(self) -> list[Reader]:
+        self._closed = True
+        reader = self._reader
+        if reader is None:
+            return []
+        reader.abort(_closed_error())
+        self._reader = None
+        return [reader]
 
 
 class _History:
     """The iterators that a thread has read. Of those that allow no weak reference, it holds on to the last."""
 
     def __init__(self) -> None:
-        self._weak: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._last: Any = None
+        # Not a `WeakSet`: an iterator need not be hashable, and two that are equal are still two.
+        self._references: list[weakref.ref[Iterator[Batch]]] = []
+        self._last: Iterator[Batch] | None = None
 
-    def add(self, iterator: Any) -> bool:
+    def add(self, iterator: Iterator[Batch]) -> bool:
         """Returns whether it was there already."""
-        known = iterator is self._last or id(iterator) in self._weak
+        self._references = [reference for reference in self._references if reference() is not None]
+        if iterator is self._last or any(reference() is iterator for reference in self._references):
+            return True
         try:
-            self._weak[id(iterator)] = iterator
+            self._references.append(weakref.ref(iterator))
         except TypeError:
             self._last = iterator
-        return known
+        return False
 
 
 _history = _History()

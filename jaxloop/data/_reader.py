@@ -12,117 +12,162 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jaxloop._util import _datasets, _settings
-from jaxloop.types import Batch
+from jaxloop.types import Batch, PyTree
 
-_MOST_BATCHES = 1000
-_MOST_BYTES = 64 * 2**20
-_BYTES_OF_AN_OBJECT = 4 * 2**20  # What one holds cannot be seen.
-_SECONDS_AT_EXIT = 1.0
+_MIN_BATCHES = 2
+_MAX_BATCHES = 1000
+_MAX_BYTES = 64 * 2**20
+_OPAQUE_OBJECT_BYTES = 4 * 2**20  # A guess, since what such an object holds cannot be seen.
+_JOIN_SECONDS = 1.0
 _SCALARS = (str, bytes, numbers.Number, np.generic)
 _THREAD_NAME = "jaxloop-prefetch"
 
+Getter = Callable[[], object]
+"""A method that reports a dataset's position, such as `get_state`."""
+
 
 class Failure(NamedTuple):
-    """Stands for what a call in the thread would have returned."""
+    """Takes the place of a result if the call in the thread raised."""
 
     error: BaseException
 
 
-def result(outcome: Any) -> Any:
+def value_or_raise(outcome: object) -> object:
     if type(outcome) is Failure:
         raise outcome.error
     return outcome
 
 
-def is_this_thread() -> bool:
-    return threading.current_thread().name == _THREAD_NAME
-
-
-class Reader:
-    """A thread that reads `iterator`, and calls `getters` after each batch."""
-
-    def __init__(
-        self, iterator: Iterator[Batch], getters: list[Callable[[], Any]], size: int | None, lock: threading.Lock
-    ) -> None:
-        self._iterator, self._getters, self._size, self._lock = iterator, getters, size, lock
-        self._asked: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._results: queue.SimpleQueue[tuple[Any, list[Any]]] = queue.SimpleQueue()
-        self._room, self._stopped = 0, False
-        arguments = self._run_with, _settings.of_this_thread()
-        self.thread = threading.Thread(target=contextvars.copy_context().run, args=arguments, name=_THREAD_NAME)
-        self.thread.daemon = True
-        self.thread.start()
-        _readers.add(self)
-
-    def take(self) -> tuple[Any, list[Any]]:
-        """Returns the next batch or failure, and what the getters gave after it."""
-        self._asked.put(None)
-        if self._results.empty() and not self.thread.is_alive():
-            raise RuntimeError("The thread of `prefetch` is gone, as after a fork. Call `prefetch` in this process.")
-        return self._results.get()
-
-    def stop(self) -> None:
-        self._stopped = True
-        self._asked.put(None)
-
-    def _run_with(self, settings: list[Any]) -> None:
-        with contextlib.ExitStack() as stack:
-            for setting in settings:
-                stack.enter_context(setting)
-            self._run()
-
-    def _run(self) -> None:
-        ahead = 0
-        while True:
-            while ahead >= self._room and not self._stopped:
-                self._asked.get()
-                ahead -= 1
-            with self._lock:
-                if self._stopped:
-                    return
-                self._results.put((self._read(), list(map(noted, self._getters))))
-            ahead += 1
-
-    def _read(self) -> Any:
-        sizes: list[int] = []
-        try:
-            batch = _copied(next(self._iterator), sizes)
-        except BaseException as error:
-            self._room = 0  # The next read waits until it is asked for.
-            return Failure(error)
-        self._room = self._size or max(2, min(_MOST_BATCHES, _MOST_BYTES // (sum(sizes) or 1)))
-        return batch
-
-
-def noted(getter: Callable[[], Any]) -> Any:
+def capture(getter: Getter) -> object:
+    """Returns a copy of what `getter` gives, or a `Failure`, which is raised only if someone asks for the value."""
     try:
         return _datasets.snapshot(getter())
     except BaseException as error:
         return Failure(error)
 
 
-def _copied(node: Any, sizes: list[int]) -> Any:
-    """Returns a batch that its loader cannot overwrite, and adds about how many bytes its leaves take to `sizes`."""
+def is_this_thread() -> bool:
+    """Whether the caller runs in a thread of `prefetch`."""
+    return threading.current_thread().name == _THREAD_NAME
+
+
+class Reader:
+    """Starts a thread that reads an iterator ahead of `take`.
+
+    Args:
+        iterator: What to read.
+        getters: Called after each read; their results travel with the batch.
+        size: How many batches may wait; None chooses by their size in bytes.
+        lock: Held for each read.
+    """
+
+    def __init__(
+        self, iterator: Iterator[Batch], getters: list[Getter], size: int | None, lock: threading.Lock
+    ) -> None:
+        self._iterator = iterator
+        self._getters = getters
+        self._size = size
+        self._lock = lock
+        # Unlike a `Queue` or a `Condition`, these stay sound when a signal handler or `__del__` interrupts a call.
+        self._requests: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._results: queue.SimpleQueue[tuple[Batch | Failure, list[object]]] = queue.SimpleQueue()
+        self._capacity = 0
+        self._stopped = False
+        self._thread = threading.Thread(
+            target=contextvars.copy_context().run,
+            args=(self._run_with, _settings.of_this_thread()),
+            name=_THREAD_NAME,
+            daemon=True,
+        )
+        self._thread.start()
+        _live_readers.add(self)
+
+    def take(self) -> tuple[Batch | Failure, list[object]]:
+        """Returns the next batch or failure, and what the getters gave after it."""
+        self._requests.put(None)
+        if self._results.empty() and not self._thread.is_alive():
+            raise RuntimeError("The thread of `prefetch` is gone, as after a fork. Call `prefetch` in this process.")
+        return self._results.get()
+
+    def stop(self) -> None:
+        """Has the thread end after the read that is under way, if there is one. Does not wait."""
+        self._stopped = True
+        self._requests.put(None)
+
+    def abort(self, error: BaseException) -> None:
+        """Stops, frees the batches that wait, and hands `error` to a `take` that waits in another thread."""
+        self.stop()
+        with contextlib.suppress(queue.Empty):
+            while True:
+                self._results.get_nowait()
+        self._results.put((Failure(error), []))
+
+    def _run_with(self, settings: list[contextlib.AbstractContextManager[object]]) -> None:
+        with contextlib.ExitStack() as stack:
+            for setting in settings:
+                stack.enter_context(setting)
+            self._run()
+
+    def _run(self) -> None:
+        num_ahead = 0
+        while True:
+            while num_ahead >= self._capacity and not self._stopped:
+                self._requests.get()
+                num_ahead -= 1
+            with self._lock:
+                if self._stopped:
+                    return
+                self._results.put(self._read())
+            num_ahead += 1
+
+    def _read(self) -> tuple[Batch | Failure, list[object]]:
+        leaf_bytes: list[int] = []
+        try:
+            outcome = _copy_batch(next(self._iterator), leaf_bytes)
+        except BaseException as error:
+            outcome = Failure(error)
+            self._capacity = 0  # The next read waits until it is asked for.
+        else:
+            self._capacity = self._size or _default_capacity(sum(leaf_bytes))
+        return outcome, [capture(getter) for getter in self._getters]
+
+
+def join(readers: list[Reader]) -> None:
+    """Waits for the threads of stopped readers to end, but only briefly: a read may block for ever."""
+    deadline = time.monotonic() + _JOIN_SECONDS
+    for reader in readers:
+        if reader._thread is not threading.current_thread():
+            reader._thread.join(max(0.0, deadline - time.monotonic()))
+
+
+def _default_capacity(batch_bytes: int) -> int:
+    num_that_fit = _MAX_BYTES // max(batch_bytes, 1)
+    return max(_MIN_BATCHES, min(_MAX_BATCHES, num_that_fit))
+
+
+def _copy_batch(node: PyTree, leaf_bytes: list[int]) -> PyTree:
+    """Returns a batch that its loader cannot overwrite, and appends the rough size of each leaf to `leaf_bytes`."""
     if type(node) in (dict, collections.defaultdict):  # JAX would sort the keys.
         node = node.copy()
         for key, child in node.items():
-            node[key] = _copied(child, sizes)
+            node[key] = _copy_batch(child, leaf_bytes)
         return node
     if isinstance(node, np.ndarray):
-        sizes.append(node.nbytes)
+        leaf_bytes.append(node.nbytes)
         return node.copy("K")
     if isinstance(node, _SCALARS):
-        sizes.append(sys.getsizeof(node))
+        leaf_bytes.append(sys.getsizeof(node))
         return node
     if not jax.tree_util.all_leaves([node]):
-        return jax.tree.map(lambda child: _copied(child, sizes), node, is_leaf=lambda child: child is not node)
-    sizes.append(getattr(node, "nbytes", _BYTES_OF_AN_OBJECT))
+        # One level at a time, so that the dicts further down keep their order.
+        return jax.tree.map(lambda child: _copy_batch(child, leaf_bytes), node, is_leaf=lambda child: child is not node)
+    leaf_bytes.append(getattr(node, "nbytes", _OPAQUE_OBJECT_BYTES))
     if isinstance(node, jax.Array):
         return node
     try:
@@ -134,14 +179,13 @@ def _copied(node: Any, sizes: list[int]) -> Any:
         ) from error
 
 
-_readers: weakref.WeakSet[Reader] = weakref.WeakSet()
+_live_readers: weakref.WeakSet[Reader] = weakref.WeakSet()
 
 
 @atexit.register
 def _stop_all() -> None:
     """A thread that comes back from native code while Python shuts down can abort the process."""
-    readers, deadline = list(_readers), time.monotonic() + _SECONDS_AT_EXIT
+    readers = list(_live_readers)
     for reader in readers:
         reader.stop()
-    for reader in readers:
-        reader.thread.join(max(0.0, deadline - time.monotonic()))
+    join(readers)
