@@ -2,8 +2,8 @@
 
 from jaxloop.checkpoint._api import restore, save, steps
 from jaxloop.checkpoint._export import export_weights, import_weights
+from jaxloop.checkpoint._format import Manifest
 from jaxloop.checkpoint._manager_store import ManagerStore
-from jaxloop.checkpoint._manifest import Manifest
 from jaxloop.checkpoint._reading import Checkpoint
 from jaxloop.checkpoint._resume import Restored, follow, latest_valid
 from jaxloop.checkpoint._spec import CheckpointSpec

@@ -1,27 +1,44 @@
 """Checkpoints without a loop."""
 
-from typing import Any
-
 from jaxloop._util import _checks, _paths, _states
-from jaxloop.checkpoint import _reading
+from jaxloop.checkpoint import _listing
+from jaxloop.checkpoint._reading import Checkpoint
 from jaxloop.checkpoint._store import Store
 from jaxloop.distributed import Coordinator
 from jaxloop.types import State
 
 
 def save(directory: _paths.PathLike, state: State, step: int | None = None) -> None:
-    """Writes `state` as a step of `directory`, and returns once the files are whole. Deletes nothing.
+    """Writes a state as a step of a directory, and returns once the files are complete. It deletes nothing.
 
-    `step` defaults to the state's own. It is an error if the directory holds a later step, or another state at
-    this one, or if a parameter is NaN. In a job of several processes, all must call it.
+    It is an error if the directory holds a later step, or another state at this one, or if a parameter is NaN.
+    In a job of several processes, all must call it.
+
+    Args:
+        directory: A directory of steps. It is made if need be.
+        state: Any pytree of arrays, numbers and strings.
+        step: The number of the checkpoint; by default, the state's own `step`.
+
+    Example:
+        >>> import numpy as np
+        >>> from jaxloop import checkpoint
+        >>> checkpoint.save("saved", {"step": 3, "w": np.ones(2)})
+        >>> checkpoint.steps("saved")
+        [3]
+        >>> checkpoint.restore("saved", like={"step": 0, "w": np.zeros(2)})
+        {'step': 3, 'w': array([1., 1.])}
     """
-    number: Any = _states.step_of(state if step is None else {"step": step})
-    if number is None and step is None:
-        raise ValueError("The state has no `step`. Pass `step=`.")
-    number = _checks.integer("step", step if number is None else number, minimum=0)
-    with Coordinator().guard(), Store(_paths.resolve("directory", directory)) as store:
-        store.save(number, state, strict=True)
+    if step is None:
+        step = _states.step_of(state)
+        if step is None:
+            raise ValueError("The state has no `step`. Pass `step=`.")
+    elif _states.counts_steps({"step": step}):  # It may be an array, such as `state.step`.
+        step = _states.step_of({"step": step})
+    step = _checks.integer("step", step, minimum=0)
+    with Coordinator().guard(), Store(directory) as store:
+        store.save(step, state, strict=True)
         store.wait()
+        # No process may go on to read the directory before process 0 has finished with it.
         Coordinator().gather("having saved")
 
 
@@ -33,10 +50,18 @@ def restore(directory: _paths.PathLike, like: State, step: int | str | None = No
         like: A state, or `ShapeDtypeStruct`s, with the same leaves, shapes and dtypes. It gives the types and the
             shardings. If its `opt_state` is None, as an eval step's is, no optimizer state is read.
         step: A step, "best", or None for the latest.
+
+    Raises:
+        FileNotFoundError: If there is no such step.
+        CheckpointError: If it does not fit `like`, or is damaged.
     """
-    return _reading.locate(directory, step).restore(like)
+    return Checkpoint.find(directory, step).restore(like)
 
 
 def steps(directory: _paths.PathLike) -> list[int]:
-    """Returns the steps in `directory`, sorted; none if it does not exist."""
-    return _reading.list_steps(_paths.resolve("directory", directory))
+    """Returns the saved steps, sorted.
+
+    Args:
+        directory: A directory of steps. If it does not exist, the list is empty.
+    """
+    return _listing.list_steps(_paths.resolve("directory", directory))

@@ -7,7 +7,7 @@ Integer sums do not depend on their order, so sharding has no effect. A change t
 import collections
 import math
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -15,55 +15,82 @@ import numpy as np
 
 from jaxloop import distributed
 from jaxloop._util import _arrays, _tree
+from jaxloop._util._tree import Leaf
 
 _SPREAD = 0x9E3779B2  # Even, so that `index * _SPREAD + 1` is odd.
 
+_Pair = tuple[jax.Array, jax.Array]
 
-def start(arrays: list[Any]) -> Callable[[], list[tuple[int, bool]]]:
+
+def start(arrays: list[Leaf]) -> Callable[[], list[tuple[int, bool]]]:
     """Starts the work. The returned function waits, and gives each array's checksum and whether it has a NaN."""
-    groups = collections.defaultdict(list)
-    for i, array in enumerate(arrays):
+    # One compiled call can take only arrays that are on the same devices.
+    indices_by_devices = collections.defaultdict(list)
+    for index, array in enumerate(arrays):
         if isinstance(array, jax.Array):
-            groups[frozenset(array.devices())].append(i)
-    started = [(group, _on_device([arrays[i] for i in group])) for group in groups.values()]
+            indices_by_devices[frozenset(array.devices())].append(index)
+    pending = [(indices, _on_device([arrays[index] for index in indices])) for indices in indices_by_devices.values()]
 
     def finish() -> list[tuple[int, bool]]:
-        rows = {i: row for group, result in started for i, row in zip(group, distributed.to_host(result), strict=True)}
-        found = [rows[i] if i in rows else _on_host(np.asarray(array)) for i, array in enumerate(arrays)]
-        return [(int(checksum), bool(has_nan)) for checksum, has_nan in found]
+        from_devices: dict[int, np.ndarray] = {}
+        for indices, rows in pending:
+            from_devices.update(zip(indices, distributed.to_host(rows), strict=True))
+        results = []
+        for index, array in enumerate(arrays):
+            checksum, has_nan = from_devices[index] if index in from_devices else _on_host(np.asarray(array))
+            results.append((int(checksum), bool(has_nan)))
+        return results
 
     return finish
 
 
 @_arrays.jit
 def _on_device(arrays: list[jax.Array]) -> jax.Array:
-    rows = []
-    for array in arrays:
-        array = jax.random.key_data(array) if _tree.is_key(array) else array
-        array = jnp.stack([array.real, array.imag], -1) if jnp.iscomplexobj(array) else array
-        narrow = array.astype(jnp.int8) if array.dtype == bool or "int4" in array.dtype.name else array
-        words = jax.lax.bitcast_convert_type(narrow, f"uint{8 * min(narrow.dtype.itemsize, 4)}").astype(jnp.uint32)
-        nans = jnp.broadcast_to((array != array).reshape(array.shape + (1,) * (words.ndim - array.ndim)), words.shape)
-        # One reduction for both, so that the array is read once.
-        zero = np.uint32(0)
-        both = (_terms(jnp, words), nans.astype(jnp.uint32))
-        rows.append(jnp.stack(jax.lax.reduce(both, (zero, zero), _add_and_or, tuple(range(words.ndim)))))
-    return jnp.stack(rows)
+    """Returns a row of `[checksum, has_nan]` for each array."""
+    return jnp.stack([_device_row(array) for array in arrays])
 
 
-def _add_and_or(left: Any, right: Any) -> tuple[Any, Any]:
+def _device_row(array: jax.Array) -> jax.Array:
+    array = _tree.bits(array)
+    if jnp.iscomplexobj(array):
+        array = jnp.stack([array.real, array.imag], -1)
+    is_nan = array != array
+    if array.dtype == bool or "int4" in array.dtype.name:
+        array = array.astype(jnp.int8)
+    words = jax.lax.bitcast_convert_type(array, _word_dtype(array.dtype)).astype(jnp.uint32)
+    # A 64-bit element has become two words, on a new last axis.
+    is_nan = is_nan.reshape(array.shape + (1,) * (words.ndim - array.ndim))
+    is_nan = jnp.broadcast_to(is_nan, words.shape).astype(jnp.uint32)
+    # One reduction for both, so that the array is read once.
+    zero = np.uint32(0)
+    all_axes = tuple(range(words.ndim))
+    return jnp.stack(jax.lax.reduce((_terms(jnp, words), is_nan), (zero, zero), _add_and_or, all_axes))
+
+
+def _add_and_or(left: _Pair, right: _Pair) -> _Pair:
     return left[0] + right[0], left[1] | right[1]
 
 
-def _on_host(array: np.ndarray) -> tuple[Any, Any]:
-    narrow = array.astype(np.int8) if "int4" in array.dtype.name else array
-    words = np.ascontiguousarray(narrow).reshape(-1).view(f"uint{8 * min(narrow.dtype.itemsize, 4)}")
-    return _terms(np, words.astype(np.uint32)).sum(dtype=np.uint32), (array != array).any()
+def _on_host(array: np.ndarray) -> tuple[int, bool]:
+    has_nan = (array != array).any()
+    if "int4" in array.dtype.name:
+        array = array.astype(np.int8)
+    words = np.ascontiguousarray(array).reshape(-1).view(_word_dtype(array.dtype)).astype(np.uint32)
+    return _terms(np, words).sum(dtype=np.uint32), has_nan
 
 
-def _terms(xp: Any, words: Any) -> Any:
-    factors: Any = np.uint32(1)
+def _word_dtype(dtype: np.dtype) -> str:
+    return f"uint{8 * min(dtype.itemsize, 4)}"
+
+
+def _terms(xp: ModuleType, words: Leaf) -> Leaf:
+    """Returns the term of each word in the sum. `xp` is `numpy` or `jax.numpy`."""
+    # The flat index is built axis by axis, since flattening a sharded array would move it between devices.
+    factors: Leaf = np.uint32(1)
     for axis, size in enumerate(words.shape):
-        stride = np.uint32(math.prod(words.shape[axis + 1 :]) * _SPREAD % 2**32)
-        factors = factors + (xp.arange(size, dtype=np.uint32) * stride).reshape(-1, *[1] * (words.ndim - axis - 1))
-    return (words ^ (words >> 16)) * factors
+        later_sizes = words.shape[axis + 1 :]
+        stride = np.uint32(math.prod(later_sizes) * _SPREAD % 2**32)
+        offsets = xp.arange(size, dtype=np.uint32) * stride
+        factors = factors + offsets.reshape(-1, *[1] * len(later_sizes))
+    mixed = words ^ (words >> 16)
+    return mixed * factors

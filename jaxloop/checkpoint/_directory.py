@@ -8,7 +8,7 @@ from absl import logging
 from etils import epath
 
 from jaxloop._util import _paths
-from jaxloop.checkpoint import _reading
+from jaxloop.checkpoint import _listing
 from jaxloop.distributed import Coordinator
 from jaxloop.errors import CheckpointError
 
@@ -77,7 +77,7 @@ class WritableDirectory:
 
 
 def check_not_behind(directory: epath.Path, step: int) -> None:
-    later = [found for found in _reading.list_steps(directory) if found > step]
+    later = [found for found in _listing.list_steps(directory) if found > step]
     if later:
         raise CheckpointError(
             f"{directory} holds step {later[-1]}, so a checkpoint of step {step} would never be resumed. "
@@ -97,7 +97,7 @@ def move_aside(directory: epath.Path, step: int, folder: str = "damaged") -> str
 
 
 def supersede(directory: epath.Path, step: int) -> None:
-    for later in _reading.list_steps(directory):
+    for later in _listing.list_steps(directory):
         if later > step:
             new_path = move_aside(directory, later, "superseded")
             logging.warning("The run is back at step %d, so step %d was moved to %s.", step, later, new_path)

@@ -1,30 +1,43 @@
 """Weights as one safetensors file, for other tools."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxloop import distributed
 from jaxloop._util import _extras, _paths, _tree
-from jaxloop.checkpoint._manifest import unique_paths
+from jaxloop._util._tree import Leaf
+from jaxloop.checkpoint._format import unique_paths
 from jaxloop.errors import CheckpointError, DamagedCheckpointError
+from jaxloop.types import PyTree
 
-_DTYPES = {"BOOL": "bool", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
+# Most of safetensors' dtypes are a letter and a width, such as "F32".
 _KINDS = {"F": "float", "I": "int", "U": "uint", "C": "complex"}
+_OTHER_DTYPES = {"BOOL": "bool", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
 
 
-def export_weights(path: _paths.PathLike, params: Any) -> None:
-    """Writes the arrays of `params` to a safetensors file, under names such as `"Dense_0/kernel"`.
+def export_weights(path: _paths.PathLike, params: PyTree) -> None:
+    """Writes arrays to a safetensors file, under names such as `"Dense_0/kernel"`. It needs the extra "export".
 
     Process 0 writes it. If the arrays are spread over several processes, all must call this.
+
+    Args:
+        path: The file. It is replaced if it exists.
+        params: A pytree. Leaves that are not arrays are left out.
+
+    Example:
+        >>> import numpy as np
+        >>> from jaxloop import checkpoint
+        >>> checkpoint.export_weights("weights.safetensors", {"w": np.ones(2)})
+        >>> checkpoint.import_weights("weights.safetensors", like={"w": np.zeros(2)})
+        {'w': array([1., 1.])}
     """
     safetensors = _extras.require("safetensors.numpy", "export", "Exporting weights")
     file = _paths.resolve("path", path)
-    arrays = {
-        name: np.array(distributed.to_host(_tree.bits(leaf)), order="C") for name, leaf in _arrays(params).items()
-    }
+    arrays = {}
+    for name, leaf in _named_arrays(params).items():
+        # safetensors writes the buffer as it lies in memory, which scrambles a transposed array.
+        arrays[name] = np.array(distributed.to_host(_tree.bits(leaf)), order="C")
     if not arrays:
         raise ValueError(f"`params` holds no arrays to export; it is a {type(params).__name__}.")
     if file.is_dir():
@@ -34,31 +47,50 @@ def export_weights(path: _paths.PathLike, params: Any) -> None:
         _paths.write_atomic(file, safetensors.save(arrays))
 
 
-def import_weights(path: _paths.PathLike, like: Any) -> Any:
-    """Reads a safetensors file into the structure and shardings of `like`. Names, shapes and dtypes must match."""
+def import_weights(path: _paths.PathLike, like: PyTree) -> PyTree:
+    """Reads a safetensors file. It needs the extra "export".
+
+    Args:
+        path: The file.
+        like: A pytree that gives the structure and the shardings. Its names, shapes and dtypes must be the file's.
+
+    Returns:
+        `like`, with the file's arrays in place of its own.
+    """
     safetensors = _extras.require("safetensors", "export", "Importing weights")
     file = _paths.resolve("path", path)
     try:
-        stored = {name: _array(**view) for name, view in safetensors.deserialize(file.read_bytes())}
+        stored = {name: _as_array(**view) for name, view in safetensors.deserialize(file.read_bytes())}
     except safetensors.SafetensorError as error:
         raise DamagedCheckpointError(f"{file} is not a whole safetensors file: {error}.") from error
-    targets = _arrays(like)
-    bits = {name: jax.eval_shape(_tree.bits, x) if _tree.is_key(x) else x for name, x in targets.items()}
-    problems = [f"{name} is in the file, but not in the model" for name in sorted(stored.keys() - bits.keys())]
-    for name, leaf in bits.items():
-        if name not in stored:
-            problems.append(f"{name} is in the model, but not in the file")
-        elif (found := _tree.describe(stored[name])) != _tree.describe(leaf):
-            problems.append(f"{name} is {found} in the file, but {_tree.describe(leaf)} in the model")
+    targets = _named_arrays(like)
+    problems = _mismatches(stored, targets)
     if problems:
         raise CheckpointError(f"{file} does not fit: {_tree.some(problems)}.")
-    leaves = [_tree.placed_like(stored[name], x) if name in targets else x for name, x in unique_paths(like)]
+    loaded = {name: _tree.placed_like(stored[name], target) for name, target in targets.items()}
+    leaves = [loaded.get(name, leaf) for name, leaf in unique_paths(like)]
     return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
-def _arrays(tree: Any) -> dict[str, Any]:
+def _mismatches(stored: dict[str, np.ndarray], targets: dict[str, Leaf]) -> list[str]:
+    problems = [f"{name} is in the file, but not in the model" for name in sorted(stored.keys() - targets.keys())]
+    for name, target in targets.items():
+        if name not in stored:
+            problems.append(f"{name} is in the model, but not in the file")
+            continue
+        if _tree.is_key(target):
+            target = jax.eval_shape(_tree.bits, target)
+        found = _tree.describe(stored[name])
+        expected = _tree.describe(target)
+        if found != expected:
+            problems.append(f"{name} is {found} in the file, but {expected} in the model")
+    return problems
+
+
+def _named_arrays(tree: PyTree) -> dict[str, Leaf]:
     return {name: leaf for name, leaf in unique_paths(tree) if hasattr(leaf, "dtype") and hasattr(leaf, "shape")}
 
 
-def _array(dtype: str, shape: list[int], data: bytearray) -> np.ndarray:
-    return np.frombuffer(data, jnp.dtype(_DTYPES.get(dtype) or _KINDS[dtype[0]] + dtype[1:])).reshape(shape)
+def _as_array(dtype: str, shape: list[int], data: bytearray) -> np.ndarray:
+    dtype_name = _OTHER_DTYPES.get(dtype) or _KINDS[dtype[0]] + dtype[1:]
+    return np.frombuffer(data, jnp.dtype(dtype_name)).reshape(shape)

@@ -11,26 +11,30 @@ from etils import epath
 from jaxloop._util import _paths
 from jaxloop.errors import CheckpointError
 
-# A POSIX lock, unlike `flock`, does not live on in a loader's forked workers. But it lets its own process in again.
-_held: set[str] = set()
-_guard = threading.Lock()
+# A POSIX lock, unlike `flock`, does not live on in a loader's forked workers. But it lets its own process in again,
+# so the locks of this process are listed here.
+_held_paths: set[str] = set()
+_held_paths_lock = threading.Lock()
 
 
 class Lock:
+    """Locks `directory` when it is made, or raises. It does nothing in an object store, or without POSIX."""
+
     def __init__(self, directory: epath.Path) -> None:
         self._file: IO[str] | None = None
         if not _paths.is_local(directory) or os.name != "posix":
             return
         self._path = os.path.realpath(directory / ".lock")
-        with _guard:
-            if self._path in _held or not self._acquire():
+        with _held_paths_lock:
+            if self._path in _held_paths or not self._acquire():
                 raise CheckpointError(
                     f"Another run is writing checkpoints to {directory}. Stop it, or use another directory."
                 )
-            _held.add(self._path)
+            _held_paths.add(self._path)
 
     def _acquire(self) -> bool:
-        import fcntl
+        """Returns False if another process has the lock."""
+        import fcntl  # Windows has none.
 
         file = open(self._path, "a")  # noqa: SIM115
         try:
@@ -45,7 +49,7 @@ class Lock:
 
     def release(self) -> None:
         if self._file is not None:
-            with _guard:
+            with _held_paths_lock:
                 self._file.close()
                 self._file = None
-                _held.discard(self._path)
+                _held_paths.discard(self._path)

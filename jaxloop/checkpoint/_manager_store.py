@@ -1,8 +1,8 @@
 """Saves through a user's Orbax `CheckpointManager`."""
 
-from jaxloop.checkpoint import _orbax, _reading
+from jaxloop.checkpoint import _listing, _orbax
 from jaxloop.checkpoint._directory import WritableDirectory
-from jaxloop.checkpoint._manifest import Packed
+from jaxloop.checkpoint._packed import Packed
 from jaxloop.checkpoint._store import Store, refuse_nans
 from jaxloop.errors import CheckpointError
 from jaxloop.types import State
@@ -54,7 +54,7 @@ class ManagerStore(WritableDirectory):
         nan_paths = packed.finish()
         if nan_paths:
             refuse_nans(nan_paths, step, strict=False)
-        elif step not in _reading.list_steps(self.directory):
+        elif step not in _listing.list_steps(self.directory):
             Store.wait_until_started()
             _orbax.save_with(self._manager, step, packed.tree)
 

@@ -8,6 +8,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator, Mapping
+from types import ModuleType
 from typing import Any, Protocol
 
 import jax
@@ -15,11 +16,18 @@ import numpy as np
 from etils import epath
 
 from jaxloop._util import _paths
+from jaxloop._util._json import Json
+from jaxloop._util._tree import Leaf
+from jaxloop.types import PyTree
 
-STATE_ITEM, MANIFEST_ITEM = "default", "jaxloop"
+STATE_ITEM = "default"
+MANIFEST_ITEM = "jaxloop"
 
 Keys = tuple[str, ...]
 """Where Orbax keeps a leaf: one string for each level of the tree."""
+
+_NUMBERED_KEYS = (jax.tree_util.SequenceKey, jax.tree_util.FlattenedIndexKey)
+_GLOB_CHARACTERS = re.compile(r"[][*?\\]")
 
 
 class Manager(Protocol):
@@ -35,58 +43,72 @@ class Manager(Protocol):
     def reload(self) -> None: ...
 
 
-def _ocp() -> Any:
+def _ocp() -> ModuleType:
     import orbax.checkpoint
 
     return orbax.checkpoint
 
 
-def keys_of(path: Any) -> Keys:
+def keys_of(path: jax.tree_util.KeyPath) -> Keys:
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
 
-def can_name(tree: Any) -> bool:
+def can_name(tree: PyTree) -> bool:
     """Whether Orbax can store and list the leaves of `tree` under their own keys.
 
     It joins keys with dots, and lets leaves of the same name overwrite each other. It cannot list a node whose
     children are partly numbered and partly named, as those of `nnx.List` are.
     """
     # Orbax also lists the nodes that are empty.
-    ends = jax.tree.leaves_with_path(tree, lambda node: jax.tree_util.treedef_is_leaf(jax.tree.structure(node)))
-    paths = [path for path, _ in ends]
-    keys = [keys_of(path) for path in paths]
-    if len({".".join(key) for key in keys}) < len(keys) or not all(key and all(key) for key in keys):
+    paths = [path for path, _ in jax.tree.leaves_with_path(tree, _has_no_children)]
+    all_keys = [keys_of(path) for path in paths]
+    if any(not keys or "" in keys for keys in all_keys):
         return False
-    numbered = (jax.tree_util.SequenceKey, jax.tree_util.FlattenedIndexKey)
-    nodes = {(path[:depth], isinstance(key, numbered)) for path in paths for depth, key in enumerate(path)}
-    return not any((node, not is_numbered) in nodes for node, is_numbered in nodes)
+    names = {".".join(keys) for keys in all_keys}
+    if len(names) < len(all_keys):
+        return False
+    numbered_nodes: set[jax.tree_util.KeyPath] = set()
+    named_nodes: set[jax.tree_util.KeyPath] = set()
+    for path in paths:
+        for depth, key in enumerate(path):
+            nodes = numbered_nodes if isinstance(key, _NUMBERED_KEYS) else named_nodes
+            nodes.add(path[:depth])
+    return numbered_nodes.isdisjoint(named_nodes)
 
 
-def _reachable(path: epath.Path) -> epath.Path:
+def _has_no_children(node: PyTree) -> bool:
+    return jax.tree_util.treedef_is_leaf(jax.tree.structure(node))
+
+
+def _safe_path(path: epath.Path) -> epath.Path:
     """Orbax reads `[`, `*` and `?` in a path as a pattern, and then writes a checkpoint that has no arrays."""
-    if os.name != "posix" or not _paths.is_local(path) or not re.search(r"[][*?\\]", os.fspath(path)):
+    if os.name != "posix" or not _paths.is_local(path) or not _GLOB_CHARACTERS.search(os.fspath(path)):
         return path
-    return _link_to(path.parent)[0] / path.name
+    link, _ = _link_to(path.parent)
+    return link / path.name
 
 
 @functools.cache
-def _link_to(directory: epath.Path) -> tuple[epath.Path, Any]:
-    holder = tempfile.TemporaryDirectory(prefix="jaxloop-")  # Kept, so that it lasts as long as the process.
-    os.symlink(directory, link := os.path.join(holder.name, "link"))
-    return epath.Path(link), holder
+def _link_to(directory: epath.Path) -> tuple[epath.Path, tempfile.TemporaryDirectory[str]]:
+    """Returns a symbolic link, and its temporary directory, which the cache keeps alive as long as the process."""
+    holder = tempfile.TemporaryDirectory(prefix="jaxloop-")
+    link = epath.Path(holder.name) / "link"
+    os.symlink(directory, link)
+    return link, holder
 
 
 class Saver:
-    """Writes a step directory under a temporary name, and renames it once it is whole."""
+    """Writes a step directory under a temporary name, and renames it once it is complete."""
 
     def __init__(self) -> None:
-        self._checkpointer = _ocp().AsyncCheckpointer(_ocp().CompositeCheckpointHandler())
+        ocp = _ocp()
+        self._checkpointer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
 
-    def start(self, path: epath.Path, tree: Any, manifest: dict[str, Any]) -> None:
+    def start(self, path: epath.Path, tree: PyTree, manifest: dict[str, Json]) -> None:
         """Returns once `tree` has been copied off the devices."""
         args = _ocp().args
         items = {STATE_ITEM: args.PyTreeSave(tree), MANIFEST_ITEM: args.JsonSave(manifest)}
-        self._checkpointer.save(_reachable(path), args=args.Composite(**items))
+        self._checkpointer.save(_safe_path(path), args=args.Composite(**items))
 
     def wait(self) -> None:
         self._checkpointer.wait_until_finished()
@@ -95,18 +117,20 @@ class Saver:
         self._checkpointer.close()
 
 
-def save_with(manager: Any, step: int, tree: Any) -> None:
-    if _reachable(manager.directory / "0") != manager.directory / "0":
+def save_with(manager: Manager, step: int, tree: PyTree) -> None:
+    """Starts a save, whatever the manager's own interval says."""
+    step_path = manager.directory / str(step)
+    if _safe_path(step_path) != step_path:
         raise ValueError(f"Orbax alone cannot write to {manager.directory}. Pass the directory, not a manager.")
     manager.save(step, args=_ocp().args.PyTreeSave(tree), force=True)
 
 
-def is_manager(value: Any) -> bool:
+def is_manager(value: object) -> bool:
     return hasattr(value, "wait_until_finished") and hasattr(value, "directory")
 
 
 def finished_steps(directory: epath.Path) -> list[int]:
-    """For object stores, where a marker file, not a rename, says that a step is whole."""
+    """For object stores, where a marker file, not a rename, says that a step is complete."""
     return _ocp().utils.checkpoint_steps(directory)
 
 
@@ -115,61 +139,70 @@ def manifest_file(step_path: epath.Path) -> epath.Path:
 
 
 def had_manifest(step_path: epath.Path) -> bool:
-    record = step_path / "_CHECKPOINT_METADATA"
-    return (step_path / MANIFEST_ITEM).exists() or (
-        record.exists() and MANIFEST_ITEM in (json.loads(record.read_text()).get("item_handlers") or ())
-    )
+    """Whether the step was saved with a manifest. One that has lost it is damaged, not a plain Orbax checkpoint."""
+    if (step_path / MANIFEST_ITEM).exists():
+        return True
+    metadata_file = step_path / "_CHECKPOINT_METADATA"
+    if not metadata_file.exists():
+        return False
+    items = json.loads(metadata_file.read_text()).get("item_handlers") or ()
+    return MANIFEST_ITEM in items
 
 
 def is_tree(path: epath.Path) -> bool:
+    """Whether `path` is the directory of one stored pytree."""
     return (path / "_METADATA").exists()
 
 
-def stored(path: epath.Path) -> dict[Keys, Any]:
+def leaf_metadata(path: epath.Path) -> dict[Keys, object]:
     """Returns each leaf's metadata, which has a `shape` and a `dtype` if the leaf is a number or an array."""
-    return {keys_of(keys): leaf for keys, leaf in jax.tree.leaves_with_path(_skeleton(path))}
+    return _by_keys(_metadata_tree(path))
 
 
-def is_python_scalar(metadata: Any) -> bool:
+def is_python_scalar(metadata: object) -> bool:
     return isinstance(metadata, _ocp().metadata.ScalarMetadata)
 
 
-def read(path: epath.Path, wanted: Mapping[Keys, Any]) -> dict[Keys, Any]:
+def read(path: epath.Path, wanted: Mapping[Keys, jax.sharding.Sharding | None]) -> dict[Keys, Leaf]:
     """Reads some leaves as they are stored, each onto a sharding or, given None, as a NumPy array.
 
     Orbax gets no target but its own record of the tree, so it has nothing to cast, pad or drop.
     """
-    ocp, skeleton = _ocp(), _skeleton(path)
+    ocp = _ocp()
 
-    def item(keys: Any, leaf: Any) -> Any:
-        return 0 if keys_of(keys) in wanted else ocp.PLACEHOLDER
+    def item(key_path: jax.tree_util.KeyPath, metadata: object) -> object:
+        return 0 if keys_of(key_path) in wanted else ocp.PLACEHOLDER
 
-    def how(keys: Any, leaf: Any) -> Any:
-        sharding = wanted.get(keys_of(keys))
+    def restore_args(key_path: jax.tree_util.KeyPath, metadata: object) -> object:
+        sharding = wanted.get(keys_of(key_path))
         if sharding is not None:
             return ocp.ArrayRestoreArgs(sharding=sharding)
-        return ocp.RestoreArgs(restore_type=np.ndarray if hasattr(leaf, "shape") else None)
+        return ocp.RestoreArgs(restore_type=np.ndarray if hasattr(metadata, "shape") else None)
 
+    metadata_tree = _metadata_tree(path)
     args = ocp.args.PyTreeRestore(
-        item=jax.tree.map_with_path(item, skeleton), restore_args=jax.tree.map_with_path(how, skeleton)
+        item=jax.tree.map_with_path(item, metadata_tree),
+        restore_args=jax.tree.map_with_path(restore_args, metadata_tree),
     )
     with _handler() as handler:
-        found = {
-            keys_of(keys): leaf
-            for keys, leaf in jax.tree.leaves_with_path(handler.restore(_reachable(path), args=args))
-        }
-    return {keys: found[keys] for keys in wanted}
+        restored = _by_keys(handler.restore(_safe_path(path), args=args))
+    return {keys: restored[keys] for keys in wanted}
 
 
-def _skeleton(path: epath.Path) -> Any:
+def _by_keys(tree: PyTree) -> dict[Keys, Leaf]:
+    return {keys_of(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def _metadata_tree(path: epath.Path) -> PyTree:
     with _handler() as handler:
-        return handler.metadata(_reachable(path)).tree
+        return handler.metadata(_safe_path(path)).tree
 
 
 @contextlib.contextmanager
 def _handler() -> Iterator[Any]:
+    handler = _ocp().PyTreeCheckpointHandler()
     # When one read fails, asyncio logs a traceback for each of the others. The first error says it all.
-    logger, handler = logging.getLogger("asyncio"), _ocp().PyTreeCheckpointHandler()
+    logger = logging.getLogger("asyncio")
     level = logger.level
     logger.setLevel(logging.CRITICAL)
     try:

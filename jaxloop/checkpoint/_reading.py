@@ -1,255 +1,257 @@
-"""Finds checkpoints, and reads them strictly."""
+"""Opens one checkpoint, and reads it strictly."""
 
 import contextlib
 import json
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
 from jaxloop._util import _checks, _paths, _states, _tree
-from jaxloop.checkpoint import _checksum, _orbax
-from jaxloop.checkpoint._manifest import Leaf, Manifest, is_static, unique_paths
+from jaxloop._util._tree import Leaf
+from jaxloop.checkpoint import _checksum, _format, _leaves, _listing, _orbax
+from jaxloop.checkpoint._format import Manifest, StoredLeaf
 from jaxloop.distributed import Coordinator
 from jaxloop.errors import CheckpointError, DamagedCheckpointError
+from jaxloop.types import State
 
-
-def list_steps(directory: epath.Path) -> list[int]:
-    if not directory.exists():
-        return []
-    if not _paths.is_local(directory):
-        return sorted(_orbax.finished_steps(directory))
-    names = (path.name for path in directory.iterdir() if path.is_dir())
-    return sorted(int(name) for name in names if name.isascii() and name.isdigit() and name == str(int(name)))
-
-
-def agreed_steps(directory: epath.Path) -> list[int]:
-    """Lists the steps in every process."""
-    first, *others = Coordinator().gather("listing checkpoints", list_steps(directory))
-    for index, steps in enumerate(others, 1):
-        if steps != first:
-            raise CheckpointError(
-                f"In {directory}, process 0 sees the steps {first}, but process {index} sees {steps}. "
-                "Use a directory that all processes share."
-            )
-    return first
-
-
-def best_of(scores: Mapping[int, Mapping[str, float]], metric: str, mode: str) -> int | None:
-    """Returns the earliest step with the best value. NaN is never the best."""
-    sign = 1 if mode == "min" else -1
-    ranked = [(sign * at[metric], step) for step, at in scores.items() if not math.isnan(at.get(metric, math.nan))]
-    return min(ranked)[1] if ranked else None
-
-
-def readable_manifests(directory: epath.Path) -> dict[int, Manifest]:
-    found = {}
-    for step in list_steps(directory):
-        with contextlib.suppress(DamagedCheckpointError):
-            if manifest := Checkpoint(directory / str(step)).manifest:
-                found[step] = manifest
-    return found
-
-
-def best_step(directory: epath.Path) -> int | None:
-    """Ranks the checkpoints by the metric that the latest run to name one named."""
-    manifests = readable_manifests(directory)
-    rules = [manifest.best for manifest in manifests.values() if manifest.best]
-    return best_of({step: m.metrics for step, m in manifests.items()}, **rules[-1]) if rules else None
-
-
-def locate(directory: _paths.PathLike, step: int | str | None) -> "Checkpoint":
-    """Returns a step of `directory`, by default the latest; or `directory` itself, if it is one checkpoint."""
-    path = _paths.resolve("directory", directory)
-    if not path.is_dir():
-        raise FileNotFoundError(f"There is no checkpoint directory {path}.")
-    if step is None and (_orbax.is_tree(path) or _orbax.is_tree(path / _orbax.STATE_ITEM)):
-        return Checkpoint(path)
-    steps = list_steps(path)
-    if not steps:
-        raise FileNotFoundError(f"There is no checkpoint in {path}.")
-    if isinstance(step, str):
-        _checks.one_of("step", step, ["best"])
-        if (step := best_step(path)) is None:
-            raise FileNotFoundError(f"No checkpoint in {path} is ranked. Train with `CheckpointSpec(best=...)`.")
-    step = steps[-1] if step is None else _checks.integer("step", _as_number(step), minimum=0)
-    if step not in steps:
-        raise FileNotFoundError(f"There is no checkpoint of step {step} in {path}; it holds {steps}.")
-    return Checkpoint(path / str(step))
-
-
-def _as_number(step: Any) -> Any:
-    return step.item() if _tree.is_array(step) else step
+_VERIFY_GROUP_BYTES = 2**30
+# Errors of the machine or the network, which say nothing about the files.
+_NOT_DAMAGE = ("RESOURCE_EXHAUSTED", "PERMISSION_DENIED", "UNAVAILABLE")
 
 
 class Checkpoint:
-    """One step directory. Whatever goes wrong in reading it raises `DamagedCheckpointError`.
+    """One saved step, opened for reading. Opening reads only its metadata.
+
+    Files that cannot be read, or that do not match their checksums, raise `DamagedCheckpointError`.
+
+    Args:
+        path: The directory of the step. `Checkpoint.find` looks one up.
+        shared: All processes open and read it together, and damage that one of them finds is raised by all.
 
     Attributes:
-        manifest: None if plain Orbax wrote it.
-        leaves: The stored leaves, by path.
+        path: The directory of the step.
+        manifest: What was saved beside the state; None if plain Orbax wrote it.
+        leaves: For each path in the state, a description with `shape`, `dtype` and `nbytes`.
+
+    Example:
+        >>> import numpy as np
+        >>> from jaxloop import checkpoint
+        >>> checkpoint.save("inspected", {"w": np.ones((2, 3), np.float32)}, step=7)
+        >>> latest = checkpoint.Checkpoint.find("inspected")
+        >>> latest.manifest.step, str(latest.leaves["w"]), latest.leaves["w"].nbytes
+        (7, 'float32[2, 3]', 24)
+        >>> latest.verify()
     """
 
     def __init__(self, path: _paths.PathLike, shared: bool = False) -> None:
-        """With `shared`, all processes open and read it together, and damage that one finds is raised by all."""
-        path = _paths.resolve("path", path)
-        self.path, self._shared = path, shared
-        self._item = path if _orbax.is_tree(path) else path / _orbax.STATE_ITEM
-        with self._as_damage(shared):
-            own = _orbax.had_manifest(path)
-            self.manifest = Manifest.from_json(json.loads(_orbax.manifest_file(path).read_text())) if own else None
-            leaves = self.manifest.leaves if self.manifest else _foreign_leaves(self._item)
+        self.path = _paths.resolve("path", path)
+        self._shared = shared
+        self._tree_path = self.path if _orbax.is_tree(self.path) else self.path / _orbax.STATE_ITEM
+        self.manifest: Manifest | None = None
+        with self._reporting_damage(shared):
+            if _orbax.had_manifest(self.path):
+                self.manifest = _format.from_json(json.loads(_orbax.manifest_file(self.path).read_text()))
+                leaves = self.manifest.leaves
+            else:
+                leaves = _plain_orbax_leaves(self._tree_path)
         self.leaves = {leaf.path: leaf for leaf in leaves}
 
     @staticmethod
     def find(directory: _paths.PathLike, step: int | str | None = None) -> "Checkpoint":
-        """Opens a step of `directory`, by default the latest; or `directory` itself, if it is one checkpoint."""
-        return locate(directory, step)
+        """Opens a step of a directory.
 
-    def restore(self, like: Any, for_evaluation: bool = False) -> Any:
-        """Returns the stored state, laid out as `like`. Evaluation reads no optimizer state."""
+        Args:
+            directory: A directory of steps, or one checkpoint.
+            step: A step, "best", or None for the latest.
+
+        Raises:
+            FileNotFoundError: If there is no such step.
+        """
+        path = _paths.resolve("directory", directory)
+        if not path.is_dir():
+            raise FileNotFoundError(f"There is no checkpoint directory {path}.")
+        if step is None and (_orbax.is_tree(path) or _orbax.is_tree(path / _orbax.STATE_ITEM)):
+            return Checkpoint(path)
+        return Checkpoint(path / str(_choose_step(path, step)))
+
+    def restore(self, like: State, for_evaluation: bool = False) -> State:
+        """Returns the stored state, with its checksums verified.
+
+        Args:
+            like: A state that gives the structure and the shardings, as for `checkpoint.restore`.
+            for_evaluation: Keep the `opt_state` of `like`, and ignore stored `extras` that it lacks. This is implied
+                if its `opt_state` is None.
+        """
         for_evaluation = for_evaluation or _states.field(like, "opt_state", ()) is None
-        named = unique_paths(like)
+        unread_fields = ("opt_state",) if for_evaluation else ()
+        optional_fields = ("opt_state", "extras") if for_evaluation else ()
+        named = _format.unique_paths(like)
         targets = {
-            self.stored_path(path): leaf
+            self._stored_path(path): leaf
             for path, leaf in named
-            if not is_static(leaf) and not (for_evaluation and path.split("/")[0] == "opt_state")
+            if not _format.is_static(leaf) and _format.top_field(path) not in unread_fields
         }
-        unused = ("opt_state", "extras") if for_evaluation else ()
-        extra = [path for path in self.leaves if path not in targets and path.split("/")[0] not in unused]
-        self.check(targets, [f"{path} is in the checkpoint, but not in the state" for path in extra])
-        found = self.read(targets)
-        leaves = [found.get(self.stored_path(path), leaf) for path, leaf in named]
+        self._check_fit(targets, optional_fields)
+        values = self._read(targets)
+        leaves = [values.get(self._stored_path(path), leaf) for path, leaf in named]
         return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
-    def stored_path(self, path: str) -> str:
-        """Plain Orbax names a leaf with the box that holds its sharding annotation."""
-        return f"{path}/value" if path not in self.leaves and f"{path}/value" in self.leaves else path
+    def verify(self) -> None:
+        """Reads every leaf, about a gigabyte at a time, and checks its checksum."""
+        group: dict[str, None] = {}
+        group_bytes = 0
+        for path, leaf in self.leaves.items():
+            group[path] = None
+            group_bytes += leaf.nbytes
+            if group_bytes > _VERIFY_GROUP_BYTES:
+                self._read(group)
+                group = {}
+                group_bytes = 0
+        self._read(group)
 
-    def check(self, targets: Mapping[str, Any], problems: Sequence[str] = ()) -> None:
-        """Raises unless every target has a stored leaf of its shape and dtype."""
-        found = [
-            f"{path} is {self.leaves[path]} in the checkpoint, but {_tree.describe(like)} in the state"
-            if path in self.leaves
-            else f"{path} is in the state, but not in the checkpoint"
-            for path, like in targets.items()
-            if path not in self.leaves or not fits(self.leaves[path], like)
-        ]
-        if found or problems:
-            ordered = sorted([*found, *problems], key=lambda text: not text.startswith("params"))
+    def _stored_path(self, path: str) -> str:
+        """Plain Orbax names a leaf with the box that holds its sharding annotation."""
+        boxed = f"{path}/value"
+        return boxed if path not in self.leaves and boxed in self.leaves else path
+
+    def _check_fit(self, targets: Mapping[str, Leaf], optional_fields: tuple[str, ...]) -> None:
+        """Raises unless the stored leaves and the targets match one to one, in shape and dtype too."""
+        problems = []
+        for path, target in targets.items():
+            stored = self.leaves.get(path)
+            if stored is None:
+                problems.append(f"{path} is in the state, but not in the checkpoint")
+            elif not _leaves.fits(stored, target):
+                problems.append(f"{path} is {stored} in the checkpoint, but {_tree.describe(target)} in the state")
+        for path in self.leaves:
+            if path not in targets and _format.top_field(path) not in optional_fields:
+                problems.append(f"{path} is in the checkpoint, but not in the state")
+        if problems:
+            # Only the first few are shown, and the optimizer's problems mostly repeat those of the parameters.
+            problems.sort(key=lambda problem: not problem.startswith("params"))
             raise CheckpointError(
-                f"The checkpoint {self.path} is of another model or optimizer: {_tree.some(ordered)}. Use another "
+                f"The checkpoint {self.path} is of another model or optimizer: {_tree.some(problems)}. Use another "
                 "directory, or load the parameters that fit with `checkpoint.warm_start`."
             )
 
-    def read(self, targets: Mapping[str, Any]) -> dict[str, Any]:
+    def _read(self, targets: Mapping[str, Leaf]) -> dict[str, Leaf]:
         """Reads and verifies the leaves at these paths. Each is placed like its target, which may be None."""
-        stored = {path: self.leaves[path] for path in targets if self.leaves[path].keys}
-        wanted = {tuple(leaf.keys or ()): _sharding(leaf, targets[path]) for path, leaf in stored.items()}
-        shared = self._shared or any(to is not None and not to.is_fully_addressable for to in wanted.values())
-        with self._as_damage(shared), jax.transfer_guard("allow"):
-            arrays = dict(zip(stored, _orbax.read(self._item, wanted).values(), strict=True)) if wanted else {}
-        with self._as_damage(shared), jax.transfer_guard("allow"):
-            checked = [path for path in stored if stored[path].checksum is not None]
-            sums = _checksum.start([arrays[path] for path in checked])()
-            bad = [
-                path
-                for path, (checksum, _) in zip(checked, sums, strict=True)
-                if checksum != stored[path].checksum or not _is_as_described(stored[path], arrays[path])
-            ]
-            if bad:
-                raise ValueError(f"the checksum does not match for {_tree.some(bad, separator=', ')}")
-        return {path: _placed(self.leaves[path], arrays.get(path), like) for path, like in targets.items()}
+        paths = []
+        shardings = {}
+        for path, target in targets.items():
+            stored = self.leaves[path]
+            if stored.keys:
+                paths.append(path)
+                shardings[tuple(stored.keys)] = _leaves.read_sharding(stored, target)
+        spans_processes = any(to is not None and not to.is_fully_addressable for to in shardings.values())
+        shared = self._shared or spans_processes
 
-    def verify(self) -> None:
-        """Reads every leaf, a gigabyte at a time."""
-        group: dict[str, None] = {}
-        size = 0
-        for path, leaf in self.leaves.items():
-            group[path], size = None, size + bytes_of(leaf)
-            if size > 2**30:
-                self.read(group)
-                group, size = {}, 0
-        self.read(group)
+        # Two blocks, so that all processes know of a failed read before any enters the checksums' collectives.
+        arrays = {}
+        with self._reporting_damage(shared), jax.transfer_guard("allow"):
+            if shardings:
+                arrays = dict(zip(paths, _orbax.read(self._tree_path, shardings).values(), strict=True))
+        with self._reporting_damage(shared), jax.transfer_guard("allow"):
+            self._check_checksums(arrays)
+        return {path: _leaves.place(self.leaves[path], arrays.get(path), target) for path, target in targets.items()}
+
+    def _check_checksums(self, arrays: Mapping[str, Leaf]) -> None:
+        paths = [path for path in arrays if self.leaves[path].checksum is not None]
+        wait_for_checksums = _checksum.start([arrays[path] for path in paths])
+        mismatched = []
+        for path, (checksum, _) in zip(paths, wait_for_checksums(), strict=True):
+            stored = self.leaves[path]
+            if checksum != stored.checksum or not _leaves.is_as_described(stored, arrays[path]):
+                mismatched.append(path)
+        if mismatched:
+            raise ValueError(f"the checksum does not match for {_tree.some(mismatched, separator=', ')}")
 
     @contextlib.contextmanager
-    def _as_damage(self, shared: bool) -> Iterator[None]:
-        damage = None
+    def _reporting_damage(self, shared: bool) -> Iterator[None]:
+        """Turns an error in the block into `DamagedCheckpointError`; if `shared`, in all processes."""
+        cause = None
+        message = None
         try:
             yield
         except (CheckpointError, MemoryError, PermissionError):
             raise
         except Exception as error:  # Orbax raises even a bare `Exception`.
-            causes = f"{error} {error.__cause__}"
-            if any(sign in causes for sign in ("RESOURCE_EXHAUSTED", "PERMISSION_DENIED", "UNAVAILABLE")):
+            if any(code in f"{error} {error.__cause__}" for code in _NOT_DAMAGE):
                 raise
+            cause = error
             reason = str(error).partition("\n")[0][:200] or type(error).__name__
-            damage = DamagedCheckpointError(f"The checkpoint {self.path} is damaged: {reason.rstrip('.')}.")
-            damage.__cause__ = error
-        found = Coordinator().gather("reading a checkpoint", damage and str(damage)) if shared else [damage]
-        if any(found):
-            raise damage or DamagedCheckpointError(next(filter(None, found)))
+            message = f"The checkpoint {self.path} is damaged: {reason.rstrip('.')}."
+        messages = Coordinator(shared).gather("reading a checkpoint", message)
+        for found in (message, *messages):  # This process's own comes first.
+            if found is not None:
+                raise DamagedCheckpointError(found) from cause
 
 
-def _foreign_leaves(item: epath.Path) -> list[Leaf]:
-    return [
-        Leaf(
-            path="/".join(keys),
-            keys=list(keys),
-            kind="python" if _orbax.is_python_scalar(found) else "jax" if hasattr(found, "shape") else "text",
-            shape=list(getattr(found, "shape", ())),
-            dtype=str(getattr(found, "dtype", "str")),
-        )
-        for keys, found in _orbax.stored(item).items()
-    ]
+def readable_manifests(directory: epath.Path) -> dict[int, Manifest]:
+    """Returns the manifest of each step that has an undamaged one."""
+    manifests = {}
+    for step in _listing.list_steps(directory):
+        try:
+            manifest = Checkpoint(directory / str(step)).manifest
+        except DamagedCheckpointError:
+            continue
+        if manifest is not None:
+            manifests[step] = manifest
+    return manifests
 
 
-def bytes_of(leaf: Leaf) -> int:
-    size = 8 if leaf.dtype.startswith("key") else 0 if leaf.kind == "text" else jnp.dtype(leaf.dtype).itemsize
-    return math.prod(leaf.shape) * size
+def best_step(directory: epath.Path) -> int | None:
+    """Returns the best step, by the metric of the latest checkpoint that names one."""
+    manifests = readable_manifests(directory)
+    rankings = [manifest.best for manifest in manifests.values() if manifest.best]
+    if not rankings:
+        return None
+    metrics_by_step = {step: manifest.metrics for step, manifest in manifests.items()}
+    return _listing.best_of(metrics_by_step, **rankings[-1])
 
 
-def _is_as_described(leaf: Leaf, array: Any) -> bool:
-    return leaf.dtype.startswith("key") or (list(array.shape), str(array.dtype)) == (leaf.shape, leaf.dtype)
+def _choose_step(directory: epath.Path, step: int | str | None) -> int:
+    steps = _listing.list_steps(directory)
+    if not steps:
+        raise FileNotFoundError(f"There is no checkpoint in {directory}.")
+    if step is None:
+        return steps[-1]
+    if isinstance(step, str):
+        _checks.one_of("step", step, ["best"])
+        step = best_step(directory)
+        if step is None:
+            raise FileNotFoundError(f"No checkpoint in {directory} is ranked. Train with `CheckpointSpec(best=...)`.")
+    if _tree.is_array(step):  # Such as `state.step`.
+        step = np.asarray(jax.device_get(step)).item()
+    step = _checks.integer("step", step, minimum=0)
+    if step not in steps:
+        raise FileNotFoundError(f"There is no checkpoint of step {step} in {directory}; it holds {steps}.")
+    return step
 
 
-def fits(leaf: Leaf, like: Any) -> bool:
-    if isinstance(like, str) or leaf.kind == "text":
-        return isinstance(like, str) and leaf.kind == "text"
-    if _tree.is_key(like) or leaf.dtype.startswith("key"):
-        plain = leaf.checksum is None and leaf.dtype == "uint32"  # Plain Orbax records a key as its bits.
-        shape = leaf.shape[:-1] if plain else leaf.shape
-        return _tree.is_key(like) and (plain or leaf.dtype == str(like.dtype)) and shape == list(like.shape)
-    is_python = not hasattr(like, "dtype")
-    target, dtype = np.asarray(like) if is_python else like, jnp.dtype(leaf.dtype)
-    if is_python or leaf.kind == "python":  # A Python number has a kind, but no width.
-        same = dtype.kind.replace("V", "f").replace("u", "i") == target.dtype.kind.replace("V", "f").replace("u", "i")
-    else:
-        same = dtype in (target.dtype, jax.dtypes.canonicalize_dtype(target.dtype))
-    return same and leaf.shape == list(target.shape)
+def _plain_orbax_leaves(tree_path: epath.Path) -> list[StoredLeaf]:
+    """Describes the leaves of a checkpoint that has no manifest."""
+    leaves = []
+    for keys, metadata in _orbax.leaf_metadata(tree_path).items():
+        if _orbax.is_python_scalar(metadata):
+            kind = "python"
+        elif hasattr(metadata, "shape"):
+            kind = "jax"
+        else:
+            kind = "text"
+        shape = list(getattr(metadata, "shape", ()))
+        dtype = str(getattr(metadata, "dtype", "str"))
+        leaves.append(StoredLeaf(path="/".join(keys), keys=list(keys), kind=kind, shape=shape, dtype=dtype))
+    return leaves
 
 
-def _sharding(leaf: Leaf, like: Any) -> Any:
-    """Returns where Orbax should put the leaf; None for one that passes through the host."""
-    sharding = getattr(like, "sharding", None)
-    return sharding if leaf.kind == "jax" and sharding is not None and sharding.num_devices > 1 else None
+# Former names, until their last callers have gone.
+agreed_steps = _listing.agreed_steps
+list_steps = _listing.list_steps
+locate = Checkpoint.find
 
 
-def _placed(leaf: Leaf, array: Any, like: Any) -> Any:
-    if leaf.kind == "text":
-        return leaf.text if array is None else array
-    if like is None or isinstance(array, jax.Array):
-        return array
-    if array is None:
-        return (
-            jnp.zeros(like.shape, like.dtype)
-            if _tree.is_key(like)
-            else _placed(leaf, np.zeros(leaf.shape, leaf.dtype), like)
-        )
-    if hasattr(like, "dtype"):
-        return _tree.placed_like(array, like)
-    return array.item() if leaf.kind == "python" else jax.device_put(array) if leaf.kind == "jax" else array
+def bytes_of(leaf: StoredLeaf) -> int:
+    return leaf.nbytes

@@ -10,8 +10,9 @@ from etils import epath
 
 from jaxloop._util import _paths, _states
 from jaxloop.checkpoint._directory import STOPPED
-from jaxloop.checkpoint._manifest import Manifest
-from jaxloop.checkpoint._reading import Checkpoint, agreed_steps, list_steps
+from jaxloop.checkpoint._format import Manifest
+from jaxloop.checkpoint._listing import agreed_steps, list_steps
+from jaxloop.checkpoint._reading import Checkpoint
 from jaxloop.checkpoint._spec import CheckpointSpec
 from jaxloop.distributed import Coordinator
 from jaxloop.errors import DamagedCheckpointError

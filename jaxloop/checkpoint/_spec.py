@@ -1,4 +1,4 @@
-"""Where and when an `OuterLoop` saves."""
+"""Where and when a run saves."""
 
 import dataclasses
 from collections.abc import Callable
@@ -10,18 +10,24 @@ from jaxloop.schedule import Interval
 
 @dataclasses.dataclass(frozen=True)
 class CheckpointSpec:
-    """Makes an `OuterLoop` resume from, and save to, a directory.
+    """Says where a run saves and resumes, when it saves, and what it keeps.
 
     Attributes:
         checkpoint_dir: The directory.
         interval: An `Every`, or a number of train loops. None only restores.
         keep: How many of the latest checkpoints to keep; None keeps all.
         best: A metric, such as "eval/loss". The step at which it is best is saved, and kept as well.
-        best_mode: "min" or "max".
-        fast_forward: Bring an iterator that has no state to its place by skipping batches.
+        best_mode: Whether the best value is the "min" or the "max".
+        fast_forward: On resuming, skip batches to bring an iterator that has no `get_state` to its position.
         ignore_stop: Go on with a run that an action stopped.
-        iterate_interval_secs: Without a train loop, how often to look for a new checkpoint.
-        iterate_stop_fn: Without a train loop, asked whenever there is none; True ends the wait.
+        iterate_interval_secs: Without a train loop, the seconds between looks for a new checkpoint.
+        iterate_stop_fn: Without a train loop, called whenever there is no new checkpoint; True ends the wait.
+
+    Example:
+        >>> import jaxloop as jl
+        >>> spec = jl.CheckpointSpec("checkpoints", interval=jl.Every(steps=500), keep=2, best="eval/loss")
+        >>> spec.checkpoint_dir.is_absolute()
+        True
     """
 
     checkpoint_dir: _paths.PathLike
@@ -44,5 +50,5 @@ class CheckpointSpec:
         _checks.positive("iterate_interval_secs", self.iterate_interval_secs)
         if not isinstance(self.best, str | None):
             raise TypeError(f'`best` must be the name of a metric, such as "eval/loss"; got {self.best!r}.')
-        if not (self.iterate_stop_fn is None or callable(self.iterate_stop_fn)):
+        if self.iterate_stop_fn is not None and not callable(self.iterate_stop_fn):
             raise TypeError(f"`iterate_stop_fn` must be a function; got {self.iterate_stop_fn!r}.")

@@ -1,26 +1,36 @@
 """Loads some of a checkpoint's parameters into another model."""
 
 import re
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
 import jax
 from absl import logging
 
 from jaxloop._util import _paths, _select, _states, _tree
-from jaxloop.checkpoint import _reading
-from jaxloop.checkpoint._manifest import is_static, unique_paths
+from jaxloop._util._tree import Leaf
+from jaxloop.checkpoint import _format, _leaves
+from jaxloop.checkpoint._reading import Checkpoint
 from jaxloop.errors import CheckpointError
 from jaxloop.types import State
 
 _COLLECTIONS = ("params", "batch_stats", "model_state")
+
+_Rename = Mapping[str, str] | Callable[[str], str]
+
+
+class _Variable(NamedTuple):
+    """Names one of a model's variables, whether it is in a state or in a bare tree of parameters."""
+
+    collection: str
+    name: str
 
 
 def warm_start(
     directory: _paths.PathLike,
     like: State,
     where: _select.Where = None,
-    rename: Mapping[str, str] | Callable[[str], str] | None = None,
+    rename: _Rename | None = None,
     *,
     step: int | str | None = None,
 ) -> State:
@@ -36,70 +46,136 @@ def warm_start(
         rename: From the checkpoint's paths to those of `like`: a function, or a dict from regular expressions
             to their replacements.
         step: A step, "best", or None for the latest.
+
+    Example:
+        >>> import numpy as np
+        >>> from jaxloop import checkpoint
+        >>> checkpoint.save("pretrained", {"params": {"body": np.ones(2), "head": np.ones(5)}}, step=100)
+        >>> checkpoint.warm_start("pretrained", {"body": np.zeros(2), "head": np.zeros(3)}, where="body")
+        {'body': array([1., 1.]), 'head': array([0., 0., 0.])}
     """
-    checkpoint = _reading.locate(directory, step)
-    stored_is_state = any(path.split("/")[0] == "params" for path in checkpoint.leaves)
-    stored = {key: path for path in checkpoint.leaves if (key := _key(path, stored_is_state))}
-    stored = _renamed(stored, rename)
-    is_state = _states.field(like, "params") is not None
-    named = unique_paths(like)
-    own = {key: (path, leaf) for path, leaf in named if not is_static(leaf) and (key := _key(path, is_state))}
-    chosen = set(_select.select(where, dict.fromkeys(name for _, name in own)))
-    sources = {key: stored.get(key) or stored.get((key[0], f"{key[1]}/value")) for key in own if key[1] in chosen}
-    missing = [name for (_, name), source in sources.items() if source is None]
-    if len(missing) == len(sources) or (missing and where is not None):
+    checkpoint = Checkpoint.find(directory, step)
+    stored_is_state = any(_format.top_field(path) == "params" for path in checkpoint.leaves)
+    stored_paths = _variables(checkpoint.leaves, stored_is_state)
+    if rename is not None:
+        stored_paths = _renamed(stored_paths, rename)
+
+    leaves = dict(_format.unique_paths(like))
+    like_is_state = _states.field(like, "params") is not None
+    own_paths = _variables((path for path, leaf in leaves.items() if not _format.is_static(leaf)), like_is_state)
+
+    # From paths in the checkpoint to paths in `like`.
+    matches = _match(checkpoint, stored_paths, own_paths, where)
+    targets = {stored_path: leaves[path] for stored_path, path in matches.items()}
+    _check_fit(checkpoint, targets)
+    for stored_path, value in checkpoint._read(targets).items():
+        leaves[matches[stored_path]] = value
+
+    _log_result(checkpoint, stored_paths, own_paths, matches)
+    return jax.tree.unflatten(jax.tree.structure(like), leaves.values())
+
+
+def _variables(paths: Iterable[str], is_state: bool) -> dict[_Variable, str]:
+    """Returns the path of each of the model's variables, and leaves out the rest of a state."""
+    if not is_state:
+        return {_Variable("params", path): path for path in paths}
+    variables = {}
+    for path in paths:
+        collection, _, name = path.partition("/")
+        if collection in _COLLECTIONS:
+            variables[_Variable(collection, name)] = path
+    return variables
+
+
+def _match(
+    checkpoint: Checkpoint, stored_paths: dict[_Variable, str], own_paths: dict[_Variable, str], where: _select.Where
+) -> dict[str, str]:
+    """Pairs the chosen variables with the checkpoint's. Raises if one that `where` asks for is missing, or all are."""
+    chosen = set(_select.select(where, dict.fromkeys(variable.name for variable in own_paths)))
+    matches = {}
+    missing = []
+    for variable, path in own_paths.items():
+        if variable.name not in chosen:
+            continue
+        # Plain Orbax names a leaf with the box that holds its sharding annotation.
+        boxed = _Variable(variable.collection, f"{variable.name}/value")
+        stored_path = stored_paths.get(variable) or stored_paths.get(boxed)
+        if stored_path is None:
+            missing.append(variable.name)
+        else:
+            matches[stored_path] = path
+    if not matches or (missing and where is not None):
         raise CheckpointError(
             f"The checkpoint {checkpoint.path} has no {_tree.some(missing, separator=', ')}. Choose with `where`, "
-            f"or `rename` what it has: {_tree.some((name for _, name in stored), 40, ', ')}."
+            f"or `rename` what it has: {_names(stored_paths)}."
         )
-    pairs = {source: own[key] for key, source in sources.items() if source}
-    if unfit := [
-        (source, leaf) for source, (_, leaf) in pairs.items() if not _reading.fits(checkpoint.leaves[source], leaf)
-    ]:
-        found = (f"{path} is {checkpoint.leaves[path]} there, but {_tree.describe(x)} here" for path, x in unfit)
-        raise CheckpointError(f"{checkpoint.path} does not fit: {_tree.some(found)}. Leave those out with `where`.")
-    values = checkpoint.read({source: leaf for source, (_, leaf) in pairs.items()})
-    loaded = {path: values[source] for source, (path, _) in pairs.items()}
-    has_ema = any(path.startswith("extras/ema") for path in checkpoint.leaves)
+    return matches
+
+
+def _check_fit(checkpoint: Checkpoint, targets: dict[str, Leaf]) -> None:
+    problems = [
+        f"{path} is {checkpoint.leaves[path]} there, but {_tree.describe(target)} here"
+        for path, target in targets.items()
+        if not _leaves.fits(checkpoint.leaves[path], target)
+    ]
+    if problems:
+        raise CheckpointError(f"{checkpoint.path} does not fit: {_tree.some(problems)}. Leave those out with `where`.")
+
+
+def _renamed(stored_paths: dict[_Variable, str], rename: _Rename) -> dict[_Variable, str]:
+    new_name = rename if callable(rename) else _renamer(dict(rename), stored_paths)
+    unchanged = {}
+    moved: dict[_Variable, str] = {}
+    for variable, path in stored_paths.items():
+        new = _Variable(variable.collection, new_name(variable.name))
+        if new == variable:
+            unchanged[variable] = path
+        elif new in moved:
+            raise ValueError(f"`rename` sends both {moved[new]} and {path} to {new.name}.")
+        else:
+            moved[new] = path
+    # A leaf that was renamed takes the place of one that had the name already.
+    return {**unchanged, **moved}
+
+
+def _renamer(rules: dict[str, str], stored_paths: dict[_Variable, str]) -> Callable[[str], str]:
+    """Returns a function that applies the first rule that matches. A rule that matches nothing is an error."""
+    for pattern in rules:
+        if not any(re.search(pattern, variable.name) for variable in stored_paths):
+            raise ValueError(
+                f"`rename` has {pattern!r}, which matches nothing in the checkpoint. It has: {_names(stored_paths)}."
+            )
+
+    def new_name(name: str) -> str:
+        for pattern, replacement in rules.items():
+            if re.search(pattern, name):
+                return re.sub(pattern, replacement, name)
+        return name
+
+    return new_name
+
+
+def _log_result(
+    checkpoint: Checkpoint, stored_paths: dict[_Variable, str], own_paths: dict[_Variable, str], matches: dict[str, str]
+) -> None:
+    loaded_paths = set(matches.values())
+    loaded = [variable.name for variable, path in own_paths.items() if path in loaded_paths]
+    left = [variable.name for variable, path in own_paths.items() if path not in loaded_paths]
+    unused = [variable.name for variable, path in stored_paths.items() if path not in matches]
+    if any(path.startswith("extras/ema") for path in checkpoint.leaves):
+        unused.append("the averaged weights")
     logging.warning(
         "Warm start from %s. Loaded: %s. Left as initialised: %s. Not used from the checkpoint: %s.",
         checkpoint.path,
-        _listed([name for (_, name), (path, _) in own.items() if path in loaded]),
-        _listed([name for (_, name), (path, _) in own.items() if path not in loaded]),
-        _listed(
-            [name for (_, name), source in stored.items() if source not in pairs] + ["the averaged weights"] * has_ema
-        ),
+        _counted(loaded),
+        _counted(left),
+        _counted(unused),
     )
-    return jax.tree.unflatten(jax.tree.structure(like), [loaded.get(path, leaf) for path, leaf in named])
 
 
-def _key(path: str, is_state: bool) -> tuple[str, str] | None:
-    """Returns a model variable's collection and name, and None for the rest of a state."""
-    collection, _, name = path.partition("/") if is_state else ("params", "", path)
-    return (collection, name) if collection in _COLLECTIONS else None
+def _names(variables: Iterable[_Variable]) -> str:
+    return _tree.some((variable.name for variable in variables), 40, ", ")
 
 
-def _renamed(stored: dict[tuple[str, str], str], rename: Any) -> dict[tuple[str, str], str]:
-    if rename is None:
-        return stored
-    rules = {} if callable(rename) else dict(rename)
-    for pattern in rules:
-        if not any(re.search(pattern, name) for _, name in stored):
-            names = _tree.some((name for _, name in stored), 40, ", ")
-            raise ValueError(f"`rename` has {pattern!r}, which matches nothing in the checkpoint. It has: {names}.")
-
-    def new_name(name: str) -> str:
-        if callable(rename):
-            return rename(name)
-        return next((re.sub(old, new, name) for old, new in rules.items() if re.search(old, name)), name)
-
-    moved: dict[tuple[str, str], str] = {}
-    for (collection, name), path in stored.items():
-        if (new := new_name(name)) != name and moved.setdefault((collection, new), path) != path:
-            raise ValueError(f"`rename` sends both {moved[collection, new]} and {path} to {new}.")
-    # A leaf that was renamed takes the place of one that had the name already.
-    return {**{key: path for key, path in stored.items() if path not in moved.values()}, **moved}
-
-
-def _listed(names: list[str]) -> str:
+def _counted(names: list[str]) -> str:
     return f"{len(names)} ({_tree.some(names, 12, ', ')})" if names else "nothing"

@@ -16,7 +16,7 @@ from flax.training import train_state
 import jaxloop as jl
 from jaxloop import checkpoint
 from jaxloop._cli import main
-from jaxloop.checkpoint import _checksum, _manifest
+from jaxloop.checkpoint import _checksum, _format
 from jaxloop.errors import CheckpointError, DamagedCheckpointError
 from tests import parts
 
@@ -108,7 +108,8 @@ def files(directory):
 )
 def test_another_model(other, message, tmp_path):
     checkpoint.save(tmp_path, layers(3, 4)[1], 1)
-    before, (step, state) = files(tmp_path), other()
+    before = files(tmp_path)
+    step, state = other()
     with pytest.raises(CheckpointError, match=message):
         checkpoint.restore(tmp_path, state)
     with pytest.raises(CheckpointError, match=message):
@@ -117,7 +118,8 @@ def test_another_model(other, message, tmp_path):
 
 
 def test_an_eval_step_reads_no_optimizer_state(tmp_path):
-    checkpoint.save(tmp_path, saved := parts.build(seed=1)[2])
+    saved = parts.build(seed=1)[2]
+    checkpoint.save(tmp_path, saved)
     _, evaluate, other = parts.build(optimizer=optax.sgd(1))
     for like in (other, evaluate.initialize_model(parts.arrays(1))):
         restored = evaluate.restore_model(like, tmp_path)
@@ -199,7 +201,8 @@ def test_format_1_keeps_opening(tmp_path):
         return jl.OuterLoop(*loops, jl.CheckpointSpec(directory))(parts.counter(), data, 99, 3, [jl.EvalSpec([1])])
 
     assert checkpoint.steps(tmp_path / "run") == [7]
-    (state, outputs), (expected_state, expected) = train(tmp_path / "run"), train(tmp_path / "fresh")
+    state, outputs = train(tmp_path / "run")
+    expected_state, expected = train(tmp_path / "fresh")
     assert (state, outputs, outputs.step) == (expected_state, expected, 9)
 
 
@@ -207,14 +210,153 @@ def test_a_later_format_is_refused_and_not_taken_for_damage(tmp_path):
     checkpoint.save(tmp_path, {"step": 1})
     file = tmp_path / "1/jaxloop/metadata"
     body = {key: value for key, value in json.loads(file.read_text()).items() if key != "crc32"} | {"format": 2}
-    file.write_text(json.dumps({**body, "crc32": _manifest._crc(body)}))
+    file.write_text(json.dumps({**body, "crc32": _format._crc(body)}))
     with pytest.raises(CheckpointError, match="Upgrade") as caught:
         checkpoint.restore(tmp_path, {"step": 0})
     assert not isinstance(caught.value, DamagedCheckpointError)
 
 
+def weights(step):
+    return {"w": np.full(2, float(step))}
+
+
+def save_steps(directory, *steps):
+    for step in steps:
+        checkpoint.save(directory, weights(step), step)
+
+
+def damage(step_path):
+    (step_path / "jaxloop/metadata").write_text("{")
+
+
+def test_a_store_keeps_the_latest_and_the_best(tmp_path):
+    best = {"metric": "accuracy", "mode": "max"}
+    with checkpoint.Store(str(tmp_path), keep=1, best=best) as store:
+        for step, accuracy in enumerate([0.1, 0.8, np.nan, 0.8]):
+            assert store.is_better({"accuracy": accuracy}, step) == (step < 2)
+            store.save(step, weights(step), metrics={"accuracy": accuracy}, run={"note": step})
+        with pytest.raises(CheckpointError, match="Another run"):
+            checkpoint.Store(tmp_path)
+    assert checkpoint.steps(tmp_path) == [1, 3]
+    found = checkpoint.Checkpoint.find(tmp_path, "best")
+    manifest = found.manifest
+    assert (manifest.step, manifest.metrics, manifest.best, manifest.run) == (1, {"accuracy": 0.8}, best, {"note": 1})
+    assert found.leaves["w"].nbytes == 16
+    parts.assert_same(found.restore(weights(0)), weights(1))
+    with pytest.raises(ValueError, match="is closed"):
+        store.save(4, weights(4))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"keep": 0}, "`keep` must be 1 or more"),
+        ({"best": "loss"}, "`best` must be a dict"),
+        ({"best": {"metric": "loss", "mode": "low"}}, "'min', 'max'"),
+    ],
+)
+def test_a_store_refuses_bad_options(options, message, tmp_path):
+    with pytest.raises((TypeError, ValueError), match=message):
+        checkpoint.Store(tmp_path, **options)
+
+
+@pytest.fixture(params=["Store", "ManagerStore"])
+def any_store(request, tmp_path):
+    if request.param == "Store":
+        with checkpoint.Store(tmp_path) as store:
+            yield store
+    else:
+        with ocp.CheckpointManager(tmp_path) as manager:
+            yield checkpoint.ManagerStore(manager)
+
+
+def test_a_store_goes_back_only_by_moving_the_later_steps_away(any_store, tmp_path, said):
+    for step in (1, 2, 3):
+        any_store.save(step, weights(step))
+    any_store.wait()
+    any_store.check_not_behind(3)
+    with pytest.raises(CheckpointError, match="holds step 3"):
+        any_store.save(2, weights(9))
+    any_store.supersede(1)
+    assert len(said("The run is back at step 1")) == 2
+    any_store.save(2, weights(9))
+    any_store.close()
+    assert checkpoint.steps(tmp_path) == [1, 2]
+    parts.assert_same(checkpoint.restore(tmp_path, weights(0)), weights(9))
+    parts.assert_same(checkpoint.restore(tmp_path / "superseded", weights(0), 2), weights(2))
+
+
+def test_a_store_skips_nan_parameters(any_store, tmp_path, said):
+    any_store.save(1, {"params": np.ones(1), "loss": np.nan})
+    any_store.save(2, {"params": np.full(1, np.nan), "loss": 0.0})
+    any_store.close()
+    assert checkpoint.steps(tmp_path) == [1]
+    assert said("Step 2 is not saved, because there is NaN in params.")
+
+
+def test_a_store_marks_the_end_of_a_run(any_store, tmp_path):
+    any_store.clear_stopped()
+    any_store.mark_stopped("completed at step 3")
+    assert (tmp_path / "STOPPED").read_text() == "completed at step 3\n"
+    assert checkpoint.Store.read_stopped(tmp_path) == "completed at step 3"
+    any_store.clear_stopped()
+    assert checkpoint.Store.read_stopped(tmp_path) is None
+
+
+def test_a_manager_store_takes_only_a_manager(tmp_path):
+    assert not checkpoint.ManagerStore.accepts(tmp_path)
+    with pytest.raises(TypeError, match="For a directory, use `Store`"):
+        checkpoint.ManagerStore(tmp_path)
+
+
+def test_latest_valid_passes_over_damage_and_changes_nothing(tmp_path):
+    assert checkpoint.latest_valid(tmp_path / "missing", weights(0)) is None
+    save_steps(tmp_path, 1, 2, 3)
+    damage(tmp_path / "2")
+    damage(tmp_path / "3")
+    before = files(tmp_path)
+    restored = checkpoint.latest_valid(tmp_path, weights(0), min_step=3)
+    assert (restored.step, restored.manifest.step, list(restored.damaged)) == (1, 1, [3, 2])
+    assert all(isinstance(error, DamagedCheckpointError) for error in restored.damaged.values())
+    parts.assert_same(restored.state, weights(1))
+    assert checkpoint.latest_valid(tmp_path, {"another": 0}, min_step=4) is None
+    assert files(tmp_path) == before
+    damage(tmp_path / "1")
+    with pytest.raises(DamagedCheckpointError, match="Every checkpoint"):
+        checkpoint.latest_valid(tmp_path, weights(0))
+
+
+def test_latest_valid_gives_the_states_own_step(tmp_path):
+    checkpoint.save(tmp_path, {"step": 40}, step=4)
+    assert checkpoint.latest_valid(tmp_path, {"step": 0}).step == 40
+
+
+def test_quarantine_never_overwrites(tmp_path):
+    with checkpoint.Store(tmp_path) as store:
+        for name in ("1", "1.1", "1.2"):
+            (tmp_path / "1").mkdir()
+            assert store.quarantine(1) == str(tmp_path / "damaged" / name)
+    assert checkpoint.steps(tmp_path) == []
+
+
+def test_follow_yields_each_new_step_until_the_run_ends(tmp_path, said):
+    save_steps(tmp_path, 1, 2)
+    damage(tmp_path / "2")
+
+    def finish_the_run():
+        save_steps(tmp_path, 3)
+        with checkpoint.Store(tmp_path) as store:
+            store.mark_stopped("completed")
+        return False
+
+    spec = jl.CheckpointSpec(tmp_path, iterate_interval_secs=0.001, iterate_stop_fn=finish_the_run)
+    assert [(found.step, found.state["w"][0]) for found in checkpoint.follow(spec, weights(0))] == [(1, 1), (3, 3)]
+    assert len(said("It is skipped")) == 1
+
+
 def test_warm_start(tmp_path, said):
-    source, target = layers(2, 4, seed=1)[1], layers(2, 2, 4)[1]
+    _, source = layers(2, 4, seed=1)
+    _, target = layers(2, 2, 4)
     checkpoint.save(tmp_path, source, 9)
     with pytest.raises(CheckpointError, match=r"layers_1/bias is float32\[4\] there"):
         checkpoint.warm_start(tmp_path, target)
@@ -254,7 +396,8 @@ def test_export_and_import(tmp_path):
 
 
 def test_inspect(tmp_path, capsys):
-    loop, spec = jl.TrainLoop(parts.adder()), jl.CheckpointSpec(tmp_path, keep=1, best="train/loss")
+    loop = jl.TrainLoop(parts.adder())
+    spec = jl.CheckpointSpec(tmp_path, keep=1, best="train/loss")
     jl.OuterLoop(loop, None, spec)({**parts.counter(), "total": jnp.zeros(500)}, parts.numbers(3), 3, 1)
     text = parts.python("-m", "jaxloop", "inspect", tmp_path, "--verify").stdout
     assert all(x in text for x in ("2.0 kB  verified  train/loss 0  (best train/loss)", "float32[500]", "completed"))

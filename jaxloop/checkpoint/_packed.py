@@ -1,0 +1,115 @@
+"""Brings a state into a form that Orbax stores faithfully."""
+
+import dataclasses
+
+import jax
+import numpy as np
+
+from jaxloop import distributed
+from jaxloop._util import _states, _tree
+from jaxloop._util._tree import Leaf
+from jaxloop.checkpoint import _checksum, _orbax
+from jaxloop.checkpoint._format import StoredLeaf, is_static, unique_paths
+from jaxloop.distributed import Coordinator
+from jaxloop.types import PyTree, State
+
+
+class Packed:
+    """A state on its way to disk. Making one starts its checksums, and copies what the host could change.
+
+    Attributes:
+        tree: What to give Orbax.
+        leaves: What to put in the manifest, once `finish` has added the checksums.
+        is_flat: Whether `tree` had to give up the state's structure, because Orbax would confuse its keys.
+    """
+
+    def __init__(self, state: State) -> None:
+        named = unique_paths(state)
+        values = [_storable(path, leaf) for path, leaf in named]
+        arrays = [value for value in values if value is not None]
+        self.is_flat = not _orbax.can_name(state)
+        self.tree: PyTree
+        if self.is_flat or not arrays:
+            names = [f"leaf_{index}" for index in range(len(named))]
+            keys = [[name] for name in names]
+            # Orbax refuses a tree with nothing in it, so the count is always stored.
+            self.tree = {"leaves": len(names), **dict(zip(names, values, strict=True))}
+        else:
+            keys = [list(_orbax.keys_of(path)) for path, _ in jax.tree.leaves_with_path(state)]
+            self.tree = jax.tree.unflatten(jax.tree.structure(state), values)
+
+        # `params` may be a property, so a leaf's path does not show whether it is a parameter.
+        params = jax.tree.leaves(_states.params_of(state))
+        param_ids = {id(leaf) for leaf in params}
+        self._param_paths = {path for path, leaf in named if id(leaf) in param_ids}
+
+        self.leaves = []
+        for (path, leaf), leaf_keys, value in zip(named, keys, values, strict=True):
+            if not is_static(leaf):
+                self.leaves.append(_describe(path, leaf, None if value is None else leaf_keys))
+        self._wait_for_checksums = _checksum.start(arrays)
+
+    def detach(self) -> None:
+        """Brings the arrays to the host, so that the state may be donated. On a CPU that copies nothing yet."""
+        leaves, structure = jax.tree.flatten(self.tree)
+        on_device = {}
+        for index, leaf in enumerate(leaves):
+            if _tree.is_key(leaf):
+                leaves[index] = leaf.copy()  # NumPy has no dtype for keys.
+            elif isinstance(leaf, jax.Array):
+                on_device[index] = leaf
+        for index, array in jax.device_get(on_device).items():
+            leaves[index] = array
+        self.tree = jax.tree.unflatten(structure, leaves)
+
+    def finish(self) -> list[str]:
+        """Waits for the checksums. Returns the paths of the parameters that hold a NaN."""
+        indices = [index for index, leaf in enumerate(self.leaves) if leaf.keys]
+        nan_paths = []
+        for index, (checksum, has_nan) in zip(indices, self._wait_for_checksums(), strict=True):
+            leaf = self.leaves[index]
+            self.leaves[index] = dataclasses.replace(leaf, checksum=checksum)
+            if has_nan and leaf.path in self._param_paths:
+                nan_paths.append(leaf.path)
+        return nan_paths
+
+
+def _storable(path: str, leaf: Leaf) -> Leaf:
+    """Returns what Orbax should store for a leaf; None if that is nothing."""
+    if isinstance(leaf, str) or is_static(leaf):
+        return None
+    if isinstance(leaf, jax.Array):
+        if not leaf.size:
+            return None
+        if Coordinator().active and leaf.is_fully_addressable:
+            return _from_process_0(leaf)
+        return leaf
+    if type(leaf) in (int, float):
+        return leaf
+    if _tree.is_array(leaf) or isinstance(leaf, bool | complex):
+        array = np.array(leaf)
+        if array.dtype.kind in "biufcV":
+            return array if array.size else None
+    raise TypeError(
+        f"{_tree.under('state', path)} is {_tree.describe(leaf)}, which a checkpoint cannot hold. "
+        "A state's leaves must be arrays, numbers or strings."
+    )
+
+
+def _from_process_0(array: Leaf) -> jax.Array | np.ndarray:
+    """In a job of several processes, Orbax refuses an array that only one has. It takes process 0's NumPy arrays."""
+    if not _tree.is_key(array):
+        return np.array(array)
+    bits = Coordinator().broadcast("saving a key", lambda: jax.random.key_data(array).tolist())
+    replicated_bits = distributed.replicated(np.array(bits, np.uint32))
+    return jax.random.wrap_key_data(replicated_bits, dtype=array.dtype)
+
+
+def _describe(path: str, leaf: Leaf, keys: list[str] | None) -> StoredLeaf:
+    if isinstance(leaf, str):
+        return StoredLeaf(path=path, keys=None, kind="text", shape=[], dtype="str", text=leaf)
+    if isinstance(leaf, jax.Array):
+        return StoredLeaf(path=path, keys=keys, kind="jax", shape=list(leaf.shape), dtype=str(leaf.dtype))
+    kind = "numpy" if _tree.is_array(leaf) else "python"
+    array = np.asarray(leaf)
+    return StoredLeaf(path=path, keys=keys, kind=kind, shape=list(array.shape), dtype=str(array.dtype))
