@@ -1,45 +1,75 @@
 """Explains why a function is compiled again."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 from absl import logging
 
+from jaxloop._jaxpr._types import PyTree
 from jaxloop._util import _settings, _tree
 
 # A step may serve a few datasets, each with a short last batch of its own.
-_SHORT_SIZES = 3
+_MAX_SHORT_SIZES = 3
+# Begins the key under which a signature holds an argument's tree structure. No path begins with it.
+_STRUCTURE = "\0"
 
 Signature = dict[str, str]
+"""A description of each thing that a compilation depends on, by its path."""
 
 
-def signature(traced: dict[str, Any], static: dict[str, Any] | None = None) -> Signature:
-    """Describes, by path, all that a compilation depends on."""
-    found = {
-        _tree.under(name, path): _described(x) for name, tree in traced.items() for path, x in _tree.named_leaves(tree)
-    }
-    found |= {name: repr(value) for name, value in (static or {}).items()}
-    return found | {f"\0{name}": f"{hash(jax.tree.structure(tree))}" for name, tree in traced.items()}
+def shape_of(leaf: Any) -> jax.ShapeDtypeStruct:
+    """Returns the shape and dtype of an array or a number, without a sharding or a weak type."""
+    kind = leaf if hasattr(leaf, "dtype") else jax.typeof(leaf)
+    return jax.ShapeDtypeStruct(kind.shape, kind.dtype)
+
+
+def signature(traced: Mapping[str, PyTree], static: Mapping[str, object] | None = None) -> Signature:
+    """Describes a call, given its traced and its static arguments by name."""
+    described = {}
+    for name, tree in traced.items():
+        for path, leaf in _tree.named_leaves(tree):
+            described[_tree.under(name, path)] = _describe(leaf)
+    for name, value in (static or {}).items():
+        described[name] = repr(value)
+    for name, tree in traced.items():
+        described[_STRUCTURE + name] = str(hash(jax.tree.structure(tree)))
+    return described
 
 
 def changes(old: Signature, new: Signature) -> list[str]:
-    found = _tree.changes(*({path: x for path, x in one.items() if path[0] != "\0"} for one in (old, new)))
-    others = [path[1:] for path in new if path[0] == "\0" and old.get(path) != new[path]]
-    return found or [f"a container or a static field of {name} changed" for name in others]
+    """Says how two signatures differ. A change of structure is named only if no leaf explains it."""
+    leaf_changes = _tree.changes(_without_structures(old), _without_structures(new))
+    if leaf_changes:
+        return leaf_changes
+    changed = [key for key in new if key.startswith(_STRUCTURE) and old.get(key) != new[key]]
+    return [f"a container or a static field of {key.removeprefix(_STRUCTURE)} changed" for key in changed]
 
 
-def _described(leaf: Any) -> str:
+def _without_structures(described: Signature) -> Signature:
+    return {key: text for key, text in described.items() if not key.startswith(_STRUCTURE)}
+
+
+def _describe(leaf: Any) -> str:
     kind = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
-    text = ("weak " if kind.weak_type else "") + _tree.describe(kind)
+    text = _tree.describe(kind)
+    if kind.weak_type:
+        text = f"weak {text}"
     if isinstance(leaf, jax.core.Tracer) or not getattr(leaf, "committed", False):
         return text
-    if not hasattr(sharding := leaf.sharding, "mesh"):
-        return f"{text} on {', '.join(sorted(map(str, sharding.device_set)))}"
-    return f"{text} sharded {tuple(sharding.spec)} over {dict(sharding.mesh.shape)}"
+    sharding = leaf.sharding
+    if hasattr(sharding, "mesh"):
+        return f"{text} sharded {tuple(sharding.spec)} over {dict(sharding.mesh.shape)}"
+    devices = ", ".join(sorted(map(str, sharding.device_set)))
+    return f"{text} on {devices}"
 
 
 class Compilations:
-    """Follows the compilations of one function."""
+    """Logs each compilation of one function, with its reason.
+
+    Args:
+        name: What the log calls the function.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -48,63 +78,79 @@ class Compilations:
         self._changes: list[str] = []
 
     def begin(self, now: Signature) -> None:
-        """Notes what has changed since the last."""
-        self._changes, self._last = [] if self._last is None else changes(self._last, now), now
+        """Notes what has changed since the last compilation."""
+        if self._last is not None:
+            self._changes = changes(self._last, now)
+        self._last = now
 
     def log(self, seconds: float) -> None:
+        """Logs the compilation that has just ended."""
         self._count += 1
         reason = f", because {_tree.some(self._changes)}" if self._changes else ""
         logging.warning("%s was compiled in %.2f s (compilation %d)%s.", self.name, seconds, self._count, reason)
 
 
 class RecompileNotice:
-    """Sees the arguments of each trace of a step, and warns the first time that they changed unexpectedly.
+    """Sees the arguments of each trace of a step, and warns the first time that they change unexpectedly.
+
+    Args:
+        name: What the warning calls the step.
 
     Attributes:
         first: The shapes of the first state and batch.
     """
 
     def __init__(self, name: str) -> None:
+        self.first: tuple[PyTree, PyTree] | None = None
         self._compilations = Compilations(name)
-        self.first: tuple[Any, Any] | None = None
-        self._short: set[int] = set()
-        self._said = False
+        self._short_sizes: set[int] = set()
+        self._has_warned = False
 
-    def see(self, state: Any, batch: Any) -> None:
-        state, batch = jax.tree.map(shape_of, (state, batch))
-        self.first = self.first or (state, batch)
+    def see(self, state: PyTree, batch: PyTree) -> None:
+        """Notes the arguments of a trace."""
+        state = jax.tree.map(shape_of, state)
+        batch = jax.tree.map(shape_of, batch)
         if _settings.is_set("JAXLOOP_LOG_COMPILES"):
-            self._compilations.begin(signature({"state": state, "batch": batch}))
-        if self._said or self.first[0] is state:
+            self._compilations.begin(_step_signature(state, batch))
+        if self.first is None:
+            self.first = (state, batch)
             return
-        usual = self.first[1] if self._is_short(self.first[1], batch) else batch
-        before, now = (
-            signature({"state": self.first[0], "batch": self.first[1]}),
-            signature({"state": state, "batch": usual}),
-        )
-        if found := changes(before, now):
-            self._said = True
+        if self._has_warned:
+            return
+        first_state, first_batch = self.first
+        if self._is_short_last_batch(first_batch, batch):
+            batch = first_batch
+        unexpected = changes(_step_signature(first_state, first_batch), _step_signature(state, batch))
+        if unexpected:
+            self._has_warned = True
             logging.warning(
                 "%s is being compiled again, because %s. Every new shape or dtype costs a compilation: "
                 "pad or bucket to a few of them.",
                 self._compilations.name,
-                _tree.some(found),
+                _tree.some(unexpected),
             )
 
     def compiled(self, seconds: float) -> None:
+        """Logs a compilation, if `JAXLOOP_LOG_COMPILES` asks for that."""
         if _settings.is_set("JAXLOOP_LOG_COMPILES"):
             self._compilations.log(seconds)
 
-    def _is_short(self, first: Any, batch: Any) -> bool:
+    def _is_short_last_batch(self, first: PyTree, batch: PyTree) -> bool:
         if not _tree.same_structure(first, batch):
             return False
-        pairs = [pair for pair in zip(*map(jax.tree.leaves, (first, batch)), strict=True) if pair[0] != pair[1]]
-        if not all(a.dtype == b.dtype and a.shape[1:] == b.shape[1:] and () < b.shape < a.shape for a, b in pairs):
+        pairs = zip(jax.tree.leaves(first), jax.tree.leaves(batch), strict=True)
+        changed = [(old, new) for old, new in pairs if old != new]
+        if not all(_only_has_fewer_rows(old, new) for old, new in changed):
             return False
-        self._short.update(b.shape[0] for _, b in pairs)
-        return len(self._short) <= _SHORT_SIZES
+        self._short_sizes.update(new.shape[0] for _, new in changed)
+        return len(self._short_sizes) <= _MAX_SHORT_SIZES
 
 
-def shape_of(leaf: Any) -> jax.ShapeDtypeStruct:
-    kind = leaf if hasattr(leaf, "dtype") else jax.typeof(leaf)
-    return jax.ShapeDtypeStruct(kind.shape, kind.dtype)
+def _step_signature(state: PyTree, batch: PyTree) -> Signature:
+    return signature({"state": state, "batch": batch})
+
+
+def _only_has_fewer_rows(old: jax.ShapeDtypeStruct, new: jax.ShapeDtypeStruct) -> bool:
+    if not (old.shape and new.shape):
+        return False
+    return new.dtype == old.dtype and new.shape[1:] == old.shape[1:] and new.shape[0] < old.shape[0]

@@ -1,43 +1,56 @@
-"""Replaces primitives in a traced program, in its nested programs too."""
+"""Replaces primitives in a traced program, and in the programs nested in it."""
 
 import functools
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.extend.core as core
 
-Rule = Callable[..., Any]
+from jaxloop._jaxpr._types import AnyJaxpr, ClosedJaxpr
+
+JaxprT = TypeVar("JaxprT", bound=AnyJaxpr)
+_T = TypeVar("_T")
+
+Rule = Callable[..., jax.Array]
 """`(primitive, params, *operands) -> result`, with the result's shape and dtype unchanged."""
 
 
-def rewritten(jaxpr: Any, names: Collection[str], rule: Rule) -> Any:
+def rewritten(jaxpr: JaxprT, names: Collection[str], rule: Rule) -> JaxprT:
     """Returns an open or closed jaxpr in which `rule` stands for each primitive of those names."""
 
-    def has_any(jaxpr: Any) -> bool:
-        return any(e.primitive.name in names or any(map(has_any, core.jaxprs_in_params(e.params))) for e in jaxpr.eqns)
+    def needs_rewriting(jaxpr: AnyJaxpr) -> bool:
+        for equation in jaxpr.eqns:
+            nested = core.jaxprs_in_params(equation.params)
+            if equation.primitive.name in names or any(map(needs_rewriting, nested)):
+                return True
+        return False
 
-    def within(param: Any) -> Any:
-        if not isinstance(param, core.Jaxpr | core.ClosedJaxpr):
-            return tuple(map(within, param)) if type(param) is tuple else param
-        if not has_any(param):
+    def rewrite_param(param: Any) -> Any:
+        if type(param) is tuple:
+            return tuple(map(rewrite_param, param))
+        if not isinstance(param, AnyJaxpr) or not needs_rewriting(param):
             return param
-        if not isinstance(param, core.Jaxpr):
-            return param.replace(jaxpr=within(param.jaxpr))
-        return param.replace(eqns=list(map(replaced, param.eqns)))
+        if isinstance(param, core.Jaxpr):
+            return param.replace(eqns=[rewrite_equation(equation) for equation in param.eqns])
+        return param.replace(jaxpr=rewrite_param(param.jaxpr))
 
-    def replaced(equation: Any) -> Any:
+    def rewrite_equation(equation: core.JaxprEqn) -> core.JaxprEqn:
         if equation.primitive.name not in names:
-            return equation.replace(params={name: within(value) for name, value in equation.params.items()})
+            params = {name: rewrite_param(value) for name, value in equation.params.items()}
+            return equation.replace(params=params)
+        # Under `jit`, the rule traces to a single equation, which can take the old one's place.
         substitute = jax.jit(functools.partial(rule, equation.primitive, equation.params))
+        operands = [variable.aval for variable in equation.invars]
         with equation.ctx.manager:
-            (call,) = jax.make_jaxpr(substitute)(*(variable.aval for variable in equation.invars)).eqns
+            (call,) = jax.make_jaxpr(substitute)(*operands).eqns
         return call.replace(invars=equation.invars, outvars=equation.outvars, source_info=equation.source_info)
 
-    return within(jaxpr)
+    return rewrite_param(jaxpr)
 
 
-def through(rewrite: Callable[[Any], Any], fn: Callable[[], Any]) -> Any:
+def through(rewrite: Callable[[ClosedJaxpr], ClosedJaxpr], fn: Callable[[], _T]) -> _T:
     """Traces `fn`, which may close over tracers, and returns the result of the rewritten program."""
     traced, shapes = jax.make_jaxpr(fn, return_shape=True)()
-    return jax.tree.unflatten(jax.tree.structure(shapes), jax.core.eval_jaxpr(rewrite(traced).jaxpr, traced.consts))
+    leaves = jax.core.eval_jaxpr(rewrite(traced).jaxpr, traced.consts)
+    return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
