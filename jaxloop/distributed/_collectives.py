@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -14,71 +14,96 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxloop._util import _tree
 
-# A message's number and length. Every first round has one size, so that any two calls can meet.
+# A message's sequence number and length.
 _HEADER = struct.Struct("<QQ")
+# The first round of every call has this size, so that any two calls can meet and find out that they do not match.
 _FIRST_ROUND_BYTES = 512
-_numbers = itertools.count(0x6A61786C6F6F70)
+_FIRST_ROUND_PAYLOAD = _FIRST_ROUND_BYTES - _HEADER.size
+# The numbers start at "jaxloop" in ASCII, which the data of some other collective is unlikely to hold.
+_sequence_numbers = itertools.count(0x6A61786C6F6F70)
 
 
 def gather(message: bytes) -> list[bytes]:
-    """Returns the message of each process."""
-    number, room = next(_numbers), _FIRST_ROUND_BYTES - _HEADER.size
-    rows = _round(_HEADER.pack(number, len(message)) + message[:room], _FIRST_ROUND_BYTES)
+    """Returns the message of each process. A short one takes one collective, and a long one two."""
+    number = next(_sequence_numbers)
+    header = _HEADER.pack(number, len(message))
+    rows = _all_gather(header + message[:_FIRST_ROUND_PAYLOAD], _FIRST_ROUND_BYTES)
     numbers, lengths = zip(*map(_HEADER.unpack_from, rows), strict=True)
     if set(numbers) != {number}:
         raise RuntimeError("The processes are out of step. All of them must call the same loops, in the same order.")
-    if max(lengths) > room:
+    longest = max(lengths)
+    if longest <= _FIRST_ROUND_PAYLOAD:
+        payloads = [row[_HEADER.size :] for row in rows]
+    else:
         # Each size costs a compilation, hence powers of two.
-        rows = _round(message, 1 << (max(lengths) - 1).bit_length())
-        return [row[:length] for row, length in zip(rows, lengths, strict=True)]
-    return [row[_HEADER.size : _HEADER.size + length] for row, length in zip(rows, lengths, strict=True)]
+        payloads = _all_gather(message, 1 << (longest - 1).bit_length())
+    return [payload[:length] for payload, length in zip(payloads, lengths, strict=True)]
 
 
 def to_host(array: Any) -> Any:
-    """Like `jax.device_get`, also for an array of which other processes hold a part."""
+    """Like `jax.device_get`, but it also fetches an array of which other processes hold a part.
+
+    Args:
+        array: If it is split across processes, all of them must make this call.
+    """
     if isinstance(array, jax.Array) and not (array.is_fully_addressable or array.is_fully_replicated):
         mesh = array.sharding.mesh  # type: ignore[attr-defined]
-        with _on(mesh):
+        with _communicating_on(mesh):
             array = _replicator(mesh)(array)
     return jax.device_get(array)
 
 
 def replicated(array: np.ndarray) -> jax.Array:
-    """Returns an array, which all processes must have alike, on all devices."""
-    return jax.make_array_from_callback(array.shape, NamedSharding(_mesh(), PartitionSpec()), array.__getitem__)
+    """Returns a global array with a copy on every device of the job. Nothing is sent.
+
+    Args:
+        array: A host array, which must be the same in all processes.
+    """
+    sharding = NamedSharding(_process_mesh(), PartitionSpec())
+    return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
 
 
-def _round(message: bytes, size: int) -> list[bytes]:
-    mesh, row = _mesh(), np.frombuffer(message.ljust(size, b"\0"), np.uint32)[None]
+def uncommitted(leaf: Any) -> Any:
+    """Frees an array from the devices or the mesh that it was made on, so that any partitioner can use it.
+
+    Args:
+        leaf: Any leaf of a pytree. Only a committed array is copied; the rest is returned as it is.
+    """
+    if isinstance(leaf, jax.core.Tracer) or not getattr(leaf, "committed", False):
+        return leaf
+    with jax.set_mesh(None):
+        array = jnp.asarray(to_host(_tree.bits(leaf)))
+        if _tree.is_key(leaf):
+            return jax.random.wrap_key_data(array, dtype=leaf.dtype)
+        return array
+
+
+def _all_gather(message: bytes, size: int) -> list[bytes]:
+    """Returns the message of each process, padded to `size` bytes."""
+    mesh = _process_mesh()
+    words = np.frombuffer(message.ljust(size, b"\0"), np.uint32)
+    shape = (jax.process_count(), len(words))
     sharding = NamedSharding(mesh, PartitionSpec("processes"))
-    with _on(mesh):
-        rows = jax.make_array_from_callback((jax.process_count(), size // 4), sharding, lambda _: row)
-        return [row.tobytes() for row in jax.device_get(_replicator(mesh)(rows))]
+    with _communicating_on(mesh):
+        rows = jax.make_array_from_callback(shape, sharding, lambda _: words[None])
+        gathered = jax.device_get(_replicator(mesh)(rows))
+    return [row.tobytes() for row in gathered]
 
 
 @contextlib.contextmanager
-def _on(mesh: Mesh) -> Iterator[None]:
+def _communicating_on(mesh: Mesh) -> Iterator[None]:
+    """Overrides those of the user's settings that would prevent a collective."""
     with jax.set_mesh(mesh), jax.transfer_guard("allow"), jax.disable_jit(False):
         yield
 
 
 @functools.cache
-def _mesh() -> Mesh:
+def _process_mesh() -> Mesh:
+    """Returns all devices, with a row for each process."""
     devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
     return Mesh(np.reshape(devices, (jax.process_count(), -1)), ("processes", "local"))
 
 
 @functools.cache
-def _replicator(mesh: Mesh) -> Any:
+def _replicator(mesh: Mesh) -> Callable[[jax.Array], jax.Array]:
     return jax.jit(lambda array: array, out_shardings=NamedSharding(mesh, PartitionSpec()))
-
-
-def uncommitted(leaf: Any) -> Any:
-    """Frees an array from the devices or the mesh that it was made on, so that any partitioner can use it."""
-    if isinstance(leaf, jax.core.Tracer) or not getattr(leaf, "committed", False):
-        return leaf
-    with jax.set_mesh(None):
-        host = to_host(_tree.bits(leaf))
-        return (
-            jax.random.wrap_key_data(jnp.asarray(host), dtype=leaf.dtype) if _tree.is_key(leaf) else jnp.asarray(host)
-        )

@@ -1,44 +1,52 @@
-"""How the processes of a job agree, and how they fail together. In one process, all of it does nothing.
+"""How the processes of a job agree, and how they fail together.
 
-A process that fails takes part in the others' next exchange with its error, so that they raise as well. If they
-do not get there in time, it ends itself, which breaks the collective in which they wait.
+A process that fails sends its error as its part in the others' next exchange, so that they raise as well.
 """
 
 import contextlib
-import functools
 import json
-import os
-import sys
-import threading
-import time
-import traceback
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
-from absl import logging
 
-from jaxloop.distributed import _collectives
+from jaxloop.distributed import _collectives, _failure
 from jaxloop.errors import PeerError, Preempted
 
 _T = TypeVar("_T")
-_SECONDS_TO_FAIL = 15
+Json = Any
+
 _FAILED = "failed"
+_MAX_ERROR_LENGTH = 2000
+# An error may pass through several guards. This note keeps all but the first from sending it again.
+_SHARED_NOTE = "This error is shared with the other processes of the job."
+
+# A process has one sequence of collectives, so all of its coordinators fail together.
+_failure_state = _failure.FailureState()
 
 
-class _Failure:
-    """What this process knows of the error that is under way."""
-
-    depth = 0
-    watchdog: threading.Timer | None = None
-    is_cut_off = False
+class _Message(NamedTuple):
+    topic: str
+    value: Json
 
 
 class Coordinator:
-    """Lets the processes of a job agree, and fail together. All of them must make the same calls, in order.
+    """Lets the processes of a job agree, and fail together.
+
+    All processes must make the same calls, in the same order. In a job of one process, nothing is sent, so the same
+    code runs there. A coordinator holds no resources: make one wherever you need it.
 
     Args:
         enabled: False makes this process act alone, as it does anyway in a job of one process.
+
+    Example:
+        >>> from jaxloop.distributed import Coordinator
+        >>> coordinator = Coordinator()
+        >>> with coordinator.guard():
+        ...     rows = sum(coordinator.gather("counting rows", 32))
+        ...     name = coordinator.broadcast("naming the run", lambda: "run-1")
+        >>> rows, name
+        (32, 'run-1')
     """
 
     def __init__(self, enabled: bool = True) -> None:
@@ -47,137 +55,123 @@ class Coordinator:
     @property
     def active(self) -> bool:
         """Whether other processes take part."""
-        return self._enabled and exists()
+        return self._enabled and jax.process_count() > 1
 
-    def gather(self, topic: str, value: Any = None) -> list[Any]:
-        """Returns the JSON value of each process. All must be at the same `topic`."""
-        return exchange(topic, value) if self.active else [value]
+    def gather(self, topic: str, value: Json = None) -> list[Json]:
+        """Waits for all processes, and returns the value of each, in their order.
+
+        Args:
+            topic: What the exchange is for, such as `"counting rows"`. It must be the same in all processes.
+            value: Anything that JSON can hold.
+
+        Raises:
+            PeerError: Another process has failed, or is at another topic. If it was preempted or interrupted,
+                `Preempted` or `KeyboardInterrupt` is raised instead.
+        """
+        if not self.active:
+            return [value]
+        messages = _exchange(_Message(topic, value))
+        error = _error_of_others(topic, messages)
+        if error is not None:
+            error.add_note(_SHARED_NOTE)
+            raise error
+        return [message.value for message in messages]
 
     def broadcast(self, topic: str, ask: Callable[[], _T]) -> _T:
-        """Calls `ask` in process 0 alone, and returns its JSON answer in all."""
-        return decide(topic, ask) if self.active else ask()
+        """Calls a function in process 0 alone, and returns its result in all processes.
+
+        Args:
+            topic: As for `gather`.
+            ask: Returns anything that JSON can hold.
+        """
+        if not self.active:
+            return ask()
+        answer = ask() if jax.process_index() == 0 else None
+        return self.gather(topic, answer)[0]
 
     def any(self, topic: str, flag: bool) -> bool:
-        """Returns whether `flag` is true in any process."""
+        """Returns whether a flag is true in any process.
+
+        Args:
+            topic: As for `gather`.
+            flag: This process's flag.
+        """
         return any(self.gather(topic, bool(flag)))
 
+    @contextlib.contextmanager
+    def guard(self) -> Iterator[None]:
+        """Returns a context that announces any error raised in it, so that all processes raise."""
+        if not self.active:
+            yield
+            return
+        _failure.exit_on_uncaught_errors()
+        with _failure_state.guarded():
+            try:
+                yield
+            except BaseException as error:
+                self.announce(error)
+                raise
+
     def announce(self, error: BaseException) -> bool:
-        """Tells the others of an error, once. Returns whether they can still be worked with."""
-        return announce(error) if self.active else True
+        """Makes the other processes raise at their next exchange. Call it within a `guard`, before cleaning up.
 
-    def guard(self) -> contextlib.AbstractContextManager[None]:
-        """Makes an error in a `with` block one of all processes."""
-        return guarded(self._enabled)
+        If the outermost guard has not been left within 15 seconds, this process logs the error and exits. There is no
+        such limit after a signal, or when all processes have failed by themselves.
 
+        Args:
+            error: The error. It is sent only once, however often it is announced.
 
-def exists() -> bool:
-    return jax.process_count() > 1
-
-
-def exchange(topic: str, value: Any = None) -> list[Any]:
-    """Returns the JSON value of each process. All must be at the same `topic`."""
-    if not exists():
-        return [value]
-    replies = _gather(topic, value)
-    error: BaseException | None = None
-    if failed := [(index, reply) for index, (about, reply) in enumerate(replies) if about == _FAILED]:
-        index, (kind, text) = failed[0]
-        signals = {"Preempted": Preempted(), "KeyboardInterrupt": KeyboardInterrupt()}
-        error = signals.get(kind) or PeerError(f"Process {index} failed with {kind}: {text}")
-    elif others := [f"process {index} at {about!r}" for index, (about, _) in enumerate(replies) if about != topic]:
-        error = PeerError(
-            f"The processes are out of step: this one is at {topic!r}, and {others[0]}. All of them must call the "
-            "same loops and checkpoint functions, with the same limits and intervals."
-        )
-    if error is not None:
-        vars(error)["_announced"] = True
-        raise error
-    return [reply for _, reply in replies]
+        Returns:
+            Whether the processes can still work together, for example to save a last checkpoint.
+        """
+        if not self.active:
+            return True
+        is_shared = _SHARED_NOTE in getattr(error, "__notes__", ())
+        if not (is_shared or _failure_state.is_cut_off):
+            _share(error)
+        if _failure_state.is_cut_off or isinstance(error, PeerError):
+            _failure_state.start_watchdog(error)
+        return not _failure_state.is_cut_off
 
 
-def decide(topic: str, ask: Callable[[], _T]) -> _T:
-    """Calls `ask` in process 0 alone, and returns its JSON answer in all."""
-    return exchange(topic, ask() if jax.process_index() == 0 else None)[0]
-
-
-def announce(error: BaseException) -> bool:
-    """Tells the others of an error, once. Returns whether they can still be worked with."""
-    if exists() and not _Failure.is_cut_off and not hasattr(error, "_announced"):
-        vars(error)["_announced"] = True
-        _watch(error)
-        with contextlib.suppress(Exception):
-            replies = _gather(_FAILED, [type(error).__name__, str(error)[:2000]])
-            if isinstance(error, Preempted | KeyboardInterrupt) or all(about == _FAILED for about, _ in replies):
-                _unwatch()  # Nobody is left behind, so a last save may take its time.
-    if _Failure.is_cut_off or isinstance(error, PeerError):
-        _watch(error)
-    return not _Failure.is_cut_off
-
-
-@contextlib.contextmanager
-def guarded(shared: bool = True) -> Iterator[None]:
-    """Makes an error in the block one of all processes."""
-    if not (shared and exists()):
-        yield
-        return
-    exit_on_uncaught_errors()
-    _Failure.depth += 1
+def _exchange(message: _Message) -> list[_Message]:
+    """Returns the message of each process."""
+    encoded = json.dumps(message).encode()
     try:
-        yield
-    except BaseException as error:
-        announce(error)
-        raise
-    finally:
-        _Failure.depth -= 1
-        if not (_Failure.depth or _Failure.is_cut_off):
-            _unwatch()
-
-
-@functools.cache
-def exit_on_uncaught_errors() -> None:
-    """On its usual way out, JAX waits for the other processes, which wait for this one."""
-    earlier = sys.excepthook
-
-    def hook(*exception: Any) -> None:
-        try:
-            earlier(*exception)
-        finally:
-            time.sleep(1)  # The others abort once process 0 is gone, and may still be printing.
-            _exit(130 if exception[0] is KeyboardInterrupt else 1)
-
-    sys.excepthook = hook
-
-
-def _gather(topic: str, value: Any) -> list[Any]:
-    message = json.dumps([topic, value]).encode()
-    try:
-        return [json.loads(reply) for reply in _collectives.gather(message)]
+        return [_Message(*json.loads(reply)) for reply in _collectives.gather(encoded)]
     except Exception as error:
-        _Failure.is_cut_off = True
+        _failure_state.cut_off()
         error.add_note("Another process has ended or is out of step. Its own log has the cause.")
         raise
 
 
-def _watch(error: BaseException) -> None:
-    def leave() -> None:
-        logging.error(
-            "Process %d is ending the job.\n%s", jax.process_index(), "".join(traceback.format_exception(error))
-        )
-        _exit(1)
-
-    if _Failure.watchdog is None:
-        _Failure.watchdog = threading.Timer(_SECONDS_TO_FAIL, leave)
-        _Failure.watchdog.start()
-
-
-def _unwatch() -> None:
-    if _Failure.watchdog is not None:
-        _Failure.watchdog.cancel()
-        _Failure.watchdog = None
+def _share(error: BaseException) -> None:
+    """Sends an error in place of whatever the others expect next."""
+    error.add_note(_SHARED_NOTE)
+    _failure_state.start_watchdog(error)
+    try:
+        messages = _exchange(_Message(_FAILED, [type(error).__name__, str(error)[:_MAX_ERROR_LENGTH]]))
+    except Exception:
+        return  # The first error is the one to report, and the watchdog keeps running.
+    is_signal = isinstance(error, Preempted | KeyboardInterrupt)
+    if is_signal or all(message.topic == _FAILED for message in messages):
+        _failure_state.cancel_watchdog()  # Nobody is left behind, so a last save may take its time.
 
 
-def _exit(status: int) -> None:
-    with contextlib.suppress(Exception):
-        sys.stdout.flush()
-        sys.stderr.flush()
-    os._exit(status)
+def _error_of_others(topic: str, messages: list[_Message]) -> BaseException | None:
+    """Returns what to raise if a process has failed, or is not at `topic`."""
+    for index, message in enumerate(messages):
+        if message.topic == _FAILED:
+            kind, text = message.value
+            if kind == "Preempted":
+                return Preempted()
+            if kind == "KeyboardInterrupt":
+                return KeyboardInterrupt()
+            return PeerError(f"Process {index} failed with {kind}: {text}")
+    for index, message in enumerate(messages):
+        if message.topic != topic:
+            return PeerError(
+                f"The processes are out of step: this one is at {topic!r}, and process {index} at {message.topic!r}. "
+                "All of them must call the same loops and checkpoint functions, with the same limits and intervals."
+            )
+    return None

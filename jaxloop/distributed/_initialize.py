@@ -1,10 +1,10 @@
-"""Jobs of several processes."""
+"""Joins a process to its job."""
 
 from typing import Any
 
 import jax
 
-from jaxloop.distributed import _coordinator
+from jaxloop.distributed import _failure
 
 
 def initialize(
@@ -23,13 +23,13 @@ def initialize(
 
     Args:
         coordinator_address: The `host:port` of process 0.
-        num_processes: How many there are.
-        process_id: This one's number, from 0.
-        heartbeat_timeout_seconds: After how long a process that has died ends the others.
+        num_processes: The number of processes in the job.
+        process_id: The index of this process, from 0.
+        heartbeat_timeout_seconds: How long after a process has died the others end.
         shutdown_timeout_seconds: How long a process that has finished waits for the others.
         **options: Further arguments of `jax.distributed.initialize`.
     """
-    # That service swallows SIGTERM, in a handler that Python can neither see nor put back.
+    # The preemption service swallows SIGTERM, in a handler that Python can neither see nor put back.
     jax.config.update("jax_enable_preemption_service", False)
     jax.distributed.initialize(
         coordinator_address,
@@ -39,9 +39,9 @@ def initialize(
         shutdown_timeout_seconds=shutdown_timeout_seconds,
         **options,
     )
-    _coordinator.exit_on_uncaught_errors()
+    _failure.exit_on_uncaught_errors()
 
 
 def is_main() -> bool:
-    """Whether this is process 0, the one that prints and writes."""
+    """Returns whether this is process 0, the one that prints and writes."""
     return jax.process_index() == 0
