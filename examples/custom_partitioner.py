@@ -42,7 +42,9 @@ def loss_fn(model, x, ctx):
 
 
 def build():
-    return jl.Step(jax.random.key(0), MLP(), optax.adam(3e-3), TensorParallelFSDP(), True, loss_fn=loss_fn), (64, 32)
+    """Returns the step and the shape of a batch, as `jaxloop plan` expects."""
+    step = jl.Step(jax.random.key(0), MLP(), optax.adam(3e-3), TensorParallelFSDP(), train=True, loss_fn=loss_fn)
+    return step, (64, 32)
 
 
 def main(_):
@@ -52,8 +54,10 @@ def main(_):
     print(jl.plan.dry_run(build))
 
     step, spec = build()
-    data = jl.data.ArrayLoader(np.random.default_rng(0).normal(size=(2048, 32)), 64, shuffle=True, repeat=True)
-    _, outputs = jl.TrainLoop(step)(step.initialize_model(spec), data, 300)
+    state = step.initialize_model(spec)
+    inputs = np.random.default_rng(0).normal(size=(2048, 32))
+    loader = jl.data.ArrayLoader(inputs, 64, shuffle=True, repeat=True)
+    state, outputs = jl.TrainLoop(step)(state, loader, 300)
     print(f"\nloss {outputs['loss'][0]:.3f} -> {outputs['loss'][-1]:.3f}")
 
 

@@ -1,4 +1,4 @@
-"""A dry run: how a step would lie on a mesh, without allocating its state."""
+"""A dry run: how a step would be laid out on a mesh, without allocating its state."""
 
 import collections
 import dataclasses
@@ -8,27 +8,42 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.sharding import PartitionSpec
 
 from jaxloop._jaxpr._recompile import shape_of
 from jaxloop._util import _checks, _text, _tree
 from jaxloop._util._arrays import bytes_of
-from jaxloop.partition import MeshPartitioner
-from jaxloop.step import Step
+from jaxloop.partition import Placement
+from jaxloop.step import Step, StepProgram
+from jaxloop.types import Batch, Output, PyTree, State
 
 __all__ = ["Leaf", "Plan", "dry_run"]
 
-_BIG_BYTES = 2**20
+_LARGE_LEAF_BYTES = 2**20
+_CATEGORIES = {"params": "parameters", "opt_state": "optimizer"}
+_OTHER_STATE = "other state"
+# In the compiler's text, a collective looks like `%sum = (f32[512,8], f32[]) all-reduce(...)`.
 _COLLECTIVE = re.compile(r"= (.+?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(")
+_ARRAY_TYPE = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 
 
 @dataclasses.dataclass(frozen=True)
 class Leaf:
-    """One array of the state. `spec` is its `PartitionSpec`, or None on one device."""
+    """One array of the state.
+
+    Attributes:
+        path: Its path in the state, such as `"params/Dense_0/kernel"`.
+        shape: Its global shape.
+        dtype: The name of its dtype.
+        spec: How it is split, or None on one device.
+        bytes: Its size.
+        bytes_per_device: The size of the part that one device holds.
+    """
 
     path: str
     shape: tuple[int, ...]
     dtype: str
-    spec: Any
+    spec: PartitionSpec | None
     bytes: int
     bytes_per_device: int
 
@@ -42,7 +57,7 @@ class Plan:
         leaves: The arrays of the state.
         bytes_per_device: For "parameters", "optimizer", "other state", "batch" and "temporaries".
         collectives: For each kind, how many the program has, and the bytes of their results on one device.
-        platform: Whose compiler estimated the temporaries and chose the collectives.
+        platform: The platform whose compiler estimated the temporaries and chose the collectives.
     """
 
     mesh: dict[str, int]
@@ -53,38 +68,54 @@ class Plan:
 
     @property
     def replicated(self) -> list[Leaf]:
-        """The leaves of a MiB or more of which every device holds all, largest first."""
-        whole = [leaf for leaf in self.leaves if leaf.bytes == leaf.bytes_per_device >= _BIG_BYTES]
-        return sorted(whole, key=lambda leaf: -leaf.bytes) if math.prod(self.mesh.values()) > 1 else []
+        """The leaves of a MiB or more of which every device holds a full copy, largest first. Empty on one device."""
+        if math.prod(self.mesh.values()) == 1:
+            return []
+        unsplit = [leaf for leaf in self.leaves if leaf.bytes_per_device == leaf.bytes]
+        large = [leaf for leaf in unsplit if leaf.bytes >= _LARGE_LEAF_BYTES]
+        return sorted(large, key=lambda leaf: leaf.bytes, reverse=True)
 
     def __str__(self) -> str:
-        params = [leaf for leaf in self.leaves if _part(leaf) == "parameters"]
-        mesh = " x ".join(f"{name}={size}" for name, size in self.mesh.items()) or "no mesh"
-        count = sum(math.prod(leaf.shape) for leaf in params)
+        params = [leaf for leaf in self.leaves if _category(leaf) == "parameters"]
+        param_count = sum(math.prod(leaf.shape) for leaf in params)
+        device_count = math.prod(self.mesh.values())
+        axes = " x ".join(f"{name}={size}" for name, size in self.mesh.items()) or "no mesh"
         memory = {**self.bytes_per_device, "total": sum(self.bytes_per_device.values())}
-        collectives = [[kind, f"{n:,}", _text.size(size)] for kind, (n, size) in self.collectives.items()]
-        big = [[leaf.path, _text.size(leaf.bytes)] for leaf in self.replicated]
+
+        param_rows = [_param_row(leaf) for leaf in params]
+        memory_rows = [[name, _text.size(size)] for name, size in memory.items()]
+        collective_rows = [[kind, f"{count:,}", _text.size(size)] for kind, (count, size) in self.collectives.items()]
+        replicated_rows = [[leaf.path, _text.size(leaf.bytes)] for leaf in self.replicated]
         lines = [
-            f"{count:,} parameters on {math.prod(self.mesh.values())} device(s): {mesh}",
-            *_table(["Parameter", "Shape", "Sharding", "Per device"], [_row(leaf) for leaf in params]),
-            *_table(["Memory", "Per device"], [[name, _text.size(size)] for name, size in memory.items()]),
+            f"{param_count:,} parameters on {device_count} device(s): {axes}",
+            *_table(["Parameter", "Shape", "Sharding", "Per device"], param_rows),
+            *_table(["Memory", "Per device"], memory_rows),
             f"Temporaries are the {self.platform.upper()} compiler's estimate; another backend's will differ. The "
             "total counts the state once, as with donate=True.",
-            *_table(["Collective", "Count", "Results per device"], collectives),
+            *_table(["Collective", "Count", "Results per device"], collective_rows),
             "That compiler chose them. One inside a loop counts once.",
-            *_table(["Big and replicated", "Per device"], big),
+            *_table(["Big and replicated", "Per device"], replicated_rows),
         ]
         return "\n".join(map(_text.printable, lines))
 
 
-def dry_run(build: Callable[[], tuple[Step, Any]], devices: int | None = None) -> Plan:
-    """Traces and compiles a step, and allocates only a batch.
+def dry_run(build: Callable[[], tuple[Step, PyTree]], devices: int | None = None) -> Plan:
+    """Traces and compiles a step, and reports its layout, memory and collectives. Only a batch is allocated.
 
     Args:
-        build: Returns a `Step`, and a spec of the whole batch as `initialize_model` takes it. Wrap an NNX or Equinox
+        build: Returns a `Step`, and a spec of the global batch as `initialize_model` takes it. Wrap an NNX or Equinox
             model in `models.Lazy`, or its weights are allocated.
-        devices: Simulate that many on the CPU, which works only before JAX's first use in the process. By default,
-            use those that there are.
+        devices: How many devices to simulate on the CPU. That works only before JAX's first use in the process. By
+            default, the real devices are used.
+
+    Example:
+        >>> import flax.linen as nn, jax, optax
+        >>> import jaxloop as jl
+        >>> def build():
+        ...     loss_fn = lambda model, x, ctx: model(x) ** 2
+        ...     return jl.Step(jax.random.key(0), nn.Dense(4), optax.adam(0.1), train=True, loss_fn=loss_fn), (8, 3)
+        >>> jl.plan.dry_run(build).bytes_per_device["parameters"]
+        64
     """
     if devices is not None:
         _simulate(_checks.integer("devices", devices))
@@ -92,26 +123,29 @@ def dry_run(build: Callable[[], tuple[Step, Any]], devices: int | None = None) -
     if not (isinstance(built, tuple) and len(built) == 2 and isinstance(built[0], Step)):
         raise ValueError(f"The function to plan must return `(step, batch spec)` with a `Step`; got {built!r:.80}.")
     step, spec = built
-    state, batch, compiled = _compiled(step, spec)
-    leaves = [
-        Leaf(path, x.shape, str(x.dtype), getattr(x.sharding, "spec", None), bytes_of(x), _bytes_per_device(x))
-        for path, x in _tree.named_leaves(state)
-    ]
-    memory = dict.fromkeys(("parameters", "optimizer", "other state"), 0)
+    state, batch, compiled = _compile(step, spec)
+
+    leaves = [_describe_leaf(path, leaf) for path, leaf in _tree.named_leaves(state)]
+    memory = dict.fromkeys([*_CATEGORIES.values(), _OTHER_STATE], 0)
     for leaf in leaves:
-        memory[_part(leaf)] += leaf.bytes_per_device
+        memory[_category(leaf)] += leaf.bytes_per_device
     memory["batch"] = sum(map(_bytes_per_device, jax.tree.leaves(batch)))
     memory["temporaries"] = compiled.memory_analysis().temp_size_in_bytes
     mesh = step.partitioner.mesh
-    shape = {} if mesh is None else dict(mesh.shape)
-    return Plan(shape, leaves, memory, _collectives(compiled.as_text()), jax.default_backend())
+    return Plan(
+        mesh={} if mesh is None else dict(mesh.shape),
+        leaves=leaves,
+        bytes_per_device=memory,
+        collectives=_count_collectives(compiled.as_text()),
+        platform=jax.default_backend(),
+    )
 
 
 def _simulate(devices: int) -> None:
     try:
         jax.config.update("jax_num_cpu_devices", devices)
     except RuntimeError:
-        pass
+        pass  # JAX has started, but it may have the right number of devices anyway.
     else:
         jax.config.update("jax_platforms", "cpu")
     if jax.device_count() != devices:
@@ -121,58 +155,93 @@ def _simulate(devices: int) -> None:
         )
 
 
-def _compiled(step: Step, spec: Any) -> tuple[Any, Any, Any]:
+def _compile(step: Step, spec: PyTree) -> tuple[State, Batch, Any]:
     """Returns the shapes of the state and of the batch, with their shardings, and the compiled step."""
-    partitioner = step.partitioner
-    init, batch = step._initializer(None, {}, None), step._example(spec)
-    if isinstance(partitioner, MeshPartitioner) and not partitioner._placer.keeps_layouts:
-        shapes = partitioner._trace_init(init, batch)[1]
-        shardings = partitioner._placer.state_shardings(shapes)
+    program = step.program()
+    placement = step.partitioner.make_placement()
+    init_fn, example = step.initializer(spec)
+    state = step.partitioner.abstract_state(init_fn, example)
+    batch = _abstract_batch(program, placement, example)
+
+    def run(state: State, batch: Batch) -> tuple[State, Output | None]:
+        if placement is not None:
+            batch = placement.constrain(batch, True)
+        if program.fn is None:  # The step overrides `__call__`, which cannot be traced.
+            return step.run(state, batch)
+        return program.fn(state, batch, 0)
+
+    shardings = jax.tree.map(lambda leaf: leaf.sharding, state)
+    jitted = jax.jit(run, donate_argnums=0, out_shardings=(shardings, None))
+    with program.context():
+        return state, batch, jitted.lower(state, batch).compile()
+
+
+def _abstract_batch(program: StepProgram, placement: Placement | None, example: Batch) -> Batch:
+    """Places a batch as a loop would, and returns its shapes with their shardings."""
+    if placement is None:
+        placed = program.place_batch(example)
     else:
-        lowered = jax.jit(partitioner.shard_init_fn(init)).lower(batch)
-        shapes, shardings = lowered.out_info, lowered.compile().output_shardings
-    state = jax.tree.map(lambda leaf, to: shape_of(leaf).update(sharding=to), shapes, shardings)
-    placed = step._placed(batch, whole=False)
-    batch = jax.tree.map(
-        lambda x: shape_of(x).update(sharding=getattr(x, "sharding", None)), batch if placed is None else placed
+        leaves, structure = jax.tree.flatten(example)
+        columns = placement.place_batches(jax.tree.map(shape_of, example), leaves, None, True)
+        placed = jax.tree.unflatten(structure, columns)
+    if placed is None:
+        placed = example
+    return jax.tree.map(lambda leaf: shape_of(leaf).update(sharding=getattr(leaf, "sharding", None)), placed)
+
+
+def _describe_leaf(path: str, leaf: jax.ShapeDtypeStruct) -> Leaf:
+    return Leaf(
+        path=path,
+        shape=leaf.shape,
+        dtype=str(leaf.dtype),
+        spec=getattr(leaf.sharding, "spec", None),
+        bytes=bytes_of(leaf),
+        bytes_per_device=_bytes_per_device(leaf),
     )
-    layout = partitioner._placer if isinstance(partitioner, MeshPartitioner) else None
-
-    def run(state: Any, batch: Any) -> Any:
-        return step._traced(state, layout.constrain(batch) if layout else batch, 0)
-
-    with layout.context() if layout else jax.set_mesh(partitioner.mesh):
-        compiled = jax.jit(run, donate_argnums=0, out_shardings=(shardings, None)).lower(state, batch).compile()
-    return state, batch, compiled
 
 
-def _collectives(program: str) -> dict[str, tuple[int, int]]:
+def _bytes_per_device(leaf: jax.ShapeDtypeStruct) -> int:
+    if leaf.sharding is None:
+        return bytes_of(leaf)
+    return bytes_of(jax.ShapeDtypeStruct(leaf.sharding.shard_shape(leaf.shape), leaf.dtype))
+
+
+def _count_collectives(hlo: str) -> dict[str, tuple[int, int]]:
+    """Returns the number of each kind of collective in the compiler's text, and the bytes of their results."""
     sizes = collections.defaultdict(list)
-    for result, kind in _COLLECTIVE.findall(program):
-        arrays = re.findall(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]", result)
-        sizes[kind].append(
-            sum(math.prod(map(int, re.findall(r"\d+", dims))) * int(bits or 8) // 8 for bits, dims in arrays)
-        )
-    return {kind: (len(found), sum(found)) for kind, found in sorted(sizes.items())}
+    for result_type, kind in _COLLECTIVE.findall(hlo):
+        sizes[kind].append(_bytes_of_type(result_type))
+    return {kind: (len(sizes[kind]), sum(sizes[kind])) for kind in sorted(sizes)}
 
 
-def _bytes_per_device(leaf: Any) -> int:
-    return bytes_of(
-        leaf if leaf.sharding is None else shape_of(leaf).update(shape=leaf.sharding.shard_shape(leaf.shape))
-    )
+def _bytes_of_type(hlo_type: str) -> int:
+    total = 0
+    for bits, dimensions in _ARRAY_TYPE.findall(hlo_type):
+        elements = math.prod(int(size) for size in dimensions.split(",") if size)
+        total += elements * int(bits or 8) // 8  # A boolean takes a byte.
+    return total
 
 
-def _part(leaf: Leaf) -> str:
-    return {"params": "parameters", "opt_state": "optimizer"}.get(leaf.path.partition("/")[0], "other state")
+def _category(leaf: Leaf) -> str:
+    field = leaf.path.partition("/")[0]
+    return _CATEGORIES.get(field, _OTHER_STATE)
 
 
-def _row(leaf: Leaf) -> list[str]:
-    split = "(" + ", ".join(map(str, leaf.spec)) + ")" if leaf.spec and any(leaf.spec) else "replicated"
-    return [leaf.path.removeprefix("params/"), _tree.describe(leaf), split, _text.size(leaf.bytes_per_device)]
+def _param_row(leaf: Leaf) -> list[str]:
+    sharding = "replicated"
+    if leaf.spec and any(leaf.spec):
+        sharding = f"({', '.join(map(str, leaf.spec))})"
+    return [leaf.path.removeprefix("params/"), _tree.describe(leaf), sharding, _text.size(leaf.bytes_per_device)]
 
 
 def _table(header: list[str], rows: list[list[str]]) -> list[str]:
+    """Returns the lines of a table, after an empty one. The last column is aligned to the right."""
     if not rows:
         return ["", f"{header[0]}: none"]
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    return ["", *("  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])]) for row in (header, *rows))]
+    lines = [""]
+    for row in [header, *rows]:
+        cells = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
+        cells[-1] = row[-1].rjust(widths[-1])
+        lines.append("  ".join(cells))
+    return lines

@@ -1,4 +1,4 @@
-"""The partitioner interface, and the partitioner for one device."""
+"""The partitioner interface."""
 
 import abc
 import contextlib
@@ -6,41 +6,57 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from absl import logging
+from jax.sharding import Mesh
 
-from jaxloop._util import _settings
+from jaxloop._jaxpr._recompile import shape_of
 from jaxloop.distributed import Coordinator
 from jaxloop.partition import _specs
-from jaxloop.partition._placement import Placement, run_init
-from jaxloop.types import Batch, State
+from jaxloop.partition._init import InitFn
+from jaxloop.partition._placement import Placement
+from jaxloop.types import Batch, PyTree, State
 
 
 class Partitioner(abc.ABC):
     """Places states and batches on devices, and compiles functions of them.
 
-    A subclass that implements the three abstract methods works with every other part, one step per call.
+    A subclass that implements the three abstract methods works with every other part, one step per call. If it also
+    returns a `Placement` from `make_placement`, loops fuse its steps. To change only how arrays are split, subclass
+    `MeshPartitioner` instead.
     """
 
     @abc.abstractmethod
-    def shard_init_fn(self, init_fn: Callable[[Batch], State]) -> Callable[[Batch], State]:
-        """Wraps a function from a batch to a state, so that the state is made where it will live."""
+    def shard_init_fn(self, init_fn: InitFn) -> InitFn:
+        """Wraps the function that makes a state, so that the state is made where it will live.
+
+        Args:
+            init_fn: A pure function from an example batch to a state.
+        """
 
     @abc.abstractmethod
     def shard_batch(self, batch: Batch) -> Batch:
-        """Puts a batch of host arrays on the devices."""
+        """Puts a batch on the devices.
+
+        Args:
+            batch: This process's local batch, as host arrays.
+        """
 
     @abc.abstractmethod
     def partition(self, fn: Callable[..., Any], **jit_options: Any) -> Callable[..., Any]:
-        """Compiles a function `(state, batch) -> (state, outputs)`."""
+        """Compiles a single step.
+
+        Args:
+            fn: A pure function `(state, batch) -> (state, outputs)`.
+            **jit_options: Arguments to pass on to `jax.jit`.
+        """
 
     @property
-    def mesh(self) -> jax.sharding.Mesh | None:
+    def mesh(self) -> Mesh | None:
         """The devices, or None on one device."""
         return None
 
     @property
-    def sharding(self) -> Any:
-        """The state's sharding: one, a tree of them, or None on one device."""
+    def sharding(self) -> PyTree:
+        """The state's sharding: one for all leaves, a tree of them, or None on one device."""
         return None
 
     @property
@@ -48,69 +64,68 @@ class Partitioner(abc.ABC):
         """The mesh axes over which a batch's rows are split."""
         return None
 
-    def count_data_shards(self) -> int:
-        """Returns into how many parts a batch's rows are split: the product of the sizes of the data axes."""
-        if self.mesh is None:
-            return 1
-        return _specs.shards(self.mesh, self.data_axis)
-
-    def mesh_context(self) -> contextlib.AbstractContextManager[object]:
-        """Returns the context in which models are traced. By default, it sets the mesh."""
-        return jax.set_mesh(self.mesh)
-
     def make_placement(self) -> Placement | None:
-        """Returns what the loops need in order to fuse steps, or None if only the methods above will do."""
+        """Returns what a loop needs in order to fuse steps, or None to have it run one step per call.
+
+        A loop that fuses steps uses the placement instead of `shard_batch` and `partition`.
+        """
         return None
 
-    def spans_processes(self) -> bool:
-        return Coordinator().active and (self.mesh is None or self.mesh.is_multi_process)
+    def mesh_context(self) -> contextlib.AbstractContextManager[object]:
+        """Returns the context in which a model is traced apart from a compiled step. By default, it sets the mesh."""
+        return jax.set_mesh(self.mesh)
 
-    def row_axis(self, path: str, leaf: Any) -> int | None:
-        """Returns the dimension of a batch's leaf along which the processes' shares are joined."""
+    def abstract_state(self, init_fn: InitFn, batch: Batch) -> State:
+        """Returns the state that `shard_init_fn` would make, without allocating it.
+
+        By default, this compiles `shard_init_fn(init_fn)` under `jax.jit`.
+
+        Args:
+            init_fn: A pure function from an example batch to a state.
+            batch: The example batch.
+
+        Returns:
+            A `ShapeDtypeStruct`, with its sharding, for each leaf.
+        """
+        lowered = jax.jit(self.shard_init_fn(init_fn)).lower(batch)
+        return with_shardings(lowered.out_info, lowered.compile().output_shardings)
+
+    def count_data_shards(self) -> int:
+        """Returns into how many parts a batch's rows are split: the product of the sizes of the data axes."""
+        mesh = self.mesh
+        if mesh is None:
+            return 1
+        return _specs.count_shards(mesh, self.data_axis)
+
+    def spans_processes(self) -> bool:
+        """Returns whether the processes of a job run each step together, rather than each on a copy of its own."""
+        if not Coordinator().active:
+            return False
+        return self.mesh is None or self.mesh.is_multi_process
+
+    def row_axis(self, path: str, leaf: _specs.Shaped) -> int | None:
+        """Returns the dimension that holds the rows of a batch's leaf, or None if it has no rows.
+
+        Local batches are joined along this dimension, and microbatches are cut along it.
+
+        Args:
+            path: The leaf's path in the batch, such as `"image"`.
+            leaf: An array or a `ShapeDtypeStruct`.
+        """
         return 0 if leaf.shape else None
 
     def shard_global_batch(self, batch: Batch) -> Batch | None:
-        """Places a batch that is not a share, or whose rows do not divide; None if this partitioner cannot."""
+        """Places a batch that has the rows of all processes, or that `shard_batch` refused as indivisible.
+
+        Args:
+            batch: The global batch, as host arrays.
+
+        Returns:
+            The placed batch. With None, the default, every device runs all rows, and `partition` is not used.
+        """
         return None
 
-    def _overrides(self, base: type) -> bool:
-        methods = ("shard_batch", "partition")
-        return any(getattr(getattr(self, name), "__func__", None) is not getattr(base, name) for name in methods)
 
-
-class SingleDevicePartitioner(Partitioner):
-    """Keeps everything on JAX's default device."""
-
-    _said_not_alone = False
-
-    def shard_init_fn(self, init_fn: Callable[[Batch], State]) -> Callable[[Batch], State]:
-        def init(batch: Batch) -> State:
-            self._warn_if_not_alone()
-            if _settings.jit_is_off():
-                return init_fn(batch)
-            return run_init(*jax.make_jaxpr(init_fn, return_shape=True)(batch), batch)
-
-        return init
-
-    def shard_batch(self, batch: Batch) -> Batch:
-        return jax.device_put(batch)
-
-    def partition(self, fn: Callable[..., Any], **jit_options: Any) -> Callable[..., Any]:
-        self._warn_if_not_alone()
-        return jax.jit(fn, **jit_options)
-
-    def make_placement(self) -> Placement | None:
-        self._warn_if_not_alone()
-        return None if self._overrides(SingleDevicePartitioner) else Placement()
-
-    def spans_processes(self) -> bool:
-        return False
-
-    def _warn_if_not_alone(self) -> None:
-        if not self._said_not_alone and Coordinator().active:
-            self._said_not_alone = True
-            logging.warning(
-                "This job has %d processes, but a step runs on a single device, so each process works on a copy of "
-                "its own, with only its own data. To work together, give the step `DataParallelPartitioner()`.",
-                jax.process_count(),
-            )
+def with_shardings(shapes: State, shardings: State) -> State:
+    """Returns a tree of `ShapeDtypeStruct`s that carry these shardings."""
+    return jax.tree.map(lambda leaf, sharding: shape_of(leaf).update(sharding=sharding), shapes, shardings)

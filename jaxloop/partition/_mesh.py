@@ -1,50 +1,87 @@
 """The base of the partitioners that lay arrays out on a mesh."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from absl import logging
+from flax.core.meta import AxisMetadata
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jaxloop import distributed
+from jaxloop import _compat, distributed
 from jaxloop._jaxpr._recompile import shape_of
 from jaxloop._util import _states, _tree
-from jaxloop.partition import _specs
-from jaxloop.partition._base import Partitioner
+from jaxloop.partition import _processes, _specs
+from jaxloop.partition._base import Partitioner, with_shardings
+from jaxloop.partition._init import InitFn, TracedInit
 from jaxloop.partition._make_mesh import make_mesh
-from jaxloop.partition._mesh_placement import MeshPlacement, check_same_everywhere
-from jaxloop.partition._placement import Placement, run_init
-from jaxloop.types import Batch, State
+from jaxloop.partition._mesh_placement import MeshPlacement
+from jaxloop.partition._placement import Placement
+from jaxloop.partition._specs import Entry, Layout, Shaped
+from jaxloop.types import Batch, PyTree, State
+
+_MODEL_COLLECTIONS = ("params", "batch_stats", "model_state")
+
+
+class Variable(NamedTuple):
+    """An array of the model.
+
+    Attributes:
+        collection: The field of the state that it is in, such as "params".
+        path: Its path below that field.
+        leaf: Its shape and dtype.
+        box: Its Flax annotation, if it has one.
+    """
+
+    collection: str
+    path: str
+    leaf: jax.ShapeDtypeStruct
+    box: AxisMetadata | None
 
 
 class MeshPartitioner(Partitioner):
     """Splits a batch's rows over `data_axis`, and each parameter as `param_spec` says.
 
-    Override `param_spec`, and the optimizer state, fusing and restoring follow.
+    A subclass overrides `param_spec`, `batch_spec` or both. The optimizer's state follows the parameters, steps are
+    fused, and checkpoints are restored into the same layout.
 
     Args:
-        mesh: None means all devices along `data_axis`. Explicit axes are used as Auto axes.
+        mesh: The devices. None means all devices along `data_axis`. Explicit axes are used as Auto axes.
         data_axis: The axis, or a tuple of them, over which rows are split.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from jax.sharding import PartitionSpec as P
+        >>> from jaxloop.partition import MeshPartitioner, make_mesh
+        >>> class Columns(MeshPartitioner):
+        ...     def param_spec(self, path, leaf):
+        ...         return P(None, "model") if leaf.ndim == 2 else P()
+        >>> partitioner = Columns(make_mesh(data=1, model=-1))
+        >>> init = partitioner.shard_init_fn(lambda batch: {"kernel": jnp.ones((3, 64))})
+        >>> tuple(init(None)["kernel"].sharding.spec)
+        (None, 'model')
     """
 
     def __init__(self, mesh: Mesh | None = None, data_axis: str | tuple[str, ...] = "data") -> None:
-        axes = _specs.axes_of(data_axis)
+        data_axes = _specs.axes_of(data_axis)
         if mesh is None:
-            if len(axes) != 1:
+            if len(data_axes) != 1:
                 raise ValueError(f"Without a mesh, `data_axis` must be one name; got {data_axis!r}. Use `make_mesh`.")
-            mesh = make_mesh(devices=None, **{axes[0]: -1})
-        if not isinstance(mesh, Mesh):
-            raise TypeError(f"`mesh` must be a `Mesh`, as `partition.make_mesh` returns; got {mesh!r:.80}.")
-        _specs.check_axes(mesh, "`data_axis`", list(axes))
-        if 1 < (count := len({device.process_index for device in mesh.devices.flat})) < jax.process_count():
-            raise ValueError(f"The mesh has devices of {count} of {jax.process_count()} processes. Use those of all.")
+            mesh = make_mesh(devices=None, **{data_axes[0]: -1})
+        _check_mesh(mesh, data_axes)
         self._mesh = Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
         self._data_axis = tuple(data_axis) if isinstance(data_axis, list) else data_axis
-        self._sharding: Any = NamedSharding(self._mesh, PartitionSpec())
-        self._placer = MeshPlacement(self._mesh, axes, self._shardings, self._batch_entries, self.mesh_context)
-        self._placer.keeps_layouts = type(self).shard_init_fn is not MeshPartitioner.shard_init_fn
+        self._sharding: PyTree = NamedSharding(self._mesh, PartitionSpec())
+        self._has_own_init = _compat.overrides(self, MeshPartitioner, "shard_init_fn")
+        self._placement = MeshPlacement(
+            self._mesh,
+            data_axes,
+            state_shardings=self._state_shardings,
+            batch_entries=self._batch_entries,
+            mesh_context=self.mesh_context,
+            keeps_layouts=self._has_own_init,
+        )
 
     @property
     def mesh(self) -> Mesh:
@@ -57,138 +94,194 @@ class MeshPartitioner(Partitioner):
         return self._data_axis
 
     @property
-    def sharding(self) -> Any:
-        """A tree of shardings for the state that was initialised last; before that, one that replicates."""
+    def sharding(self) -> PyTree:
+        """A tree of shardings for the state that was initialised last. Before that, one sharding that replicates."""
         return self._sharding
 
     def param_spec(self, path: str, leaf: jax.ShapeDtypeStruct) -> PartitionSpec | None:
-        """Returns how to split a parameter, such as `"Dense_0/kernel"`, or another variable of the model.
+        """Returns how to split a parameter, or another variable of the model. None replicates it.
 
-        A state without `params` has all its arrays asked about. Scalars are never asked about. None replicates.
+        If the state has no `params`, this is called for all of its arrays. It is never called for a scalar.
+
+        Args:
+            path: The variable's path, such as `"Dense_0/kernel"`.
+            leaf: Its shape and dtype.
         """
         return PartitionSpec()
 
     def batch_spec(self, path: str, leaf: jax.ShapeDtypeStruct) -> PartitionSpec | None:
-        """Returns how to split an array of a batch. Scalars are never asked about."""
+        """Returns how to split an array of a batch. It is never called for a scalar.
+
+        Args:
+            path: The array's path in the batch, such as `"image"`.
+            leaf: Its shape and dtype.
+        """
         return PartitionSpec(self._data_axis)
 
-    def shard_init_fn(self, init_fn: Callable[[Batch], State]) -> Callable[[Batch], State]:
+    def shard_init_fn(self, init_fn: InitFn) -> InitFn:
         def init(batch: Batch) -> State:
             if jax.sharding.get_abstract_mesh().explicit_axes:
                 logging.warning(
                     "A mesh with Explicit axes is set, under which JAX refuses to compute on this state outside the "
                     "steps. Use `jax.set_mesh(partitioner.mesh)`, or set no mesh."
                 )
-            traced, shapes, batch = self._trace_init(init_fn, batch)
+            traced = self._trace_init(init_fn, batch)
             if self._mesh.is_multi_process:
-                check_same_everywhere(traced.consts)
-            self._sharding = self._placer.state_shardings(shapes)
+                _processes.check_same_state(traced.program.consts)
+            self._sharding = self._placement.state_shardings(traced.shapes)
             with self.mesh_context(), jax.disable_jit(False):
-                return run_init(traced, shapes, batch, self._sharding)
+                return traced.run(self._sharding)
 
         return init
 
     def shard_batch(self, batch: Batch) -> Batch:
-        return self._placer.shard_batch(batch)
+        return self._placement.shard_batch(batch, is_global=False)
+
+    def shard_global_batch(self, batch: Batch) -> Batch | None:
+        return self._placement.shard_batch(batch, is_global=True)
 
     def partition(self, fn: Callable[..., Any], **jit_options: Any) -> Callable[..., Any]:
         jax.jit(fn, **jit_options)  # Refuses an unknown option now, not at the first call.
-        layout, compiled = self._placer, {}
+        placement = self._placement
+        compiled: dict[Hashable, Callable[..., Any]] = {}
 
-        def constrained(state: State, batch: Batch) -> Any:
-            return fn(state, layout.constrain(batch))
+        def constrained(state: State, batch: Batch) -> tuple[State, PyTree]:
+            return fn(state, placement.constrain(batch))
 
-        def call(state: State, batch: Batch) -> Any:
+        def call(state: State, batch: Batch) -> tuple[State, PyTree]:
             leaves, structure = jax.tree.flatten(_states.as_arrays(state))
-            leaves = layout.place_state(structure, leaves)
+            leaves = placement.place_state(structure, leaves)
             shardings = tuple(leaf.sharding for leaf in leaves)
-            if (structure, shardings) not in compiled:
-                options = {
-                    "out_shardings": (jax.tree.unflatten(structure, shardings), layout.replicated),
-                    **jit_options,
-                }
-                compiled[structure, shardings] = jax.jit(constrained, **options)
-            with layout.context():
-                return compiled[structure, shardings](jax.tree.unflatten(structure, leaves), batch)
+            key = (structure, shardings)
+            if key not in compiled:
+                out_shardings = (jax.tree.unflatten(structure, shardings), placement.replicated)
+                options = {"out_shardings": out_shardings, **jit_options}
+                compiled[key] = jax.jit(constrained, **options)
+            with placement.context():
+                return compiled[key](jax.tree.unflatten(structure, leaves), batch)
 
         return call
 
     def make_placement(self) -> Placement | None:
-        return None if self._overrides(MeshPartitioner) else self._placer
+        if _compat.overrides(self, MeshPartitioner, "shard_batch", "partition"):
+            return None  # Fused steps would bypass the subclass's methods.
+        return self._placement
 
-    def row_axis(self, path: str, leaf: Any) -> int | None:
-        return self._placer.row_axis(path, leaf)
+    def abstract_state(self, init_fn: InitFn, batch: Batch) -> State:
+        if self._has_own_init:
+            return super().abstract_state(init_fn, batch)
+        shapes = self._trace_init(init_fn, batch).shapes
+        return with_shardings(shapes, self._placement.state_shardings(shapes))
 
-    def shard_global_batch(self, batch: Batch) -> Batch | None:
-        return self._placer.shard_batch(batch, whole=True)
+    def row_axis(self, path: str, leaf: Shaped) -> int | None:
+        return self._placement.row_axis(path, leaf)
 
-    def _batch_entries(self, path: str, leaf: Any) -> list[Any]:
-        spec = self.batch_spec(path, shape_of(leaf)) if leaf.shape else None
-        return _specs.entries(self._mesh, _tree.under("batch", path), leaf, spec)
-
-    def _trace_init(self, init_fn: Callable[[Batch], State], batch: Batch) -> tuple[Any, State, Batch]:
-        """Returns the jaxpr of `init_fn`, the shapes of its state, and the batch to run it on."""
-        batch = jax.tree.map(_example, batch)
-        if self._mesh.is_multi_process:
-            batch = distributed.global_batch(
-                batch if jax.process_index() == 0 else None, self.row_axis, jax.tree.structure(batch)
-            )
-        if {np.shape(leaf)[0] for leaf in jax.tree.leaves(batch) if np.ndim(leaf)} == {1}:
-            # A model with a `shard_map` needs a row for each shard.
-            rows = _specs.shards(self._mesh, self._data_axis)
-            batch = jax.tree.map(lambda leaf: leaf.repeat(rows, 0) if np.ndim(leaf) else leaf, batch)
-        trace = jax.make_jaxpr(init_fn, return_shape=True)
+    def _trace_init(self, init_fn: InitFn, batch: Batch) -> TracedInit:
+        batch = self._example_batch(batch)
         with jax.disable_jit(False):
             try:
                 with self.mesh_context():
-                    return *trace(batch), batch
+                    return TracedInit.of(init_fn, batch)
             except Exception as error:
                 # Flax applies annotations as it makes a parameter. They may be meant for another mesh, or be
                 # wrong in a way that is better explained once the parameter has a path.
                 try:
                     with jax.set_mesh(None):
-                        return *trace(batch), batch
+                        return TracedInit.of(init_fn, batch)
                 except Exception:
                     raise error from None
 
-    def _shardings(self, state: State) -> list[NamedSharding]:
+    def _example_batch(self, batch: Batch) -> Batch:
+        """Returns the batch on which to initialise: on the host, and the same in all processes."""
+        batch = jax.tree.map(_example_on_host, batch)
+        if self._mesh.is_multi_process:
+            local = batch if distributed.is_main() else None
+            batch = distributed.global_batch(local, self.row_axis, jax.tree.structure(batch))
+        row_counts = {np.shape(leaf)[0] for leaf in jax.tree.leaves(batch) if np.ndim(leaf)}
+        if row_counts != {1}:
+            return batch
+        # A model with a `shard_map` needs a row for each shard.
+        shards = self._placement.shards
+        return jax.tree.map(lambda leaf: leaf.repeat(shards, 0) if np.ndim(leaf) else leaf, batch)
+
+    def _batch_entries(self, path: str, leaf: Shaped) -> list[Entry]:
+        if not leaf.shape:
+            return []
+        spec = self.batch_spec(path, shape_of(leaf))
+        return _specs.entries_of(self._mesh, _tree.under("batch", path), leaf, spec)
+
+    def _state_shardings(self, state: State) -> list[NamedSharding]:
         """Returns a sharding for each leaf of a state, given its shapes."""
-        has_params, boxes = _states.field(state, "params") is not None, _tree.boxes(state)
-        variables, params = {}, {}
-        for index, (path, leaf) in enumerate(named := _tree.named_leaves(state)):
-            collection, _, name = path.partition("/") if has_params else ("params", "", path)
-            if collection in ("params", "batch_stats", "model_state") and path != "step":
-                variables[index] = name, shape_of(leaf), boxes[index]
-                if collection == "params":
-                    params[name] = index
-        self._check_paths([name for name, leaf, _ in variables.values() if leaf.shape])
-        found = {index: self._variable_entries(*variable) for index, variable in variables.items()}
-        leaders = {name: (variables[index][1].shape, found[index]) for name, index in params.items()}
-        for index, (path, leaf) in enumerate(named):
-            if index not in found:
-                follows = _specs.followed(path, leaf.shape, leaders) if path != "step" else []
-                found[index] = self._other_entries(leaf, follows)
-        return [NamedSharding(self._mesh, _specs.spec_of(found[index])) for index in range(len(named))]
+        variables = _model_variables(state)
+        self._see_paths([variable.path for variable in variables.values() if variable.leaf.shape])
 
-    def _variable_entries(self, path: str, leaf: Any, box: Any) -> list[Any]:
-        spec = self._variable_spec(path, leaf, box) if leaf.shape else None
-        found = _specs.entries(self._mesh, path or "The state", leaf, spec)
-        _specs.check_sizes(self._mesh, path or "The state", leaf, found)
-        return found
+        variable_entries = {}
+        params = {}
+        for index, variable in variables.items():
+            variable_entries[index] = self._variable_entries(variable)
+            if variable.collection == "params":
+                params[variable.path] = Layout(variable.leaf.shape, variable_entries[index])
 
-    def _variable_spec(self, path: str, leaf: Any, box: Any) -> PartitionSpec | None:
-        return self.param_spec(path, leaf)
+        shardings = []
+        for index, (path, leaf) in enumerate(_tree.named_leaves(state)):
+            if index in variables:
+                entries = variable_entries[index]
+            elif path == "step":
+                entries = []
+            else:
+                inherited = _specs.inherited_entries(path, leaf.shape, params)
+                entries = self._default_entries(leaf) if inherited is None else inherited
+            shardings.append(NamedSharding(self._mesh, _specs.spec_of(entries)))
+        return shardings
 
-    def _other_entries(self, leaf: Any, follows: list[Any] | None) -> list[Any]:
-        """Lays out a leaf that is not the model's, given the entries of the parameter that it follows."""
-        return follows or []
+    def _variable_entries(self, variable: Variable) -> list[Entry]:
+        if not variable.leaf.shape:
+            return []
+        subject = variable.path or "The state"
+        entries = _specs.entries_of(self._mesh, subject, variable.leaf, self._variable_spec(variable))
+        _specs.check_divisible(self._mesh, subject, variable.leaf, entries)
+        return entries
 
-    def _check_paths(self, paths: list[str]) -> None:
-        pass
+    def _variable_spec(self, variable: Variable) -> PartitionSpec | None:
+        return self.param_spec(variable.path, variable.leaf)
+
+    def _default_entries(self, leaf: jax.ShapeDtypeStruct) -> list[Entry]:
+        """Lays out a leaf that is not the model's, and that follows no parameter."""
+        return []
+
+    def _see_paths(self, paths: list[str]) -> None:
+        """Is told the paths of all variables, before `param_spec` is called for any."""
 
 
-def _example(leaf: Any) -> Any:
-    """Returns an example batch's leaf on the host; of one that is spread over processes, this one's first part."""
+def _check_mesh(mesh: Mesh, data_axes: tuple[str, ...]) -> None:
+    if not isinstance(mesh, Mesh):
+        raise TypeError(f"`mesh` must be a `Mesh`, as `partition.make_mesh` returns; got {mesh!r:.80}.")
+    _specs.check_axes(mesh, "`data_axis`", data_axes)
+    processes = len({device.process_index for device in mesh.devices.flat})
+    if 1 < processes < jax.process_count():
+        raise ValueError(f"The mesh has devices of {processes} of {jax.process_count()} processes. Use those of all.")
+
+
+def _model_variables(state: State) -> dict[int, Variable]:
+    """Returns the model's arrays by their index among the leaves. In a state without `params`, all are parameters."""
+    has_params = _states.field(state, "params") is not None
+    boxes = _tree.boxes(state)
+    variables = {}
+    for index, (path, leaf) in enumerate(_tree.named_leaves(state)):
+        if path == "step":
+            continue
+        if not has_params:
+            path = f"params/{path}"
+        collection, _, name = path.partition("/")
+        if collection in _MODEL_COLLECTIONS:
+            variables[index] = Variable(collection, name, shape_of(leaf), boxes[index])
+    return variables
+
+
+def _example_on_host(leaf: object) -> object:
+    """Fetches a leaf of an example batch. Of one that is spread over processes, it repeats the first local shard."""
     if not isinstance(leaf, jax.Array) or _tree.is_key(leaf):
         return leaf
-    return jax.device_get(leaf) if leaf.is_fully_addressable else np.resize(leaf.addressable_data(0), leaf.shape)
+    if leaf.is_fully_addressable:
+        return jax.device_get(leaf)
+    return np.resize(leaf.addressable_data(0), leaf.shape)

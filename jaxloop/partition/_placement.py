@@ -1,63 +1,117 @@
-"""What the fused path needs from a partitioner."""
+"""What a loop needs from a partitioner in order to run several steps in one compiled call."""
 
 import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
+from jax.tree_util import PyTreeDef
 
-from jaxloop import distributed
-from jaxloop.types import Batch, State
+from jaxloop.types import Batch
+
+Column = np.ndarray | jax.Array
 
 
 class Placement:
-    """Places flat states and stacked batches. This one leaves them on the default device.
+    """Places flat states and stacked batches, so that a loop can fuse steps.
+
+    `Partitioner.make_placement` returns one. This class leaves everything on the default device. For several
+    devices, subclass it and override `place_state`, `place_batches` and `jit`.
 
     Attributes:
-        shards: Into how many parts a batch is split.
+        shards: Into how many parts a batch's rows are split. A loop stacks more batches when each device holds
+            less of them.
     """
 
-    shards = 1
+    shards: int = 1
 
-    def context(self) -> contextlib.AbstractContextManager[Any]:
-        """The context in which steps are traced and called."""
+    def context(self) -> contextlib.AbstractContextManager[object]:
+        """Returns the context in which steps are traced and called. A subclass may set its mesh here."""
         return jax.transfer_guard_host_to_device("allow")
 
     def platform(self, leaves: list[jax.Array]) -> str:
-        return next(iter(leaves[0].devices())).platform if leaves else jax.default_backend()
+        """Returns the platform on which steps run, such as `"cpu"`.
 
-    def place_state(self, structure: Any, leaves: list[jax.Array]) -> list[jax.Array]:
-        # Outputs are committed to a device if any input is. A mix would be compiled for twice.
-        pinned = [leaf for leaf in leaves if leaf.committed]
-        if 0 < len(pinned) < len(leaves) and len(pinned[0].devices()) == 1:
-            return jax.device_put(leaves, next(iter(pinned[0].devices())))
+        Args:
+            leaves: The result of `place_state`.
+        """
+        if not leaves:
+            return jax.default_backend()
+        device = next(iter(leaves[0].devices()))
+        return device.platform
+
+    def place_state(self, structure: PyTreeDef, leaves: list[jax.Array]) -> list[jax.Array]:
+        """Moves a state to where steps expect it. A loop calls this when it is given a state.
+
+        Args:
+            structure: The state's tree structure.
+            leaves: Its arrays, wherever they are. They must stay valid.
+
+        Returns:
+            The placed arrays, in the same order.
+        """
+        # Outputs are committed to a device if any input is, so a mix would be compiled for twice.
+        committed = [leaf for leaf in leaves if leaf.committed]
+        is_mixed = 0 < len(committed) < len(leaves)
+        if is_mixed and len(committed[0].devices()) == 1:
+            (device,) = committed[0].devices()
+            return jax.device_put(leaves, device)
         return leaves
 
     def global_spec(self, spec: Batch) -> Batch | None:
-        """Returns the shapes of a batch of which each process has a share like `spec`; None if those do not fit."""
+        """Returns the shapes of the global batch. Only a placement that spans processes needs to override this.
+
+        Args:
+            spec: The local batch of each process, as `ShapeDtypeStruct`s.
+
+        Returns:
+            The global batch, as `ShapeDtypeStruct`s. None means that such local batches cannot be placed as they
+            are. The loop then joins them on the hosts, and places the result with `is_global=True`.
+        """
         return spec
 
+    def place_batches(self, spec: Batch, columns: list[Column], count: int | None, is_global: bool) -> list[Column]:
+        """Puts one batch, or a stack of batches, on the devices.
+
+        It must accept any number of rows. Replicate a batch whose rows do not divide: padding or dropping rows
+        would change the results.
+
+        Args:
+            spec: One global batch, as `ShapeDtypeStruct`s.
+            columns: An array for each leaf of `spec`.
+            count: None for a single batch. Otherwise each column has a further leading dimension, which must not
+                be split, and its first `count` entries are batches.
+            is_global: Whether the columns hold the rows of all processes, rather than this process's only. In a
+                job of one process, it makes no difference.
+
+        Returns:
+            The placed columns.
+        """
+        # A CPU reads host arrays where they are. An accelerator's transfer can overlap with its work.
+        if jax.default_backend() == "cpu":
+            return columns
+        return jax.device_put(columns)
+
     def constrain(self, batch: Batch, is_global: bool = True) -> Batch:
-        """Says, under a trace, how the step should split a batch that was placed whole, or from shares."""
+        """Says how the step should split a batch. This runs under the trace, before the step.
+
+        Args:
+            batch: One traced global batch.
+            is_global: What `place_batches` was told about it.
+
+        Returns:
+            The batch with the same values, for example after `jax.lax.with_sharding_constraint`.
+        """
         return batch
 
-    def place_batches(self, spec: Batch, columns: list[Any], count: int | None, is_global: bool) -> list[Any]:
-        """Places the leaves of one batch shaped like `spec`, or of a stack of `count`; `whole` if not of shares."""
-        # A CPU reads host arrays where they are. An accelerator's transfer can overlap with its work.
-        return columns if jax.default_backend() == "cpu" else jax.device_put(columns)
-
     def jit(self, fn: Callable[..., Any], state: list[jax.Array], **options: Any) -> Callable[..., Any]:
-        """Compiles a function that returns leaves laid out like `state`, and outputs for the host."""
+        """Compiles the function that runs the steps.
+
+        Args:
+            fn: Returns a pair: a list of arrays that should be laid out like `state`, and outputs that every
+                process reads.
+            state: The placed arrays of the state that `fn` replaces.
+            **options: Arguments to pass on to `jax.jit`, such as `donate_argnums`.
+        """
         return jax.jit(fn, **options)
-
-
-def run_init(traced: Any, shapes: State, batch: Batch, shardings: Any = None) -> State:
-    """Compiles and runs the jaxpr of an `init_fn`."""
-
-    # Weights that it closes over go in as arguments: as constants they would be compiled in.
-    def run(weights: list[Any], leaves: list[Any]) -> State:
-        return jax.tree.unflatten(jax.tree.structure(shapes), jax.core.eval_jaxpr(traced.jaxpr, weights, *leaves))
-
-    options = {} if shardings is None else {"out_shardings": shardings}
-    weights = [distributed.uncommitted(weight) if options else weight for weight in traced.consts]
-    return jax.jit(run, **options)(weights, jax.tree.leaves(batch))

@@ -1,70 +1,107 @@
-"""Checks partition specs, and carries those of parameters over to the rest of a state."""
+"""Checks partition specs, and carries those of parameters over to the rest of a state.
+
+An entry is what a spec says about one dimension: no mesh axis, one, or several.
+"""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
+import jax
+import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxloop._util import _tree
 
+Entry = str | tuple[str, ...] | None
+Shaped = jax.Array | np.ndarray | jax.ShapeDtypeStruct
 
-def axes_of(entry: Any) -> tuple[str, ...]:
-    return () if entry is None else tuple(entry) if isinstance(entry, tuple | list) else (entry,)
+
+class Layout(NamedTuple):
+    """The shape of an array, and the entry of each of its dimensions."""
+
+    shape: tuple[int, ...]
+    entries: list[Entry]
 
 
-def shards(mesh: Mesh, entry: Any) -> int:
+def axes_of(entry: Entry | list[str]) -> tuple[str, ...]:
+    """Returns the mesh axes that an entry names."""
+    if entry is None:
+        return ()
+    if isinstance(entry, tuple | list):
+        return tuple(entry)
+    return (entry,)
+
+
+def count_shards(mesh: Mesh, entry: Entry) -> int:
+    """Returns into how many parts an entry splits its dimension."""
     return math.prod(mesh.shape[axis] for axis in axes_of(entry))
 
 
-def check_axes(mesh: Mesh, who: str, axes: list[str]) -> None:
+def check_axes(mesh: Mesh, subject: str, entries: Sequence[Entry]) -> None:
+    """Refuses axes that the mesh lacks, or that occur twice. `subject` begins the message."""
+    axes = [axis for entry in entries for axis in axes_of(entry)]
     for axis in axes:
         if axis not in mesh.shape:
-            raise ValueError(
-                f"{who} names the axis {axis!r}, but the mesh has only {', '.join(map(repr, mesh.shape))}."
-            )
+            known = ", ".join(map(repr, mesh.shape))
+            raise ValueError(f"{subject} names the axis {axis!r}, but the mesh has only {known}.")
         if axes.count(axis) > 1:
-            raise ValueError(f"{who} names the axis {axis!r} twice. An axis can split only one dimension.")
+            raise ValueError(f"{subject} names the axis {axis!r} twice. An axis can split only one dimension.")
 
 
-def entries(mesh: Mesh, path: str, leaf: Any, spec: Any) -> list[Any]:
-    """Returns one entry of `spec` for each dimension of `leaf`."""
+def entries_of(mesh: Mesh, path: str, leaf: Shaped, spec: PartitionSpec | None) -> list[Entry]:
+    """Checks `spec`, and returns one entry of it for each dimension of `leaf`."""
     if not isinstance(spec, PartitionSpec | None):
         raise TypeError(f"The spec of {path} must be a `PartitionSpec`; got {spec!r}.")
-    found = list(spec or ())
-    check_axes(mesh, f"The spec {spec} of {path}", [axis for entry in found for axis in axes_of(entry)])
-    if any(found[len(leaf.shape) :]):
+    entries = list(spec or ())
+    check_axes(mesh, f"The spec {spec} of {path}", entries)
+    rank = len(leaf.shape)
+    if any(entries[rank:]):
         raise ValueError(f"{path} is {_tree.describe(leaf)}, which has too few dimensions for its spec {spec}.")
-    return (found + [None] * len(leaf.shape))[: len(leaf.shape)]
+    padded = entries + [None] * rank
+    return padded[:rank]
 
 
-def check_sizes(mesh: Mesh, path: str, leaf: Any, found: list[Any]) -> None:
-    for dimension, (size, entry) in enumerate(zip(leaf.shape, found, strict=True)):
-        if size % shards(mesh, entry):
+def check_divisible(mesh: Mesh, path: str, leaf: Shaped, entries: list[Entry]) -> None:
+    """Refuses a dimension whose size is not a multiple of its number of shards."""
+    for dimension, (size, entry) in enumerate(zip(leaf.shape, entries, strict=True)):
+        shards = count_shards(mesh, entry)
+        if size % shards:
             raise ValueError(
                 f"{path} is {_tree.describe(leaf)}, whose dimension {dimension} does not split over the "
-                f"{shards(mesh, entry)} devices of the axis {entry!r}. Use a multiple of that, or another spec."
+                f"{shards} devices of the axis {entry!r}. Use a multiple of that, or another spec."
             )
 
 
-def spec_of(found: list[Any]) -> PartitionSpec:
-    """Drops trailing Nones, as JAX does in its results: a spec that only looks new would be compiled for."""
-    while found and found[-1] is None:
-        found = found[:-1]
-    return PartitionSpec(*found)
+def spec_of(entries: Sequence[Entry]) -> PartitionSpec:
+    """Drops trailing Nones, as JAX does in its results: a spec that only looks new would cost a compilation."""
+    while entries and entries[-1] is None:
+        entries = entries[:-1]
+    return PartitionSpec(*entries)
 
 
-def followed(path: str, shape: tuple[int, ...], params: Mapping[str, tuple[Any, list[Any]]]) -> list[Any] | None:
+def only_at(dimension: int | None, entry: Entry, rank: int) -> list[Entry]:
+    """Returns entries that split one dimension, or none."""
+    entries: list[Entry] = [None] * rank
+    if dimension is not None:
+        entries[dimension] = entry
+    return entries
+
+
+def inherited_entries(path: str, shape: tuple[int, ...], params: Mapping[str, Layout]) -> list[Entry] | None:
     """Returns the entries of the parameter whose path ends `path`, or None if there is none of a fitting shape."""
     parts = path.split("/")
     for start in range(len(parts) + 1):
-        if (param := params.get("/".join(parts[start:]))) is None:
+        param = params.get("/".join(parts[start:]))
+        if param is None:
             continue
-        whole, found = param
-        if whole == shape:
-            return found
-        # Adafactor keeps a vector for the rows and one for the columns.
-        for gone in reversed(range(len(whole))):
-            if whole[:gone] + whole[gone + 1 :] == shape:
-                return found[:gone] + found[gone + 1 :]
+        if param.shape == shape:
+            return param.entries
+        # Adafactor keeps one vector for the rows and one for the columns.
+        for reduced in reversed(range(len(param.shape))):
+            if param.shape[:reduced] + param.shape[reduced + 1 :] == shape:
+                return param.entries[:reduced] + param.entries[reduced + 1 :]
     return None
+
+
+shards = count_shards

@@ -3,7 +3,6 @@
 import contextlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import flax.linen as nn
 import jax
@@ -12,118 +11,178 @@ from jax.sharding import Mesh, PartitionSpec
 
 from jaxloop._util import _tree
 from jaxloop.partition import _specs
-from jaxloop.partition._mesh import MeshPartitioner
+from jaxloop.partition._mesh import MeshPartitioner, Variable
+from jaxloop.partition._specs import Entry
 
-_BIG_LEAF = 2**18
+Rule = tuple[str | re.Pattern[str], PartitionSpec | Entry]
+
+# Replicating fewer elements than this is not worth a warning.
+_LARGE_LEAF_SIZE = 2**18
 
 
 class DataParallelPartitioner(MeshPartitioner):
-    """Splits the rows of each batch, and keeps the whole state on every device."""
+    """Splits the rows of each batch, and keeps the whole state on every device.
+
+    Args:
+        mesh: The devices. None means all devices along `data_axis`.
+        data_axis: The axis, or a tuple of them, over which rows are split.
+
+    Example:
+        >>> import jax, numpy as np
+        >>> from jaxloop.partition import DataParallelPartitioner
+        >>> batch = DataParallelPartitioner().shard_batch(np.ones((2 * jax.device_count(), 3)))
+        >>> batch.addressable_data(0).shape
+        (2, 3)
+    """
 
 
 class FSDPPartitioner(MeshPartitioner):
-    """Splits the rows of each batch, and each array of the state along its longest dimension that divides."""
+    """Splits the rows of each batch, and each floating-point array of the state along its longest divisible dimension.
+
+    Args:
+        mesh: The devices. None means all devices along `data_axis`.
+        data_axis: The axis, or a tuple of them, over which rows and the state are split.
+
+    Example:
+        >>> import jax
+        >>> from jaxloop.partition import FSDPPartitioner
+        >>> kernel = jax.ShapeDtypeStruct((3, 64 * jax.device_count()), "float32")
+        >>> tuple(FSDPPartitioner().param_spec("Dense_0/kernel", kernel))
+        (None, 'data')
+    """
 
     def param_spec(self, path: str, leaf: jax.ShapeDtypeStruct) -> PartitionSpec:
-        found = self._split(leaf)
-        if not any(found) and leaf.size >= _BIG_LEAF and _tree.is_inexact(leaf):
+        entries = self._default_entries(leaf)
+        if not any(entries) and leaf.size >= _LARGE_LEAF_SIZE and _tree.is_inexact(leaf):
             logging.warning(
                 "%s is %s, of which no dimension splits over %d devices, so each keeps all of it. Pad a dimension.",
                 path,
                 _tree.describe(leaf),
-                _specs.shards(self.mesh, self.data_axis),
+                self.count_data_shards(),
             )
-        return PartitionSpec(*found)
+        return PartitionSpec(*entries)
 
-    def _other_entries(self, leaf: Any, follows: list[Any] | None) -> list[Any]:
-        return self._split(leaf) if follows is None else follows
-
-    def _split(self, leaf: Any) -> list[Any]:
-        count = _specs.shards(self.mesh, self.data_axis)
-        fitting = [i for i, size in enumerate(leaf.shape) if size and size % count == 0 and _tree.is_inexact(leaf)]
-        chosen = max(fitting, key=lambda i: leaf.shape[i], default=None)
-        return [self.data_axis if i == chosen else None for i in range(len(leaf.shape))]
+    def _default_entries(self, leaf: jax.ShapeDtypeStruct) -> list[Entry]:
+        longest = None
+        if _tree.is_inexact(leaf):
+            shards = self.count_data_shards()
+            divisible = [dimension for dimension, size in enumerate(leaf.shape) if size and size % shards == 0]
+            longest = max(divisible, key=lambda dimension: leaf.shape[dimension], default=None)
+        return _specs.only_at(longest, self.data_axis, len(leaf.shape))
 
 
 class SPMDPartitioner(MeshPartitioner):
     """Splits each parameter by the first rule that matches its path, or else by its Flax annotation.
 
     Args:
-        mesh: The devices.
+        mesh: The devices. None means all devices along `data_axis`.
         data_axis: The axis, or a tuple of them, over which rows are split.
         rules: Pairs of two kinds. `(regular expression, PartitionSpec)` lays out the paths in which the expression
             is found. `(logical name, mesh axis or None)` translates a name in annotations and logical constraints.
+
+    Example:
+        >>> import jax
+        >>> from jax.sharding import PartitionSpec as P
+        >>> from jaxloop.partition import SPMDPartitioner, make_mesh
+        >>> partitioner = SPMDPartitioner(make_mesh(data=1, model=-1), rules=[("kernel$", P(None, "model"))])
+        >>> tuple(partitioner.param_spec("Dense_0/kernel", jax.ShapeDtypeStruct((3, 64), "float32")))
+        (None, 'model')
     """
 
     def __init__(
         self,
         mesh: Mesh | None = None,
         data_axis: str | tuple[str, ...] = "data",
-        rules: Sequence[tuple[Any, Any]] | Mapping[Any, Any] = (),
+        rules: Sequence[Rule] | Mapping[str, PartitionSpec | Entry] = (),
     ) -> None:
         super().__init__(mesh, data_axis)
-        self._by_path: list[tuple[re.Pattern[str], PartitionSpec]] = []
-        self._logical: list[tuple[str, Any]] = []
-        for rule in rules.items() if isinstance(rules, Mapping) else rules:
-            if not (isinstance(rule, tuple | list) and len(rule) == 2 and isinstance(rule[0], str | re.Pattern)):
-                raise TypeError(
-                    f"A rule must be `(path regex, PartitionSpec)` or `(logical name, axis)`; got {rule!r}."
-                )
-            name, target = rule
-            entries = list(target) if isinstance(target, PartitionSpec) else [target]
-            _specs.check_axes(self.mesh, f"The rule for {name!r}", [a for e in entries for a in _specs.axes_of(e)])
-            if isinstance(target, PartitionSpec):
-                self._by_path.append((_compiled(name), target))
-            else:
-                self._logical.append((name, target))
-        self._unmapped: set[str] = set()
+        self._path_rules: list[tuple[re.Pattern[str], PartitionSpec]] = []
+        self._logical_rules: list[tuple[str, Entry]] = []
         self._paths: set[str] = set()
+        self._warned_names: set[str] = set()
+        if isinstance(rules, Mapping):
+            rules = list(rules.items())
+        for rule in rules:
+            self._add_rule(rule)
 
     def param_spec(self, path: str, leaf: jax.ShapeDtypeStruct) -> PartitionSpec | None:
-        """Returns the spec of the first rule that matches. None leaves it to the annotation."""
-        # A rule for a weight is not one for the values that a wrapper such as LoRA keeps below it.
-        base = path.rpartition("/")[0]
-        rules = [rule for rule in self._by_path if not (base in self._paths and rule[0].search(base))]
-        return next((spec for pattern, spec in rules if pattern.search(path)), None)
+        """Returns the spec of the first rule that matches, or None to leave the choice to the annotation."""
+        parent = path.rpartition("/")[0]
+        for pattern, spec in self._path_rules:
+            # A rule for a weight is not one for the values that a wrapper such as LoRA keeps below it.
+            is_for_parent = parent in self._paths and pattern.search(parent)
+            if pattern.search(path) and not is_for_parent:
+                return spec
+        return None
 
-    def _variable_spec(self, path: str, leaf: Any, box: Any) -> PartitionSpec | None:
-        spec = self.param_spec(path, leaf)
-        if spec is not None or not hasattr(box, "get_partition_spec"):
-            return spec
-        names = tuple(getattr(box, "names", None) or box.get_partition_spec())
-        rules = [*(getattr(box, "rules", None) or ()), *self._rules_in_force()]
-        known = {name for name, _ in rules}
-        if not isinstance(box, nn.LogicallyPartitioned):
-            plain = [name if name not in known else None for name in names]
-            _specs.entries(self.mesh, path, leaf, PartitionSpec(*plain))
-            rules += [(name, name) for name in plain if name]
-        elif new := {name for name in names if name} - known - self._unmapped:
-            self._unmapped |= new
-            logging.warning(
-                "%s has the logical axis %r, which no rule names, so it is not split. To mean that, add `(%r, None)`.",
-                path,
-                *[min(new)] * 2,
-            )
-        return nn.logical_to_mesh_axes(names, rules)
+    @contextlib.contextmanager
+    def mesh_context(self) -> Iterator[None]:
+        """Returns a context that sets the mesh and Flax's logical axis rules."""
+        with super().mesh_context(), nn.logical_axis_rules(self._active_logical_rules()):
+            yield
 
-    def _rules_in_force(self) -> list[tuple[str, Any]]:
-        return self._logical or list(nn.get_logical_axis_rules())
+    def _add_rule(self, rule: Rule) -> None:
+        is_pair = isinstance(rule, tuple | list) and len(rule) == 2
+        if not (is_pair and isinstance(rule[0], str | re.Pattern)):
+            raise TypeError(f"A rule must be `(path regex, PartitionSpec)` or `(logical name, axis)`; got {rule!r}.")
+        name, target = rule
+        subject = f"The rule for {name!r}"
+        if isinstance(target, PartitionSpec):
+            _specs.check_axes(self.mesh, subject, list(target))
+            self._path_rules.append((_compile(name), target))
+        else:
+            _specs.check_axes(self.mesh, subject, [target])
+            self._logical_rules.append((str(name), target))
 
-    def _check_paths(self, paths: list[str]) -> None:
+    def _active_logical_rules(self) -> list[tuple[str, Entry]]:
+        return self._logical_rules or list(nn.get_logical_axis_rules())
+
+    def _see_paths(self, paths: list[str]) -> None:
         self._paths = set(paths)
-        for pattern, _ in self._by_path:
+        for pattern, _ in self._path_rules:
             if not any(map(pattern.search, paths)):
                 raise ValueError(
                     f"The rule {pattern.pattern!r} matches no parameter. There are: {_tree.some(paths, 40, ', ')}."
                 )
 
-    @contextlib.contextmanager
-    def mesh_context(self) -> Iterator[None]:
-        with super().mesh_context(), nn.logical_axis_rules(self._rules_in_force()):
-            yield
+    def _variable_spec(self, variable: Variable) -> PartitionSpec | None:
+        spec = super()._variable_spec(variable)
+        if spec is None:
+            return self._annotated_spec(variable)
+        return spec
+
+    def _annotated_spec(self, variable: Variable) -> PartitionSpec | None:
+        box = variable.box
+        if box is None or not hasattr(box, "get_partition_spec"):
+            return None
+        names = tuple(getattr(box, "names", None) or box.get_partition_spec())
+        own_rules = getattr(box, "rules", None) or ()
+        rules = [*own_rules, *self._active_logical_rules()]
+        translated = {name for name, _ in rules}
+        if isinstance(box, nn.LogicallyPartitioned):
+            self._warn_of_unknown_names(variable.path, {name for name in names if name} - translated)
+        else:
+            # Here a name that no rule translates is that of a mesh axis.
+            axes = [None if name in translated else name for name in names]
+            _specs.entries_of(self.mesh, variable.path, variable.leaf, PartitionSpec(*axes))
+            rules += [(axis, axis) for axis in axes if axis]
+        return nn.logical_to_mesh_axes(names, rules)
+
+    def _warn_of_unknown_names(self, path: str, names: set[str]) -> None:
+        new = names - self._warned_names
+        if not new:
+            return
+        self._warned_names |= new
+        name = min(new)
+        logging.warning(
+            "%s has the logical axis %r, which no rule names, so it is not split. To mean that, add `(%r, None)`.",
+            path,
+            name,
+            name,
+        )
 
 
-def _compiled(pattern: Any) -> re.Pattern[str]:
+def _compile(pattern: str | re.Pattern[str]) -> re.Pattern[str]:
     try:
         return re.compile(pattern)
     except re.error as error:
