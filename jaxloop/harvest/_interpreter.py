@@ -1,7 +1,8 @@
 """Runs a traced program again, rebuilding the parts that hold tags so that values can get in and out."""
 
+import dataclasses
 import functools
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.extend.core as core
@@ -11,87 +12,134 @@ from jaxloop._jaxpr import _evaluate
 from jaxloop.harvest import _sites
 from jaxloop.harvest._sow import Label, sow_p
 
-Values = dict[Label, Any]
+Values = dict[Label, jax.Array]
+_Arrays = list[jax.Array]
+_Program = core.Jaxpr | core.ClosedJaxpr
+_Results = tuple[Sequence[jax.Array], list[jax.Array | None]]
+"""A program's outputs, and a value or None for each wanted label. Labels cannot be the keys of a pytree."""
 
 
+@dataclasses.dataclass(frozen=True)
 class Interpreter:
-    """With `keeps_tags`, the tags stay for a harvest further out."""
+    """Collects and replaces the values under one tag.
 
-    def __init__(self, tag: str, reaps: bool, keeps_tags: bool = True) -> None:
-        self._tag, self._reaps, self._keeps_tags = tag, reaps, keeps_tags
+    Attributes:
+        tag: The tag.
+        reaps: Whether to collect values.
+        keeps_tags: Whether the tags stay in the program, for a harvest further out.
+    """
 
-    def run(self, jaxpr: Any, arguments: list[Any], planted: Values) -> tuple[list[Any], Values]:
+    tag: str
+    reaps: bool
+    keeps_tags: bool = True
+
+    def run(self, jaxpr: _Program, inputs: _Arrays, planted: Values) -> tuple[_Arrays, Values]:
+        """Returns a program's outputs, and the values that it sows."""
         reaped: Values = {}
 
-        def one(equation: Any, inputs: list[Any]) -> list[Any]:
-            outputs, found = self._equation(equation, inputs, planted)
-            reaped.update(found)
+        def run_equation(equation: core.JaxprEqn, operands: _Arrays) -> _Arrays:
+            outputs, values = self._run_equation(equation, operands, planted)
+            reaped.update(values)
             return outputs
 
-        return _evaluate.evaluate(jaxpr, arguments, one, lambda constant: constant), reaped
+        outputs = _evaluate.evaluate(jaxpr, inputs, run_equation, lambda constant: constant)
+        return outputs, reaped
 
-    def _equation(self, equation: Any, inputs: list[Any], planted: Values) -> tuple[list[Any], Values]:
-        labels, kind = _sites.labels_in(equation), equation.primitive.name
+    def _run_equation(self, equation: core.JaxprEqn, inputs: _Arrays, planted: Values) -> tuple[_Arrays, Values]:
+        labels = list(dict.fromkeys(_sites.labels_in(equation)))
         planted = {label: planted[label] for label in labels if label in planted}
-        wanted = [x for x in dict.fromkeys(labels) if self._reaps and x.tag == self._tag and x.kind != "promise"]
+        wanted = [label for label in labels if self.reaps and label.is_harvested_by(self.tag)]
+        must_drop_tags = bool(labels) and not self.keeps_tags
+        if not (planted or wanted or must_drop_tags):
+            return _evaluate.bind(equation, inputs), {}
+
+        primitive = equation.primitive.name
+        if primitive in _sites.CALLS:
+            return self.run(_body(equation), inputs, planted)
         if equation.primitive is sow_p:
-            value = jnp.asarray(planted.get(labels[0], inputs[0])) if planted or wanted else inputs[0]
-            return _evaluate.bind(equation, [value]) if self._keeps_tags else [value], dict.fromkeys(wanted, value)
-        if planted or wanted or (labels and not self._keeps_tags):
-            if kind in _sites.CALLS:
-                return self.run(_body(equation), inputs, planted)
-            rules = {"scan": self._scan, "cond": self._cond, **dict.fromkeys(_sites.REMATS, self._remat)}
-            if rule := {**rules, **dict.fromkeys(_sites.CUSTOM, self._custom)}.get(kind):
-                outputs, values = rule(equation, inputs, planted, wanted)
-                return list(outputs), {label: x for label, x in zip(wanted, values, strict=True) if x is not None}
-        return _evaluate.bind(equation, inputs), {}
+            rule = self._sow
+        elif primitive == "scan":
+            rule = self._scan
+        elif primitive == "cond":
+            rule = self._cond
+        elif primitive in _sites.REMATS:
+            rule = self._remat
+        elif primitive in _sites.CUSTOM_DERIVATIVES:
+            rule = self._custom_derivative
+        else:
+            return _evaluate.bind(equation, inputs), {}
+        outputs, values = rule(equation, inputs, planted, wanted)
+        reaped = {label: value for label, value in zip(wanted, values, strict=True) if value is not None}
+        return list(outputs), reaped
 
-    def _listing(self, jaxpr: Any, inputs: list[Any], planted: Values, wanted: list[Label]) -> tuple[Any, Any]:
-        outputs, found = self.run(jaxpr, inputs, planted)
-        return outputs, [found.get(label) for label in wanted]
+    def _run_body(self, equation: core.JaxprEqn, inputs: _Arrays, planted: Values, wanted: list[Label]) -> _Results:
+        outputs, reaped = self.run(_body(equation), inputs, planted)
+        return outputs, [reaped.get(label) for label in wanted]
 
-    def _scan(self, equation: Any, inputs: list[Any], planted: Values, wanted: list[Label]) -> tuple[Any, Any]:
-        consts, first, xs = _evaluate.scan_inputs(equation, inputs)
+    def _sow(self, equation: core.JaxprEqn, inputs: _Arrays, planted: Values, wanted: list[Label]) -> _Results:
+        value = planted.get(equation.params["label"], inputs[0])
+        if planted or wanted:
+            value = jnp.asarray(value)  # It may be a Python number.
+        outputs = _evaluate.bind(equation, [value]) if self.keeps_tags else [value]
+        return outputs, [value for _ in wanted]
 
-        def body(carry: list[Any], given: Any) -> Any:
-            own = dict(zip(planted, given[1], strict=True))
-            outputs, values = self._listing(_body(equation), [*consts, *carry, *given[0]], own, wanted)
-            return outputs[: len(carry)], (outputs[len(carry) :], values)
+    def _scan(self, equation: core.JaxprEqn, inputs: _Arrays, planted: Values, wanted: list[Label]) -> _Results:
+        consts, first_carry, xs = _evaluate.scan_inputs(equation, inputs)
+
+        def body(carry: _Arrays, slices: tuple[_Arrays, _Arrays]) -> tuple[_Arrays, _Results]:
+            x, planted_slices = slices
+            planted_now = dict(zip(planted, planted_slices, strict=True))
+            outputs, values = self._run_body(equation, [*consts, *carry, *x], planted_now, wanted)
+            next_carry = list(outputs[: len(carry)])
+            y = outputs[len(carry) :]
+            return next_carry, (y, values)
 
         options = {name: equation.params[name] for name in ("length", "reverse", "unroll")}
-        last, (ys, values) = jax.lax.scan(body, first, (xs, list(planted.values())), **options)
-        return [*last, *ys], values
+        last_carry, (ys, values) = jax.lax.scan(body, first_carry, (xs, list(planted.values())), **options)
+        return [*last_carry, *ys], values
 
-    def _cond(self, equation: Any, inputs: list[Any], planted: Values, wanted: list[Label]) -> tuple[Any, Any]:
+    def _cond(self, equation: core.JaxprEqn, inputs: _Arrays, planted: Values, wanted: list[Label]) -> _Results:
+        index, *operands = inputs
         branches = equation.params["branches"]
-        shapes = {k: x for branch in branches for k, x in _sites.shapes_in(branch.jaxpr, self._tag).items()}
+        shapes: _sites.Shapes = {}
+        for branch in branches:
+            shapes.update(_sites.shapes_in(branch.jaxpr, self.tag))
 
-        def taken(branch: Any) -> Any:
-            outputs, found = self.run(branch, inputs[1:], planted)
-            zeros = {label: jnp.zeros(x.shape, x.dtype) for label, x in shapes.items() if label not in found}
-            return outputs, [found.get(label, zeros.get(label)) for label in wanted]
+        def run_branch(branch: core.ClosedJaxpr) -> _Results:
+            outputs, reaped = self.run(branch, operands, planted)
+            # All branches must return the same shapes.
+            for label, shape in shapes.items():
+                if label not in reaped:
+                    reaped[label] = jnp.zeros(shape.shape, shape.dtype)
+            return outputs, [reaped.get(label) for label in wanted]
 
-        return jax.lax.switch(inputs[0], [functools.partial(taken, branch) for branch in branches])
+        return jax.lax.switch(index, [functools.partial(run_branch, branch) for branch in branches])
 
-    def _remat(self, equation: Any, inputs: list[Any], planted: Values, wanted: list[Label]) -> tuple[Any, Any]:
-        def body(inputs: list[Any]) -> Any:
-            return self._listing(_body(equation), inputs, planted, wanted)
+    def _remat(self, equation: core.JaxprEqn, inputs: _Arrays, planted: Values, wanted: list[Label]) -> _Results:
+        def body(inputs: _Arrays) -> _Results:
+            return self._run_body(equation, inputs, planted, wanted)
 
-        if _sites.repeats_forward(equation):
-            outputs, values = body(inputs)
-            return outputs, [x if label.kind == "gradient" else None for label, x in zip(wanted, values, strict=True)]
-        return jax.checkpoint(body, policy=equation.params["policy"])(inputs)
+        if not _sites.is_recomputation(equation):
+            return jax.checkpoint(body, policy=equation.params["policy"])(inputs)
+        outputs, values = body(inputs)
+        gradients = [value if label.kind == "gradient" else None for label, value in zip(wanted, values, strict=True)]
+        return outputs, gradients
 
-    def _custom(self, equation: Any, inputs: list[Any], planted: Values, wanted: list[Label]) -> tuple[Any, Any]:
+    def _custom_derivative(
+        self, equation: core.JaxprEqn, inputs: _Arrays, planted: Values, wanted: list[Label]
+    ) -> _Results:
         if planted:
             raise NotImplementedError(
                 f"{next(iter(planted)).name!r} is sown inside a function with a custom derivative, which would not "
                 "hold for a planted value. Sow it before or after that function."
             )
-        again = Interpreter(self._tag, self._reaps, keeps_tags=False)
-        outputs, values = again._listing(_body(equation), jax.lax.stop_gradient(inputs), {}, wanted)
-        return _evaluate.bind(equation, inputs) if self._keeps_tags else outputs, values
+        # The derivative rule allows no further outputs, so the values come from a second run, without gradients.
+        second_run = dataclasses.replace(self, keeps_tags=False)
+        outputs, values = second_run._run_body(equation, jax.lax.stop_gradient(inputs), {}, wanted)
+        if self.keeps_tags:
+            outputs = _evaluate.bind(equation, inputs)
+        return outputs, values
 
 
-def _body(equation: Any) -> Any:
-    return next(x for x in equation.params.values() if isinstance(x, core.Jaxpr | core.ClosedJaxpr))
+def _body(equation: core.JaxprEqn) -> _Program:
+    return next(param for param in equation.params.values() if isinstance(param, _Program))

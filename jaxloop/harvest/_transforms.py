@@ -11,90 +11,155 @@ from jaxloop._util import _tree
 from jaxloop._util._flax_modules import ModuleTracker
 from jaxloop.harvest import _sites, _sow
 from jaxloop.harvest._interpreter import Interpreter, Values
+from jaxloop.types import PyTree
 
-_Fn = Callable[..., Any]
+_Function = Callable[..., Any]
 
 
-def reap(fn: _Fn, *, tag: str) -> Callable[..., dict[str, Any]]:
-    """Returns a function of `fn`'s arguments that gives the values sown under `tag`, by name.
+def reap(fn: _Function, *, tag: str) -> Callable[..., dict[str, PyTree]]:
+    """Collects the values that a function sows.
 
-    Those from a `scan` are stacked. Around `jax.grad`, only `sow_grad` is promised: reap other values inside it.
+    Values from a `scan` are stacked. Around `jax.grad`, only those of `sow_grad` are sure to be kept: reap other
+    values inside it.
+
+    Args:
+        fn: A function that JAX can trace.
+        tag: Collect the values that are sown under this tag.
+
+    Returns:
+        A function of `fn`'s arguments that gives the values by name.
+
+    Example:
+        >>> from jaxloop import harvest
+        >>> def fn(x):
+        ...     return harvest.sow(2 * x, tag="probe", name="doubled") + 1
+        >>> float(harvest.reap(fn, tag="probe")(3.0)["doubled"])
+        6.0
     """
-    both = call_and_reap(fn, tag=tag)
-    return lambda *arguments, **keywords: both(*arguments, **keywords)[1]
+
+    def reaping(*args: Any, **kwargs: Any) -> dict[str, PyTree]:
+        _, values = _harvest(fn, tag, None, args, kwargs)
+        return values
+
+    return reaping
 
 
-def call_and_reap(fn: _Fn, *, tag: str) -> Callable[..., tuple[Any, dict[str, Any]]]:
-    """Like `reap`, but gives `(result, values)`."""
-    return lambda *arguments, **keywords: _harvest(fn, tag, None, arguments, keywords)
+def call_and_reap(fn: _Function, *, tag: str) -> Callable[..., tuple[Any, dict[str, PyTree]]]:
+    """Like `reap`, but keeps the function's result too.
+
+    Args:
+        fn: A function that JAX can trace.
+        tag: Collect the values that are sown under this tag.
+
+    Returns:
+        A function of `fn`'s arguments that gives `(result, values)`.
+    """
+
+    def calling_and_reaping(*args: Any, **kwargs: Any) -> tuple[Any, dict[str, PyTree]]:
+        return _harvest(fn, tag, None, args, kwargs)
+
+    return calling_and_reaping
 
 
-def plant(fn: _Fn, *, tag: str) -> _Fn:
-    """Returns a function of `(values, *arguments)` that runs `fn` with those values, shaped as `reap` gives them."""
+def plant(fn: _Function, *, tag: str) -> _Function:
+    """Replaces values that a function sows.
 
-    def planted(values: Mapping[str, Any], /, *arguments: Any, **keywords: Any) -> Any:
+    Args:
+        fn: A function that JAX can trace.
+        tag: Replace values that are sown under this tag.
+
+    Returns:
+        A function of `(values, *args, **kwargs)` that runs `fn` with those values. `values` is a dict of some or all
+        of the names, shaped as `reap` gives them.
+
+    Example:
+        >>> from jaxloop import harvest
+        >>> def fn(x):
+        ...     return harvest.sow(2 * x, tag="probe", name="doubled") + 1
+        >>> float(harvest.plant(fn, tag="probe")({"doubled": 10.0}, 3.0))
+        11.0
+    """
+
+    def planting(values: Mapping[str, PyTree], /, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(values, Mapping):
             raise TypeError(f"The first argument must be a dict of the values to plant; got {_tree.describe(values)}.")
-        return _harvest(fn, tag, values, arguments, keywords)[0]
+        result, _ = _harvest(fn, tag, values, args, kwargs)
+        return result
 
-    return planted
+    return planting
 
 
-def _harvest(fn: _Fn, tag: str, values: Any, arguments: Any, keywords: Any) -> tuple[Any, dict[str, Any]]:
-    modules, seen, rebuilders = ModuleTracker(), set[tuple[str, str]](), []
+def _harvest(
+    fn: _Function, tag: str, to_plant: Mapping[str, PyTree] | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, dict[str, PyTree]]:
+    """Traces `fn`, and runs the trace. Reaps if there is nothing `to_plant`."""
+    modules = ModuleTracker()
+    rebuilders = []
 
-    def call() -> list[Any]:
-        own_fn, own_arguments, own_keywords = map(modules.entered, (fn, arguments, keywords))
-        arrays, rebuilt = _evaluate.arrays_of((own_fn(*own_arguments, **own_keywords), modules.changes()))
-        rebuilders.append(rebuilt)
+    def call() -> list[jax.Array]:
+        own_fn, own_args, own_kwargs = map(modules.track, (fn, args, kwargs))
+        result = own_fn(*own_args, **own_kwargs)
+        arrays, rebuild = _evaluate.arrays_of((result, modules.changes()))
+        rebuilders.append(rebuild)
         return arrays
 
-    token = _sow.witnesses.set((*_sow.witnesses.get(), seen))
-    try:
-        with jax.disable_jit(False):  # Without jit, a scan is a Python loop, which sows its names again and again.
-            traced = jax.make_jaxpr(call)()
-    finally:
-        _sow.witnesses.reset(token)
-    labels = [label for equation in traced.eqns for label in _sites.labels_in(equation)]
+    # Without jit, a scan is a Python loop, which sows its names again and again.
+    with _sow.record_names() as sown, jax.disable_jit(False):
+        traced = jax.make_jaxpr(call)()
     shapes = _sites.shapes_in(traced.jaxpr, tag)
-    if values is None:
-        _check_complete(shapes, {*seen, *((label.tag, label.name) for label in labels)}, tag)
-    outputs, reaped = Interpreter(tag, values is None).run(traced, [], _leaves(values or {}, shapes, tag))
+
+    if to_plant is None:
+        # A function that JAX has traced before is not called again, so its names are only in the trace.
+        for equation in traced.eqns:
+            sown.update((label.tag, label.name) for label in _sites.labels_in(equation))
+        _check_all_are_reapable(shapes, sown, tag)
+    planted = _leaves_by_label(to_plant or {}, shapes, tag)
+
+    outputs, reaped = Interpreter(tag, reaps=to_plant is None).run(traced, [], planted)
     result, changes = rebuilders[0](outputs)
     modules.write_back(changes)
-    firsts = [label for label in reaped if not label.leaf]
-    return result, {x.name: x.structure.unflatten([reaped[label] for label in _siblings(x)]) for x in firsts}
+    return result, _trees_by_name(reaped)
 
 
-def _siblings(label: _sow.Label) -> list[_sow.Label]:
-    return [label._replace(leaf=i) for i in range(label.structure.num_leaves)]
-
-
-def _check_complete(shapes: _sites.Shapes, sown: set[tuple[str, str]], tag: str) -> None:
-    whole = {label.name for label in shapes if all(sibling in shapes for sibling in _siblings(label))}
-    if missing := sorted({name for own, name in sown if own == tag} - whole):
+def _check_all_are_reapable(shapes: _sites.Shapes, sown: _sow.SownNames, tag: str) -> None:
+    expected = {name for sown_tag, name in sown if sown_tag == tag}
+    complete = {label.name for label in shapes if all(sibling in shapes for sibling in label.siblings())}
+    missing = sorted(expected - complete)
+    if missing:
         raise ValueError(
             f"There is no value for {missing}. `sow_grad` has one only under `reap(jax.grad(fn))`, if the gradient "
             "flows through what it returns. Around `jax.grad`, `sow` may be dropped: reap inside it."
         )
     if not shapes:
-        tags = sorted({own for own, _ in sown})
+        tags = sorted({sown_tag for sown_tag, _ in sown})
         raise ValueError(f"Nothing is sown under the tag {tag!r}. The function has the tags: {tags}.")
 
 
-def _leaves(values: Mapping[str, Any], shapes: _sites.Shapes, tag: str) -> Values:
-    labels, planted = {label.name: label for label in shapes}, {}
-    for name, value in values.items():
+def _trees_by_name(reaped: Values) -> dict[str, PyTree]:
+    trees = {}
+    for label in reaped:
+        if label.leaf == 0:
+            leaves = [reaped[sibling] for sibling in label.siblings()]
+            trees[label.name] = jax.tree.unflatten(label.structure, leaves)
+    return trees
+
+
+def _leaves_by_label(trees: Mapping[str, PyTree], shapes: _sites.Shapes, tag: str) -> Values:
+    """Checks the values to plant against what is sown, and casts them to its dtypes."""
+    labels = {label.name: label for label in shapes}
+    planted = {}
+    for name, tree in trees.items():
         if name not in labels:
             raise ValueError(f"{name!r} is never sown under the tag {tag!r}. There are: {sorted(labels)}.")
-        leaves, structure = jax.tree.flatten(value)
+        leaves, structure = jax.tree.flatten(tree)
         if structure != labels[name].structure:
             raise ValueError(f"{name!r} is sown as {labels[name].structure}, but is planted as {structure}.")
-        for label, leaf in zip(_siblings(labels[name]), map(jnp.asarray, leaves), strict=True):
-            shape = shapes.get(label, leaf)
-            if leaf.shape != shape.shape or (_tree.is_inexact(leaf) and not _tree.is_inexact(shape)):
+        for label, leaf in zip(labels[name].siblings(), map(jnp.asarray, leaves), strict=True):
+            expected = shapes.get(label, leaf)
+            would_truncate = _tree.is_inexact(leaf) and not _tree.is_inexact(expected)
+            if leaf.shape != expected.shape or would_truncate:
                 raise ValueError(
-                    f"{name!r} needs the shape {_tree.describe(shape)}, but is planted as {_tree.describe(leaf)}."
+                    f"{name!r} needs the shape {_tree.describe(expected)}, but is planted as {_tree.describe(leaf)}."
                 )
-            planted[label] = leaf if leaf.dtype == shape.dtype else leaf.astype(shape.dtype)
+            planted[label] = leaf if leaf.dtype == expected.dtype else leaf.astype(expected.dtype)
     return planted

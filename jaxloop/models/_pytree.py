@@ -2,89 +2,125 @@
 
 import dataclasses
 import sys
+from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxloop._util import _tree
-from jaxloop.models._base import Model, Use, Variables
-from jaxloop.types import Context
+from jaxloop.models._base import Model, Use, UserModel, Variables
+from jaxloop.types import Context, PyTree
+
+_Buffers = dict[str, jax.Array]
+"""The arrays that are not floating-point, by path."""
 
 
 class PytreeModel(Model):
     """Floating-point arrays are the parameters. Other arrays are carried, and other leaves are static."""
 
-    def __init__(self, tree: Any) -> None:
-        self._equinox = _equinox_in(tree)
-        self._state = None
+    def __init__(self, tree: PyTree) -> None:
+        self._equinox = _equinox_if_used(tree)
+        self._equinox_state = None
         if self._equinox:
-            tree, self._state = _without_state(self._equinox, tree)
+            self._template, self._equinox_state = _split_off_state(self._equinox, tree)
         else:
-            tree = jax.tree.map(lambda leaf: jnp.array(leaf, float) if isinstance(leaf, float) else leaf, tree)
-        self._tree = tree
+            self._template = jax.tree.map(_array_if_float, tree)
         self._buffers = {
-            path: leaf for path, leaf in _tree.named_leaves(tree) if _tree.is_array(leaf) and not _tree.is_inexact(leaf)
+            path: leaf
+            for path, leaf in _tree.named_leaves(self._template)
+            if _tree.is_array(leaf) and not _tree.is_inexact(leaf)
         }
 
     def init(self, ctx: Context, use: Use) -> Variables:
-        params = jax.tree.map(lambda leaf: leaf if _tree.is_inexact(leaf) else None, self._tree)
-        state = self._state if ctx.model_state is None else ctx.model_state
-        packed = self._pack(self._buffers, {} if state is None else state)
-        return jax.tree.map(jnp.array, Variables(params, {}, packed))
+        params = jax.tree.map(lambda leaf: leaf if _tree.is_inexact(leaf) else None, self._template)
+        state = ctx.model_state
+        if state is None:
+            state = self._equinox_state
+        if state is None:
+            state = {}
+        variables = Variables(params, batch_stats={}, model_state=self._pack(self._buffers, state))
+        # The copies keep the user's arrays valid when the state is donated.
+        return jax.tree.map(jnp.array, variables)
 
     def apply(self, variables: Variables, ctx: Context, use: Use) -> tuple[Any, Variables]:
         buffers, state = self._unpack(variables.model_state)
         ctx = dataclasses.replace(ctx, model_state=state)
         result = use(self._build(variables.params, buffers, ctx.train), ctx)
-        if ctx.train and not ctx.updated and jax.tree.leaves(self._state):
+        if ctx.train and not ctx.updated and jax.tree.leaves(self._equinox_state):
             raise ValueError(
                 "The model has an Equinox `State`, but `loss_fn` did not hand the new one back, so its statistics "
                 "would never change. Call `ctx.update(new_state)`; to keep them fixed, pass the old one."
             )
         return result, variables._replace(model_state=self._pack(buffers, ctx.model_state))
 
-    def bind(self, variables: Variables) -> Any:
+    def bind(self, variables: Variables) -> UserModel:
         buffers, state = self._unpack(variables.model_state)
         model = self._build(variables.params, buffers, train=False)
-        return model if self._state is None else (model, state)
+        if self._equinox_state is None:
+            return model
+        return model, state
 
-    def _pack(self, buffers: dict[str, Any], state: Any) -> Any:
-        return {"buffers": buffers, "state": state} if self._buffers else state
+    def _pack(self, buffers: _Buffers, state: PyTree) -> PyTree:
+        """Returns `Variables.model_state`. Without buffers, that is the user's state as it is."""
+        if self._buffers:
+            return {"buffers": buffers, "state": state}
+        return state
 
-    def _unpack(self, packed: Any) -> tuple[dict[str, Any], Any]:
-        buffers, state = (packed["buffers"], packed["state"]) if self._buffers else ({}, packed)
-        return buffers, jax.tree.map(lambda leaf: leaf, state)
+    def _unpack(self, model_state: PyTree) -> tuple[_Buffers, PyTree]:
+        if self._buffers:
+            return model_state["buffers"], _with_new_containers(model_state["state"])
+        return {}, _with_new_containers(model_state)
 
-    def _build(self, params: Any, buffers: dict[str, Any], train: bool) -> Any:
+    def _build(self, params: PyTree, buffers: _Buffers, train: bool) -> UserModel:
         arrays = {**dict(_tree.named_leaves(params)), **buffers}
 
         def fill(path: str, leaf: Any) -> Any:
-            if (_tree.is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)) and path not in arrays:
+            if path in arrays:
+                return arrays[path]
+            if _tree.is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct):
                 raise ValueError(f"The state has no {path}, which the model needs. Is it another model's?")
-            return arrays.get(path, leaf)
+            return leaf
 
-        model = _tree.map_named(fill, self._tree)
-        return self._equinox.nn.inference_mode(model, not train) if self._equinox else model
+        model = _tree.map_named(fill, self._template)
+        if self._equinox:
+            return self._equinox.nn.inference_mode(model, not train)
+        return model
 
 
-def _equinox_in(tree: Any) -> Any:
+def contains_instance(tree: PyTree, cls: type) -> bool:
+    """Whether `tree`, or any node in it, is an instance of `cls`."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, cls))
+    return any(isinstance(node, cls) for node in nodes)
+
+
+def _array_if_float(leaf: Any) -> Any:
+    return jnp.array(leaf, float) if isinstance(leaf, float) else leaf
+
+
+def _with_new_containers(state: PyTree) -> PyTree:
+    """An Equinox `State` becomes invalid once it is updated, and `loss_fn` may change a dict in place."""
+    return jax.tree.map(lambda leaf: leaf, state)
+
+
+def _equinox_if_used(tree: PyTree) -> ModuleType | None:
     """Returns the Equinox package if `tree` holds one of its modules."""
     eqx = sys.modules.get("equinox")
-    return eqx if eqx and contains_instance(tree, eqx.Module) else None
+    if eqx and contains_instance(tree, eqx.Module):
+        return eqx
+    return None
 
 
-def contains_instance(tree: Any, kind: type) -> bool:
-    return any(isinstance(node, kind) for node in jax.tree.leaves(tree, lambda node: isinstance(node, kind)))
-
-
-def _without_state(eqx: Any, tree: Any) -> tuple[Any, Any]:
+def _split_off_state(eqx: ModuleType, tree: PyTree) -> tuple[PyTree, PyTree]:
+    """Returns the model and its `State`, or None, given a model or the pair from `make_with_state`."""
     if isinstance(tree, tuple) and len(tree) == 2 and isinstance(tree[1], eqx.nn.State):
-        return tree[0], jax.tree.map(lambda leaf: leaf, tree[1])
-    nodes = jax.tree.leaves(tree, lambda node: isinstance(node, eqx.nn.StateIndex))
-    if any(isinstance(node, eqx.nn.StateIndex) and not isinstance(node.marker, str) for node in nodes):
-        raise ValueError(
-            "This Equinox model has stateful layers. Build it with `eqx.nn.make_with_state`, and give `Step` "
-            "the `(model, state)` pair that it returns."
-        )
+        model, state = tree
+        return model, _with_new_containers(state)
+    for node in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, eqx.nn.StateIndex)):
+        # `make_with_state` replaces each marker with a string.
+        if isinstance(node, eqx.nn.StateIndex) and not isinstance(node.marker, str):
+            raise ValueError(
+                "This Equinox model has stateful layers. Build it with `eqx.nn.make_with_state`, and give `Step` "
+                "the `(model, state)` pair that it returns."
+            )
     return tree, None

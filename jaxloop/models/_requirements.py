@@ -12,7 +12,7 @@ from jaxloop._util import _tree
 from jaxloop.models._base import Model
 from jaxloop.types import Context, PyTree
 
-FIX = "Derive the model that holds it from `models.Wrapper`"
+_FIX = "Derive the model that holds it from `models.Wrapper`"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,13 +57,13 @@ def check_requirements(model: Model, params: PyTree, ctx: Context) -> None:
         if paths:
             raise TypeError(
                 f"{requirement.wrapper_name} freezes {_tree.some(paths, separator=', ')}, but the step's model, "
-                f"{type(model).__name__}, does not say so, and the step would train them. {FIX}, or pass "
+                f"{type(model).__name__}, does not say so, and the step would train them. {_FIX}, or pass "
                 "`trainable_mask` on to it."
             )
         if requirement.scales_loss and not model.scales_loss:
             raise TypeError(
                 f"{requirement.wrapper_name} needs its loss scaled, but the step's model, {type(model).__name__}, "
-                f"does not say so, and small gradients would round to zero. {FIX}, or set `scales_loss = True`."
+                f"does not say so, and small gradients would round to zero. {_FIX}, or set `scales_loss = True`."
             )
 
 

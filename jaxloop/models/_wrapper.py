@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from jaxloop._util import _select, _tree
-from jaxloop.models import _derived, _requirements
+from jaxloop.models import _requirements
 from jaxloop.models._adapt import as_model
 from jaxloop.models._base import Model, Use, UserModel, Variables
 from jaxloop.models._module import Module
@@ -94,14 +94,7 @@ class Wrapper(Model):
             params = _averaged_params(params)
         elif isinstance(params, TrainState):
             params = params.params
-        merged = self.merge_params(params)
-        if _derived.max_depth(merged):
-            raise TypeError(
-                f"These parameters hold reparametrised weights that {type(self).__name__} cannot merge. Call `merge` "
-                f"on the outermost wrapper. Or is a `Reparametrized` or `LoRA` hidden inside? {_requirements.FIX}, or "
-                "pass `merge_params` on to it."
-            )
-        return merged
+        return self.merge_params(params)
 
 
 class ComposableWrapper(Wrapper):
