@@ -43,19 +43,29 @@ def reference(kinds, x, planted):
     """The same in plain Python. Returns the result, and the tagged values."""
     if not kinds:
         return jnp.sin(x), {}
-    kind, name = kinds[0], str(len(kinds))
-    inner = {k: v for k, v in planted.items() if k[0] != name}
-    if kind in ("scan", "vmap"):
-        y, results = x, {}
-        for i in (1, 0) if kind == "scan" else range(3):
-            given = y * (i + 1) if kind == "scan" else [x, x + 1, 2 * x][i]
-            y, _ = results[i] = reference(kinds[1:], given, {k: v[i] for k, v in inner.items()})
-        ys, found = jax.tree.map(lambda *each: jnp.stack(each), *(results[i] for i in sorted(results)))
-        y = y if kind == "scan" else ys.mean(0)
+    kind, *inner_kinds = kinds
+    name = str(len(kinds))
+    inner_planted = {key: value for key, value in planted.items() if key[0] != name}
+
+    def trip(index, given):
+        return reference(inner_kinds, given, {key: value[index] for key, value in inner_planted.items()})
+
+    def stacked(trees):
+        return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
+
+    if kind == "scan":  # In reverse.
+        y, found_last = trip(1, 2 * x)
+        y, found_first = trip(0, y)
+        found = stacked([found_first, found_last])
+    elif kind == "vmap":
+        ys, found = stacked([trip(index, given) for index, given in enumerate([x, x + 1, 2 * x])])
+        y = ys.mean(0)
+    elif kind == "custom":
+        y, found = reference(inner_kinds, steep(x), inner_planted)
+    elif kind == "cond" and x.sum() <= 0:
+        y, found = reference(inner_kinds, -x, inner_planted)
     else:
-        y, found = reference(
-            kinds[1:], steep(x) if kind == "custom" else -x if kind == "cond" and x.sum() <= 0 else x, inner
-        )
+        y, found = reference(inner_kinds, x, inner_planted)
     y = planted.get(name, y) + planted.get(f"{name}+", 0)
     return y + x, {**found, name: y}
 
@@ -65,10 +75,10 @@ def test_random_nestings_agree_with_plain_python(seed):
     rng = np.random.default_rng(seed)
     kinds = list(rng.choice(["jit", "remat", "custom", "cond", "scan"], 4))
     # A vmap's axis comes after that of a scan within it, and a cond within it runs both branches.
-    kinds.insert(
-        rng.integers(1 + max([-1, *(i for i, kind in enumerate(kinds) if kind in ("cond", "scan"))]), 5), "vmap"
-    )
-    fn, (result, values) = transformed(kinds, sow), reference(kinds, X, {})
+    innermost = max((index for index, kind in enumerate(kinds) if kind in ("cond", "scan")), default=-1)
+    kinds.insert(rng.integers(innermost + 1, 5), "vmap")
+    fn = transformed(kinds, sow)
+    result, values = reference(kinds, X, {})
     parts.assert_close(call_and_reap(fn, tag="t")(X), (result, values))
     name = str(rng.integers(1, 6))
     given = {name: rng.normal(size=values[name].shape).astype(np.float32)}
@@ -103,9 +113,10 @@ def test_a_tag_leaves_nothing_in_the_program():
 @pytest.mark.parametrize("kind", ["jvp", "vjp"])
 def test_inside_a_custom_derivative(kind):
     fn = getattr(jax, f"custom_{kind}")(lambda x: tagged(2 * x) + 1)
-    fn.defjvp(lambda xs, ts: (2 * xs[0] + 1, 7 * ts[0])) if kind == "jvp" else fn.defvjp(
-        lambda x: (2 * x + 1, None), lambda _, g: (7 * g,)
-    )
+    if kind == "jvp":
+        fn.defjvp(lambda xs, ts: (2 * xs[0] + 1, 7 * ts[0]))
+    else:
+        fn.defvjp(lambda x: (2 * x + 1, None), lambda _, g: (7 * g,))
     assert jax.grad(call_and_reap(fn, tag="t"), has_aux=True)(1.0) == (7, {"a": 2})
     with pytest.raises(NotImplementedError, match="custom derivative"):
         plant(fn, tag="t")({"a": 0.0}, 1.0)
@@ -121,18 +132,21 @@ def test_inside_a_loss_fn_the_model_still_carries_its_state(library):
                 lambda x, *rest: model(tagged(x), *rest), ctx.model_state, batch["x"], ctx.key
             )
             ctx.update(state)
+        elif library == "linen":
+            logits, found = call_and_reap(lambda x: model(tagged(x), ctx.train), tag="t")(batch["x"])
         else:
-            logits, found = call_and_reap(lambda x: model(tagged(x), *[ctx.train] * (library == "linen")), tag="t")(
-                batch["x"]
-            )
+            logits, found = call_and_reap(lambda x: model(tagged(x)), tag="t")(batch["x"])
         return parts.scored(logits, batch)[0], {"a": jl.types.MetricWithMetadata(found["a"], "histogram")}
 
-    results = []
-    for fn in (loss_fn, harvesting):
-        step = jl.Step(key := jax.random.key(0), make(key), optax.sgd(0.1), train=True, loss_fn=fn)
-        results.append(jl.TrainLoop(step)(step.initialize_model(parts.arrays(1)), [parts.arrays(8)] * 3))
-    parts.assert_close(results[0][0], results[1][0])
-    parts.assert_close(results[1][1]["a"][-1].value, parts.arrays(8)["x"])
+    def train(fn):
+        key = jax.random.key(0)
+        step = jl.Step(key, make(key), optax.sgd(0.1), train=True, loss_fn=fn)
+        return jl.TrainLoop(step)(step.initialize_model(parts.arrays(1)), [parts.arrays(8)] * 3)
+
+    expected, _ = train(loss_fn)
+    state, outputs = train(harvesting)
+    parts.assert_close(state, expected)
+    parts.assert_close(outputs["a"][-1].value, parts.arrays(8)["x"])
 
 
 def test_a_branch_without_the_name_gives_zeros():

@@ -10,7 +10,8 @@ import jaxloop as jl
 from jaxloop.nn import Dense, L2Regularized, Reparametrized, Sequential, lift, parameter, parametrized, random_key
 from tests import parts
 
-KEY, X = jax.random.key(0), parts.arrays(6)["x"]
+KEY = jax.random.key(0)
+X = parts.arrays(6)["x"]
 
 
 def network():
@@ -26,9 +27,10 @@ def network():
 def test_weights_are_named_after_the_functions():
     _, loss = network()
     params = loss.init_parameters(X, X, key=KEY)
-    x = X
-    for i, layer in enumerate([params.sequential.dense0, params.sequential.dense1, params.sequential.dense2]):
-        x = (relu(x) if i else x) @ layer.kernel + layer.bias
+    layers = params.sequential
+    x = relu(X @ layers.dense0.kernel + layers.dense0.bias)
+    x = relu(x @ layers.dense1.kernel + layers.dense1.bias)
+    x = x @ layers.dense2.kernel + layers.dense2.bias
     for jit in (False, True):
         assert loss.apply(params, X, X, jit=jit) == pytest.approx(((x - X) ** 2).mean())
     parts.assert_same(params, loss.init_parameters(X, X, key=KEY))
@@ -90,7 +92,8 @@ def test_wrappers_give_modules():
     net = Sequential(L2Regularized(Dense(3), 0.5, "kernel"), Reparametrized(Dense(1), scaled, "kernel"))
     total = Sequential(net, jnp.sum)
     params = total.init_parameters(X, key=KEY)
-    first, second = params.sequential.dense0, params.sequential.dense1
+    first = params.sequential.dense0
+    second = params.sequential.dense1
     plain = X @ first.kernel @ (2 * second.kernel.base)
     parts.assert_close(net.apply_from({total: params}, X), plain)
     parts.assert_close(total.apply(params, X), plain.sum() + 0.25 * (first.kernel**2).sum())
@@ -122,7 +125,8 @@ def test_flax_layers_train_in_a_step(tmp_path):
 def test_randomness_comes_from_the_key():
     noise = parametrized(lambda: jnp.stack([jax.random.normal(random_key()) for _ in range(2)]))
     params = noise.init_parameters(key=KEY)
-    assert len({*noise.apply(params, key=KEY).tolist(), *noise.apply(params, key=jax.random.key(1)).tolist()}) == 4
+    draws = jnp.concatenate([noise.apply(params, key=key) for key in (KEY, jax.random.key(1))])
+    assert len(set(draws.tolist())) == 4
     parts.assert_same(noise.apply(params, key=KEY), noise.apply(params, key=KEY))
     with pytest.raises(ValueError, match="Pass `key=`"):
         noise.apply(params)

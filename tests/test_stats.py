@@ -14,7 +14,8 @@ def shape(*sizes):
 
 
 def test_a_matrix_product():
-    a, b = shape(10_000, 20_000), shape(20_000, 500)
+    a = shape(10_000, 20_000)
+    b = shape(20_000, 500)
     assert stats.flop(jnp.matmul)(a, b) == 2 * 10**11
     assert stats.mac(jnp.matmul, unit="G")(a, b) == 100
     assert stats.memory_access(jnp.matmul, "M")(a, b) == 4 * (200 + 10 + 5)
@@ -25,7 +26,8 @@ def test_a_matrix_product():
 @pytest.mark.parametrize(("stride", "groups", "size"), [(1, 1, 30), (2, 4, 15)])
 def test_a_convolution_and_its_gradients(stride, groups, size):
     conv = nn.Conv(16, (3, 3), stride, "VALID", feature_group_count=groups, use_bias=False)
-    params = jax.eval_shape(conv.init, jax.random.key(0), x := shape(2, 32, 32, 8))
+    x = shape(2, 32, 32, 8)
+    params = jax.eval_shape(conv.init, jax.random.key(0), x)
     textbook = 2 * size * size * 16 * 9 * 8 // groups
     assert stats.flop(conv.apply)(params, x) == 2 * textbook
     assert stats.mac(jax.value_and_grad(lambda p, x: conv.apply(p, x).sum(), (0, 1)))(params, x) == 3 * textbook
@@ -39,7 +41,8 @@ def test_a_scanned_transformer():
             return x + nn.Dense(512)(nn.gelu(nn.Dense(2048)(nn.LayerNorm()(x)))), None
 
     model = nn.scan(nn.remat(Block), variable_axes={"params": 0}, split_rngs={"params": True}, length=12)()
-    params = jax.eval_shape(model.init, jax.random.key(0), x := shape(8, 128, 512), None)
+    x = shape(8, 128, 512)
+    params = jax.eval_shape(model.init, jax.random.key(0), x, None)
     textbook = 12 * 8 * 128 * (24 * 512**2 + 4 * 128 * 512)
     assert stats.flop(model.apply)(params, x, None) == pytest.approx(textbook, rel=0.02)
     assert stats.mac(model.apply)(params, x, None) == textbook // 2
@@ -65,9 +68,13 @@ def test_control_flow_and_devices(said):
 
 def test_latency_waits_for_each_call():
     calls = []
-    assert (
-        stats.latency(lambda x: jax.experimental.io_callback(lambda x: calls.append(1) or x, x, x), 5, 2)(shape(3)) > 0
-    )
+
+    def record(x):
+        calls.append(x)
+        return x
+
+    measure = stats.latency(lambda x: jax.experimental.io_callback(record, x, x), num_iters=5, warmup_iters=2)
+    assert measure(shape(3)) > 0
     assert len(calls) == 7
 
 

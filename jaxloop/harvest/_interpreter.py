@@ -95,7 +95,8 @@ class Interpreter:
             return next_carry, (y, values)
 
         options = {name: equation.params[name] for name in ("length", "reverse", "unroll")}
-        last_carry, (ys, values) = jax.lax.scan(body, first_carry, (xs, list(planted.values())), **options)
+        last_carry, stacked = jax.lax.scan(body, first_carry, (xs, list(planted.values())), **options)
+        ys, values = stacked
         return [*last_carry, *ys], values
 
     def _cond(self, equation: core.JaxprEqn, inputs: _Arrays, planted: Values, wanted: list[Label]) -> _Results:

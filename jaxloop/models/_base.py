@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 
@@ -26,6 +26,14 @@ class Variables(NamedTuple):
     params: PyTree
     batch_stats: PyTree
     model_state: PyTree
+
+
+class _NoneOnInstances:
+    """A default of None that the class does not show, or a dataclass would take it for the default of its field."""
+
+    def __get__(self, instance: object, owner: type) -> None:
+        if instance is None:
+            raise AttributeError("Only an instance has this attribute.")
 
 
 class Model(abc.ABC):
@@ -55,7 +63,7 @@ class Model(abc.ABC):
         6.0
     """
 
-    inner: "Model | None" = None
+    inner = cast("Model | None", _NoneOnInstances())
     apply_fn: Callable[..., Any] | None = None
     takes_init_fn: bool = False
     scales_loss: bool = False

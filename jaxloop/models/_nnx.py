@@ -15,7 +15,7 @@ from jaxloop.types import Context, PyTree
 # One filter for each field of `Variables`.
 _FILTERS = (nnx.Param, nnx.BatchStat, ...)
 
-_Path = tuple[str | int, ...]
+_Path = tuple[Any, ...]
 _FlatState = dict[_Path, Any]
 """An `nnx.Variable`, or a bare array, for each path."""
 

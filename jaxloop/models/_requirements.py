@@ -81,7 +81,7 @@ def _wrongly_trained(required: tuple[str, ...], mask: list[tuple[str, bool]]) ->
 
 def _suffixes(paths: Iterable[str]) -> set[str]:
     """Returns each path with all its endings, since an outer model may nest the parameters under keys of its own."""
-    suffixes = set()
+    suffixes: set[str] = set()
     for path in paths:
         names = path.split("/")
         suffixes.update("/".join(names[start:]) for start in range(len(names) + 1))

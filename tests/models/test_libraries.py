@@ -17,14 +17,15 @@ CASES = [(name, False) for name in parts.LIBRARIES] + [("nnx", True), ("equinox"
 def test_trains_with_dropout_and_statistics_and_binds(library, lazy, said):
     train, evaluate, first = parts.build(library, lazy=lazy)
     batch = parts.arrays(48)
-    here, later = (train(first.replace(step=first.step + i), batch)[1]["loss"] for i in (0, 1))
-    assert here == train(first, batch)[1]["loss"] != later
+    _, outputs = train(first, batch)
+    _, repeated = train(first, batch)
+    _, one_step_later = train(first.replace(step=first.step + 1), batch)
+    assert outputs["loss"] == repeated["loss"] != one_step_later["loss"]
 
     state, _ = jl.TrainLoop(train)(first, parts.loader(48, 16, repeat=True), 150)
-    assert any(
-        (a != b).any()
-        for a, b in zip(*(parts.host((s.batch_stats, s.model_state)) for s in (first, state)), strict=True)
-    )
+    old_stats = parts.host((first.batch_stats, first.model_state))
+    new_stats = parts.host((state.batch_stats, state.model_state))
+    assert any((old != new).any() for old, new in zip(old_stats, new_stats, strict=True))
     _, outputs = jl.EvalLoop(evaluate)(state, parts.loader(48, 7))
     assert outputs.summary()["accuracy"] > 0.9
 
@@ -46,7 +47,7 @@ def test_the_users_model_is_left_alone_even_by_donation(library):
     state, _ = jl.TrainLoop(train, donate=True)(state, parts.loader(16))
     train.bind(state)
     for old, new in zip(before, parts.host(train.model), strict=True):
-        assert old == new if old.dtype == object else np.array_equal(old, new)
+        assert np.array_equal(old, new)
 
 
 def test_linen_starts_from_the_weights_of_its_own_init():
@@ -62,7 +63,8 @@ def test_linen_variables_serve_a_plain_apply():
         ctx.update(written)
         return parts.scored(logits, batch)
 
-    step, batch = jl.Step(KEY, module, optax.sgd(0.1), train=True, loss_fn=loss_fn), parts.arrays()
+    step = jl.Step(KEY, module, optax.sgd(0.1), train=True, loss_fn=loss_fn)
+    batch = parts.arrays()
     with pytest.raises(ValueError, match="init_fn"):
         step.initialize_model(batch)
     state = step.initialize_model(batch, init_fn=lambda key, batch: module.init(key, batch["x"]))

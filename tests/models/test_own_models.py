@@ -216,6 +216,17 @@ def test_a_wrapper_takes_the_init_fn_of_linen():
     parts.assert_same(state.params, variables["params"])
 
 
+def test_a_dataclass_may_have_a_required_field_named_inner():
+    @dataclasses.dataclass
+    class Named(ForwardingToAttribute):
+        inner: Model
+        name: str
+
+    frozen = WRAPPED["Frozen"]
+    assert Named(frozen, "a").inner is PassThrough(frozen).inner is frozen
+    assert frozen.inner.inner is None
+
+
 class Affine(Model):
     """A model of no library, whose offset is not trained."""
 
