@@ -20,7 +20,16 @@ class FunctionStep(BaseStep):
         partitioner: Where the state and the batches live; by default, on one device.
         train: Whether `fn` trains.
         begin_actions: Called before a step.
-        end_actions: Called after a step.
+        end_actions: Called after a step, with its outputs.
+
+    Example:
+        >>> import jaxloop as jl
+        >>> import numpy as np
+        >>> def add(state, batch):
+        ...     return {"step": state["step"] + 1, "total": state["total"] + batch.sum()}, {"mean": batch.mean()}
+        >>> state, outputs = jl.FunctionStep(add)({"step": 0, "total": 0.0}, np.arange(4.0))
+        >>> float(state["total"]), float(outputs["mean"])
+        (6.0, 1.5)
     """
 
     def __init__(
@@ -38,6 +47,12 @@ class FunctionStep(BaseStep):
         self._fn = fn
 
     def run(self, state: State, batch: Batch) -> tuple[State, Output | None]:
+        """Calls `fn`, and returns the state and the outputs.
+
+        Args:
+            state: The state before the step. `fn` gets its own containers, which it may change in place.
+            batch: A preprocessed batch.
+        """
         result = self._fn(jax.tree.map(lambda leaf: leaf, state), batch)
         if self.train:
             return result

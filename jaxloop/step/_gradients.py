@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,73 +10,94 @@ import jax.numpy as jnp
 from jaxloop import metrics
 from jaxloop.step import _loss
 from jaxloop.step._microbatches import Microbatches
-from jaxloop.types import Batch, Output
+from jaxloop.types import Batch, Output, PyTree
 
-Forward = Callable[[Any, Any, Batch, Any], tuple[Output, Any]]
-"""`(params, model's other variables, batch, microbatch or None) -> (outputs, those variables)`."""
+# The model's variables that are not trained, by the name of their field in `TrainState`.
+Mutables: TypeAlias = dict[str, PyTree]
+# `(params, mutables, batch, the microbatch's index or None) -> (outputs, mutables)`.
+Forward: TypeAlias = Callable[[PyTree, Mutables, Batch, jax.Array | None], tuple[Output, Mutables]]
 
 
 class Gradients(NamedTuple):
-    """`value` is what was differentiated, before any scaling."""
+    """The result of the forward and the backward pass. `value` is what was differentiated, before any scaling."""
 
     value: jax.Array
-    grads: Any
+    grads: PyTree
     outputs: Output
-    carried: Any
+    mutables: Mutables
 
 
-def whole(forward: Forward, params: Any, carried: Any, batch: Batch, scale: Any) -> Gradients:
-    def objective(params: Any) -> Any:
-        outputs, after = forward(params, carried, batch, None)
-        value = _value(outputs)
-        return value if scale is None else value * scale, (outputs, after)
+class _Sums(NamedTuple):
+    """What is carried from one microbatch to the next."""
 
-    grads, (outputs, after) = jax.grad(objective, has_aux=True)(params)
-    return Gradients(_value(outputs), grads if scale is None else _divided(grads, scale, params), outputs, after)
+    grads: PyTree
+    weight: jax.Array
+    mutables: Mutables
 
 
-def accumulated(forward: Forward, params: Any, carried: Any, parts: Microbatches, scale: Any) -> Gradients:
-    """Adds up the gradients of the parts' totals, and divides once by the whole weight."""
+def of_batch(
+    forward: Forward, params: PyTree, mutables: Mutables, batch: Batch, loss_scale: jax.Array | None
+) -> Gradients:
+    def scaled_objective(params: PyTree) -> tuple[jax.Array, tuple[Output, Mutables]]:
+        outputs, new_mutables = forward(params, mutables, batch, None)
+        value = _loss.objective(outputs)
+        if loss_scale is not None:
+            value *= loss_scale
+        return value, (outputs, new_mutables)
 
-    def body(carry: Any, batch: Batch, index: Any, rows: int) -> tuple[Any, Output]:
-        sums, weight, carried = carry
+    grads, (outputs, new_mutables) = jax.grad(scaled_objective, has_aux=True)(params)
+    value = _loss.objective(outputs)
+    if loss_scale is not None:
+        grads = _divided(grads, loss_scale, like=params)
+    return Gradients(value, grads, outputs, new_mutables)
 
-        def objective(params: Any) -> Any:
-            outputs, after = forward(params, carried, batch, index)
-            total, own = _total_and_weight(outputs["loss"], rows)
-            so_far = weight + (own := _constant(own)).astype(weight.dtype)
-            if _loss.PENALTY in outputs:  # It joins the last part, which knows what the sum will be divided by.
-                total += jnp.where(index == parts.count - 1, _or_one(so_far), 0) * outputs[_loss.PENALTY]
+
+def of_microbatches(
+    forward: Forward, params: PyTree, mutables: Mutables, microbatches: Microbatches, loss_scale: jax.Array | None
+) -> Gradients:
+    """Adds up the gradients of the microbatches' totals, and divides once by the weight of them all."""
+
+    def add_microbatch(sums: _Sums, batch: Batch, index: jax.Array, rows: int) -> tuple[_Sums, Output]:
+        def scaled_total(params: PyTree) -> tuple[jax.Array, tuple[Output, jax.Array, Mutables, jax.Array | int]]:
+            outputs, new_mutables = forward(params, sums.mutables, batch, index)
+            total, weight = _total_and_weight(outputs["loss"], rows)
+            weight = _without_gradient(weight)
+            weight_so_far = sums.weight + weight.astype(sums.weight.dtype)
+            if _loss.PENALTY in outputs:
+                # It joins the last microbatch, which knows what the sum will be divided by.
+                is_last = index == microbatches.count - 1
+                total += jnp.where(is_last, _loss.nonzero(weight_so_far), 0) * outputs[_loss.PENALTY]
             # The scale suits a mean. A sum's gradient would overflow in float16.
-            factor = 1 if scale is None else scale / _or_one(own)
-            return total * factor, (outputs, so_far, after, factor)
+            factor = 1 if loss_scale is None else loss_scale / _loss.nonzero(weight)
+            return total * factor, (outputs, weight_so_far, new_mutables, factor)
 
-        grads, (outputs, so_far, after, factor) = jax.grad(objective, has_aux=True)(params)
-        return (jax.tree.map(lambda x, grad: x + grad.astype(x.dtype) / factor, sums, grads), so_far, after), outputs
+        grads, (outputs, weight, new_mutables, factor) = jax.grad(scaled_total, has_aux=True)(params)
+        summed = jax.tree.map(lambda so_far, grad: so_far + grad.astype(so_far.dtype) / factor, sums.grads, grads)
+        return _Sums(summed, weight, new_mutables), outputs
 
     zeros = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, jnp.promote_types(leaf.dtype, "float32")), params)
-    (sums, weight, after), outputs = parts.scan(body, (zeros, jnp.zeros((), float), carried))
-    return Gradients(_value(outputs), _divided(sums, _or_one(weight), params), outputs, after)
+    sums, outputs = microbatches.scan(add_microbatch, _Sums(zeros, jnp.zeros((), float), mutables))
+    value = _loss.objective(outputs)
+    grads = _divided(sums.grads, _loss.nonzero(sums.weight), like=params)
+    return Gradients(value, grads, outputs, sums.mutables)
 
 
-def _value(outputs: Output) -> jax.Array:
-    loss = _loss.objective(outputs["loss"])
-    return loss + outputs[_loss.PENALTY] if _loss.PENALTY in outputs else loss
-
-
-def _total_and_weight(loss: Any, rows: int) -> tuple[Any, jax.Array]:
+def _total_and_weight(loss: _loss.Loss, rows: int) -> tuple[jax.Array, jax.Array]:
     if isinstance(loss, metrics.Mean):
         return loss.total, loss.weight
-    return (loss.total, jnp.zeros(())) if isinstance(loss, metrics.Sum) else (loss * rows, jnp.asarray(rows, float))
+    if isinstance(loss, metrics.Sum):
+        return loss.total, jnp.zeros(())  # A sum is divided by nothing.
+    return loss * rows, jnp.asarray(rows, float)
 
 
 @jax.custom_jvp
-def _constant(weight: jax.Array) -> jax.Array:
+def _without_gradient(weight: jax.Array) -> jax.Array:
+    """The identity, which raises if its argument depends on the parameters."""
     return weight
 
 
-@functools.partial(_constant.defjvp, symbolic_zeros=True)
-def _refuse_a_gradient(primals: Any, tangents: Any) -> Any:
+@functools.partial(_without_gradient.defjvp, symbolic_zeros=True)
+def _refuse_a_gradient(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
     if not isinstance(tangents[0], jax.custom_derivatives.SymbolicZero):
         raise ValueError(
             "The weights of the loss's `Mean` depend on the parameters, and that gradient cannot be added up over "
@@ -85,9 +106,5 @@ def _refuse_a_gradient(primals: Any, tangents: Any) -> Any:
     return primals[0], tangents[0]
 
 
-def _or_one(weight: jax.Array) -> jax.Array:
-    return jnp.where(weight != 0, weight, 1)
-
-
-def _divided(grads: Any, divisor: Any, like: Any) -> Any:
+def _divided(grads: PyTree, divisor: jax.Array, like: PyTree) -> PyTree:
     return jax.tree.map(lambda grad, param: (grad / divisor).astype(param.dtype), grads, like)

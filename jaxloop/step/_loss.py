@@ -1,6 +1,6 @@
 """Reads what a `loss_fn` returned."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,54 +11,90 @@ from jaxloop.outputs import flatten_outputs, has_names
 from jaxloop.step._weights import ArrayMean
 from jaxloop.types import MetricWithMetadata, Output
 
-# Not a name that `loss_fn` can give an output, which might be "penalty" too.
+# The output "loss" of a train step.
+Loss: TypeAlias = jax.Array | metrics.Mean | metrics.Sum
+
+# The key of the model's penalties. No `loss_fn` can use it, whereas one may well have an output "penalty".
 PENALTY = "\0penalty"
 
 
-def outputs_of(result: Any, train: bool, has_loss_fn: bool) -> Output:
+def outputs_of(result: object, train: bool, has_loss_fn: bool) -> Output:
     """Returns the loss and the metrics by name. Arrays become means that remember their size."""
-    is_pair = isinstance(result, tuple) and len(result) == 2
-    loss, extra = result if is_pair else (result, None)
-    if not train and has_loss_fn and has_names(loss) and not is_pair:
-        loss, extra = None, loss  # Predicting needs no loss.
-    needs_loss = train or extra is None
-    if not (_is_loss(loss, train) or (loss is None and not needs_loss)) or not (extra is None or has_names(extra)):
-        found = f"({', '.join(map(_tree.describe, result))})" if type(result) is tuple else _tree.describe(result)
-        rule = (
-            "the loss (a float scalar or array, a `metrics.Mean` or a `metrics.Sum`) or `(loss, metrics)` with "
-            "a dict of metrics"
-        )
-        if has_loss_fn:
-            raise TypeError(f"`loss_fn` must return {rule}; it returned {found}.")
-        raise TypeError(f"Without a `loss_fn`, `model(batch)` must be {rule}; it is {found}. Pass a `loss_fn`.")
+    loss, others = _loss_and_metrics(result, may_lack_loss=has_loss_fn and not train)
+    is_only_metrics = loss is None and others is not None and not train
+    if not (is_only_metrics or _is_loss(loss, train)) or not (others is None or has_names(others)):
+        raise _wrong_result(result, has_loss_fn)
     if not has_loss_fn and _tree.is_array(loss) and loss.ndim > 1 and loss.shape[-1] > 1:
         raise TypeError(
             f"Without a `loss_fn`, `model(batch)` is taken for the loss, but {_tree.describe(loss)} looks like "
             "predictions. Pass a `loss_fn`; if these are losses, `lambda model, batch, ctx: model(batch)`."
         )
-    named = flatten_outputs(extra)
-    if "loss" in named and loss is not None:
-        raise ValueError('`loss_fn` returned a metric named "loss", which is the name of the loss. Rename it.')
-    named = named if loss is None else {"loss": loss, **named}
-    return {name: _averaged(name, value) for name, value in named.items()}
+    named = flatten_outputs(others)
+    if loss is not None:
+        if "loss" in named:
+            raise ValueError('`loss_fn` returned a metric named "loss", which is the name of the loss. Rename it.')
+        named = {"loss": loss, **named}
+    return {name: _as_output(name, value) for name, value in named.items()}
 
 
-def objective(loss: Any) -> jax.Array:
-    """Returns the scalar to differentiate. A batch that is wholly masked gives zero."""
+def objective(outputs: Output) -> jax.Array:
+    """Returns the scalar to differentiate: the loss and the penalties. A loss that is wholly masked is zero."""
+    loss = outputs["loss"]
     if isinstance(loss, metrics.Mean):
-        return jnp.where(loss.weight != 0, loss.total / jnp.where(loss.weight != 0, loss.weight, 1), 0.0)
-    return loss.total if isinstance(loss, metrics.Sum) else loss
+        loss = jnp.where(loss.weight != 0, loss.total / nonzero(loss.weight), 0.0)
+    elif isinstance(loss, metrics.Sum):
+        loss = loss.total
+    return loss + outputs[PENALTY] if PENALTY in outputs else loss
+
+
+def nonzero(weight: jax.Array) -> jax.Array:
+    """Returns the weight as a divisor: one in place of zero."""
+    return jnp.where(weight != 0, weight, 1)
+
+
+def with_step_outputs(outputs: Output, of_step: Output) -> Output:
+    """Adds the outputs that the step makes itself to those of `loss_fn`."""
+    outputs = dict(outputs)
+    if PENALTY in outputs:
+        of_step = {"penalty": outputs.pop(PENALTY), **of_step}
+    # A user who reports the learning rate knows best which one is meant.
+    clashes = sorted((of_step.keys() & outputs.keys()) - {"learning_rate"})
+    if clashes:
+        raise ValueError(
+            f"`loss_fn` returned a metric named {clashes[0]!r}, which this step reports itself. Rename it."
+        )
+    return {**of_step, **outputs}
+
+
+def _loss_and_metrics(result: object, may_lack_loss: bool) -> tuple[Any, Any]:
+    if isinstance(result, tuple) and len(result) == 2:
+        return result
+    if may_lack_loss and has_names(result):
+        return None, result
+    return result, None
 
 
 def _is_loss(loss: Any, train: bool) -> bool:
+    is_number = _tree.is_array(loss) or isinstance(loss, int | float)
+    if not train:
+        return is_number or metrics.is_metric(loss)
     if isinstance(loss, metrics.Mean | metrics.Sum):
-        return not train or _is_loss(loss.total, train)
-    if _tree.is_array(loss) or isinstance(loss, int | float):
-        return not train or bool(jnp.issubdtype(jnp.result_type(loss), jnp.floating))
-    return not train and metrics.is_metric(loss)
+        return _is_loss(loss.total, train)
+    return is_number and bool(jnp.issubdtype(jnp.result_type(loss), jnp.floating))
 
 
-def _averaged(name: str, value: Any) -> Any:
+def _wrong_result(result: object, has_loss_fn: bool) -> TypeError:
+    found = f"({', '.join(map(_tree.describe, result))})" if type(result) is tuple else _tree.describe(result)
+    rule = (
+        "the loss (a float scalar or array, a `metrics.Mean` or a `metrics.Sum`) or `(loss, metrics)` with "
+        "a dict of metrics"
+    )
+    if has_loss_fn:
+        return TypeError(f"`loss_fn` must return {rule}; it returned {found}.")
+    return TypeError(f"Without a `loss_fn`, `model(batch)` must be {rule}; it is {found}. Pass a `loss_fn`.")
+
+
+def _as_output(name: str, value: Any) -> object:
     if metrics.is_metric(value) or isinstance(value, MetricWithMetadata):
         return value
     if not (_tree.is_array(value) or isinstance(value, int | float)):
@@ -66,14 +102,3 @@ def _averaged(name: str, value: Any) -> Any:
             f"The metric {name!r} is {_tree.describe(value)}, but it must be a number, an array or a metric."
         )
     return ArrayMean(value) if jnp.ndim(value) else jnp.asarray(value)
-
-
-def with_own(outputs: Output, own: Output) -> Output:
-    """Adds the outputs that the step makes itself."""
-    outputs = dict(outputs)
-    own = {"penalty": outputs.pop(PENALTY), **own} if PENALTY in outputs else own
-    if clashes := sorted(own.keys() & outputs.keys() - {"learning_rate"}):
-        raise ValueError(
-            f"`loss_fn` returned a metric named {clashes[0]!r}, which this step reports itself. Rename it."
-        )
-    return {**own, **outputs}

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import numbers
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,25 +11,33 @@ import optax
 from jaxloop._util import _checks, _tree
 from jaxloop.outputs import Skipped
 from jaxloop.step._gradients import Gradients
-from jaxloop.types import Output, TrainState
+from jaxloop.types import Output, PyTree, TrainState
 
-_FIRST_SCALE, _LARGEST_SCALE, _STEPS_TO_DOUBLE = 2.0**15, 2.0**24, 2000
+_FIRST_LOSS_SCALE = 2.0**15
+_LARGEST_LOSS_SCALE = 2.0**24
+_GOOD_STEPS_TO_DOUBLE = 2000
 
 
-class Trained:
-    """Takes the parameters that are trained out of their tree, and puts them back. The others become None."""
+class Trainable:
+    """Takes the parameters that are trained out of their tree, and puts them back.
 
-    def __init__(self, flags: Any) -> None:
-        self._flags, self._structure = jax.tree.flatten(flags)
+    Args:
+        mask: A tree like the parameters, with True for those that are trained.
+    """
 
-    def of(self, params: Any) -> Any:
-        kept = [leaf if flag else None for leaf, flag in zip(jax.tree.leaves(params), self._flags, strict=True)]
-        return jax.tree.unflatten(self._structure, kept)
+    def __init__(self, mask: PyTree) -> None:
+        self._mask, self._structure = jax.tree.flatten(mask)
 
-    def into(self, params: Any, trained: Any) -> Any:
+    def select(self, params: PyTree) -> PyTree:
+        """Returns the tree with None in place of each frozen parameter."""
+        pairs = zip(jax.tree.leaves(params), self._mask, strict=True)
+        return jax.tree.unflatten(self._structure, [leaf if is_trained else None for leaf, is_trained in pairs])
+
+    def merge(self, params: PyTree, trained: PyTree) -> PyTree:
+        """Returns `params` with the leaves of `trained`, which is shaped like the result of `select`."""
         new = iter(jax.tree.leaves(trained))
-        leaves = [next(new) if flag else leaf for leaf, flag in zip(jax.tree.leaves(params), self._flags, strict=True)]
-        return jax.tree.unflatten(self._structure, leaves)
+        pairs = zip(jax.tree.leaves(params), self._mask, strict=True)
+        return jax.tree.unflatten(self._structure, [next(new) if is_trained else leaf for leaf, is_trained in pairs])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,96 +54,136 @@ class Recipe:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "microbatches", _checks.integer("microbatches", self.microbatches))
-        for name in ("skip_nonfinite", "use_ema", "log_norms"):
-            if not isinstance(getattr(self, name), bool):
-                raise TypeError(f"`{name}` must be True or False; got {getattr(self, name)!r}.")
+        for name, value in self._switches().items():
+            if not isinstance(value, bool):
+                raise TypeError(f"`{name}` must be True or False; got {value!r}.")
         decay = self.ema_decay
         if decay is not None and not (isinstance(decay, numbers.Real) and 0 <= decay < 1):
             raise ValueError(f"`ema_decay` must be at least 0 and less than 1, such as 0.999; got {decay!r}.")
         if self.train and self.use_ema and decay is None:
             raise ValueError("`use_ema=True` on a train step needs `ema_decay`.")
-        if not self.train and (self.skip_nonfinite or self.log_norms or (decay is not None and not self.use_ema)):
+        has_unused_decay = decay is not None and not self.use_ema
+        if not self.train and (self.skip_nonfinite or self.log_norms or has_unused_decay):
             raise ValueError(
                 "`skip_nonfinite`, `log_norms` and `ema_decay` are for a step with `train=True`. To evaluate the "
                 "averaged weights, pass `use_ema=True`."
             )
 
-    def given(self) -> list[str]:
-        """Returns the options that only `Step.run` acts on."""
-        found = {"microbatches": self.microbatches > 1, "ema_decay": self.ema_decay is not None}
-        found |= {name: getattr(self, name) for name in ("skip_nonfinite", "use_ema", "log_norms")}
-        return [f"`{name}`" for name, is_given in found.items() if is_given]
+    def options_in_use(self) -> list[str]:
+        """Returns the names of the options that are set. Only `Step.run` acts on them."""
+        in_use = {"microbatches": self.microbatches > 1, "ema_decay": self.ema_decay is not None, **self._switches()}
+        return [name for name, is_set in in_use.items() if is_set]
 
-    def extras(self, trained: Any) -> dict[str, Any]:
+    def initial_extras(self, trained: PyTree) -> dict[str, PyTree]:
         """Returns the first `TrainState.extras`."""
         extras = {}
         if self.ema_decay is not None or self.use_ema:
             # In bfloat16, the small steps of an average would be rounded away.
-            extras["ema"] = jax.tree.map(lambda x: jnp.array(x, jnp.promote_types(x.dtype, "float32")), trained)
+            extras["ema"] = jax.tree.map(lambda leaf: jnp.array(leaf, _at_least_float32(leaf)), trained)
         if self.scales_loss and self.train:
-            extras["loss_scale"] = {"scale": jnp.float32(_FIRST_SCALE), "good_steps": jnp.int32(0)}
+            extras["loss_scale"] = {"scale": jnp.float32(_FIRST_LOSS_SCALE), "good_steps": jnp.int32(0)}
         return extras
 
-    def scale(self, state: TrainState) -> Any:
-        return _extra(state, "loss_scale", "a float16 model")["scale"] if self.scales_loss else None
+    def loss_scale(self, state: TrainState) -> jax.Array | None:
+        if not self.scales_loss:
+            return None
+        return _extra(state, "loss_scale", made_by="a float16 model")["scale"]
 
-    def update(self, state: TrainState, tx: Any, trained: Trained, found: Gradients) -> tuple[TrainState, Output]:
+    def update(
+        self, state: TrainState, optimizer: optax.GradientTransformation, trainable: Trainable, gradients: Gradients
+    ) -> tuple[TrainState, Output]:
         """Returns the state one step later, and the outputs that the options add."""
-        seen: dict[str, Any] = {}
-
-        def noting(*arguments: Any, **keywords: Any) -> Any:
-            seen["updates"], opt_state = optax.with_extra_args_support(tx).update(*arguments, **keywords)
-            return seen["updates"], opt_state
-
-        old = state.replace(params=trained.of(state.params), tx=optax.GradientTransformationExtraArgs(tx.init, noting))
+        recorder = _UpdateRecorder(optimizer)
+        old = state.replace(params=trainable.select(state.params), tx=recorder.optimizer)
         if self.ema_decay is not None:
-            old = old.replace(extras={**old.extras, "ema": averaged(state, old.params)})
-        new = old.apply_gradients(grads=found.grads, value=found.value, **found.carried)
+            old = _with_extra(old, "ema", moving_average(state, old.params))
+        new = old.apply_gradients(grads=gradients.grads, value=gradients.value, **gradients.mutables)
         outputs = _learning_rates(new.opt_state)
         if self.ema_decay is not None:
-            ema = optax.incremental_update(
-                optax.tree.cast_like(new.params, old.extras["ema"]), old.extras["ema"], 1 - self.ema_decay
-            )
-            new = new.replace(extras={**new.extras, "ema": ema})
+            ema = old.extras["ema"]
+            ema = optax.incremental_update(optax.tree.cast_like(new.params, ema), ema, 1 - self.ema_decay)
+            new = _with_extra(new, "ema", ema)
         if self.log_norms:
-            outputs.update(grad_norm=_norm(found.grads), update_norm=_norm(seen["updates"]))
+            outputs["grad_norm"] = _norm(gradients.grads)
+            outputs["update_norm"] = _norm(recorder.updates)
         if self.skip_nonfinite or self.scales_loss:
-            checked = (jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(found.grads))
-            is_good = functools.reduce(jnp.logical_and, checked, jnp.isfinite(found.value))
-            kept = jax.tree.map(lambda a, b: a if a is b else jnp.where(is_good, a, b), new, old)
-            new, outputs["skipped"] = kept.replace(step=new.step), Skipped(~is_good)
-        if self.scales_loss:
-            outputs["loss_scale"] = self.scale(state)
-            new = new.replace(extras={**new.extras, "loss_scale": _rescaled(is_good, **state.extras["loss_scale"])})
-        return new.replace(params=trained.into(state.params, new.params), tx=state.tx), outputs
+            is_finite = _is_finite(gradients)
+            new = _select(is_finite, new, old).replace(step=new.step)
+            outputs["skipped"] = Skipped(~is_finite)
+            if self.scales_loss:
+                outputs["loss_scale"] = self.loss_scale(state)
+                new = _with_extra(new, "loss_scale", _next_loss_scale(is_finite, **state.extras["loss_scale"]))
+        return new.replace(params=trainable.merge(state.params, new.params), tx=state.tx), outputs
+
+    def _switches(self) -> dict[str, bool]:
+        return {"skip_nonfinite": self.skip_nonfinite, "use_ema": self.use_ema, "log_norms": self.log_norms}
 
 
-def averaged(state: TrainState, trained: Any) -> Any:
+class _UpdateRecorder:
+    """Wraps an optimizer to keep its last updates, which `TrainState.apply_gradients` does not return."""
+
+    def __init__(self, optimizer: optax.GradientTransformation) -> None:
+        self.updates: PyTree = None
+        self._inner = optax.with_extra_args_support(optimizer)
+
+    @property
+    def optimizer(self) -> optax.GradientTransformationExtraArgs:
+        return optax.GradientTransformationExtraArgs(self._inner.init, self._update)
+
+    def _update(self, updates: PyTree, state: PyTree, params: PyTree = None, **extra: PyTree) -> tuple[PyTree, PyTree]:
+        self.updates, state = self._inner.update(updates, state, params, **extra)
+        return self.updates, state
+
+
+def moving_average(state: TrainState, trained: PyTree) -> PyTree:
     """Returns the EMA. It starts from the weights that training starts from, which may have been loaded later."""
-    ema = _extra(state, "ema", "`ema_decay`")
+    ema = _extra(state, "ema", made_by="`ema_decay`")
     return jax.tree.map(lambda mean, now: jnp.where(state.step == 0, now.astype(mean.dtype), mean), ema, trained)
 
 
-def _extra(state: TrainState, name: str, source: str) -> Any:
+def _extra(state: TrainState, name: str, made_by: str) -> PyTree:
     if name not in state.extras:
-        raise ValueError(f"The state has no `extras[{name!r}]`. Initialise it with a train step that has {source}.")
+        raise ValueError(f"The state has no `extras[{name!r}]`. Initialise it with a train step that has {made_by}.")
     return state.extras[name]
 
 
-def _rescaled(is_good: jax.Array, scale: jax.Array, good_steps: jax.Array) -> dict[str, jax.Array]:
-    good_steps = jnp.where(is_good, good_steps + 1, 0)
-    factor = jnp.where(is_good, jnp.where(good_steps == _STEPS_TO_DOUBLE, 2, 1), 0.5).astype(scale.dtype)
+def _with_extra(state: TrainState, name: str, value: PyTree) -> TrainState:
+    return state.replace(extras={**state.extras, name: value})
+
+
+def _is_finite(gradients: Gradients) -> jax.Array:
+    by_leaf = (jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(gradients.grads))
+    return functools.reduce(jnp.logical_and, by_leaf, jnp.isfinite(gradients.value))
+
+
+def _select(condition: jax.Array, if_true: TrainState, if_false: TrainState) -> TrainState:
+    def select(one: jax.Array, other: jax.Array) -> jax.Array:
+        # A leaf that passes through untouched need not be carried by a loop.
+        return one if one is other else jnp.where(condition, one, other)
+
+    return jax.tree.map(select, if_true, if_false)
+
+
+def _next_loss_scale(is_finite: jax.Array, scale: jax.Array, good_steps: jax.Array) -> dict[str, jax.Array]:
+    """Halves the scale after an overflow, and doubles it after enough steps without one."""
+    good_steps = jnp.where(is_finite, good_steps + 1, 0)
+    growth = jnp.where(good_steps == _GOOD_STEPS_TO_DOUBLE, 2, 1)
+    factor = jnp.where(is_finite, growth, 0.5).astype(scale.dtype)
     return {
-        "scale": jnp.clip(scale * factor, 1 / _LARGEST_SCALE, _LARGEST_SCALE),
-        "good_steps": good_steps % _STEPS_TO_DOUBLE,
+        "scale": jnp.clip(scale * factor, 1 / _LARGEST_LOSS_SCALE, _LARGEST_LOSS_SCALE),
+        "good_steps": good_steps % _GOOD_STEPS_TO_DOUBLE,
     }
 
 
-def _norm(tree: Any) -> jax.Array:
-    return optax.tree.norm(jax.tree.map(lambda leaf: leaf.astype(jnp.promote_types(leaf.dtype, "float32")), tree))
+def _at_least_float32(leaf: jax.Array) -> jnp.dtype:
+    return jnp.promote_types(leaf.dtype, "float32")
 
 
-def _learning_rates(opt_state: Any) -> Output:
+def _norm(tree: PyTree) -> jax.Array:
+    return optax.tree.norm(jax.tree.map(lambda leaf: leaf.astype(_at_least_float32(leaf)), tree))
+
+
+def _learning_rates(opt_state: PyTree) -> Output:
     """Finds what `optax.inject_hyperparams` used in the last update. Several are told apart by their paths."""
     nodes = _tree.named_leaves(opt_state, lambda node: isinstance(node, tuple) and hasattr(node, "hyperparams"))
     rates = {
@@ -144,4 +191,6 @@ def _learning_rates(opt_state: Any) -> Output:
         for path, node in nodes
         if "learning_rate" in getattr(node, "hyperparams", ())
     }
-    return {"learning_rate" if len(rates) == 1 else f"learning_rate/{path}": rate for path, rate in rates.items()}
+    if len(rates) == 1:
+        return {"learning_rate": next(iter(rates.values()))}
+    return {f"learning_rate/{path}": rate for path, rate in rates.items()}

@@ -1,6 +1,5 @@
 """A step made of a model, a loss and an optimizer."""
 
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -11,19 +10,17 @@ import jax.numpy as jnp
 import optax
 from absl import logging
 
-from jaxloop import _compat
+from jaxloop import _compat, checkpoint, models
 from jaxloop._jaxpr._recompile import shape_of
 from jaxloop._util import _batches, _paths, _settings
 from jaxloop.actions import ActionLike
-from jaxloop.checkpoint import _reading
-from jaxloop.models import Variables, as_model
-from jaxloop.models._module import Module
-from jaxloop.models._wrappers import Wrapper
 from jaxloop.partition import Partitioner
 from jaxloop.step import _gradients, _keys, _loss, _recipe, _weights
 from jaxloop.step._base import BaseStep, batch_index
+from jaxloop.step._gradients import Mutables
+from jaxloop.step._keys import Keys
 from jaxloop.step._microbatches import Microbatches
-from jaxloop.types import Batch, Context, LossFn, Output, TrainState
+from jaxloop.types import Batch, Context, LossFn, Output, PyTree, TrainState
 
 
 class Step(BaseStep):
@@ -47,11 +44,24 @@ class Step(BaseStep):
         log_norms: Add the outputs `grad_norm` and `update_norm`.
         begin_actions: Called before a step.
         end_actions: Called after a step, with its outputs.
+
+    Example:
+        >>> import jax
+        >>> import jaxloop as jl
+        >>> import numpy as np
+        >>> import optax
+        >>> def loss_fn(weight, x, ctx):
+        ...     return (weight * x - 2) ** 2
+        >>> step = jl.Step(jax.random.key(0), 0.0, optax.sgd(0.5), train=True, loss_fn=loss_fn)
+        >>> state = step.initialize_model(np.ones(4))
+        >>> state, outputs = step(state, np.ones(4))
+        >>> float(outputs["loss"]), float(state.params)
+        (4.0, 2.0)
     """
 
     def __init__(
         self,
-        base_prng: Any,
+        base_prng: Keys,
         model: Any,
         optimizer: optax.GradientTransformation | None = None,
         partitioner: Partitioner | None = None,
@@ -67,17 +77,13 @@ class Step(BaseStep):
         end_actions: Sequence[ActionLike] | None = (),
     ) -> None:
         super().__init__(partitioner, train, begin_actions, end_actions)
-        if train and optimizer is None:
-            raise ValueError("`train=True` needs an optimizer. Pass one, such as `optax.adam(1e-3)`.")
-        if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-            raise TypeError(f"`optimizer` must be optax's, such as `optax.adam(1e-3)`; got {optimizer!r:.80}.")
+        _check_optimizer(optimizer, train)
         _check_loss_fn(loss_fn)
         self._base_prng = _keys.checked(base_prng)
         self._model = model
-        self._adapter = as_model(model)
+        self._adapter = models.as_model(model)
         self._optimizer = optimizer
         self._loss_fn = loss_fn
-        self._num_params: int | None = None
         self._recipe = _recipe.Recipe(
             train=train,
             microbatches=microbatches,
@@ -87,8 +93,8 @@ class Step(BaseStep):
             log_norms=log_norms,
             scales_loss=self._adapter.scales_loss,
         )
-        self._computed = False
         self._state_shapes: TrainState | None = None
+        self._has_computed = False
 
     @property
     def model(self) -> Any:
@@ -98,21 +104,27 @@ class Step(BaseStep):
     @property
     def num_params(self) -> int | None:
         """The number of values in the parameters, once `initialize_model` has run."""
-        return self._num_params
+        if self._state_shapes is None:
+            return None
+        return sum(leaf.size for leaf in jax.tree.leaves(self._state_shapes.params))
 
-    def prng_key(self, step: Any) -> Any:
-        """Returns that step's key, or dict of keys. In evaluation it also depends on the batch's index."""
-        keys = _keys.fold(self._base_prng, step)
+    def prng_key(self, step: int | jax.Array) -> Keys:
+        """Returns a step's key, or dict of keys. In evaluation it also depends on the batch's index.
+
+        Args:
+            step: The number of updates so far, usually `state.step`.
+        """
+        keys = _keys.fold_in(self._base_prng, step)
         return keys if self.train else _keys.for_evaluation(keys, batch_index.get())
 
     def initialize_model(
         self,
-        spec: Any,
+        spec: PyTree,
         log_num_params: bool = False,
         *,
         log_num_flops: bool = False,
-        init_fn: Callable[[Any, Batch], Any] | None = None,
-        model_state: Any = None,
+        init_fn: Callable[[Keys, Batch], PyTree] | None = None,
+        model_state: PyTree = None,
         **kwargs: Any,
     ) -> TrainState:
         """Returns the state at step 0.
@@ -125,196 +137,292 @@ class Step(BaseStep):
             model_state: For a plain pytree, the first value of `ctx.model_state`.
             **kwargs: For a Linen model without a `loss_fn`, further arguments of its call.
         """
-        init, batch = self._initializer(init_fn, kwargs, model_state), self._example(spec)
+        init, batch = self.initializer(spec, init_fn=init_fn, model_state=model_state, **kwargs)
         with _settings.as_asked():
             state = self.partitioner.shard_init_fn(init)(batch)
         self._state_shapes = jax.tree.map(shape_of, state)
         if log_num_flops:
             self._note_flops(state, batch)
             self._counters.log_flops()
-        self._num_params = sum(leaf.size for leaf in jax.tree.leaves(state.params))
         if log_num_params:
-            logging.warning("The model has %s parameters.", f"{self._num_params:,}")
+            logging.warning("The model has %s parameters.", f"{self.num_params:,}")
         return state
 
-    def _example(self, spec: Any) -> Batch:
-        return _batches.as_arrays(self.preprocess_batch(_batches.from_spec(spec)))
+    def initializer(
+        self,
+        spec: PyTree,
+        *,
+        init_fn: Callable[[Keys, Batch], PyTree] | None = None,
+        model_state: PyTree = None,
+        **kwargs: Any,
+    ) -> tuple[Callable[[Batch], TrainState], Batch]:
+        """Returns what `initialize_model` would run, without running it. `jax.eval_shape` then gives the shapes.
 
-    def _initializer(self, init_fn: Any, kwargs: dict[str, Any], model_state: Any) -> Callable[[Batch], TrainState]:
-        """Returns the function from a batch to the first state."""
-        unused = {
-            *kwargs,
-            *(["init_fn"] if init_fn else []),
-            *([] if model_state is None else ["model_state"]),
-        }
+        Args:
+            spec: As for `initialize_model`.
+            init_fn: As for `initialize_model`.
+            model_state: As for `initialize_model`.
+            **kwargs: As for `initialize_model`.
+
+        Returns:
+            A pure function from a batch to the state at step 0, and a preprocessed batch like `spec`.
+        """
 
         def init(batch: Batch) -> TrainState:
-            def use(model: Any, ctx: Context) -> Any:
-                if self._loss_fn:
-                    return self._loss_fn(model, batch, ctx)
-                unused.difference_update(kwargs)
-                return self._call_model(model, batch, **kwargs)
+            return self._first_state(batch, init_fn, model_state, kwargs)
 
-            ctx = Context(**_keys.streams(self._base_prng), train=self.train, step=jnp.zeros((), jnp.int32))
-            ctx = dataclasses.replace(
-                ctx, model_state=model_state, _variables=init_fn and init_fn(self._base_prng, batch)
-            )
-            variables = self._adapter.init(ctx, use)
-            unused.discard("init_fn" if self._adapter.takes_init_fn else "model_state")
-            if unused:
-                raise TypeError(
-                    f"`initialize_model` has no use for {', '.join(sorted(unused))} here. `init_fn` is for Linen, "
-                    "`model_state` for plain pytrees, and other keywords for a Linen model without a `loss_fn`."
-                )
-            trained = self._trained(variables.params).of(variables.params)
-            if self.train and jax.tree.leaves(variables.params) and not jax.tree.leaves(trained):
-                raise ValueError("Every parameter is frozen, so there is nothing to train. Narrow `where`.")
-            fields = {**variables._asdict(), "params": trained, "extras": self._recipe.extras(trained)}
-            state = TrainState.create(apply_fn=self._adapter.apply_fn, tx=self._optimizer, **fields)
-            return state.replace(params=variables.params)
-
-        return init
+        return init, _batches.as_arrays(self.preprocess_batch(_batches.from_spec(spec)))
 
     def restore_model(
         self, state: TrainState, checkpoint_dir: _paths.PathLike, step: int | str | None = None
     ) -> TrainState:
-        """Returns a checkpoint's state, laid out like `state`. An eval step reads no optimizer state.
+        """Returns a checkpoint's state. An eval step reads no optimizer state.
 
-        `step` is a step, "best", or None for the latest. With None, a directory without checkpoints gives `state`
-        back, with a warning.
+        Args:
+            state: A state with the structure and the layout to restore into.
+            checkpoint_dir: A run's checkpoint directory.
+            step: A step, "best", or None for the latest. With None, a directory without checkpoints gives `state`
+                back, with a warning.
         """
         try:
-            checkpoint = _reading.locate(checkpoint_dir, step)
+            found = checkpoint.Checkpoint.find(checkpoint_dir, step)
         except FileNotFoundError as error:
             if step is not None:
                 raise
             logging.warning("%s The state stays as it is.", error)
             return state
-        return checkpoint.restore(state, for_evaluation=not self.train)
+        return found.restore(state, for_evaluation=not self.train)
 
     def bind(self, state: TrainState) -> Any:
-        """Returns your kind of model with the weights of `state`, ready for inference."""
-        return self._adapter.bind(self._for_inference(state))
+        """Returns your kind of model with the weights of `state`, ready for inference.
+
+        Args:
+            state: A state of this step, or of the step that trained the model.
+        """
+        return self._adapter.bind(self._variables_for_inference(state))
 
     def run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Output | None]:
-        """Runs the loss and, in training, one update. Pure. An override advances `state.step` itself."""
+        """Runs the loss and, in training, one update. Pure. An override advances `state.step` itself.
+
+        Args:
+            state: The state before the step.
+            batch: A preprocessed batch.
+
+        Returns:
+            The next state, and the outputs by name. An array from `loss_fn` comes back as its mean. In loops, what
+            an override returns under the same name has the weight of that array.
+        """
         state, outputs = self._compute(state, batch)
         scalars = _weights.as_scalars(outputs)
         _weights.announce(_weights.pair_up(scalars, _weights.typed_entries(outputs)))
         return state, scalars
 
-    def _run_with_types(self, state: TrainState, batch: Batch) -> Any:
+    def _run_with_types(self, state: TrainState, batch: Batch) -> tuple[TrainState, Output | None]:
         if not _compat.overrides(self, Step, "run"):
             return self._compute(state, batch)
         result = super()._run_with_types(state, batch)
-        if not self._computed:
+        if not self._has_computed:
             self._refuse_ignored_options()
         return result
 
-    def _state_shapes_for(self, batch: Batch | None) -> TrainState | None:
-        if self._state_shapes is None and batch is not None:
-            return jax.eval_shape(self._initializer(None, {}, None), batch)
-        return self._state_shapes
-
-    def initializer(self, spec: Any) -> tuple[Callable[[Batch], TrainState], Batch]:
-        """Returns the function from a batch to the first state, and an example batch."""
-        return self._initializer(None, {}, None), self._example(spec)
-
-    def _traced(self, state: Any, batch: Any, index: Any) -> Any:
-        return self._run_checked(state, batch, index)
-
-    def _placed(self, batch: Any, whole: bool) -> Any:
-        return self.program().place_batch(batch, is_global=whole)
-
     def _refuse_ignored_options(self) -> None:
-        wrappers = [type(self._adapter).__name__] if isinstance(self._adapter, Wrapper) and self.train else []
-        if ignored := self._recipe.given() + wrappers:
+        """For an overridden `run` that turned out not to call `Step.run`."""
+        ignored = [f"`{name}`" for name in self._recipe.options_in_use()]
+        if self.train and isinstance(self._adapter, models.Wrapper):
+            ignored.append(type(self._adapter).__name__)
+        if ignored:
             raise ValueError(
                 f"{type(self).__name__} overrides `run`, which would ignore {' and '.join(ignored)}. Drop that, or "
                 "call `super().run(state, batch)`."
             )
 
+    def _state_shapes_for(self, batch: Batch | None) -> TrainState | None:
+        if self._state_shapes is None and batch is not None:
+            return jax.eval_shape(lambda batch: self._first_state(batch, None, None, {}), batch)
+        return self._state_shapes
+
+    def _first_state(
+        self,
+        batch: Batch,
+        init_fn: Callable[[Keys, Batch], PyTree] | None,
+        model_state: PyTree,
+        model_kwargs: dict[str, Any],
+    ) -> TrainState:
+        variables = self._first_variables(batch, init_fn, model_state, model_kwargs)
+        trained = self._trainable(variables.params).select(variables.params)
+        if self.train and jax.tree.leaves(variables.params) and not jax.tree.leaves(trained):
+            raise ValueError("Every parameter is frozen, so there is nothing to train. Narrow `where`.")
+        # Only the trained parameters get optimizer state.
+        state = TrainState.create(
+            params=trained,
+            apply_fn=self._adapter.apply_fn,
+            tx=self._optimizer,
+            extras=self._recipe.initial_extras(trained),
+            **_mutables(variables),
+        )
+        return state.replace(params=variables.params)
+
+    def _first_variables(
+        self,
+        batch: Batch,
+        init_fn: Callable[[Keys, Batch], PyTree] | None,
+        model_state: PyTree,
+        model_kwargs: dict[str, Any],
+    ) -> models.Variables:
+        unused = set(model_kwargs)
+        if init_fn and not self._adapter.takes_init_fn:
+            unused.add("init_fn")
+        if model_state is not None and self._adapter.takes_init_fn:
+            unused.add("model_state")
+
+        def run_model(model: Any, ctx: Context) -> object:
+            if self._loss_fn:
+                return self._loss_fn(model, batch, ctx)
+            unused.difference_update(model_kwargs)
+            return _call_model(model, batch, **model_kwargs)
+
+        key, rngs = _keys.for_context(self._base_prng)
+        ctx = Context(
+            key=key,
+            rngs=rngs,
+            train=self.train,
+            step=jnp.zeros((), jnp.int32),
+            model_state=model_state,
+            linen_variables=init_fn(self._base_prng, batch) if init_fn else None,
+        )
+        variables = self._adapter.init(ctx, run_model)
+        models.check_requirements(self._adapter, variables.params, ctx)
+        if unused:
+            raise TypeError(
+                f"`initialize_model` has no use for {', '.join(sorted(unused))} here. `init_fn` is for Linen, "
+                "`model_state` for plain pytrees, and other keywords for a Linen model without a `loss_fn`."
+            )
+        return variables
+
     def _compute(self, state: TrainState, batch: Batch) -> tuple[TrainState, Output]:
-        is_first, self._computed = not self._computed, True
-        variables = _variables(state) if self.train else self._for_inference(state)
-        carried = {"batch_stats": variables.batch_stats, "model_state": variables.model_state}
+        """`run`, with averages and skips that have their types."""
+        variables = _variables(state) if self.train else self._variables_for_inference(state)
+        microbatches = self._microbatches(batch)
+        self._has_computed = True
+        if self.train:
+            return self._train_on(state, _mutables(variables), batch, microbatches)
+        forward = functools.partial(self._forward, state.step, variables.params, _mutables(variables))
+        if microbatches is None:
+            outputs, _ = forward(batch, None)
+            return state, outputs
+
+        def evaluate(carry: None, microbatch: Batch, index: jax.Array, rows: int) -> tuple[None, Output]:
+            outputs, _ = forward(microbatch, index)
+            return carry, outputs
+
+        _, outputs = microbatches.scan(evaluate, None)
+        return state, outputs
+
+    def _microbatches(self, batch: Batch) -> Microbatches | None:
         count = self._recipe.microbatches
-        parts = Microbatches(batch, count, self.partitioner) if count > 1 else None
-        if is_first and parts and parts.count < count:
+        if count == 1:
+            return None
+        microbatches = Microbatches(batch, count, self.partitioner)
+        # A short last batch is no news, so only the first is reported.
+        if microbatches.count < count and not self._has_computed:
             logging.warning(
                 "A device has only %d row(s) of this batch, so there are that many microbatches, not %d.",
-                parts.count,
+                microbatches.count,
                 count,
             )
-        forward = functools.partial(self._forward, state.step)
-        if not self.train:
-            if parts is None:
-                return state, forward(variables.params, carried, batch, None)[0]
-            return state, parts.scan(
-                lambda _, part, i, rows: (None, forward(variables.params, carried, part, i)[0]), None
-            )[1]
+        return microbatches
+
+    def _train_on(
+        self, state: TrainState, mutables: Mutables, batch: Batch, microbatches: Microbatches | None
+    ) -> tuple[TrainState, Output]:
         if state.tx is None:
             raise ValueError("The state has no optimizer state. Make it with the train step's `initialize_model`.")
-        trained, scale = self._trained(state.params), self._recipe.scale(state)
+        assert self._optimizer is not None
+        trainable = self._trainable(state.params)
+        trained = trainable.select(state.params)
+        loss_scale = self._recipe.loss_scale(state)
 
-        def of_trained(params: Any, *rest: Any) -> tuple[Output, Any]:
-            return forward(trained.into(state.params, params), *rest)
+        def forward(
+            trained: PyTree, mutables: Mutables, batch: Batch, microbatch: jax.Array | None
+        ) -> tuple[Output, Mutables]:
+            return self._forward(state.step, trainable.merge(state.params, trained), mutables, batch, microbatch)
 
-        if parts is None:
-            found = _gradients.whole(of_trained, trained.of(state.params), carried, batch, scale)
+        if microbatches is None:
+            gradients = _gradients.of_batch(forward, trained, mutables, batch, loss_scale)
         else:
-            found = _gradients.accumulated(of_trained, trained.of(state.params), carried, parts, scale)
-        state, own = self._recipe.update(state, self._optimizer, trained, found)
-        return state, _loss.with_own(found.outputs, own)
+            gradients = _gradients.of_microbatches(forward, trained, mutables, microbatches, loss_scale)
+        new_state, of_step = self._recipe.update(state, self._optimizer, trainable, gradients)
+        return new_state, _loss.with_step_outputs(gradients.outputs, of_step)
 
-    def _forward(self, step: Any, params: Any, carried: Any, batch: Batch, microbatch: Any) -> tuple[Output, Any]:
-        def use(model: Any, ctx: Context) -> Output:
-            result = self._loss_fn(model, batch, ctx) if self._loss_fn else self._call_model(model, batch)
-            return _loss.outputs_of(result, self.train, self._loss_fn is not None)
+    def _forward(
+        self, step: int | jax.Array, params: PyTree, mutables: Mutables, batch: Batch, microbatch: jax.Array | None
+    ) -> tuple[Output, Mutables]:
+        def run_model(model: Any, ctx: Context) -> Output:
+            result = self._loss_fn(model, batch, ctx) if self._loss_fn else _call_model(model, batch)
+            return _loss.outputs_of(result, self.train, has_loss_fn=self._loss_fn is not None)
 
-        keys = self.prng_key(step) if microbatch is None else _keys.fold(self.prng_key(step), microbatch)
-        ctx = Context(**_keys.streams(keys), train=self.train, step=step, batch_index=batch_index.get())
-        outputs, after = self._adapter.apply(Variables(params, **carried), ctx, use)
-        if self.train and ctx._penalties:
-            outputs = {**outputs, _loss.PENALTY: sum(ctx._penalties)}
-        return outputs, {"batch_stats": after.batch_stats, "model_state": after.model_state}
+        keys = self.prng_key(step)
+        if microbatch is not None:
+            keys = _keys.fold_in(keys, microbatch)
+        key, rngs = _keys.for_context(keys)
+        ctx = Context(key=key, rngs=rngs, train=self.train, step=step, batch_index=batch_index.get())
+        outputs, variables = self._adapter.apply(models.Variables(params, **mutables), ctx, run_model)
+        models.check_requirements(self._adapter, params, ctx)
+        if self.train and ctx.penalties:
+            outputs = {**outputs, _loss.PENALTY: sum(ctx.penalties)}
+        return outputs, _mutables(variables)
 
-    def _trained(self, params: Any) -> _recipe.Trained:
-        return _recipe.Trained(self._adapter.trainable_mask(params))
+    def _trainable(self, params: PyTree) -> _recipe.Trainable:
+        return _recipe.Trainable(self._adapter.trainable_mask(params))
 
-    def _for_inference(self, state: TrainState) -> Variables:
+    def _variables_for_inference(self, state: TrainState) -> models.Variables:
         variables = _variables(state)
         if not self._recipe.use_ema:
             return variables
-        trained = self._trained(state.params)
-        live = trained.of(state.params)
-        return variables._replace(
-            params=trained.into(state.params, optax.tree.cast_like(_recipe.averaged(state, live), live))
-        )
-
-    def _call_model(self, model: Any, batch: Batch, /, **kwargs: Any) -> Any:
-        if not callable(model):
-            raise TypeError(f"A {type(model).__name__} cannot be called for a loss. Pass a `loss_fn`.")
-        try:
-            return model(*batch if isinstance(model, Module) and type(batch) is tuple else [batch], **kwargs)
-        except Exception as error:
-            error.add_note("The step has no `loss_fn`, so it called the model with the whole batch.")
-            raise
+        trainable = self._trainable(state.params)
+        trained = trainable.select(state.params)
+        averaged = optax.tree.cast_like(_recipe.moving_average(state, trained), trained)
+        return variables._replace(params=trainable.merge(state.params, averaged))
 
 
-def _variables(state: Any) -> Variables:
+def _call_model(model: Any, batch: Batch, /, **kwargs: Any) -> object:
+    """Calls the model for its loss, in a step without a `loss_fn`."""
+    if not callable(model):
+        raise TypeError(f"A {type(model).__name__} cannot be called for a loss. Pass a `loss_fn`.")
+    takes_several_arguments = isinstance(model, models.Module) and type(batch) is tuple
+    arguments = batch if takes_several_arguments else (batch,)
+    try:
+        return model(*arguments, **kwargs)
+    except Exception as error:
+        error.add_note("The step has no `loss_fn`, so it called the model with the whole batch.")
+        raise
+
+
+def _variables(state: object) -> models.Variables:
     if not isinstance(state, TrainState):
         raise TypeError(
             f"The state is a {type(state).__module__}.{type(state).__name__}, but this step needs a "
             "`jaxloop.types.TrainState`, as `initialize_model` returns. For a state of your own, use `FunctionStep`."
         )
-    return Variables(state.params, state.batch_stats, state.model_state)
+    return models.Variables(state.params, state.batch_stats, state.model_state)
 
 
-def _check_loss_fn(loss_fn: Any) -> None:
+def _mutables(variables: models.Variables) -> Mutables:
+    return {"batch_stats": variables.batch_stats, "model_state": variables.model_state}
+
+
+def _check_optimizer(optimizer: object, train: bool) -> None:
+    if train and optimizer is None:
+        raise ValueError("`train=True` needs an optimizer. Pass one, such as `optax.adam(1e-3)`.")
+    if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(f"`optimizer` must be optax's, such as `optax.adam(1e-3)`; got {optimizer!r:.80}.")
+
+
+def _check_loss_fn(loss_fn: LossFn | None) -> None:
+    if loss_fn is None:
+        return
     try:
-        if loss_fn is not None:
-            inspect.signature(loss_fn).bind("model", "batch", "ctx")
+        inspect.signature(loss_fn).bind("model", "batch", "ctx")
     except TypeError as error:
         raise TypeError(f"`loss_fn` must be a function of `(model, batch, ctx)`: {error}.") from None
     except ValueError:  # Some built-in callables do not tell their signature.
