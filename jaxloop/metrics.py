@@ -385,10 +385,17 @@ def merge_all(metrics: Sequence[_MetricLike]) -> _MetricLike:
     if not metrics:
         raise ValueError("`merge_all` needs at least one metric; got none.")
     if len(metrics) <= 8:
-        return functools.reduce(lambda left, right: left.merge(right), metrics)
+        return functools.reduce(_merged, metrics)
     # By halves, a metric that keeps its values takes n log n instead of n squared.
     half = len(metrics) // 2
-    return merge_all(metrics[:half]).merge(merge_all(metrics[half:]))
+    return _merged(merge_all(metrics[:half]), merge_all(metrics[half:]))
+
+
+def _merged(first: _MetricLike, second: _MetricLike) -> _MetricLike:
+    merged = first.merge(second)
+    if not is_metric(merged):
+        raise TypeError(f"`{type(first).__name__}.merge` must return the merged metric; got {merged!r:.80}.")
+    return merged
 
 
 @functools.cache

@@ -1,8 +1,11 @@
+import dataclasses
+
 import clu.metrics
 import flax
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import sklearn.metrics
 
@@ -126,3 +129,102 @@ def test_merging_works_on_the_host_and_under_jit(kind):
 def test_weights_that_do_not_fit_are_refused(values, weights):
     with pytest.raises(ValueError, match="do not broadcast"):
         metrics.Mean(np.ones(values), np.ones(weights))
+
+
+class Spread(metrics.Metric):
+    """The largest value less the least. Adding up its fields would give a wrong result."""
+
+    def __init__(self, values, unit="m"):
+        self.low = values.min()
+        self.high = values.max()
+        self.unit = unit
+
+    def merge(self, other):
+        low = jnp.minimum(self.low, other.low)
+        return self.from_fields(low=low, high=jnp.maximum(self.high, other.high), unit=self.unit)
+
+    def compute(self):
+        return {self.unit: self.high - self.low}
+
+
+class SpreadOfFields(metrics.Metric):
+    def merge(self, other):
+        return type(self)(jnp.minimum(self.low, other.low), jnp.maximum(self.high, other.high))
+
+    def compute(self):
+        return self.high - self.low
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class FrozenSpread(SpreadOfFields):
+    low: jax.Array
+    high: jax.Array
+
+
+@flax.struct.dataclass
+class FlaxSpread(SpreadOfFields):
+    low: jax.Array
+    high: jax.Array
+
+
+class SquaredMean(metrics.Mean):
+    def compute(self):
+        return super().compute() ** 2
+
+
+def own_metrics_step(**options):
+    def loss_fn(w, x, ctx):
+        ends = x.min(), x.max()
+        return w * x, {"own": Spread(x), "frozen": FrozenSpread(*ends), "flax": FlaxSpread(*ends), "sq": SquaredMean(x)}
+
+    step = jl.Step(jax.random.key(0), 1.0, optax.sgd(0), train=True, loss_fn=loss_fn, skip_nonfinite=True, **options)
+    return step, step.initialize_model((3,))
+
+
+OWN_BATCHES = [np.array(rows, np.float32) for rows in ([1, 2, 3], [np.nan, 99, 0], [4, 5, 9])]
+OWN_SUMMARY = {"loss": 4, "own/m": 8, "frozen": 8, "flax": 8, "sq": 16, "skipped": 1}
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_a_subclass_needs_only_merge_and_compute(microbatches):
+    step, state = own_metrics_step(microbatches=microbatches)
+    _, outputs = jl.TrainLoop(step)(state, OWN_BATCHES)
+    assert outputs.summary() == pytest.approx(OWN_SUMMARY)
+    assert (outputs["own/m"][::2], outputs["sq"][::2], outputs.metrics["own"].high) == ([2, 5], [4, 36], 9)
+
+
+@pytest.mark.parametrize("cut", [1, 3])
+def test_a_subclass_survives_a_restart_in_mid_loop(cut, said):
+    step, state = own_metrics_step()
+    accumulator = jl.outputs.Accumulator()
+    for number, batch in enumerate(OWN_BATCHES, 1):
+        accumulator.add(jl.outputs.stack_outputs(step.program().call(state, batch)[1]), [len(batch)])
+        if number == cut:
+            saved = accumulator.get_state()
+            accumulator = jl.outputs.Accumulator()
+            accumulator.set_state(saved)
+    assert accumulator.outputs("train", 3).summary() == pytest.approx(OWN_SUMMARY)
+    assert not said()
+
+
+@pytest.mark.parametrize(("kind", "expected"), [(Spread, {"m": 5}), (metrics.Max, 5), (SquaredMean, 6.25)])
+def test_reducing_what_vmap_stacked(kind, expected):
+    assert jax.vmap(kind)(jnp.arange(6.0).reshape(3, 2)).reduce().compute() == expected
+
+
+def test_a_subclass_that_lacks_a_method_is_refused():
+    class Half(metrics.Metric):
+        def compute(self):
+            return 0
+
+    with pytest.raises(TypeError, match=r"Half lacks `merge`. A metric needs `merge\(self, other\)`"):
+        Half()
+
+
+def test_a_merge_must_return_its_result():
+    class InPlace(metrics.Sum):
+        def merge(self, other):
+            self.total += other.total
+
+    with pytest.raises(TypeError, match=r"InPlace.merge` must return the merged metric; got None"):
+        metrics.merge_all([InPlace(1), InPlace(2), InPlace(3)])

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxloop import metrics
 from jaxloop._util import _arrays
-from jaxloop.outputs._series import Reduction, Series, weighted_mean
+from jaxloop.outputs._series import Reduction, Series, some_or_all, weighted_mean
 from jaxloop.outputs._values import Averaged, Skipped, Stack, Value, flatten_outputs
 from jaxloop.types import Output
 
@@ -28,12 +28,11 @@ def merge(name: str, stacks: list[Stack], included: np.ndarray) -> tuple[dict[st
     `included` says for each step of the loop whether it counts in summaries.
     """
     stacks = _of_one_kind(name, stacks)
-    steps = np.concatenate([np.arange(stack.start, stack.stop) for stack in stacks])
     counts = np.concatenate([stack.counts for stack in stacks])
-    included = included[steps]
-    if not included.any():
-        included = ~included
-    empty = Series([], steps, counts, included)
+    steps = np.arange(stacks[0].start, stacks[-1].stop)
+    if len(steps) != len(counts):  # Some steps in between lack this output.
+        steps = np.concatenate([np.arange(stack.start, stack.stop) for stack in stacks])
+    empty = Series([], steps, counts, some_or_all(included[steps]))
     first = stacks[0].value
     if isinstance(first, metrics.Collect):
         entries = [entry for stack in stacks for entry in _entries(stack.value.values)]
@@ -102,8 +101,6 @@ def _merge_one_by_one(name: str, stacks: list[Stack], empty: Series) -> tuple[di
         by_step = [_computed_if_defined(name, metric) for metric in of_steps]
         included = [jax.tree.map(np.copy, of_steps[row]) for row in np.flatnonzero(empty.included)]
         merged = metrics.merge_all(included)
-        if not metrics.is_metric(merged):
-            raise TypeError(f"`merge` of the output {name!r} must return the merged metric; got {merged!r:.80}.")
         summaries = _computed(name, merged)
     series = {}
     for key, summary in summaries.items():

@@ -58,7 +58,7 @@ class Series:
         if self.reduction in ("mean", "other"):
             return weighted_mean(scalars, self.weights[self.included])
         reduce = {"sum": np.sum, "min": np.min, "max": np.max}[self.reduction]
-        return reduce(scalars).item() if scalars.size else None
+        return reduce(scalars).item()
 
     def edited(self, edits: Mapping[int, Value], counts: np.ndarray, included: np.ndarray) -> "Series":
         """Returns this series with other entries in some steps, where None removes one.
@@ -69,12 +69,16 @@ class Series:
         steps = sorted(step for step, entry in entries.items() if entry is not None)
         weights = counts.astype(float)
         weights[self.steps] = self.weights
-        return Series(
-            [entries[step] for step in steps], np.array(steps), weights[steps], included[steps], self.reduction
-        )
+        kept = [entries[step] for step in steps]
+        return Series(kept, np.array(steps), weights[steps], some_or_all(included[steps]), self.reduction)
 
     def _is_unchanged(self, entries: list[Value]) -> bool:
         return all(map(operator.is_, entries, self.entries)) or all(map(is_same, entries, self.entries))
+
+
+def some_or_all(included: np.ndarray) -> np.ndarray:
+    """If every step was skipped, a summary covers them all rather than none."""
+    return included if included.any() else ~included
 
 
 def copied(entry: Value) -> Value:

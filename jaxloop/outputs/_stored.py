@@ -97,13 +97,16 @@ def encode(record: Record) -> dict[str, Any]:
         "dropped": dropped,
     }
     # Most loops need none of these, and older checkpoints have none.
-    optional = {
-        "starts": {
-            name: [stack.start for stack in stacks] for name, stacks in kept.items() if _has_gaps(stacks, record)
-        },
-        "layouts": {name: layout for name, stacks in kept.items() if (layout := _layout_of(stacks[0].value))},
-        "edits": {name: _encode_edits(edits) for name, edits in record.edits.items() if edits},
-    }
+    optional: dict[str, dict[str, object]] = {"starts": {}, "layouts": {}, "edits": {}}
+    for name, stacks in kept.items():
+        if _has_gaps(stacks, record):
+            optional["starts"][name] = [stack.start for stack in stacks]
+        layout = _layout_of(stacks[0].value)
+        if layout is not None:
+            optional["layouts"][name] = layout
+    for name, edits in record.edits.items():
+        if edits:
+            optional["edits"][name] = _encode_edits(edits)
     saved.update({key: value for key, value in optional.items() if value})
     return _json.encode(saved, "outputs")
 

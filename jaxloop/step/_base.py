@@ -209,7 +209,7 @@ class BaseStep(abc.ABC):
             )
         if self.partitioner.make_placement() is None:
             name = type(self.partitioner).__name__
-            return f"`make_placement()` of its partitioner, a {name}, returns None. Have it return a `Placement`"
+            return f"`{name}.make_placement()` returns None. Have it return a `Placement`"
         return None
 
     def _call_with_actions(self, state: State, batch: Batch) -> tuple[State, Nested, list[Shown]]:

@@ -28,7 +28,8 @@ def _with_entry(group: Nested, name: str, value: object) -> Output:
     keys = {str(key): key for key in group}
     if name not in keys:
         for text, key in keys.items():
-            if name.startswith(f"{text}/") and (members := _members(group[key])) is not None:
+            members = _members(group[key]) if name.startswith(f"{text}/") else None
+            if members is not None:
                 group[key] = _with_entry(members, name.removeprefix(f"{text}/"), value)
                 return group
     key = keys.get(name, name)

@@ -210,8 +210,12 @@ def test_an_override_may_not_ignore_an_option():
         def run(self, state, batch):
             return super().run(state, batch)
 
+    step = Ignores(KEY, WEIGHTS, optax.sgd(1), train=True, loss_fn=squared, microbatches=2)
+    state = step.initialize_model(parts.arrays(1))
     with pytest.raises(ValueError, match="would ignore `microbatches`"):
-        Ignores(KEY, WEIGHTS, optax.sgd(1), train=True, microbatches=2)
+        step(state, parts.arrays(2))
+    with pytest.raises(ValueError, match="would ignore `microbatches`"):
+        jl.TrainLoop(step)(state, [parts.arrays(2)])
     step = Extends(KEY, WEIGHTS, optax.sgd(1), train=True, loss_fn=squared, log_norms=True)
     assert "grad_norm" in step(step.initialize_model(parts.arrays(1)), parts.arrays(2))[1]
 
