@@ -28,6 +28,8 @@ _Value: TypeAlias = Any
 # A `Metric`, one of clu's, or any other pytree with `merge` and `compute`.
 _MetricLike: TypeAlias = Any
 
+_registered: set[type] = set()
+
 
 class Metric:
     """The base of all metrics. A subclass defines `merge` and `compute`.
@@ -67,7 +69,8 @@ class Metric:
             cls.vectorized = False
 
     def __new__(cls, *arguments: object, **keywords: object) -> Self:
-        _check_and_register(cls)
+        if cls not in _registered:
+            _check_and_register(cls)
         return super().__new__(cls)
 
     @classmethod
@@ -398,7 +401,6 @@ def _merged(first: _MetricLike, second: _MetricLike) -> _MetricLike:
     return merged
 
 
-@functools.cache
 def _check_and_register(cls: type[Metric]) -> None:
     """Makes a class a pytree. This waits for its first instance, so that a decorator may register it instead."""
     missing = [f"`{name}`" for name in ("merge", "compute") if getattr(cls, name) is getattr(Metric, name)]
@@ -422,6 +424,7 @@ def _check_and_register(cls: type[Metric]) -> None:
 
     with contextlib.suppress(ValueError):  # It is registered already.
         jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+    _registered.add(cls)
 
 
 def _fields_of(metric: Metric) -> dict[str, object]:

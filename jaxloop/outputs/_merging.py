@@ -84,13 +84,20 @@ def _merge_at_once(name: str, stacks: list[Stack], empty: Series) -> tuple[dict[
         merged = jax.tree.map(lambda leaf: leaf[empty.included], stacked).reduce()
         by_step = flatten_outputs({name: stacked.compute()})
         summaries = _computed(name, merged)
-    reduction = next((found for kind, found in _REDUCTIONS.items() if isinstance(stacked, kind)), "other")
+    reduction = _reduction_of(stacked)
     weights = np.asarray(stacked.weight) if isinstance(stacked, metrics.Mean) else empty.weights
     series = {
         key: Series(_entries(np.asarray(by_step[key])), empty.steps, weights, empty.included, reduction, summary)
         for key, summary in summaries.items()
     }
     return series, merged
+
+
+def _reduction_of(metric: metrics.Metric) -> Reduction:
+    for kind, reduction in _REDUCTIONS.items():
+        if isinstance(metric, kind):
+            return reduction
+    return "other"
 
 
 def _merge_one_by_one(name: str, stacks: list[Stack], empty: Series) -> tuple[dict[str, Series], Value]:

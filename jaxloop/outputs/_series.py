@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import numbers
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
 import numpy as np
@@ -15,6 +15,7 @@ from jaxloop.outputs._values import Value
 
 # "other" is for a metric whose value does not follow from those of its steps, such as a standard deviation.
 Reduction = Literal["mean", "sum", "min", "max", "other"]
+_REDUCERS: dict[Reduction, Callable[[np.ndarray], Value]] = {"sum": np.sum, "min": np.min, "max": np.max}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,8 +58,7 @@ class Series:
         scalars = np.stack(arrays)[self.included]
         if self.reduction in ("mean", "other"):
             return weighted_mean(scalars, self.weights[self.included])
-        reduce = {"sum": np.sum, "min": np.min, "max": np.max}[self.reduction]
-        return reduce(scalars).item()
+        return _REDUCERS[self.reduction](scalars).item()
 
     def edited(self, edits: Mapping[int, Value], counts: np.ndarray, included: np.ndarray) -> "Series":
         """Returns this series with other entries in some steps, where None removes one.

@@ -29,7 +29,7 @@ _METRICS: dict[str, tuple[type[metrics.Metric], tuple[str, ...]]] = {
     "Std": (metrics.Std, ("weight", "mean", "squares")),
     "Sum": (metrics.Sum, ("total", "estimate")),
 }
-_KINDS = {np.ndarray: _ARRAY, **{cls: kind for kind, (cls, _) in _METRICS.items()}}
+_KINDS: dict[type, str] = {np.ndarray: _ARRAY, **{cls: kind for kind, (cls, _) in _METRICS.items()}}
 
 
 @dataclasses.dataclass

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import jax
+import jax.extend.core
 from absl import logging
 
 from jaxloop._jaxpr._cost import Work
@@ -92,7 +93,7 @@ class StepCounters:
         self._recompiles.see(state, batch)
         self._traces += 1
 
-    def _note_jaxpr(self, trace: Callable[[], object]) -> None:
+    def _note_jaxpr(self, trace: Callable[[], jax.extend.core.ClosedJaxpr]) -> None:
         self.note_work(Work(trace))
 
     def _first_flops(self) -> int | None:

@@ -192,8 +192,8 @@ def _like(typed: metrics.Mean | Skipped, scalar: Any) -> object:
         return scalar  # It may belong to an inner transformation, which has ended.
     if is_on_device:
         return Averaged(scalar, weight)
-    weight = np.asarray(distributed.to_host(weight), float)
-    return Averaged.from_fields(total=np.where(weight != 0, scalar, 0) * weight, weight=weight)
+    on_host = np.asarray(distributed.to_host(weight), float)
+    return Averaged.from_fields(total=np.where(on_host != 0, scalar, 0) * on_host, weight=on_host)
 
 
 def _is_scalar(value: Any) -> bool:
