@@ -250,8 +250,3 @@ def _plain_orbax_leaves(tree_path: epath.Path) -> list[StoredLeaf]:
 # Former names, until their last callers have gone.
 agreed_steps = _listing.agreed_steps
 list_steps = _listing.list_steps
-locate = Checkpoint.find
-
-
-def bytes_of(leaf: StoredLeaf) -> int:
-    return leaf.nbytes
