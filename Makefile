@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+PYTEST_FLAGS ?=
 BIN := $(VENV)/bin
 
 .PHONY: demo test test-trackers test-install
@@ -12,13 +13,13 @@ test: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal $(PYTEST_FLAGS)
 
 test-trackers: $(VENV)/.dev $(VENV)/.comet $(VENV)/.mlflow $(VENV)/.wandb
 	$(BIN)/pytest -q tests/writers/trackers.py
 
 test-install: $(VENV)/.dev
-	$(BIN)/pytest -q -n 2 tests/install.py
+	$(BIN)/pytest -q -n 2 --optimized tests/install.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -15,6 +15,7 @@ import optax
 from flax import nnx
 
 import jaxloop as jl
+from tests import compilation
 
 ROOT = pathlib.Path(__file__).parent.parent
 
@@ -183,12 +184,15 @@ def read_log(directory):
     return [json.loads(line, parse_constant=refuse) for line in lines]
 
 
-def environment():
-    return {**os.environ, "PYTHONPATH": str(ROOT)}
+def environment(defaults=False):
+    """Returns that of a child process. With `defaults`, it shares no compilations, and XLA optimises as usual."""
+    variables = {**os.environ, "PYTHONPATH": str(ROOT)}
+    return compilation.with_defaults(variables) if defaults else variables
 
 
-def python(*arguments, cwd=ROOT, check=True):
+def python(*arguments, cwd=ROOT, check=True, defaults=False):
+    """Runs a new interpreter. The time limit only ends one that hangs."""
     command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, cwd=cwd, env=environment(), capture_output=True, text=True, timeout=300)
+    done = subprocess.run(command, cwd=cwd, env=environment(defaults), capture_output=True, text=True, timeout=900)
     assert not check or done.returncode == 0, done.stderr
     return done

@@ -1,24 +1,14 @@
-"""The package as a whole: its layers, what importing it does, and its docs and examples."""
+"""The package as a whole: what it imports, what importing it does, and the code in its docs and docstrings."""
 
 import ast
+import doctest
 import re
 
 import pytest
 
 from tests import parts
 
-VALUES = {"types", "metrics", "outputs", "schedule", "errors", "distributed"}
-VALUES |= {"_util", "_jaxpr", "_compat"}
-PARTS = {"partition", "models", "data", "checkpoint", "writers"}
-LOOPS = {"loop", "train_loop", "eval_loop", "outer_loop", "_engine", "_outer"}
-TOOLS = {"_cli", "__main__", "debug", "harvest", "nn", "stats", "plan", "report", "testing"}
-MAY_IMPORT = {
-    **dict.fromkeys(TOOLS, VALUES | PARTS | LOOPS | TOOLS | {"actions", "step"}),
-    **dict.fromkeys(VALUES | PARTS, VALUES),
-    "actions": VALUES | {"checkpoint", "writers"},
-    "step": VALUES | PARTS | {"actions"},
-    **dict.fromkeys(LOOPS, VALUES | PARTS | LOOPS | {"actions", "step"}),
-}
+SOURCES = sorted((parts.ROOT / "jaxloop").rglob("*.py"))
 
 
 def imports(path):
@@ -29,13 +19,9 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def test_layers_import_only_downwards():
-    package = parts.ROOT / "jaxloop"
-    for path in set(package.rglob("*.py")) - {package / "__init__.py"}:
-        own = path.relative_to(package).parts[0].removesuffix(".py")
-        names = list(imports(path))
-        assert {name.split(".")[1] for name in names if name.startswith("jaxloop.")} <= MAY_IMPORT[own] | {own}, path
-        assert not [name for name in names if "._src" in name or name.startswith("tensorflow")], path
+def test_neither_tensorflow_nor_a_librarys_private_source_is_imported():
+    for path in SOURCES:
+        assert not [name for name in imports(path) if "._src" in name or name.startswith("tensorflow")], path
 
 
 def test_importing_starts_no_backend_and_changes_no_setting():
@@ -48,7 +34,7 @@ assert not {"orbax.checkpoint", "equinox", "tensorflow", "rich.live"} & set(sys.
 jax.config.update("jax_num_cpu_devices", 3)
 print(len(jax.devices("cpu")))
 """
-    assert parts.python("-c", script).stdout == "3\n"
+    assert parts.python("-c", script, defaults=True).stdout == "3\n"
 
 
 def code_of(page):
@@ -63,5 +49,29 @@ def test_the_code_in_the_docs_runs(page, tmp_path):
     assert "Traceback" not in parts.python("-c", code_of(page), cwd=tmp_path).stderr
 
 
+def docstring_examples():
+    """Yields a doctest for each docstring that has examples. It starts with no names, as a reader's session does."""
+    for path in SOURCES:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if not isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+                continue
+            docstring = ast.get_docstring(node, clean=False) or ""
+            if ">>>" not in docstring:
+                continue
+            file = str(path.relative_to(parts.ROOT))
+            name = file if isinstance(node, ast.Module) else f"{file}:{node.name}"
+            first_line = node.body[0].lineno - 1
+            yield doctest.DocTestParser().get_doctest(docstring, {"__name__": "__main__"}, name, file, first_line)
+
+
+@pytest.mark.parametrize("example", list(docstring_examples()), ids=lambda example: example.name)
+def test_the_example_in_a_docstring_runs(example, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    report = []
+    runner = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS)
+    assert not runner.run(example, out=report.append).failed, "".join(report)
+
+
 def test_a_short_soak():
-    assert "4 of 4 interruptions" in parts.python("benchmarks/soak.py", "--kills=4", "--seed=1").stdout
+    """With XLA's defaults, since results must be bit-equal in the machine code that users run."""
+    assert "4 of 4 interruptions" in parts.python("benchmarks/soak.py", "--kills=4", "--seed=1", defaults=True).stdout

@@ -33,15 +33,13 @@ def train(directory, total, *actions, scramble=False, loop_steps=2):
 
 
 def kill_in_the_next_save():
-    start = _orbax.Saver.start
+    """Dies when the files are written, just before a rename would make a checkpoint of them."""
 
-    def dying(self, path, *arguments):
-        start(self, path, *arguments)
-        while not list(path.parent.glob(f"{path.name}.orbax*/default/*")):
-            time.sleep(0.0005)
-        os.kill(os.getpid(), signal.SIGKILL)
+    def on_event(event, arguments):
+        if event == "os.rename" and ".orbax-checkpoint-tmp" in str(arguments[0]):
+            os.kill(os.getpid(), signal.SIGKILL)
 
-    _orbax.Saver.start = dying
+    sys.addaudithook(on_event)
 
 
 def fill_the_disk():
@@ -60,14 +58,18 @@ def wait_in_the_next_save():
 
 
 if __name__ == "__main__":
-    directory, total, fault, when = pathlib.Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3], int(sys.argv[4])
+    directory = pathlib.Path(sys.argv[1])
+    total = int(sys.argv[2])
+    fault = globals()[sys.argv[3]]
+    when = int(sys.argv[4])
 
     def on_step(state, outputs):
         if outputs.step == when:
-            while when > 2 and (when - 1) // 2 * 2 not in jl.checkpoint.steps(directory / "ck"):
+            # The fault must not hit the save before, which may still be under way.
+            previous_save = (when - 1) // 2 * 2
+            while previous_save and previous_save not in jl.checkpoint.steps(directory / "ck"):
                 time.sleep(0.01)
-            globals()[fault]()
+            fault()
 
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it as ignored.
     train(directory, total, on_step)
     print("finished")
