@@ -3,8 +3,6 @@ import gzip
 import json
 import pydoc_data.topics
 import re
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -72,14 +70,28 @@ def test_autoencoder(tmp_path):
     assert b"valid/reconstructions" in next(tmp_path.glob("events.*")).read_bytes()
 
 
+# A signal from the test's process might come only after the script has finished.
+PREEMPT_AT_FIRST_LINE = """
+import os, runpy, signal, sys
+
+def write_and_preempt(text):
+    del sys.stdout.write
+    os.kill(os.getpid(), signal.SIGTERM)
+    return sys.stdout.write(text)
+
+sys.stdout.write = write_and_preempt
+sys.argv.pop(0)
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
 def test_language_model_is_preempted_and_goes_on(tmp_path):
     (tmp_path / "text").write_text("\ufeff" + "déjà vu, again\r\n" * 100, encoding="utf-8")
     arguments = ["--text", tmp_path / "text", "--workdir", tmp_path, "--steps=130"]
-    command = [sys.executable, "examples/language_model.py", *arguments]
-    with subprocess.Popen(command, cwd=parts.ROOT, env=parts.environment(), stdout=subprocess.PIPE) as process:
-        assert process.stdout.readline().startswith(b"step 100")
-        process.terminate()
-        assert process.wait() == 143
+    preempted = parts.python("-c", PREEMPT_AT_FIRST_LINE, "examples/language_model.py", *arguments, check=False)
+    assert preempted.returncode == 143, preempted.stderr
+    assert preempted.stdout.startswith("step 100")
+    assert jl.checkpoint.steps(tmp_path / "checkpoints")[-1] < 130
     assert numbers("language_model", *arguments)[0] < 0.1
     assert {"step": 130, "sample": "déjà vu, again"} in parts.read_log(tmp_path)
 

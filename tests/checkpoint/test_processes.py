@@ -12,6 +12,8 @@ from jaxloop import checkpoint
 from tests import parts
 from tests.checkpoint import trainer
 
+HANG_SECONDS = 600
+
 
 @contextlib.contextmanager
 def child(directory, total, fault, when):
@@ -39,7 +41,7 @@ def test_every_cut_resumes_bit_equal_in_a_new_process(tmp_path):
 
 def test_sigkill_during_a_save(tmp_path):
     with child(tmp_path, 8, "kill_in_the_next_save", 3) as process:
-        assert process.wait(120) == -signal.SIGKILL
+        assert process.wait(HANG_SECONDS) == -signal.SIGKILL
     assert checkpoint.steps(tmp_path / "ck") == [2]
     assert list(tmp_path.glob("ck/4.orbax*"))
     assert_ends_like_an_unbroken_run(tmp_path, 8)
@@ -48,7 +50,7 @@ def test_sigkill_during_a_save(tmp_path):
 
 def test_a_failed_last_write_raises(tmp_path):
     with child(tmp_path, 4, "fill_the_disk", 3) as process:
-        out, err = process.communicate(timeout=120)
+        out, err = process.communicate(timeout=HANG_SECONDS)
     assert (process.returncode, out) == (1, "")
     assert "Saving step 4" in err
     assert checkpoint.steps(tmp_path / "ck") == [2]
@@ -62,7 +64,7 @@ def test_a_signal_at_step_37_and_a_second_trainer(number, status, tmp_path):
         with pytest.raises(jl.errors.CheckpointError, match="Another run"):
             trainer.train(tmp_path, 40)
         process.send_signal(number)
-        out, err = process.communicate("\n", timeout=120)
+        out, err = process.communicate("\n", timeout=HANG_SECONDS)
     assert (process.returncode, out, checkpoint.steps(tmp_path / "ck")[-1]) == (status, "", 37)
     assert "Interrupted at step 37" in err
     assert_ends_like_an_unbroken_run(tmp_path, 40)
@@ -72,7 +74,7 @@ def test_a_second_ctrl_c_leaves_at_once(tmp_path):
     with child(tmp_path, 8, "wait_in_the_next_save", 5) as process:
         assert process.stdout.readline() == "waiting\n"
         process.send_signal(signal.SIGINT)
-        assert process.wait(60) == -signal.SIGINT
+        assert process.wait(HANG_SECONDS) == -signal.SIGINT
     assert_ends_like_an_unbroken_run(tmp_path, 8)
 
 

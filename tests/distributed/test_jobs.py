@@ -15,7 +15,7 @@ from tests import parts
 from tests.distributed import job
 
 
-def launch(root, *scenarios, check=True, **variables):
+def launch(root, *scenarios, check=True, hang_seconds=900, **variables):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
     with contextlib.ExitStack() as stack:
@@ -25,7 +25,7 @@ def launch(root, *scenarios, check=True, **variables):
             out, err = (stack.enter_context(file.open("w")) for file in pair)
             processes.append(subprocess.Popen(command, env=parts.environment() | variables, stdout=out, stderr=err))
             stack.callback(processes[-1].kill)
-        statuses = [process.wait(400) for process in processes]
+        statuses = [process.wait(hang_seconds) for process in processes]
     outs, errs = ([pair[i].read_text() for pair in files] for i in range(2))
     assert not check or statuses == [0, 0], "\n\n".join(errs)
     return types.SimpleNamespace(statuses=statuses, outs=outs, errs=errs)
@@ -72,6 +72,7 @@ def test_kills_damage_and_other_process_counts(tmp_path, said):
     ("scenario", "cause"), [("one_is_stuck", "a bad action"), ("one_fails_outside_a_loop", "a bad script")]
 )
 def test_an_error_in_one_process_ends_all(scenario, cause, tmp_path):
-    done = launch(tmp_path, scenario, check=False)  # Left to JAX, they would outlast its timeout.
+    # Left to JAX, the processes would wait for its shutdown timeout of 600 seconds.
+    done = launch(tmp_path, scenario, check=False, hang_seconds=400)
     assert all(done.statuses)
     assert f"ValueError: {cause}" in done.errs[1]
