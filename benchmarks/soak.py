@@ -1,18 +1,23 @@
 """Kills training at random moments, and checks that it ends exactly as an unbroken run does.
 
-python benchmarks/soak.py [--kills 100] [--seed 0]
+python benchmarks/soak.py [--kills 100] [--seed 0] [--loops outer,own]
 
 Each run is killed up to ten times, with SIGKILL or SIGTERM, and then left to finish. Every third signal waits for
-a save to be under way. Dropout, shuffling and early stopping are on.
+a save to be under way. "outer" is an `OuterLoop` with dropout, shuffling and early stopping; "own" is
+examples/own_outer_loop.py, as it is.
 """
 
 import collections
+import contextlib
 import hashlib
+import io
 import multiprocessing
 import os
 import pathlib
 import random
+import runpy
 import signal
+import sys
 import tempfile
 import time
 
@@ -25,6 +30,7 @@ from absl import app, flags, logging
 import jaxloop as jl
 
 KILLS_PER_RUN = 10
+EXAMPLE = pathlib.Path(__file__).resolve().parents[1] / "examples" / "own_outer_loop.py"
 
 
 class Net(nn.Module):
@@ -33,21 +39,12 @@ class Net(nn.Module):
         return nn.Dense(1)(nn.Dropout(0.1, deterministic=not train)(nn.tanh(nn.Dense(32)(x))))[:, 0]
 
 
-class Pace:
-    """Slows the run down, so that signals can land anywhere in it, and tells when it has trained."""
-
-    def __init__(self, training):
-        self._training = training
-
-    def __call__(self, state, outputs):
-        self._training.set()
-        time.sleep(0.01)
+def slow_down(state, outputs):
+    """Lets signals land anywhere in the run."""
+    time.sleep(0.01)
 
 
-def train(directory, training):
-    logging.set_verbosity(logging.ERROR)
-    jax.config.update("jax_compilation_cache_dir", str(directory.parent / "cache"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+def train_with_outer_loop(directory):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(500, 8)).astype(np.float32)
     data = {"x": x, "y": np.sin(x.sum(1)) + rng.normal(size=500).astype(np.float32)}
@@ -60,7 +57,7 @@ def train(directory, training):
     log = jl.SummaryAction(jl.writers.JsonlWriter(directory))
     stop = jl.EarlyStoppingAction("loss", patience=120)
     outer_loop = jl.OuterLoop(
-        jl.TrainLoop(step, end_actions=[log, Pace(training)]),
+        jl.TrainLoop(step, end_actions=[log, slow_down]),
         [jl.EvalLoop(jl.Step(jax.random.key(1), Net(), loss_fn=loss_fn), end_actions=[log, stop])],
         jl.CheckpointSpec(directory / "checkpoints", interval=jl.Every(steps=400), keep=2, best="eval/loss"),
     )
@@ -73,17 +70,42 @@ def train(directory, training):
     )
     digest = hashlib.sha256(b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(state))).hexdigest()
     best = jl.checkpoint.restore(directory / "checkpoints", state, "best").step
-    (directory / "result").write_text(f"{outputs.stop_reason} at step {outputs.step}, best {best}, state {digest}")
+    return f"{outputs.stop_reason} at step {outputs.step}, best {best}, state {digest}"
 
 
-def start(context, directory):
-    process = context.Process(target=train, args=(directory, training := context.Event()))
+def train_with_own_loop(directory):
+    """Returns the example's last line, and the checksums of the state that it saved."""
+    sys.argv = [str(EXAMPLE), "--workdir", str(directory)]
+    printed = io.StringIO()
+    try:
+        with contextlib.redirect_stdout(printed):
+            runpy.run_path(str(EXAMPLE), run_name="__main__")
+    except SystemExit as ending:
+        if ending.code:
+            raise
+    leaves = jl.checkpoint.Checkpoint.find(directory / "checkpoints").leaves
+    digest = hashlib.sha256(repr([leaf.checksum for leaf in leaves.values()]).encode()).hexdigest()
+    return f"{printed.getvalue().splitlines()[-1]}, state {digest}"
+
+
+TRAINERS = {"outer": train_with_outer_loop, "own": train_with_own_loop}
+
+
+def launch(trainer, directory):
+    logging.get_absl_handler().setLevel("ERROR")
+    jax.config.update("jax_compilation_cache_dir", str(directory.parent / "cache"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    (directory / "result").write_text(TRAINERS[trainer](directory))
+
+
+def start(context, trainer, directory):
+    process = context.Process(target=launch, args=(trainer, directory))
     process.start()
-    return process, training
+    return process
 
 
-def finish(context, directory):
-    process, _ = start(context, directory)
+def finish(context, trainer, directory):
+    process = start(context, trainer, directory)
     process.join()
     if process.exitcode:
         raise RuntimeError(f"The run in {directory} failed with status {process.exitcode}.")
@@ -94,45 +116,61 @@ def is_saving(directory):
     return any((directory / "checkpoints").glob("*.orbax-checkpoint-tmp*"))
 
 
-def interrupt(context, directory, rng, in_a_save):
+def log_time(directory):
+    log = directory / "metrics.jsonl"
+    return log.stat().st_mtime_ns if log.exists() else None
+
+
+def interrupt(context, trainer, directory, rng, in_a_save):
     """Returns the signal and whether a save was under way; None if the run finished first."""
-    process, training = start(context, directory)
+    logged_at = log_time(directory)
+    process = start(context, trainer, directory)
     if in_a_save or rng.random() < 0.8:
-        while process.is_alive() and not training.wait(0.05):
-            pass
+        while process.is_alive() and log_time(directory) == logged_at:
+            time.sleep(0.01)
     time.sleep(rng.uniform(0, 0.6))
     while in_a_save and process.is_alive() and not is_saving(directory):
         time.sleep(0.001)
-    number, saving = rng.choice([signal.SIGKILL, signal.SIGTERM]), is_saving(directory)
+    number = rng.choice([signal.SIGKILL, signal.SIGTERM])
+    # Until the run has begun, what looks like a save is left over from the last kill.
+    saving = is_saving(directory) and log_time(directory) != logged_at
     if process.is_alive():
         os.kill(process.pid, number)
     process.join()
     if process.exitcode not in (0, 143, -number):
         raise RuntimeError(f"After {number.name}, the run in {directory} ended with status {process.exitcode}.")
-    return (number.name, saving and training.is_set()) if process.exitcode else None
+    return (number.name, saving) if process.exitcode else None
 
 
-def main(_):
-    rng, kills, landed = random.Random(flags.FLAGS.seed), flags.FLAGS.kills, collections.Counter()
-    # Each launch is a new process, forked from one that has done the slow imports and started no backend.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["jaxloop", "orbax.checkpoint"])
+def soak(context, trainer, kills, rng):
+    landed = collections.Counter()
     with tempfile.TemporaryDirectory() as root:
-        expected = finish(context, pathlib.Path(root, "unbroken"))
-        print("unbroken:", expected[0])
+        expected = finish(context, trainer, pathlib.Path(root, "unbroken"))
+        print(f"{trainer}, unbroken: {expected[0]}")
         while landed.total() < kills:
             directory = pathlib.Path(tempfile.mkdtemp(dir=root))
             for _ in range(min(KILLS_PER_RUN, kills - landed.total())):
-                if (result := interrupt(context, directory, rng, landed.total() % 3 == 0)) is None:
+                result = interrupt(context, trainer, directory, rng, in_a_save=landed.total() % 3 == 0)
+                if result is None:
                     break
                 landed[result] += 1
-            if (found := finish(context, directory)) != expected:
+            found = finish(context, trainer, directory)
+            if found != expected:
                 raise RuntimeError(f"After {landed.total()} interruptions, the state or the log differs: {found[0]}.")
     print(", ".join(f"{n} {name}{' in a save' * saving}" for (name, saving), n in sorted(landed.items())))
-    print(f"{landed.total()} of {kills} interruptions left the final state and the log unchanged")
+    print(f"{trainer}: {landed.total()} of {kills} interruptions left the final state and the log unchanged")
+
+
+def main(_):
+    # Each launch is a new process, forked from one that has done the slow imports and started no backend.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["jaxloop", "orbax.checkpoint", "sklearn.datasets"])
+    for trainer in flags.FLAGS.loops:
+        soak(context, trainer, flags.FLAGS.kills, random.Random(flags.FLAGS.seed))
 
 
 if __name__ == "__main__":
-    flags.DEFINE_integer("kills", 100, "How many signals must land.", lower_bound=1)
+    flags.DEFINE_list("loops", list(TRAINERS), "Which runs to interrupt.")
+    flags.DEFINE_integer("kills", 100, "How many signals must land on each.", lower_bound=1)
     flags.DEFINE_integer("seed", 0, "Decides the signals and their delays.")
     app.run(main)

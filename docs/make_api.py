@@ -117,7 +117,7 @@ def _members(cls: type, public_classes: set[type]) -> Iterator[Member]:
             continue
         if isinstance(definition, property | functools.cached_property):
             yield Member(name, definition.__doc__)
-        elif inspect.isroutine(definition) and _is_ours(getattr(cls, name)):
+        elif inspect.isroutine(definition) and _is_ours(getattr(cls, name, None)):
             method = getattr(cls, name)
             yield Member(name + signature(method), method.__doc__)
 

@@ -16,6 +16,7 @@ from jaxloop import (
     outer_loop,
     outputs,
     partition,
+    run,
     schedule,
     step,
     train_loop,
@@ -47,6 +48,7 @@ from jaxloop.partition import (
     SingleDevicePartitioner,
     SPMDPartitioner,
 )
+from jaxloop.run import Checkpointer, RunContext, SignalHandler
 from jaxloop.schedule import Every
 from jaxloop.step import FunctionStep, Step
 from jaxloop.train_loop import TrainLoop
@@ -59,6 +61,7 @@ __all__ = [
     "Action",
     "CheckpointAction",
     "CheckpointSpec",
+    "Checkpointer",
     "DataParallelPartitioner",
     "EarlyStoppingAction",
     "EvalContext",
@@ -77,8 +80,10 @@ __all__ = [
     "Preempted",
     "ProfileAction",
     "ProgressAction",
+    "RunContext",
     "RunInfoAction",
     "SPMDPartitioner",
+    "SignalHandler",
     "SingleDevicePartitioner",
     "Step",
     "StopTraining",
@@ -103,6 +108,7 @@ __all__ = [
     "partition",
     "plan",
     "report",
+    "run",
     "schedule",
     "stats",
     "step",

@@ -15,3 +15,8 @@ def iter_only_returns_self(iterator: object) -> bool:
     method = getattr(type(iterator), "__iter__", None)
     code = getattr(method, "__code__", None)
     return code is None or not code.co_names
+
+
+def has_global_position(dataset: object) -> bool:
+    """Whether it is Grain's `ElasticIterator`, which cannot declare that it counts the rows of all processes."""
+    return type(dataset).__name__ == "ElasticIterator"

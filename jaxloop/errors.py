@@ -1,6 +1,6 @@
 """The exceptions that jaxloop raises, and the one that actions raise to end a run."""
 
-from typing import Any
+from typing import Any, Self
 
 __all__ = ["CheckpointError", "DamagedCheckpointError", "NonFiniteError", "PeerError", "Preempted", "StopTraining"]
 
@@ -12,15 +12,17 @@ class NonFiniteError(FloatingPointError):
         step: The first bad step, counted from 1. For a bad gradient, it is the update that produced it.
         cause: What went bad first, if known: "batch", "parameters", "forward", "gradient" or "optimizer".
         line: The `file:number` of your code at which it did, if known.
+        finding: The sentence that says which value was seen to be bad, and when.
     """
 
-    cause: str | None = None
-    line: str | None = None
-    _finding: str | None = None
-
-    def __init__(self, message: str, step: int) -> None:
+    def __init__(
+        self, message: str, step: int, *, cause: str | None = None, line: str | None = None, finding: str | None = None
+    ) -> None:
         super().__init__(message, step)
         self.step = step
+        self.cause = cause
+        self.line = line
+        self.finding = finding
 
     def __str__(self) -> str:
         return str(self.args[0])
@@ -50,13 +52,27 @@ class Preempted(SystemExit):
     def __init__(self, code: int = 143) -> None:
         super().__init__(code)
 
+    def set_state(self, state: Any) -> None:
+        """Sets `state`."""
+        self.state = state
+
 
 class StopTraining(Exception):
     """Raised by an action to end the run in good order.
 
-    `OuterLoop` catches it. A loop or step that is used alone runs its remaining actions, sets
-    `state` and `outputs` on the exception, and lets it reach the caller.
+    Within an `OuterLoop` or a `RunContext`, it becomes the run's `stop_reason`. A loop or step that is used alone runs
+    its remaining actions, and then lets the exception reach the caller.
+
+    Attributes:
+        state: The state that the lone loop or step would have returned.
+        outputs: The outputs that it would have returned.
     """
 
     state: Any = None
     outputs: Any = None
+
+    def with_result(self, state: Any, outputs: Any) -> Self:
+        """Sets `state` and `outputs`, and returns this exception."""
+        self.state = state
+        self.outputs = outputs
+        return self

@@ -1,14 +1,11 @@
 """The loop that evaluates or predicts."""
 
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Literal
 
-from absl import logging
-
-from jaxloop.actions import ActionLike
 from jaxloop.loop import Loop
 from jaxloop.step import BaseStep
-from jaxloop.types import State
+from jaxloop.types import ActionLike, Batch, Output, State
 
 __all__ = ["EvalLoop"]
 
@@ -16,14 +13,26 @@ __all__ = ["EvalLoop"]
 class EvalLoop(Loop):
     """A `Loop` named "eval" that returns the state it was given, and does not move the run's clock.
 
-    The arguments are those of `Loop`. The state is never donated.
-    """
+    Args:
+        step: A step that does not train; or any callable `(state, batch) -> (state, outputs)`, uncompiled.
+        begin_actions: Called before each run of the loop.
+        end_actions: Called after each run, with its `Outputs`.
+        name: The prefix of its metrics.
+        steps_per_call: The most steps in one compiled call, or "auto".
+        donate: Must be False, since the state is returned as it was given.
 
-    _default_name = "eval"
+    Example:
+        >>> import numpy as np
+        >>> import jaxloop as jl
+        >>> step = jl.FunctionStep(lambda limit, x: {"above": (x > limit).mean()}, train=False)
+        >>> state, outputs = jl.EvalLoop(step)(2.5, jl.data.ArrayLoader(np.arange(6.0), 4))
+        >>> outputs.summary()
+        {'above': 0.5}
+    """
 
     def __init__(
         self,
-        step: Any,
+        step: Callable[[State, Batch], tuple[State, Output | None]],
         begin_actions: Sequence[ActionLike] | None = (),
         end_actions: Sequence[ActionLike] | None = (),
         *,
@@ -31,20 +40,14 @@ class EvalLoop(Loop):
         steps_per_call: int | Literal["auto"] = "auto",
         donate: bool = False,
     ) -> None:
-        super().__init__(step, begin_actions, end_actions, name=name, steps_per_call=steps_per_call)
         if isinstance(step, BaseStep) and step.train:
             raise ValueError("`EvalLoop` got a step that trains. Make a second step, with `train=False`.")
-        if donate:
-            raise ValueError("`EvalLoop` returns the state it was given, so it cannot donate it. Drop `donate`.")
-        self._trains = False
-        self._said_dropped = False
-
-    def _states_after(self, given: State, run: State, ended: State) -> tuple[State, State]:
-        if ended is not run and ended is not given and not self._said_dropped:
-            self._said_dropped = True
-            logging.warning(
-                "`end` of the eval loop %r changed the state. Its actions see that, but training does not: "
-                "override `end` of the train loop instead.",
-                self.name,
-            )
-        return (given if ended is run else ended), given
+        super().__init__(
+            step,
+            begin_actions,
+            end_actions,
+            name="eval" if name is None else name,
+            steps_per_call=steps_per_call,
+            donate=donate,
+            evaluates=True,
+        )

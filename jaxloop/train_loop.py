@@ -1,13 +1,11 @@
 """The loop that trains."""
 
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Literal
 
-from jaxloop._engine.guard import NonFiniteGuard
 from jaxloop._util import _checks
-from jaxloop.actions import ActionLike
 from jaxloop.loop import Loop
-from jaxloop.step import BaseStep
+from jaxloop.types import ActionLike, Batch, Output, State
 
 __all__ = ["TrainLoop"]
 
@@ -16,19 +14,30 @@ class TrainLoop(Loop):
     """A `Loop` named "train" that watches for numbers that are not finite.
 
     Args:
+        step: A step that trains; or any callable `(state, batch) -> (state, outputs)`, uncompiled.
+        begin_actions: Called before each run of the loop.
+        end_actions: Called after each run, with its `Outputs`.
+        name: The prefix of its metrics.
+        steps_per_call: The most steps in one compiled call, or "auto".
+        donate: Let steps overwrite the state's memory. States that you or an action kept become invalid.
         on_nonfinite: "raise" ends the run with `errors.NonFiniteError` if the output "loss" is NaN or
             infinite, or a parameter is NaN at the loop's end, before any end action sees that state.
             "warn" goes on.
         peak_flops: The most FLOP/s of one device, from which the run's summary gives the utilisation.
 
-    The other arguments are those of `Loop`.
+    Example:
+        >>> import numpy as np
+        >>> import jaxloop as jl
+        >>> def move_halfway(mean, x):
+        ...     return (mean + x.mean()) / 2, {"loss": abs(x.mean() - mean)}
+        >>> state, outputs = jl.TrainLoop(jl.FunctionStep(move_halfway))(0.0, [np.full(4, 8.0)] * 3)
+        >>> float(state), outputs["loss"]
+        (7.0, [8.0, 4.0, 2.0])
     """
-
-    _default_name = "train"
 
     def __init__(
         self,
-        step: Any,
+        step: Callable[[State, Batch], tuple[State, Output | None]],
         begin_actions: Sequence[ActionLike] | None = (),
         end_actions: Sequence[ActionLike] | None = (),
         *,
@@ -38,11 +47,16 @@ class TrainLoop(Loop):
         on_nonfinite: Literal["raise", "warn"] = "raise",
         peak_flops: float | None = None,
     ) -> None:
-        super().__init__(step, begin_actions, end_actions, name=name, steps_per_call=steps_per_call, donate=donate)
-        if not self._trains:
+        _checks.one_of("on_nonfinite", on_nonfinite, ("raise", "warn"))
+        super().__init__(
+            step,
+            begin_actions,
+            end_actions,
+            name="train" if name is None else name,
+            steps_per_call=steps_per_call,
+            donate=donate,
+            on_nonfinite=on_nonfinite,
+            peak_flops=peak_flops,
+        )
+        if not self.as_component().trains:
             raise ValueError("`TrainLoop` got a step that does not train. Make the step with `train=True`.")
-        if peak_flops is not None:
-            mesh = step.partitioner.mesh if isinstance(step, BaseStep) else None
-            self._peak_flops = _checks.positive("peak_flops", peak_flops) * (1 if mesh is None else mesh.size)
-        warn = _checks.one_of("on_nonfinite", on_nonfinite, ("raise", "warn")) == "warn"
-        self._guard = NonFiniteGuard(warn, skips=False)

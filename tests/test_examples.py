@@ -142,3 +142,34 @@ def test_embed_step():
 def test_plain_functions():
     epoch, *_, accuracy = numbers("plain_functions")
     assert (epoch, accuracy > 0.93) == (10, True)
+
+
+TERMINATE_AT_STEP_500 = """
+import runpy, signal, jaxloop as jl
+log = jl.SummaryAction.__call__
+def log_and_terminate(self, state, outputs):
+    log(self, state, outputs)
+    if outputs.step == 500:
+        signal.raise_signal(signal.SIGTERM)
+jl.SummaryAction.__call__ = log_and_terminate
+runpy.run_path("examples/own_outer_loop.py", run_name="__main__")
+"""
+
+
+def test_own_outer_loop(tmp_path):
+    source = (parts.ROOT / "examples/own_outer_loop.py").read_text()
+    code = source.split('"""')[2]
+    assert len(code.splitlines()) <= 90
+    assert not re.search(r"OuterLoop|\._[a-z]|import _", code)
+
+    def launch(name, *program, check=True):
+        return parts.python(*program, "--steps=1000", "--workdir", tmp_path / name, check=check)
+
+    expected = launch("straight", "examples/own_outer_loop.py").stdout.splitlines()[-1]
+    assert re.fullmatch(r"step 1000: test loss 0\.\d+, test accuracy 0\.9[6789]\d\d", expected)
+    assert jl.checkpoint.steps(tmp_path / "straight/checkpoints") == [450, 900, 1000]
+
+    assert launch("cut", "-c", TERMINATE_AT_STEP_500, check=False).returncode == 143
+    assert jl.checkpoint.steps(tmp_path / "cut/checkpoints") == [450, 500]
+    assert launch("cut", "examples/own_outer_loop.py").stdout.splitlines()[-1] == expected
+    assert parts.read_log(tmp_path / "cut") == parts.read_log(tmp_path / "straight")

@@ -171,9 +171,9 @@ def test_lists_of_numbers_are_not_silently_one_example(said):
     assert said("batch/x is a list")
 
 
-@pytest.mark.parametrize("make", [parts.adder, STEPS["hooked"]])
-def test_a_recompile_is_reported_once_and_a_short_batch_is_not(make, said):
-    loop = jl.TrainLoop(make())
+@pytest.mark.parametrize(("kind", "steps_per_call"), [("fused", "auto"), ("hooked", 1)])
+def test_a_recompile_is_reported_once_and_a_short_batch_is_not(kind, steps_per_call, said):
+    loop = jl.TrainLoop(STEPS[kind](), steps_per_call=steps_per_call)
     loop(parts.counter(), [np.ones((4, 3)), np.ones((4, 3)), np.ones((2, 3))])
     assert not said()
     loop(parts.counter(), [np.ones((4, 5)), np.ones((4, 6))])
@@ -226,7 +226,7 @@ def test_a_loop_over_many_tiny_arrays_is_not_compiled_as_one_kernel():
             return jax.lax.fori_loop(0, end, lambda i, arrays: [x + 1 for x in arrays], arrays)
 
         arrays = [jnp.zeros(1)] * count
-        options = jl._engine.fused._cpu_loop_options(arrays)
+        options = jl.loop._traced.cpu_loop_options(arrays)
         return jax.jit(steps, compiler_options=options).lower(arrays, 3).compile().as_text()
 
     assert "xla_cpu_small_call" in compiled(2)

@@ -72,6 +72,8 @@ def test_the_example_in_a_docstring_runs(example, tmp_path, monkeypatch):
     assert not runner.run(example, out=report.append).failed, "".join(report)
 
 
-def test_a_short_soak():
+@pytest.mark.parametrize("loop", ["outer", "own"])
+def test_a_short_soak(loop):
     """With XLA's defaults, since results must be bit-equal in the machine code that users run."""
-    assert "4 of 4 interruptions" in parts.python("benchmarks/soak.py", "--kills=4", "--seed=1", defaults=True).stdout
+    printed = parts.python("benchmarks/soak.py", f"--loops={loop}", "--kills=4", "--seed=1", defaults=True).stdout
+    assert f"{loop}: 4 of 4 interruptions" in printed

@@ -1,11 +1,13 @@
 """The host reads and dispatches ahead of the loop that is running. None of that may show in a result."""
 
+import concurrent.futures
 import dataclasses
 import itertools
 import os
 import signal
 import threading
 import time
+import types
 
 import equinox as eqx
 import jax
@@ -15,31 +17,33 @@ import optax
 import pytest
 
 import jaxloop as jl
-from jaxloop._engine import executors, fused, meter, pace
+from jaxloop.loop import _executor, _fused, _pace
 from tests import parts
 
 
 @pytest.fixture
 def events(monkeypatch):
     """A list to which each compiled call adds its number of steps."""
-    events, call = [], fused.Fused.call
-    monkeypatch.setattr(fused.Fused, "call", lambda *given: events.append(given[4]) or call(*given))
+    events = []
+    call = _fused.FusedExecutor.call
+
+    def counted(self, carry, chunk, row, steps, index=0):
+        early = self.early
+        result = call(self, carry, chunk, row, steps, index)
+        if early is None or result is not early.call:
+            events.append(steps)
+        return result
+
+    monkeypatch.setattr(_fused.FusedExecutor, "call", counted)
     return events
 
 
 @pytest.fixture
 def far_ahead(monkeypatch):
-    """Has the loop see a loader that stalls and a device that is busy, whatever this machine's timing."""
-    monkeypatch.setattr(pace.Stalls, "seconds", 0.5)
-    monkeypatch.setattr(executors.Call, "is_done", lambda self: False)
-    monkeypatch.setattr(pace.Pace, "note", lambda self, *_, **__: setattr(self, "seconds", 1e-4))
-
-
-@pytest.fixture
-def clock(monkeypatch):
-    now = [0.0]
-    monkeypatch.setattr(pace, "time", type("Time", (), {"perf_counter": lambda: now[0]}))
-    return now
+    """Has the loop see a quick loader and a device that is quick but busy, whatever this machine's timing."""
+    monkeypatch.setattr("jaxloop.loop._feed._MOST_SECONDS_PER_CHUNK", 1e6)
+    monkeypatch.setattr(_executor.Call, "is_done", lambda self: False)
+    monkeypatch.setattr(_pace.Pace, "note", lambda self, *_: setattr(self, "seconds", 1e-4))
 
 
 def calls_before_each_action(events, total, loop=jl.TrainLoop, **options):
@@ -49,15 +53,14 @@ def calls_before_each_action(events, total, loop=jl.TrainLoop, **options):
     return state, [steps for steps, event in zip(sums, events, strict=True) if event == "action"]
 
 
-def test_the_next_loop_starts_before_the_actions_of_the_last(events):
+def test_the_next_loop_starts_before_the_actions_of_the_last(events, far_ahead):
     state, steps = calls_before_each_action(events, 30)
     assert (steps, state["total"]) == ([20, 30, 30], 435)
 
 
-def test_many_loops_are_queued_for_a_loader_that_stalls_and_none_is_run_twice(events, far_ahead):
+def test_one_call_is_started_early_and_none_is_run_twice(events, far_ahead):
     state, steps = calls_before_each_action(events, 400)
-    assert 100 <= steps[0] <= 10 + 16 * 10
-    assert (steps[-1], state["total"]) == (400, sum(range(400)))
+    assert (steps, state["total"]) == ([*range(20, 401, 10), 400], sum(range(400)))
 
 
 def test_a_donated_state_is_never_run_ahead(events, far_ahead):
@@ -154,17 +157,17 @@ def test_a_bad_batch_fails_only_the_loop_that_gets_to_it(bad, message, tmp_path,
     assert seen.steps[-1] == jl.checkpoint.restore(tmp_path, parts.counter())["total"] == 90
 
 
-def test_ctrl_c_in_a_read_does_not_wait_for_the_loops_that_are_queued(far_ahead):
-    seen, before = parts.Seen(), []
+def test_ctrl_c_in_a_read_does_not_wait_for_slow_steps(far_ahead, monkeypatch):
+    monkeypatch.setattr(_pace.Pace, "note", lambda self, *_: setattr(self, "seconds", 0.02))
+    seen = parts.Seen()
 
     def data():
         yield from parts.numbers(150)
-        before.append(len(seen.steps))
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        jl.OuterLoop(jl.TrainLoop(parts.adder(), end_actions=[seen], steps_per_call=10))(parts.counter(), data, 400, 10)
-    assert len(seen.steps) <= before[0] + 1 < 10
+        jl.OuterLoop(jl.TrainLoop(parts.adder(), end_actions=[seen]))(parts.counter(), data, 400, 10)
+    assert seen.steps[-1] == 100  # The interrupt came while the second chunk of 100 was read.
 
 
 def test_parameters_that_only_the_host_can_name_are_checked_there():
@@ -212,35 +215,48 @@ def test_nan_parameters_are_found_in_their_own_loop(options, partitioner, far_ah
     assert [outputs.step for outputs in seen.outputs] == [5, 10]
 
 
-def test_only_stalls_that_recur_count_and_the_queue_stays_short(clock):
-    stalls = pace.Stalls()
-    stalls.note(3)
-    assert stalls.cover == 0
-    stalls.note(0.3)
-    assert stalls.cover == stalls.queue == 0.6
-    stalls.note(4)
-    assert stalls.queue == 1
-    clock[0] = 100
-    stalls.note(0.001)
-    assert (stalls.cover, stalls.queue) == (0, 0.4)
+def test_a_call_is_timed_from_when_the_device_was_free():
+    pace = _pace.Pace()
+    pace.note(None, 10, ended=9)
+    assert (pace.seconds, pace.steps_in(1)) == (None, 0)
+    pace.note(8, 10, ended=10)
+    assert pace.seconds == 0.1
+    pace.note(15, 10, ended=20)
+    assert (pace.seconds, pace.steps_in(2)) == (0.5, 4)
 
 
-def test_a_host_that_comes_late_does_not_take_the_device_for_slow(clock):
-    timer = pace.Pace()
-    for now, dispatched, ended, seconds in [
-        (9, None, 9, None),
-        (10, 9, 10, 0.1),
-        (15, 10, None, 0.1),
-        (19, 15, 17, 0.2),
-    ]:
-        clock[0] = now
-        timer.note(dispatched, 10, ended, trust=False)
-        assert timer.seconds == seconds
+def test_an_evaluation_that_waits_for_an_early_call_is_not_blamed():
+    now = [0.0]
+    done = threading.Event()
+    timer = jl.run.Timer(lambda: now[0])
+    timer.note_early_call(types.SimpleNamespace(is_ready=lambda: False, block_until_ready=done.wait))
+    with timer.timing("eval"):
+        now[0] += 3
+    done.set()
+    assert (timer.read()["eval"], timer.read()["steps"]) == (0, 3)
+    assert (timer.take_early_seconds(), timer.take_early_seconds()) == (3, 0)
 
 
-def test_the_time_of_early_calls_goes_to_the_loops_that_use_them():
-    books = meter.Meter()
-    books.note_ahead(100, 0.03)
-    assert (books.pass_on(10, 100), books.take_early(), books.take_early()) == (3, 3, 0)
-    books.note_ahead(300, 0.1)
-    assert books.pass_on(10, 100) == books.take_early() == 7.5
+ROWS = 2**16
+
+
+def keep(state, batch):
+    return {"step": state["step"] + 1, "last": batch}, {"least": batch.min(), "most": batch.max()}
+
+
+@pytest.mark.parametrize("steps_per_call", [1, 3])
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_loops_in_two_threads_see_their_own_batches_and_may_keep_them(steps_per_call, dtype):
+    def run(values):
+        seen = []
+        loop = jl.TrainLoop(
+            jl.FunctionStep(keep), [], [lambda *given: seen.append(given)], steps_per_call=steps_per_call
+        )
+        state = {"step": jnp.int32(0), "last": jnp.zeros(ROWS, jnp.int32)}
+        jl.OuterLoop(loop)(state, (np.full(ROWS, value, dtype) for value in values), len(values), 10)
+        assert [set(np.asarray(state["last"]).tolist()) for state, _ in seen] == [{x} for x in values[9::10]]
+        for name in ("least", "most"):
+            assert [x for _, outputs in seen for x in outputs[name]] == list(values)
+
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        list(threads.map(run, [range(100), range(1000, 1100)]))

@@ -55,3 +55,8 @@ def bytes_of(tree: PyTree) -> int:
         itemsize = KEY_BYTES if _tree.is_key(leaf) else leaf.dtype.itemsize
         total += math.prod(leaf.shape) * itemsize
     return total
+
+
+def is_ready(array: jax.Array) -> bool:
+    """Whether the device has finished computing the array. This does not wait."""
+    return array.is_ready()  # type: ignore[attr-defined]

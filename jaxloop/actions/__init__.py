@@ -1,6 +1,6 @@
 """Actions observe a run, on a schedule. Any callable `(state, outputs)` is one."""
 
-from jaxloop.actions._base import Action, ActionLike, ActionList
+from jaxloop.actions._base import Action, ActionList
 from jaxloop.actions._early_stopping import EarlyStoppingAction
 from jaxloop.actions._profile import ProfileAction
 from jaxloop.actions._progress import ProgressAction
@@ -8,6 +8,7 @@ from jaxloop.actions._run_info import RunInfoAction
 from jaxloop.actions._saving import CheckpointAction, ExportAction
 from jaxloop.actions._summary import SummaryAction
 from jaxloop.actions._system import SystemStatsAction
+from jaxloop.types import ActionLike
 
 __all__ = [
     "Action",

@@ -1,38 +1,48 @@
 """The action interface, and the list in which a step or a loop keeps its actions."""
 
 import abc
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
 
-from jaxloop import schedule
 from jaxloop._util import _checks, _tree
 from jaxloop.errors import StopTraining
 from jaxloop.outputs import Outputs
-from jaxloop.schedule import Clock, Every, Interval
-from jaxloop.types import State
-
-ActionLike = Callable[[State, Any], Any]
+from jaxloop.schedule import Clock, Every, Interval, check_interval
+from jaxloop.types import ActionLike, State
 
 
 class Action(abc.ABC):
     """The base of actions that have a schedule.
 
-    Any action may also define `on_run_begin(run)`, `on_run_end(run)`, `on_progress(clock)` and `flush()`;
+    An action need not derive from this: any callable `(state, outputs)` will do, and an `interval` attribute gives it
+    a schedule. Any action may also define `on_run_begin(run)`, `on_run_end(run)`, `on_progress(clock)` and `flush()`;
     and `get_state()` with `set_state(saved)`, to have plain data of its own kept in checkpoints.
+
+    What an action changes in place, in the state or the outputs, counts. What it returns is not used.
 
     Args:
         interval: An `Every`, or a number of runs of what the action is attached to: loops on a loop,
             global steps on a train step, batches on an eval step.
 
     Attributes:
-        run_at_end: Whether `OuterLoop` also calls this action after a loop's last run, if it was not due.
+        run_at_end: Whether a run also calls this action after a loop's last run, if it was not due then.
+
+    Example:
+        >>> import numpy as np
+        >>> import jaxloop as jl
+        >>> class PrintTotal(jl.Action):
+        ...     def __call__(self, state, outputs):
+        ...         print(outputs.step, state)
+        >>> step = jl.FunctionStep(lambda total, x: (total + x.sum(), None), end_actions=[PrintTotal(interval=2)])
+        >>> state, outputs = jl.TrainLoop(step)(0.0, [np.ones(3)] * 5)
+        2 6.0
+        4 12.0
     """
 
     run_at_end = False
     _interval: Interval = 1
 
     def __init__(self, interval: Interval = 1) -> None:
-        self._interval = schedule.check_interval("interval", interval)
+        self._interval = check_interval("interval", interval)
 
     @property
     def interval(self) -> Interval:
@@ -41,32 +51,35 @@ class Action(abc.ABC):
 
     @interval.setter
     def interval(self, interval: Interval) -> None:
-        self._interval = schedule.check_interval("interval", interval)
+        self._interval = check_interval("interval", interval)
 
     @abc.abstractmethod
     def __call__(self, state: State, outputs: Outputs | None) -> None:
         """Observes. A begin action gets None for `outputs`. Raise `StopTraining` to end the run."""
 
 
-def needs_outputs(action: Any, outputs: Outputs | None) -> Outputs:
+def needs_outputs(action: ActionLike, outputs: Outputs | None) -> Outputs:
     if outputs is None:
         raise ValueError(f"{type(action).__name__} reads outputs, which a begin action lacks. Use `end_actions`.")
     return outputs if isinstance(outputs, Outputs) else Outputs(outputs)
 
 
-def interval_of(action: ActionLike) -> Interval:
-    return getattr(action, "interval", 1)
-
-
 class ActionList:
-    """Actions, and the clock at which they were last asked. So one action can sit in several lists.
+    """The actions at one place of a step or a loop, and where their schedules stand.
+
+    The list keeps that, and not the actions, so one action can sit in several lists.
+
+    Args:
+        name: The argument that held the actions, for error messages.
+        actions: The actions, in the order in which to call them.
 
     Attributes:
-        last: The clock when `fire` was last called.
+        actions: Those actions.
+        last: The clock when `run_due` was last called.
         skipped: The actions that were not due then.
     """
 
-    def __init__(self, name: str, actions: Iterable[ActionLike] | None) -> None:
+    def __init__(self, name: str, actions: Sequence[ActionLike] | None) -> None:
         self.actions: list[ActionLike] = _checks.listed(name, actions)
         self.last = Clock()
         self.skipped: list[ActionLike] = []
@@ -76,35 +89,59 @@ class ActionList:
             if not callable(action):
                 hint = " Wrap a writer in `SummaryAction`." if hasattr(action, "write_scalars") else ""
                 raise TypeError(f"`{name}` holds {action!r}, which cannot be called as an action.{hint}")
-            schedule.check_interval("interval", interval_of(action))
+            check_interval("interval", _interval_of(action))
 
     def schedules(self) -> list[Every]:
-        return [interval for interval in map(interval_of, self.actions) if isinstance(interval, Every)]
+        """Returns the intervals that are on the clock."""
+        return [interval for interval in map(_interval_of, self.actions) if isinstance(interval, Every)]
 
     def periods(self) -> list[int]:
-        return [interval for interval in map(interval_of, self.actions) if not isinstance(interval, Every)]
+        """Returns the intervals that count runs."""
+        return [interval for interval in map(_interval_of, self.actions) if not isinstance(interval, Every)]
 
     def any_due(self, count: int, clock: Clock) -> bool:
+        """Whether `run_due` would call any action."""
         return any(self._is_due(action, count, clock) for action in self.actions)
 
     def run_due(self, state: State, outputs: Outputs | None, count: int, clock: Clock) -> StopTraining | None:
-        """Calls the actions that are due at this, the `count`th, run."""
-        due = [self._is_due(action, count, clock) for action in self.actions]
-        stop = _call([a for a, is_due in zip(self.actions, due, strict=True) if is_due], state, outputs)
-        self.skipped = [a for a, is_due in zip(self.actions, due, strict=True) if not is_due]
-        self.last = clock
+        """Calls the actions that are due at this, the `count`th, run. Returns the first request to stop."""
+        due: list[ActionLike] = []
+        skipped: list[ActionLike] = []
+        for action in self.actions:
+            if self._is_due(action, count, clock):
+                due.append(action)
+            else:
+                skipped.append(action)
+        stop = _call_all(due, state, outputs)
+        self.seek(clock, skipped)
         return stop
 
+    def waiting_for_end(self) -> list[ActionLike]:
+        """Returns the `run_at_end` actions that did not see the last run."""
+        return [action for action in self.skipped if getattr(action, "run_at_end", False)]
+
     def finish(self, state: State, outputs: Outputs) -> None:
-        """Calls the actions that must see the last run, and did not."""
-        _call([action for action in self.skipped if getattr(action, "run_at_end", False)], state, outputs)
+        """Calls the actions that are `waiting_for_end`."""
+        _call_all(self.waiting_for_end(), state, outputs)
         self.skipped = []
 
+    def seek(self, last: Clock, skipped: Iterable[ActionLike] = ()) -> None:
+        """Sets `last` and `skipped`."""
+        self.last = last
+        self.skipped = list(skipped)
+
     def _is_due(self, action: ActionLike, count: int, clock: Clock) -> bool:
-        return schedule._is_due(interval_of(action), count, self.last, clock)
+        interval = _interval_of(action)
+        if isinstance(interval, Every):
+            return interval.is_due(self.last, clock)
+        return count % interval == 0
 
 
-def _call(actions: list[ActionLike], state: State, outputs: Outputs | None) -> StopTraining | None:
+def _interval_of(action: ActionLike) -> Interval:
+    return getattr(action, "interval", 1)
+
+
+def _call_all(actions: list[ActionLike], state: State, outputs: Outputs | None) -> StopTraining | None:
     """Calls every action, even after one has asked to stop: the last step must still be logged."""
     stop = None
     for action in actions:
@@ -113,7 +150,9 @@ def _call(actions: list[ActionLike], state: State, outputs: Outputs | None) -> S
         except StopTraining as request:
             stop = stop or request
             continue
-        if _is_like(result, state) or (type(result) is tuple and result and _is_like(result[0], state)):
+        if type(result) is tuple and result and _is_like(result[0], state):
+            result = result[0]
+        if _is_like(result, state):
             name = getattr(action, "__name__", type(action).__name__)
             raise TypeError(
                 f"The action {name} returned a state, but actions only observe. To change the state, "
@@ -122,5 +161,5 @@ def _call(actions: list[ActionLike], state: State, outputs: Outputs | None) -> S
     return stop
 
 
-def _is_like(result: Any, state: State) -> bool:
+def _is_like(result: object, state: State) -> bool:
     return result is not None and type(result) is type(state) and _tree.same_structure(result, state)

@@ -245,8 +245,3 @@ def _plain_orbax_leaves(tree_path: epath.Path) -> list[StoredLeaf]:
         dtype = str(getattr(metadata, "dtype", "str"))
         leaves.append(StoredLeaf(path="/".join(keys), keys=list(keys), kind=kind, shape=shape, dtype=dtype))
     return leaves
-
-
-# Former names, until their last callers have gone.
-agreed_steps = _listing.agreed_steps
-list_steps = _listing.list_steps

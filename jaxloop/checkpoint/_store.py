@@ -313,11 +313,3 @@ def _as_checkpoint_error(step: int, directory: epath.Path) -> Iterator[None]:
         raise CheckpointError(
             f"Saving step {step} to {directory} failed: {reason}. The earlier checkpoints are whole."
         ) from error
-
-
-# Former names, until their last callers have gone.
-STOPPED = _directory.STOPPED
-await_started = Store.wait_until_started
-quarantine = _directory.move_aside
-refuse_rollback = _directory.check_not_behind
-supersede = _directory.supersede

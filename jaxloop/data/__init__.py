@@ -1,6 +1,8 @@
-"""Batches from arrays that fit in memory, and a thread for slow loaders. Anything more is a job for Grain."""
+"""Batches from arrays in memory, a thread for slow loaders, and a stream that knows its place in any dataset."""
 
 from jaxloop.data._loader import ArrayLoader, random_split
+from jaxloop.data._position import Position
 from jaxloop.data._prefetch import prefetch
+from jaxloop.data._stream import Stream
 
-__all__ = ["ArrayLoader", "prefetch", "random_split"]
+__all__ = ["ArrayLoader", "Position", "Stream", "prefetch", "random_split"]

@@ -124,4 +124,8 @@ def _averaged_params(state: TrainState) -> PyTree:
     if "ema" not in getattr(state, "extras", ()):
         raise ValueError("`use_ema=True` needs the state of a train step that has `ema_decay`.")
     averages = dict(_tree.named_leaves(state.extras["ema"]))
-    return _tree.map_named(lambda path, weight: averages.get(path, weight).astype(weight.dtype), state.params)
+
+    def averaged(path: str, weight: jax.Array) -> jax.Array:
+        return averages[path].astype(weight.dtype) if path in averages else weight
+
+    return _tree.map_named(averaged, state.params)

@@ -306,8 +306,7 @@ class BaseStep(abc.ABC):
 
 def _raise_if_asked(stop: StopTraining | None, state: State, outputs: Nested) -> None:
     if stop:
-        stop.state, stop.outputs = state, outputs
-        raise stop
+        raise stop.with_result(state, outputs)
 
 
 def _check_state(before: State, after: State) -> None:

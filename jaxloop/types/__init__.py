@@ -1,6 +1,6 @@
 """The values that pass between jaxloop's parts."""
 
-from jaxloop.types._run import Run
+from jaxloop.types._run import ActionLike, Dataset, Run
 from jaxloop.types._usage import Usage
 from jaxloop.types._values import (
     Batch,
@@ -15,8 +15,10 @@ from jaxloop.types._values import (
 )
 
 __all__ = [
+    "ActionLike",
     "Batch",
     "Context",
+    "Dataset",
     "LossFn",
     "MetricType",
     "MetricWithMetadata",

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from etils import epath
 
@@ -9,12 +10,21 @@ from jaxloop.schedule import Clock
 from jaxloop.types._usage import Usage
 from jaxloop.types._values import State
 
+Dataset = Any
+"""An iterable of batches, or a function that returns one."""
+ActionLike = Callable[[State, Any], object]
+"""Any callable `(state, outputs)`."""
+
+
+def _ignore_saves(directory: epath.Path, writes_itself: bool) -> None:
+    """The default of `Run.declare_saves`: this run keeps no checkpoints of its own."""
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Run:
     """What an action's `on_run_begin` and `on_run_end` are told.
 
-    A run is one call of an `OuterLoop`, or of a loop that is used alone.
+    A run is one call of an `OuterLoop`, one `RunContext.running` block, or one call of a loop that is used alone.
 
     Attributes:
         state: The state at that moment.
@@ -27,6 +37,9 @@ class Run:
         restored_step: The step of the checkpoint that it was restored from, if any.
         request_save: If the run saves, a function that makes it do so as soon as the actions are done.
         stop_reason: At the end, why the run ended; None if an exception ended it.
+        declare_saves: For an action that saves checkpoints: `declare_saves(directory, writes_itself)`. If the run
+            keeps its own checkpoints there, it stops saving on its interval. Unless the action `writes_itself`, the
+            result is then a function that makes the run save; otherwise it is None.
     """
 
     state: State
@@ -39,3 +52,4 @@ class Run:
     restored_step: int | None = None
     request_save: Callable[[], None] | None = None
     stop_reason: str | None = None
+    declare_saves: Callable[[epath.Path, bool], Callable[[], None] | None] = _ignore_saves

@@ -111,12 +111,6 @@ class Context:
     updated: bool = False
     penalties: list[jax.Array] = dataclasses.field(default_factory=list)
     requirements: list[Any] = dataclasses.field(default_factory=list)
-    _variables: dataclasses.InitVar[Any] = None  # OLD
-
-    def __post_init__(self, _variables: Any) -> None:  # OLD
-        if _variables is not None:  # OLD
-            self.linen_variables = _variables  # OLD
-        self._penalties = self.penalties  # OLD
 
     @property
     def variables(self) -> PyTree:

@@ -8,7 +8,7 @@ import pytest
 
 import jaxloop as jl
 from jaxloop import checkpoint
-from jaxloop._outer import launch
+from jaxloop.outer_loop import _outer_loop
 from tests import parts
 from tests.checkpoint.test_resume import Counting, at, outer, saved, terminate
 
@@ -47,8 +47,9 @@ def test_a_second_directory_through_a_crash(tmp_path, said):
     ]
     assert checkpoint.steps(tmp_path / "archive/superseded") == [9, 12]
     assert said("back at step 8")
+    same = tmp_path / "same"
     with pytest.raises(ValueError, match="Move `keep=`"):
-        outer(tmp_path, actions=[jl.CheckpointAction(tmp_path, keep=9)])(parts.counter(), endless(), 1)
+        outer(same, actions=[jl.CheckpointAction(same, keep=9)])(parts.counter(), endless(), 1)
 
 
 def test_data_that_had_ended_can_be_made_longer(tmp_path):
@@ -111,7 +112,7 @@ def test_a_position_in_another_kind_of_data(tmp_path):
 
 
 def test_a_run_that_is_one_loop_saves_by_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(launch, "_WITHIN_ONE_LOOP", jl.Every(steps=4))
+    monkeypatch.setattr(_outer_loop, "_SAVES_WITHIN_ONE_LOOP", jl.Every(steps=4))
     outer(tmp_path)(parts.counter(), endless(), 10)
     assert checkpoint.steps(tmp_path) == [4, 8, 10]
 

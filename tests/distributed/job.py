@@ -13,8 +13,8 @@ import optax
 import pytest
 
 import jaxloop as jl
-from jaxloop._engine import session
 from jaxloop.checkpoint import _orbax
+from jaxloop.run import _context
 from tests import parts
 
 
@@ -91,18 +91,18 @@ def slow_loader(directory):
 
 
 def clocks_disagree(directory):
-    now, real, evaluated = [0.0], session.time, parts.Seen()
+    now, real, evaluated = [0.0], _context.time, parts.Seen()
 
     def pass_time(state, outputs):
         now[0] += 1 + me()
 
-    session.time = collections.namedtuple("Time", "monotonic perf_counter")(lambda: now[0], time.perf_counter)
+    _context.time = collections.namedtuple("Time", "monotonic perf_counter")(lambda: now[0], time.perf_counter)
     spec = jl.CheckpointSpec(directory, interval=jl.Every(seconds=4), keep=None)
     evals = [jl.EvalLoop(collector(), end_actions=[evaluated])]
     outer = jl.OuterLoop(jl.TrainLoop(adder(), end_actions=[pass_time]), evals, spec)
     eval_spec = jl.EvalSpec([ones(1)], should_eval_fn=lambda context: (context.step_num % 5 == 0) != me())
     _, outputs = outer(parts.counter(), ones(50), None, 1, [eval_spec], train_total_seconds=10)
-    session.time = real
+    _context.time = real
     assert (outputs.stop_reason, jl.checkpoint.steps(directory), evaluated.steps) == ("time_limit", [4, 8, 10], [5, 10])
 
 
@@ -142,7 +142,8 @@ def one_is_signalled(directory):
             time.sleep(0.01)
             yield [np.ones(2)]
 
-    for name, train_at, eval_at in ("training", 5, None), ("evaluation", None, 2):
+    # A chunk holds a tenth of a second of batches, so a call has been made before batch 15 is read.
+    for name, train_at, eval_at in ("training", 15, None), ("evaluation", None, 2):
         step = jl.FunctionStep(lambda state, batch: parts.add(state, batch[0]), jl.DataParallelPartitioner())
         seen = parts.Seen()
         evals = [jl.EvalLoop(collector(), end_actions=[seen])]

@@ -1,0 +1,202 @@
+"""Reads a dataset through its epochs, from a given position on."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+from absl import logging
+
+from jaxloop import _compat
+from jaxloop._util import _datasets
+from jaxloop.data._position import Holder, Position
+from jaxloop.data._prefetch import unwrapped
+from jaxloop.errors import CheckpointError
+from jaxloop.types import Batch, Dataset
+
+END: Any = object()
+
+
+def is_endless(dataset: object) -> bool:
+    return getattr(dataset, "is_endless", False) is True
+
+
+class EpochReader:
+    """Opens the dataset for each epoch, and notes the position after each batch.
+
+    Attributes:
+        newest: The position after the last batch that was read.
+    """
+
+    def __init__(self, dataset: Dataset, start: Position, *, track_state: bool, fast_forward: bool) -> None:
+        self.newest = start
+        self._dataset = dataset
+        self._first_epoch = start.epoch
+        self._track_state = track_state
+        self._fast_forward = fast_forward
+        self._iterator: Any = None
+        self._holder: Holder | None = None
+        self._get_state: Callable[[], Any] | None = None
+        self._ends_epoch: Callable[[], bool] | None = None
+        self._length: int | None = None
+        self._is_exhausted = False
+
+    @property
+    def has_started(self) -> bool:
+        return self._iterator is not None
+
+    @property
+    def marks_epochs(self) -> bool:
+        return self._ends_epoch is not None
+
+    def read(self, epochs: int | None) -> Batch:
+        """Returns the next batch, or `END` after that many epochs. None stands for one pass."""
+        while True:
+            before = self.newest
+            may_be_spent = False
+            if self._iterator is None:
+                if epochs is None and not is_endless(self._dataset):
+                    # The data may have been made longer since it ended.
+                    before = self.newest = dataclasses.replace(before, last=False) if before.last else before
+                if not self._wants_epoch(before.epochs, epochs):
+                    return END
+                may_be_spent = self._start(epochs)
+                before = self.newest
+            elif before.last:
+                if not self._wants_epoch(before.epochs, epochs):
+                    return END
+                may_be_spent = self._spans_epochs(epochs)
+                if not may_be_spent:
+                    self._open(_datasets.opened(self._dataset, before.epochs))
+
+            batch = next(self._iterator, END)
+            taken = 0 if before.last else before.taken
+            if batch is not END:
+                is_last = taken + 1 == self._length or (self._ends_epoch is not None and bool(self._ends_epoch()))
+                state = self._get_state and _datasets.snapshot(self._get_state())
+                self.newest = Position(before.epochs, taken + 1, is_last, self._holder, state, None, before.serial + 1)
+                return batch
+            self._is_exhausted = True
+            if taken:
+                before.end_epoch()
+            elif not (may_be_spent and before.last):
+                raise ValueError(_no_batches(before.epochs - self._first_epoch))
+
+    def _wants_epoch(self, epoch: int, epochs: int | None) -> bool:
+        if epochs is not None:
+            return epoch < epochs
+        return epoch == self._first_epoch or is_endless(self._dataset) or self._spans_epochs(epochs)
+
+    def _spans_epochs(self, epochs: int | None) -> bool:
+        """Whether the open iterator marks its epochs and is to be read on past them, rather than made anew."""
+        if self._ends_epoch is None or self._is_exhausted:
+            return False
+        return isinstance(self._dataset, Iterator) or (epochs is None and not is_endless(self._dataset))
+
+    def _open(self, iterable: Iterable[Batch]) -> None:
+        self._iterator = iter(iterable)
+        self._is_exhausted = False
+        self._ends_epoch = getattr(self._iterator, "ends_epoch", None)
+        inner = unwrapped(iterable)
+        self._length = len(inner) if type(inner) in (list, tuple) else None
+        self._holder = None
+        self._get_state = None
+        if self._track_state:
+            holders: dict[Holder, object] = {"iterator": self._iterator, "dataset": iterable}
+            for name, holder in holders.items():
+                if accessors := _datasets.accessors(holder):
+                    self._holder = name
+                    self._get_state = accessors[0]
+                    break
+
+    def _start(self, epochs: int | None) -> bool:
+        """Opens the dataset at `newest`. Returns whether that lies within a pass."""
+        position = self.newest
+        # Even at an epoch's end, a saved state may hold what shuffles the next one.
+        has_own_state = position.holder is not None and position.processes is None
+        is_within_a_pass = has_own_state or not position.last or isinstance(self._dataset, Iterator)
+        if position.taken and is_within_a_pass:
+            self._resume(position, epochs)
+            return True
+        self._open(_datasets.opened(self._dataset, position.epochs))
+        return False
+
+    def _resume(self, position: Position, epochs: int | None) -> None:
+        iterable = _datasets.opened(self._dataset, position.epoch)
+        is_global = position.processes is None or _has_global_position(iterable)
+        is_restored = is_global and position.holder == "dataset" and bool(_datasets.accessors(iterable))
+        if is_restored:
+            _set_state(iterable, position.state)
+            _datasets.opened(iterable, position.epochs)
+        self._open(iterable)
+        if not (is_global or _has_global_position(self._iterator)):
+            _warn_of_other_processes(position, iterable)
+            self.newest = dataclasses.replace(position, taken=0)
+        elif position.holder == "iterator" == self._holder:
+            _set_state(self._iterator, position.state)
+            if self._ends_epoch is not None and self._ends_epoch():
+                position.end_epoch()
+                if not self._spans_epochs(epochs):
+                    self._iterator = iter(())
+        elif is_restored:
+            pass
+        elif self._spans_epochs(epochs) and not hasattr(iterable, "set_epoch"):
+            self._skip(position.taken, after_epochs=position.epoch)
+        elif position.last:
+            self._iterator = iter(())
+        else:
+            self._skip(position.taken)
+
+    def _skip(self, count: int, after_epochs: int = 0) -> None:
+        if not self._fast_forward:
+            logging.warning("The dataset has no saved state, and `fast_forward=False`: it is read from where it is.")
+            return
+        amount = f"{after_epochs} epochs and {count}" if after_epochs else count
+        logging.warning("The dataset has no saved state, so it is fast-forwarded by %s batches.", amount)
+        while after_epochs and self._ends_epoch and next(self._iterator, END) is not END:
+            after_epochs -= self._ends_epoch()
+        found = sum(1 for _ in itertools.islice(self._iterator, count))
+        if found < count:
+            raise ValueError(
+                f"The run had taken {count} batches from the training data, but it now has only {found}. Pass the "
+                "same data from its start; or, for data that goes on from there, set `fast_forward=False`."
+            )
+        if self._ends_epoch is not None and self._ends_epoch():
+            self.newest.end_epoch()
+
+
+def _has_global_position(holder: object) -> bool:
+    return getattr(holder, "position_is_global", False) is True or _compat.has_global_position(unwrapped(holder))
+
+
+def _warn_of_other_processes(position: Position, iterable: object) -> None:
+    logging.warning(
+        "The checkpoint is of %d process(es), and this job has %d. The position in a %s does not carry over, "
+        "so it is read from the start of the epoch, and the run is not exact. An `ArrayLoader` would be.",
+        position.processes,
+        jax.process_count(),
+        type(unwrapped(iterable)).__name__,
+    )
+
+
+def _set_state(holder: object, state: Any) -> None:
+    _, set_state = _datasets.accessors(holder)
+    try:
+        # A copy, since the holder may go on to change what it is given, and the position may be saved again.
+        set_state(_datasets.snapshot(state))
+    except (LookupError, TypeError, ValueError) as error:
+        raise CheckpointError(
+            f"The saved data position, {state!r:.200}, does not fit this {type(unwrapped(holder)).__name__}: "
+            f"{error!r}. Pass the same kind of dataset; or, to start on new data, restore the state and train into "
+            "another directory."
+        ) from error
+
+
+def _no_batches(epoch: int) -> str:
+    if epoch == 0:
+        return "The training data gave no batches: it is empty, or an iterator that is already spent."
+    return (
+        f"The training data gave no batches in epoch {epoch + 1}. An iterator can be read only once: pass a list, "
+        "a loader, or a function that returns a new iterator."
+    )

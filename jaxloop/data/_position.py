@@ -1,0 +1,48 @@
+"""A place in the training data."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+Holder = Literal["iterator", "dataset"]
+
+
+@dataclasses.dataclass(slots=True)
+class Position:
+    """The place in a `Stream` just after a batch.
+
+    Attributes:
+        epoch: The batch's epoch, counted from 0.
+        taken: How many batches of that epoch were taken, this one included.
+        last: Whether the batch ended its epoch. For most datasets, that shows only when the next one is asked for.
+        holder: Which of the two has a state of its own, if either has.
+        state: That state, as it was just after the batch.
+        processes: If this is process 0's place in a job with another number of processes, that number.
+        serial: How many batches the stream had read since it was last positioned. It is not saved.
+    """
+
+    epoch: int = 0
+    taken: int = 0
+    last: bool = False
+    holder: Holder | None = None
+    state: Any = None
+    processes: int | None = None
+    serial: int = 0
+
+    @property
+    def epochs(self) -> int:
+        """The number of complete epochs."""
+        return self.epoch + self.last
+
+    def end_epoch(self) -> None:
+        """Notes that the batch has turned out to be the last of its epoch."""
+        self.last = True
+
+    def to_dict(self) -> dict[str, Any]:
+        """Returns the position as plain data. Checkpoints hold these keys."""
+        return {"epoch": self.epoch, "taken": self.taken, "last": self.last, "holder": self.holder, "state": self.state}
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any], processes: int | None = None) -> Self:
+        """Undoes `to_dict`."""
+        return cls(saved["epoch"], saved["taken"], saved["last"], saved["holder"], saved["state"], processes)

@@ -1,0 +1,218 @@
+"""The training data as one iterator that knows its place."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Protocol, Self, TypeVar
+
+from jaxloop._util import _checks, _datasets
+from jaxloop.data import _epochs, _reader
+from jaxloop.data._epochs import END, EpochReader
+from jaxloop.data._position import Position
+from jaxloop.data._prefetch import unwrapped
+from jaxloop.types import Batch, Dataset
+
+
+class Buffer(Protocol):
+    """Where a loop keeps what it has read ahead."""
+
+    @property
+    def has_waiting(self) -> bool: ...
+
+
+_Buffer = TypeVar("_Buffer", bound=Buffer)
+
+
+class Stream:
+    """An iterator over all epochs of a dataset, whose position can be saved and restored.
+
+    The position is that of the last batch that was used, however far a loop has read ahead. It holds the state of
+    the dataset or its iterator, if either has `get_state` and `set_state`, or `state_dict` and `load_state_dict`.
+
+    A dataset may declare further abilities:
+
+    - `set_epoch(n)`, which is called before each epoch;
+    - `is_endless = True`, if it repeats without end;
+    - `marks_epochs = True`, if its iterator has `ends_epoch()`, which says whether the last batch ended an epoch;
+    - `position_is_global = True`, if its state holds for any number of processes.
+
+    Args:
+        dataset: An iterable of batches, or a function that returns one.
+        epochs: How often to go through it. By default once, or without end if it repeats.
+        fast_forward: Bring a dataset that has no state to its position by skipping batches.
+        track_state: Read the dataset's state after each batch. Turn it off if the position is never saved.
+
+    Example:
+        >>> import jaxloop as jl
+        >>> stream = jl.data.Stream([1, 2, 3], epochs=2)
+        >>> next(stream), next(stream)
+        (1, 2)
+        >>> resumed = jl.data.Stream([1, 2, 3], epochs=2)
+        >>> resumed.set_state(stream.get_state())
+        >>> list(resumed)
+        [3, 1, 2, 3]
+    """
+
+    def __init__(
+        self, dataset: Dataset, epochs: int | None = None, *, fast_forward: bool = True, track_state: bool = True
+    ) -> None:
+        _datasets.check("dataset", dataset)
+        self._dataset = dataset
+        self._fast_forward = fast_forward
+        self._track_state = track_state
+        self._is_lent = False
+        self._is_at_start = True
+        self._reopen(Position())
+        self.limit_epochs(epochs)
+
+    def _reopen(self, position: Position) -> None:
+        position = dataclasses.replace(position, serial=0)
+        self._reader = EpochReader(
+            self._dataset, position, track_state=self._track_state, fast_forward=self._fast_forward
+        )
+        self._position = position
+        self._read_position = position
+        self._peeked: Batch = END
+        self._buffer_owner: object = None
+        self._buffer: Any = None
+
+    @property
+    def dataset(self) -> Dataset:
+        """The dataset, as it was given."""
+        return self._dataset
+
+    @property
+    def epochs(self) -> int | None:
+        """The number of epochs at which the stream ends."""
+        return self._epochs
+
+    @property
+    def is_endless(self) -> bool:
+        """Whether it is known never to end."""
+        return self._epochs is None and _epochs.is_endless(self._dataset)
+
+    @property
+    def counts_epochs(self) -> bool:
+        """Whether it can tell where epochs end."""
+        is_declared = getattr(self._dataset, "marks_epochs", False) is True or hasattr(self._dataset, "ends_epoch")
+        return self._epochs is not None or is_declared or self._reader.marks_epochs
+
+    @property
+    def position(self) -> Position:
+        """The place after the last batch that was used."""
+        return self._position
+
+    @property
+    def is_at_start(self) -> bool:
+        """Whether it has neither been read nor positioned."""
+        return self._is_at_start and not self._reader.has_started
+
+    def limit_epochs(self, epochs: int | None) -> None:
+        """Sets `epochs`, a total."""
+        epochs = _checks.optional_integer("epochs", epochs, minimum=0)
+        dataset = self._dataset
+        if epochs is not None and epochs > 1 and isinstance(dataset, Iterator) and not hasattr(dataset, "ends_epoch"):
+            raise ValueError(
+                f"{epochs} epochs read the data again, but a {type(unwrapped(dataset)).__name__} can be read only "
+                "once. Pass a list, a loader, or a function that returns a new iterator."
+            )
+        self._epochs = epochs
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Batch:
+        if not self._is_lent and self._read_position is not self._position:
+            self._go_back()
+        if self._peeked is END and not self.has_next():
+            raise StopIteration
+        batch = self._peeked
+        self._peeked = END
+        self._read_position = self._reader.newest
+        if not self._is_lent:
+            self._position = self._read_position
+        return batch
+
+    def has_next(self) -> bool:
+        """Whether there is another batch. This reads it, which also shows whether the one before ended an epoch."""
+        if self._peeked is END:
+            self._peeked = self._reader.read(self._epochs)
+        return self._peeked is not END
+
+    def get_state(self) -> dict[str, Any]:
+        """Returns `position` as plain data."""
+        return self._position.to_dict()
+
+    def set_state(self, saved: Mapping[str, Any]) -> None:
+        """Goes to a position that `get_state` returned."""
+        self.seek(Position.from_dict(saved))
+
+    def seek(self, position: Position) -> None:
+        """Goes to a position, forwards or backwards. The dataset is opened there when the next batch is asked for."""
+        self._is_at_start = False
+        is_there = (position.epoch, position.taken) == (self._position.epoch, self._position.taken)
+        if position is self._position or (is_there and self._reader.has_started and position.holder is None):
+            return
+        self._check_can_reach(position)
+        self._reopen(position)
+
+    # For a loop, which reads batches before it trains on them.
+
+    @property
+    def read_position(self) -> Position:
+        """The place after the last batch that was handed out."""
+        return self._read_position
+
+    @property
+    def num_ahead(self) -> int:
+        """How many batches were handed out, and not yet used."""
+        return self._read_position.serial - self._position.serial
+
+    @property
+    def has_waiting(self) -> bool:
+        """Whether a loop holds batches, or a loader's error, that it has yet to get to."""
+        return self._buffer is not None and self._buffer.has_waiting
+
+    @contextlib.contextmanager
+    def lent_to(self, owner: object, make_buffer: Callable[[], _Buffer]) -> Iterator[_Buffer]:
+        """Within a `with` block, a batch counts as used only once `consume` says so.
+
+        Args:
+            owner: The reader. If another one has read ahead, the stream first goes back to `position`.
+            make_buffer: Makes the place where the owner keeps batches. The stream holds on to that between blocks,
+                and drops it when it moves.
+        """
+        if owner is not self._buffer_owner:
+            if self.num_ahead:
+                self._go_back()
+            self._buffer_owner = owner
+            self._buffer = make_buffer()
+        self._is_lent = True
+        try:
+            yield self._buffer
+        finally:
+            self._is_lent = False
+
+    def check_reader(self) -> None:
+        """Raises if `prefetch` is reading this stream for a loop, which would lose track of the position."""
+        if _reader.is_this_thread():
+            raise ValueError(
+                "`prefetch` in a loop's hook would skip batches. Wrap `train_dataset`, or the dataset that the "
+                "`Stream` is given, in it instead."
+            )
+
+    def consume(self, position: Position) -> None:
+        """Counts the batches up to a `read_position` as used."""
+        self._position = position
+
+    def _go_back(self) -> None:
+        self._check_can_reach(self._position)
+        self._reopen(self._position)
+
+    def _check_can_reach(self, position: Position) -> None:
+        is_spent = isinstance(self._dataset, Iterator) and self._reader.has_started and position.holder is None
+        if is_spent and self._fast_forward:
+            raise ValueError(
+                f"The run is to go on from batch {position.taken} of the training data, but this iterator is at batch "
+                f"{self._read_position.taken}, and cannot go back. Pass a new one."
+            )

@@ -1,0 +1,179 @@
+"""Consecutive batches of one shape, stacked so that they reach the device in one transfer."""
+
+import math
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxloop._util import _arrays, _batches
+from jaxloop.data import Position
+from jaxloop.types import Batch
+
+# XLA on a CPU reads host memory in place if it is aligned like this.
+_ALIGNMENT = 64
+
+Column = np.ndarray | list[Any]
+"""One leaf of all batches of a chunk: a host array with a row for each, or a list of device arrays."""
+
+
+class LeafSignature(NamedTuple):
+    """A leaf as the dataset gives it. `kind` is `jax.Array` or `np.ndarray`."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    kind: type
+
+
+class BatchSignature(NamedTuple):
+    """What the batches in a chunk have in common.
+
+    Attributes:
+        is_global: In a job of several processes, whether these are global batches, and not this process's part of them.
+    """
+
+    structure: Any
+    leaves: tuple[LeafSignature, ...]
+    is_global: bool
+
+    @classmethod
+    def of(cls, batch: Batch, is_global: bool) -> Self:
+        leaves, structure = jax.tree.flatten(batch)
+        return cls(structure, tuple(map(_signature_of, leaves)), is_global)
+
+
+class Chunk:
+    """Up to `capacity` batches.
+
+    Attributes:
+        signature: None for a chunk of one batch that may hold anything, for steps that are run one by one.
+        size: How many batches it holds.
+        cursor: How many of them have been run.
+        counts: Each batch's number of examples.
+        positions: The place in the stream after each batch, if they come from one.
+        placed: The columns on the device, once an executor has put them there.
+    """
+
+    def __init__(self, signature: BatchSignature | None, capacity: int, is_global: bool = False) -> None:
+        self.cursor = 0
+        self.counts: list[int] = []
+        self.positions: list[Position] = []
+        self.is_global = signature.is_global if signature else is_global
+        self._local: Chunk | None = None
+        self._unstacked: Batch = None
+        self._allocate(signature, capacity)
+
+    def _allocate(self, signature: BatchSignature | None, capacity: int) -> None:
+        self.signature = signature
+        self.capacity = capacity
+        self.size = 0
+        self.placed: list[Any] | None = None
+        leaves = signature.leaves if signature else ()
+        self._columns = [_empty_column(leaf, capacity) for leaf in leaves]
+        # Flat tuples, since `add` unpacks them for every step.
+        self._slots = [(i, self._columns[i], *leaf) for i, leaf in enumerate(leaves)]
+
+    @classmethod
+    def holding(cls, batch: Batch, is_global: bool) -> Self:
+        """Returns a chunk without a signature."""
+        chunk = cls(None, 1, is_global)
+        chunk._unstacked = _batches.copied(batch)
+        chunk.size = 1
+        return chunk
+
+    @property
+    def left(self) -> int:
+        return self.size - self.cursor
+
+    def advance(self, steps: int) -> None:
+        self.cursor += steps
+        if self._local is not None:
+            self._local.advance(steps)
+
+    def stand_for(self, local: "Chunk | None", counts: list[int], positions: list[Position]) -> None:
+        """Makes this the chunk of all processes, which advances this process's own."""
+        self._local = local
+        self.counts = counts
+        self.positions = positions
+
+    def set_placed(self, placed: list[Any]) -> None:
+        self.placed = placed
+
+    def restack(self, signature: BatchSignature | None, capacity: int) -> None:
+        """Moves the batches that are left to the front of new columns."""
+        batches = [self.batch(row) for row in range(self.cursor, self.size)]
+        self.counts = self.counts[self.cursor :]
+        self.positions = self.positions[self.cursor :]
+        self.cursor = 0
+        self._allocate(signature, capacity)
+        for batch in batches:
+            self.add(batch)
+
+    def add(self, batch: Batch) -> bool:
+        """Copies the batch in, if it has this chunk's signature. This runs once for every step."""
+        if self.signature is None:
+            return False
+        try:
+            leaves = self.signature.structure.flatten_up_to(batch)
+        except ValueError:
+            return False
+        row = self.size
+        for i, column, shape, dtype, kind in self._slots:
+            leaf = leaves[i]
+            if type(leaf) is not kind:
+                if isinstance(leaf, jax.Array) != (kind is jax.Array) or isinstance(leaf, list | tuple):
+                    return False
+                if kind is not jax.Array:
+                    leaf = np.asarray(leaf)
+            if leaf.shape != shape or (leaf.dtype is not dtype and leaf.dtype != dtype):  # `is` costs less.
+                return False
+            column[row] = leaf
+        self.size = row + 1
+        return True
+
+    def batch(self, row: int) -> Batch:
+        if self.signature is None:
+            return self._unstacked
+        return self.signature.structure.unflatten([column[row] for column in self._columns])
+
+    def columns(self, paths: list[str]) -> list[Any]:
+        """Returns the leaves in JAX's dtypes, stacked unless the capacity is one. Rows past `size` are never run."""
+        return [self._finished(path, column) for path, column in zip(paths, self._columns, strict=True)]
+
+    def _finished(self, path: str, column: Column) -> np.ndarray | jax.Array:
+        if isinstance(column, list):
+            if self.capacity == 1:
+                return column[0]
+            return _stack(column[: self.size] + column[:1] * (self.capacity - self.size))
+        filled = column[: self.size]
+        narrow = _batches.narrowed(path, filled)
+        if narrow is not filled:
+            column = _aligned_empty(column.shape, narrow.dtype)
+            column[: self.size] = narrow
+        return column if self.capacity > 1 else column[0, ...]
+
+
+def _signature_of(leaf: Any) -> LeafSignature:
+    if isinstance(leaf, jax.Array):
+        return LeafSignature(leaf.shape, leaf.dtype, jax.Array)
+    array = np.asarray(leaf)
+    return LeafSignature(array.shape, array.dtype, np.ndarray)
+
+
+def _empty_column(leaf: LeafSignature, capacity: int) -> Column:
+    if leaf.kind is jax.Array:
+        return [None] * capacity
+    return _aligned_empty((capacity, *leaf.shape), leaf.dtype)
+
+
+def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+@_arrays.jit
+def _stack(arrays: list[jax.Array]) -> jax.Array:
+    return jnp.stack(arrays)

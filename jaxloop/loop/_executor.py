@@ -1,0 +1,142 @@
+"""The interface by which a loop runs steps."""
+
+import abc
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxloop._jaxpr._cost import Work
+from jaxloop._util import _arrays, _batches
+from jaxloop.distributed import Coordinator
+from jaxloop.loop._chunk import Chunk
+from jaxloop.loop._pace import Pace
+from jaxloop.step import StepProgram
+from jaxloop.types import Batch, Output, State
+
+LARGE_STATE_BYTES = 128 * 2**20
+
+Carry = Any
+"""The state, in the form in which an executor keeps it between calls."""
+
+
+class Call(NamedTuple):
+    """Steps that have been dispatched.
+
+    Attributes:
+        carry: The state after them.
+        fetch: Waits for them, and returns their stacked outputs.
+        result: An array that is ready once they are done, if they have one.
+        dispatched: When the call began; None if it compiled, and so tells nothing about speed.
+        work: The work in each step, if it was compiled.
+        has_nans: Whether a parameter is NaN after them, if the call looked.
+    """
+
+    carry: Carry
+    fetch: Callable[[], Output]
+    result: jax.Array | None
+    dispatched: float | None
+    work: Work | None = None
+    has_nans: jax.Array | None = None
+
+    def is_done(self) -> bool:
+        return self.result is None or _arrays.is_ready(self.result)
+
+
+class EarlyCall(NamedTuple):
+    """The first call of the next train loop, started before it was asked for."""
+
+    given: Carry
+    chunk: Chunk
+    row: int
+    steps: int
+    call: Call
+
+
+class Executor(abc.ABC):
+    """Runs batches of a chunk through a step program. It lives as long as its loop, and keeps what it has learned.
+
+    Attributes:
+        compile_seconds: The time spent tracing and compiling so far.
+        reads_ahead: Whether batches are read while the device works.
+        most_in_flight: How many calls may be dispatched and not yet done.
+        state_is_large: Whether a state is too large to keep older ones for the sake of explaining a NaN.
+        early: The call that was started for the next train loop, if one was.
+    """
+
+    reads_ahead = False
+    most_in_flight = 2
+    state_is_large = False
+    early: EarlyCall | None = None
+
+    def __init__(self, program: StepProgram, donates: bool) -> None:
+        self.program = program
+        self.donates = donates
+        self.preprocess = program.preprocess
+        self.counts_by_shape = program.counts_by_shape
+        self.compile_seconds = 0.0
+        self.pace = Pace()
+        self._batch_may_be_empty = Coordinator().active  # A short batch may leave a process no rows.
+
+    def count_examples(self, batch: Batch) -> int:
+        if self._batch_may_be_empty and _batches.is_empty(batch):
+            return 0
+        return int(self.program.count_examples(batch))
+
+    @abc.abstractmethod
+    def enter(self, state: State) -> Carry:
+        """Takes the state with which a loop begins."""
+
+    @abc.abstractmethod
+    def reenter(self, state: State) -> Carry:
+        """Takes back a state that `state` returned within a loop, and that actions may have changed in place."""
+
+    @abc.abstractmethod
+    def state(self, carry: Carry) -> State:
+        """Returns the state in the user's form."""
+
+    @abc.abstractmethod
+    def freeze(self, carry: Carry) -> Callable[[], State]:
+        """Returns a function that gives this state later, whatever happens to its containers."""
+
+    @abc.abstractmethod
+    def open_chunk(self, batch: Batch, is_global: bool = False) -> Chunk:
+        """Returns a new chunk that holds `batch`."""
+
+    @abc.abstractmethod
+    def call(self, carry: Carry, chunk: Chunk, row: int, steps: int, index: int = 0) -> Call:
+        """Dispatches `steps` batches from `row` on, of which the first has the batch index `index`."""
+
+    def can_run(self, chunk: Chunk) -> bool:
+        """Whether a chunk can be run as it is, given that the other processes have one like it."""
+        return True
+
+    def place(self, chunk: Chunk) -> None:  # noqa: B027
+        """Starts the transfer of a finished chunk."""
+
+    def start_early(self, carry: Carry, chunk: Chunk, steps: int) -> None:  # noqa: B027
+        """Makes the call `early`, if dropping its result would leave no trace."""
+
+    def take_early(self, carry: Carry, chunk: Chunk, steps: int) -> Call | None:
+        """Returns the early call if it is the one that is wanted now. Otherwise it is dropped."""
+        return None
+
+    def _dispatch_time(self, started: float, compiled: bool) -> float | None:
+        """Returns `Call.dispatched`, and books the time of a call that compiled."""
+        if compiled:
+            self.compile_seconds += time.perf_counter() - started
+            return None
+        return started
+
+
+def distinct(tree: Any) -> Any:
+    """Copies arrays that occur twice, since one buffer cannot be donated twice."""
+    seen: set[int] = set()
+
+    def own(leaf: Any) -> Any:
+        is_repeated = id(leaf) in seen
+        seen.add(id(leaf))
+        return leaf.copy() if is_repeated and isinstance(leaf, jax.Array) else leaf
+
+    return jax.tree.map(own, tree)

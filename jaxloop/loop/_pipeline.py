@@ -1,0 +1,373 @@
+"""Runs one loop's steps, keeping the host a bounded number of calls ahead of the device."""
+
+import bisect
+import collections
+import contextlib
+import itertools
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+
+from jaxloop.data import Position
+from jaxloop.errors import NonFiniteError
+from jaxloop.loop import _postmortem
+from jaxloop.loop._chunk import Chunk
+from jaxloop.loop._executor import Call, Executor
+from jaxloop.loop._feed import Feed
+from jaxloop.loop._guard import NonFiniteGuard, check_step_count
+from jaxloop.loop._lockstep import Lockstep, Proposal
+from jaxloop.loop._pace import SECONDS_IN_FLIGHT, SECONDS_PER_CALL
+from jaxloop.run import LoopProgress, Monitor, Request, RunContext, Snapshot
+from jaxloop.schedule import Clock
+from jaxloop.types import State
+
+
+class Monitors(NamedTuple):
+    """The monitors of a loop, by the point at which they are polled. `Request.END_LOOP` ends the loop.
+
+    Attributes:
+        before_read: Before the pipeline waits for a batch. Each process acts for itself.
+        before_call: Once there is a batch to run. The processes act together.
+        after_call: When a call has been dispatched. Each process acts for itself.
+    """
+
+    before_read: list[Monitor]
+    before_call: list[Monitor]
+    after_call: list[Monitor]
+
+
+class CancelCall(Exception):
+    """Raised, in all processes, by the `handle` of a monitor before a call. The loop ends without that call."""
+
+
+class _PendingCall(NamedTuple):
+    """A call whose outputs have not been recorded yet, with the state, the clock and the position after it."""
+
+    call: Call
+    inputs: _postmortem.CallInputs
+    counts: list[int]
+    state: Callable[[], State]
+    clock: Clock
+    position: Position | None
+
+
+class Pipeline:
+    """One run of a loop: read a chunk, ask the monitors how far to go, dispatch a call, and retire older calls.
+
+    Attributes:
+        steps_done: How many steps have been dispatched.
+    """
+
+    def __init__(
+        self,
+        executor: Executor,
+        feed: Feed,
+        run: RunContext,
+        progress: LoopProgress,
+        monitors: Monitors,
+        *,
+        trains: bool,
+        lockstep: Lockstep | None,
+        guard: NonFiniteGuard | None,
+        peak_flops: float | None,
+    ) -> None:
+        self.steps_done = 0
+        self._executor = executor
+        self._feed = feed
+        self._run = run
+        self._progress = progress
+        self._monitors = monitors
+        self._all_monitors = [*monitors.before_read, *monitors.before_call, *monitors.after_call]
+        self._trains = trains
+        self._lockstep = lockstep
+        self._guard = guard
+        self._peak_flops = peak_flops
+        self._stream = run.data if trains else None
+        self._pending: collections.deque[_PendingCall] = collections.deque()
+        self._retired: collections.deque[_postmortem.CallInputs] = collections.deque()
+        self._last_call: Call | None = None
+        self._lent_state: Snapshot | None = None
+        self._run_is_over = False
+
+    def run(self, state: State, steps: float) -> State:
+        """Runs until `steps` are done, the data ends, or a monitor ends the loop."""
+        self._carry = self._executor.enter(state)
+        began = self._run.clock.steps
+        try:
+            self._make_calls(steps)
+            return self._finish(steps)
+        except NonFiniteError as error:
+            if error.finding is None or self._executor.program.fn is None or not self._retired:
+                raise
+            explained = _postmortem.explained(error, self._executor, self._retired, began, self._run.actions.save_dir)
+        raise explained
+
+    def _make_calls(self, steps: float) -> None:
+        try:
+            while self._advance(steps - self.steps_done):
+                pass
+        except BaseException:
+            # The calls in flight are good work, which a checkpoint should hold. The first error is the one to report.
+            with contextlib.suppress(Exception):
+                while self._trains and self._run.monitors.use_snapshots and self._pending:
+                    self._retire()
+            raise
+
+    def _advance(self, most_steps: float) -> bool:
+        """Makes one call, with all that is due around it. Returns whether there may be another."""
+        request = self._serve(self._monitors.before_read)
+        self._run_is_over = Request.STOP in request
+        chunk = None
+        proposal = Proposal(0)
+        if most_steps > 0 and Request.END_LOOP not in request:
+            chunk = self._next_chunk()
+            proposal = self._propose(chunk, most_steps)
+        if self._lockstep:
+            with self._booking_compilation():
+                chunk, proposal = self._lockstep.agree(chunk, proposal)
+        if chunk is None:
+            return False
+
+        self._make_room(proposal.steps)
+        if proposal.request:
+            try:
+                for monitor in self._monitors.before_call:
+                    self._let_handle(monitor, proposal.request)
+            except CancelCall:
+                return False
+            if Request.END_LOOP in proposal.request:
+                return False
+        self._dispatch(chunk, proposal.steps)
+        self._serve(self._monitors.after_call)
+        return True
+
+    def _finish(self, steps: float) -> State:
+        state = self._executor.state(self._carry)
+        finish_check = None
+        if self._guard and self._last_call:
+            params = self._executor.program.params_of(state)
+            finish_check = self._guard.check_params(params, self._run.clock.steps, self._last_call.has_nans)
+        if self._stream is not None and self._last_call and not (self._lockstep or self._run_is_over):
+            self._start_next_loop(steps)
+        self._drain(state)
+        if finish_check:
+            finish_check()
+        return state
+
+    # Monitors.
+
+    def _serve(self, monitors: Sequence[Monitor]) -> Request:
+        """Lets each monitor act on its own request. Returns all the requests."""
+        requests = Request.NONE
+        for monitor in monitors:
+            request = monitor.poll(self._run.clock)
+            if request:
+                self._let_handle(monitor, request)
+                requests |= request
+        return requests
+
+    def _let_handle(self, monitor: Monitor, request: Request) -> None:
+        try:
+            monitor.handle(request, self._snapshot)
+        finally:
+            lent = self._lent_state
+            self._lent_state = None
+            if lent is not None:
+                self._carry = self._executor.reenter(lent.state)
+
+    def _snapshot(self) -> Snapshot:
+        """Waits for the device. What a monitor changes in the state, in place, is trained on."""
+        if self._lent_state is None:
+            state = self._executor.state(self._carry)
+            self._drain(state)
+            self._lent_state = Snapshot(state, self._run.clock, self._position())
+        return self._lent_state
+
+    def _propose(self, chunk: Chunk | None, most_steps: float) -> Proposal:
+        clock = self._run.clock
+        request = Request.NONE
+        for monitor in self._monitors.before_call:
+            request |= monitor.poll(clock)
+        if chunk is None:  # In an evaluation, other processes may still have data.
+            return Proposal(int(min(most_steps, sys.maxsize)), request=request)
+        early = self._executor.early
+        steps, examples = self._until_deadline(chunk, min(most_steps, early.steps if early else self._steps_per_call()))
+        return Proposal(steps, examples, request)
+
+    def _until_deadline(self, chunk: Chunk, most_steps: float) -> tuple[int, float]:
+        """Returns how many of the chunk's steps may run in one call, and after how many examples it must end."""
+        clock = self._run.clock
+        steps = min(most_steps, chunk.left)
+        examples = math.inf
+        for monitor in self._all_monitors:
+            for unit, reading in monitor.deadline(clock).items():
+                steps = min(steps, _steps_until(unit, reading, clock, chunk))
+                if unit == "examples":
+                    examples = min(examples, reading - clock.examples)
+        return max(1, int(steps)), examples
+
+    def _steps_per_call(self) -> float:
+        return max(1, self._executor.pace.steps_in(SECONDS_PER_CALL))
+
+    # Reading.
+
+    def _next_chunk(self) -> Chunk | None:
+        chunk = self._feed.next_ready
+        if chunk is None:
+            with self._reading():
+                chunk = self._feed.next_chunk()
+        seconds_waiting = self._feed.num_waiting * (self._executor.pace.seconds or 0)
+        if seconds_waiting > SECONDS_IN_FLIGHT:
+            # Ctrl-C in a read waits for the batches before it only if they are quick.
+            interruption = self._feed.take_interruption()
+            if interruption is not None:
+                raise interruption
+        return chunk
+
+    def _read_ahead(self) -> None:
+        """Reads on while the device works. That is also how the end of an epoch shows."""
+        with self._reading():
+            if self._executor.reads_ahead:
+                self._feed.read_ahead()
+            if self._stream is not None and self._run.left("steps") > 0 and self._run.left("examples") > 0:
+                self._feed.find_end_of_epoch()
+        self._run.advance(epochs=None if self._stream is None else self._stream.position.epochs)
+
+    def _position(self) -> Position | None:
+        return None if self._stream is None else self._stream.position
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        in_flight = self._pending[-1].call.result if self._pending else None
+        with self._run.timer.timing("input", in_flight), self._booking_compilation():
+            yield
+
+    @contextlib.contextmanager
+    def _booking_compilation(self) -> Iterator[None]:
+        before = self._executor.compile_seconds
+        yield
+        self._run.timer.rebook(self._executor.compile_seconds - before, "compile")
+
+    # Calls.
+
+    def _dispatch(self, chunk: Chunk, steps: int) -> None:
+        executor = self._executor
+        run = self._run
+        # A bad gradient shows only in a later loss, so the calls before a failure are kept too.
+        most_retired = 0 if executor.state_is_large else executor.most_in_flight - 1
+        while len(self._retired) > most_retired:
+            self._retired.popleft()
+        kept_carry = None if executor.donates else self._carry
+        inputs = _postmortem.CallInputs(kept_carry, chunk, chunk.cursor, steps, run.clock.steps)
+        index = 0 if self._trains else self.steps_done
+        call = executor.take_early(self._carry, chunk, steps)
+        if call is None:
+            with _annotation(run.clock, steps), self._booking_compilation():
+                call = executor.call(self._carry, chunk, chunk.cursor, steps, index)
+        self._last_call = call
+        self._carry = call.carry
+
+        counts = chunk.counts[chunk.cursor : chunk.cursor + steps]
+        chunk.advance(steps)
+        self._feed.consume(chunk)
+        self.steps_done += steps
+        if executor.program.fn is not None:
+            executor.program.counters.add_calls(steps)
+        if self._trains:
+            run.advance(steps, sum(counts))
+            if call.work:
+                run.timer.count_work(call.work, steps, self._peak_flops)
+        self._pending.append(
+            _PendingCall(call, inputs, counts, executor.freeze(call.carry), run.clock, self._position())
+        )
+
+        self._read_ahead()
+        if executor.pace.seconds is None or self._lockstep:
+            self._drain(executor.state(self._carry))
+        if self._lockstep:
+            run.synchronize()
+
+    def _start_next_loop(self, most_steps: float) -> None:
+        """Starts the next loop's first call, so that the device works while this loop's actions run."""
+        executor = self._executor
+        chunk = self._feed.next_ready
+        if chunk is not None:
+            steps, _ = self._until_deadline(chunk, min(most_steps, self._steps_per_call()))
+            # The loop that gets to this call, if one does, makes it again and meets the same failure.
+            with contextlib.suppress(Exception), _annotation(self._run.clock, steps), self._booking_compilation():
+                executor.start_early(self._carry, chunk, steps)
+        self._run.timer.note_early_call(executor.early and executor.early.call.result)
+
+    def _make_room(self, steps: int) -> None:
+        """Bounds the calls in flight, by their time and by the memory of the states that they return."""
+        spare_steps = self._executor.pace.steps_in(SECONDS_IN_FLIGHT) - steps
+        may_stay = 0
+        for pending in itertools.islice(reversed(self._pending), self._executor.most_in_flight - 1):
+            spare_steps -= len(pending.counts)
+            if spare_steps < 0:
+                break
+            may_stay += 1
+        if may_stay < len(self._pending):
+            # Waking once for many calls leaves the cores to the device, where that is the CPU.
+            self._wait(len(self._pending) - min(may_stay, 2))
+
+    def _drain(self, state: State) -> None:
+        """Waits for all calls. `state` is the one after them."""
+        while self._pending:
+            self._wait(1)
+        if self._stream is not None:
+            check_step_count(state, self._run.clock.steps, self.steps_done)
+        self._run.advance()
+
+    def _wait(self, count: int) -> None:
+        """Waits for that many of the oldest calls, times them, and retires them."""
+        oldest = list(itertools.islice(self._pending, count))
+        last = oldest[-1].call
+        ended = None
+        # A call that failed raises in `_retire`, after the good calls before it have been recorded.
+        with jax.profiler.TraceAnnotation("jaxloop/wait"), contextlib.suppress(RuntimeError, ValueError):
+            if last.result is not None and not last.is_done():
+                last.result.block_until_ready()
+                ended = time.perf_counter()
+        for _ in oldest:
+            self._retire()
+        steps = sum(len(pending.counts) for pending in oldest)
+        self._executor.pace.note(oldest[0].call.dispatched, steps, ended)
+
+    def _retire(self) -> None:
+        """Checks and records the outputs of the oldest call."""
+        pending = self._pending[0]
+        if self._guard:
+            self._retired.append(pending.inputs)
+        try:
+            stacked = pending.call.fetch()
+            if self._guard:
+                self._guard.check_losses(stacked, pending.inputs.steps_before)
+        except Exception:
+            self._pending.clear()  # The later calls built on this one.
+            raise
+        self._pending.popleft()
+        self._progress.accumulator.add(stacked, pending.counts)
+        if self._trains:
+            self._run.record_steps(pending.state, pending.clock, pending.position, self._progress)
+
+
+def _steps_until(unit: str, reading: float, clock: Clock, chunk: Chunk) -> float:
+    """Returns after how many of the chunk's remaining steps the clock reaches `reading`."""
+    if unit == "steps":
+        return reading - clock.steps
+    if unit == "examples":
+        totals = list(itertools.accumulate(chunk.counts[chunk.cursor :]))
+        return bisect.bisect_left(totals, reading - clock.examples) + 1
+    if unit == "epochs" and chunk.positions:
+        row = bisect.bisect_left(chunk.positions, reading, chunk.cursor, key=lambda position: position.epochs)
+        return row - chunk.cursor + 1
+    return math.inf
+
+
+def _annotation(clock: Clock, steps: int) -> contextlib.AbstractContextManager[object]:
+    return jax.profiler.TraceAnnotation("jaxloop/steps", after_step=clock.steps, steps=steps)

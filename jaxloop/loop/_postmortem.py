@@ -1,0 +1,213 @@
+"""Finds the step and the cause behind a NaN, by running the last calls again."""
+
+import linecache
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from etils import epath
+
+from jaxloop._jaxpr import _nan_origin
+from jaxloop._jaxpr._nan_origin import Origin
+from jaxloop._util import _batches, _states, _text, _tree
+from jaxloop.distributed import Coordinator
+from jaxloop.errors import NonFiniteError
+from jaxloop.loop._chunk import Chunk
+from jaxloop.loop._executor import Carry, Executor
+from jaxloop.step import StepProgram
+from jaxloop.types import Batch, State
+
+_ADVICE = {
+    "batch": "Mend or drop that example, or pass over such steps with `Step(skip_nonfinite=True)`.",
+    "parameters": "Check how the state was made or loaded.",
+    "forward": "Guard that operation; if its inputs have grown too large, lower the learning rate.",
+    "gradient": "Keep its input away from where its derivative is infinite; a `where` after it is not enough.",
+    "optimizer": "Check its hyperparameters and schedules.",
+}
+_STAGES = {"forward": "the forward pass", "gradient": "the gradient", "optimizer": "the optimizer's update"}
+
+
+class CallInputs(NamedTuple):
+    """What a call began with. `carry` is None if it was donated."""
+
+    carry: Carry
+    chunk: Chunk
+    row: int
+    steps: int
+    steps_before: int
+
+
+class _StepInputs(NamedTuple):
+    number: int
+    state: State
+    batch: Batch
+
+
+def explained(
+    error: NonFiniteError, executor: Executor, calls: Sequence[CallInputs], began: int, directory: epath.Path | None
+) -> NonFiniteError:
+    """Returns an error that says more. Whatever fails on the way, the first finding stands.
+
+    Args:
+        calls: The last calls of the loop.
+        began: The step after which that loop began.
+        directory: Where to leave the bad step's inputs for `debug.replay`.
+    """
+    try:
+        with jax.transfer_guard("allow"):
+            if calls[-1].carry is None or Coordinator().active:
+                return _from_batches(error, calls)
+            found, suspect = _traced_back(error, executor, calls, began)
+    except Exception as failure:
+        error.add_note(f"The cause could not be found: {failure!r:.300}")
+        return error
+    if directory is None:
+        return found
+    try:
+        executor.program.save_inputs(directory, *suspect)
+    except Exception as failure:
+        found.add_note(f"Nothing was saved for `debug.replay`: {failure}")
+        return found
+    message = f"{found} To run that step again eagerly: `debug.replay(step, {str(directory)!r})`."
+    return NonFiniteError(message, found.step, cause=found.cause, line=found.line)
+
+
+def _bad_leaves_of_batch(calls: Sequence[CallInputs], number: int) -> dict[str, Any]:
+    """Returns the leaves of that step's batch that are not finite; none if it is no longer at hand."""
+    for call in calls:
+        offset = number - 1 - call.steps_before
+        if 0 <= offset < call.steps:
+            leaves = _named_leaves("batch", call.chunk.batch(call.row + offset))
+            local = [(path, leaf) for path, leaf in leaves if getattr(leaf, "is_fully_addressable", True)]
+            return {path: leaf for path, leaf in local if _nan_origin.is_bad(leaf)}
+    return {}
+
+
+def _from_batches(error: NonFiniteError, calls: Sequence[CallInputs]) -> NonFiniteError:
+    """Without the states, only the batch of the bad step and the one before it can be looked at."""
+    always_bad = _bad_leaves_of_batch(calls, error.step - 2)
+    for number in (error.step - 1, error.step):
+        for path, leaf in _bad_leaves_of_batch(calls, number).items():
+            if path not in always_bad:
+                return _error(error, number, "batch", f"its batch has {_describe(path, leaf)}")
+    why = "In a job of several processes" if Coordinator().active else "With `donate=True`"
+    error.add_note(f"{why}, the step cannot be run again for the cause. This process's batch shows none.")
+    return error
+
+
+def _replayed(executor: Executor, calls: Sequence[CallInputs], last: int) -> Iterator[_StepInputs]:
+    """Yields the inputs of each step up to `last`."""
+    for call in calls:
+        carry = call.carry
+        for i in range(min(call.steps, last - call.steps_before)):
+            if i:
+                carry = executor.call(carry, call.chunk, call.row + i - 1, 1).carry
+            yield _StepInputs(call.steps_before + i + 1, executor.state(carry), call.chunk.batch(call.row + i))
+
+
+def _last(steps: Iterator[_StepInputs]) -> _StepInputs | None:
+    last = None
+    for last in steps:  # noqa: B007
+        pass
+    return last
+
+
+def _traced_back(
+    error: NonFiniteError, executor: Executor, calls: Sequence[CallInputs], began: int
+) -> tuple[NonFiniteError, _StepInputs]:
+    """Follows the bad value from the step that showed it, through the state, to the step that made it."""
+    suspect = _last(_replayed(executor, calls, error.step))
+    assert suspect is not None
+    bad_leaf = None
+    while True:
+        state = _states.as_arrays(suspect.state)
+        batch = _batches.as_arrays(suspect.batch)
+        state_leaves = _named_leaves("state", state)
+        inputs = state_leaves + _named_leaves("batch", batch)
+        # What was not finite in the batch before, too, is meant to be so: a mask, say.
+        always_bad = _bad_leaves_of_batch(calls, suspect.number - 1)
+        intended = [i for i, (path, _) in enumerate(inputs) if path in always_bad]
+        origin, cause = _origin(executor.program, state, batch, intended, bad_leaf)
+        if origin.input is None:
+            return _of_operation(error, suspect.number, cause, origin), suspect
+        bad_leaf = origin.input
+        place = _describe(*inputs[bad_leaf])
+        if bad_leaf >= len(state_leaves):
+            return _error(error, suspect.number, "batch", f"its batch has {place}"), suspect
+        earlier = _replayed(executor, calls, suspect.number - 1)
+        last_good = _last(step for step in earlier if not _nan_origin.is_bad(jax.tree.leaves(step.state)[bad_leaf]))
+        if last_good is None:
+            break
+        suspect = last_good
+
+    oldest = calls[0].steps_before
+    if oldest == began:
+        first = next(_replayed(executor, calls, began + 1))
+        return _error(error, began + 1, "parameters", f"the parameters were bad before it, with {place}"), first
+    found = NonFiniteError(
+        f"There is {place} since step {oldest} or an earlier one, which can no longer be run again. {error.finding} "
+        "With shorter loops, this shows sooner.",
+        oldest,
+    )
+    return found, suspect
+
+
+def _origin(
+    program: StepProgram, state: State, batch: Batch, intended: list[int], leaf: int | None
+) -> tuple[Origin, str]:
+    """Returns where that leaf of the next state went bad; by default the loss, or else a parameter that is NaN."""
+    traced, shapes = program.trace(state, batch)
+    with program.context(), jax.disable_jit(False):
+        values = _nan_origin.origins(traced, jax.tree.leaves((state, batch)), intended)
+    # The same trees, with each leaf's index among `values` in its place.
+    next_state, outputs = jax.tree.unflatten(jax.tree.structure(shapes), range(len(values)))
+    if leaf is None:
+        params = [i for i in jax.tree.leaves(program.params_of(next_state)) if values[i].origin]
+        nan_params = [i for i in params if np.isnan(np.asarray(values[i].array)).any()]
+        candidates = jax.tree.leaves(outputs.get("loss")) + nan_params
+    else:
+        candidates = [leaf]
+    origin = next((values[i].origin for i in candidates if values[i].origin), None)
+    if origin is None:
+        raise RuntimeError("the step stays finite when it is run by itself")
+
+    origins_of_loss = [values[i].origin for i in jax.tree.leaves(outputs.get("loss", outputs))]
+    if origin in origins_of_loss and "transpose(" not in origin.scope:
+        return origin, "forward"
+    differentiates = any("transpose(" in str(equation.source_info.name_stack) for equation in traced.eqns)
+    if differentiates and "jvp(" not in origin.scope:
+        return origin, "optimizer"
+    return origin, "gradient"
+
+
+def _of_operation(error: NonFiniteError, number: int, cause: str, origin: Origin) -> NonFiniteError:
+    what = f"{_STAGES[cause]} went bad first, in `{origin.operation}`"
+    if origin.line:
+        what += f", at {origin.line}"
+        file, _, line = origin.line.rpartition(":")
+        code = _text.printable(linecache.getline(file, int(line)).strip()[:200])
+        if code:
+            what += f" (`{code}`)"
+    return _error(error, number, cause, what, origin.line)
+
+
+def _error(first: NonFiniteError, number: int, cause: str, what: str, line: str | None = None) -> NonFiniteError:
+    message = f"Step {number} is the first bad one: {what}. {first.finding} {_ADVICE[cause]}"
+    return NonFiniteError(message, number, cause=cause, line=line)
+
+
+def _named_leaves(root: str, tree: object) -> list[tuple[str, Any]]:
+    return [(_tree.under(root, path), leaf) for path, leaf in _tree.named_leaves(tree)]
+
+
+def _describe(path: str, leaf: np.ndarray | jax.Array) -> str:
+    """Returns, say, "NaN in batch/x, rows 3, 7"."""
+    array = np.asarray(leaf)
+    kinds = [name for name, test in (("NaN", np.isnan), ("infinity", np.isinf)) if test(array).any()]
+    text = f"{' and '.join(kinds)} in {path}"
+    if array.ndim:
+        rows = [str(row) for row in np.unique(np.nonzero(~np.isfinite(array))[0])]
+        noun = "rows" if len(rows) > 1 else "row"
+        text += f", {noun} {_tree.some(rows, separator=', ')}"
+    return text

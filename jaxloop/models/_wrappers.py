@@ -1,1 +1,0 @@
-from jaxloop.models._wrapper import Wrapper as Wrapper

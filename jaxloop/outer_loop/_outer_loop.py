@@ -1,0 +1,286 @@
+"""The loop that interleaves training and evaluation."""
+
+import copy
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from absl import logging
+
+from jaxloop._util import _checks, _datasets, _states
+from jaxloop.checkpoint import CheckpointSpec
+from jaxloop.data import Stream
+from jaxloop.errors import CheckpointError
+from jaxloop.eval_loop import EvalLoop
+from jaxloop.loop import Loop
+from jaxloop.outer_loop import _wiring
+from jaxloop.outer_loop._evaluation import EvalContext, EvalSpec, Evaluation
+from jaxloop.outputs import STOP_LOOP, Outputs
+from jaxloop.run import Checkpointer, RunContext, SignalHandler, Snapshot
+from jaxloop.schedule import Clock, Every
+from jaxloop.step import StepProgram
+from jaxloop.types import Dataset, State
+
+# A run that is one loop would never come to a number of loops.
+_SAVES_WITHIN_ONE_LOOP = Every(seconds=300)
+
+
+class _LastCall(NamedTuple):
+    """Where the last call ended, so that the next can go on from there."""
+
+    clock: Clock
+    is_its_state: Callable[[State], bool]
+
+
+class OuterLoop:
+    """Runs a train loop again and again, with eval loops in between, until a limit is met.
+
+    Args:
+        train_loop: Without one, the eval loops run once; or, with a `checkpoint_spec`, on each checkpoint
+            as it appears.
+        eval_loops: Each needs a name of its own.
+        checkpoint_spec: Where to resume from and save to.
+
+    Example:
+        >>> import numpy as np
+        >>> import jaxloop as jl
+        >>> train = jl.TrainLoop(jl.FunctionStep(lambda mean, x: ((mean + x.mean()) / 2, None)))
+        >>> evaluate = jl.EvalLoop(jl.FunctionStep(lambda mean, x: {"error": abs(x.mean() - mean)}, train=False))
+        >>> data = [np.full(4, 8.0)] * 2
+        >>> state, outputs = jl.OuterLoop(train, [evaluate])(0.0, data, train_epochs=2, eval_specs=[jl.EvalSpec(data)])
+        >>> outputs.step, outputs.stop_reason, outputs.evals["eval"].summary()
+        (4, 'completed', {'error': 0.5})
+    """
+
+    def __init__(
+        self,
+        train_loop: Loop | None = None,
+        eval_loops: Sequence[EvalLoop] | None = None,
+        checkpoint_spec: CheckpointSpec | None = None,
+    ) -> None:
+        self._train_loop = train_loop
+        self._eval_loops: list[EvalLoop] = _checks.listed("eval_loops", eval_loops)
+        self._spec = checkpoint_spec
+        _wiring.check_parts(train_loop, self._eval_loops, checkpoint_spec)
+        self._last_call: _LastCall | None = None
+        self._stream: Stream | None = None
+
+    def __call__(
+        self,
+        state: State,
+        train_dataset: Dataset | None = None,
+        train_total_steps: int | None = None,
+        train_loop_steps: int | None = None,
+        eval_specs: Sequence[EvalSpec] | None = None,
+        *,
+        train_epochs: int | None = None,
+        train_total_examples: int | None = None,
+        train_total_seconds: float | None = None,
+        log_num_flops: bool = False,
+    ) -> tuple[State, Outputs]:
+        """Trains until the first limit is met, the data ends, or an action stops the run.
+
+        Args:
+            state: The state to start from, unless there is a checkpoint.
+            train_dataset: An iterable of batches, or a function that returns one.
+            train_total_steps: The global step at which to end.
+            train_loop_steps: Train loops end at multiples of this. By default a loop is an epoch or, without
+                `train_epochs`, lasts until an evaluation or one of its actions is due by an `Every`.
+            eval_specs: One `EvalSpec` for each eval loop.
+            train_epochs: How often to go through `train_dataset`.
+            train_total_examples: End with the step that reaches this many examples.
+            train_total_seconds: End once this much time has passed.
+            log_num_flops: Log the FLOPs of a train step, at the end.
+
+        Returns:
+            The last state, and the last train loop's outputs with `evals`, `stop_reason` and `usage` set.
+        """
+        limits = _limits(train_total_steps, train_epochs, train_total_examples, train_total_seconds)
+        loop_steps = _checks.optional_integer("train_loop_steps", train_loop_steps)
+        if self._train_loop is not None:
+            _datasets.check("train_dataset", train_dataset)
+        elif train_dataset is not None:
+            raise ValueError("There is a `train_dataset`, but this `OuterLoop` has no `train_loop`. Give it one.")
+        specs = _checks.listed("eval_specs", eval_specs)
+        _wiring.check_eval_specs(self._eval_loops, specs)
+
+        if self._train_loop is None:
+            result = self._evaluate_only(state, specs)
+        else:
+            loop_ends = _loop_ends(self._train_loop, loop_steps, limits, specs)
+            result = self._train(self._train_loop, state, train_dataset, specs, limits, loop_ends)
+        if log_num_flops:
+            StepProgram.of((self._train_loop or self._eval_loops[0]).step).counters.log_flops()
+        return result
+
+    def _train(
+        self,
+        train: Loop,
+        state: State,
+        dataset: Dataset,
+        specs: list[EvalSpec],
+        limits: Mapping[str, float],
+        loop_ends: list[Every],
+    ) -> tuple[State, Outputs]:
+        saver = self._checkpointer(loop_ends)
+        clock = self._clock_to_continue(state)
+        snapshot = _load(saver, state, clock, limits) if saver else None
+        if snapshot is None:
+            continues = clock is not None
+        else:
+            continues = clock is not None and clock.steps == snapshot.clock.steps
+            if continues and snapshot.progress is None:
+                snapshot = None  # A bare state holds less than this object knows.
+        self._last_call = None
+
+        data = self._stream_of(dataset, limits, continues)
+        start = snapshot.clock if snapshot else clock or Clock(steps=_states.step_of(state) or 0)
+        evaluations = [Evaluation(loop, spec, start) for loop, spec in zip(self._eval_loops, specs, strict=True)]
+        run = RunContext(
+            [train, *self._eval_loops],
+            data,
+            limits=limits,
+            monitors=[saver] if saver else [],
+            components={evaluation.loop.name: evaluation for evaluation in evaluations},
+            loop_ends=loop_ends,
+            clock=clock,
+        )
+        if snapshot:
+            restored = run.restore(snapshot)
+            if not continues:  # Otherwise the caller's state stands, with what was changed in it since.
+                state = restored
+
+        with run.running(state):
+            if saver and saver.uses_snapshots:
+                run.add_monitor(SignalHandler())
+            while True:
+                context = EvalContext(run.clock.steps, run.loop_count)
+                for evaluation in evaluations:
+                    evaluation.run_if_due(run, state, context)
+                run.commit(state)
+                if run.stop_reason:
+                    break
+                state, _ = train(state, data, run.loop_length())
+            train.as_component().finish(state)
+            run.stage(state)
+            _evaluate_last_step(run, state, evaluations, context)
+
+        self._last_call = _LastCall(run.clock, _states.recognizer(state))
+        return state, _result(run, train.as_component().last_outputs, train.name, evaluations)
+
+    def _evaluate_only(self, state: State, specs: list[EvalSpec]) -> tuple[State, Outputs]:
+        start = Clock(steps=_states.step_of(state) or 0)
+        evaluations = [Evaluation(loop, spec, start) for loop, spec in zip(self._eval_loops, specs, strict=True)]
+        run = RunContext(self._eval_loops, shared=True if self._spec else None)
+        with run.running(state):
+            context: EvalContext | None = EvalContext(run.clock.steps, 0)
+            if self._spec is not None:
+                state, context = _follow(run, self._spec, state, evaluations)
+            if context is not None:
+                _evaluate_last_step(run, state, evaluations, context)
+        return state, _result(run, None, "train", evaluations)
+
+    def _checkpointer(self, loop_ends: list[Every]) -> Checkpointer | None:
+        spec = self._spec
+        if spec is None:
+            return None
+        if not loop_ends and not isinstance(spec.interval, Every | None):
+            spec = dataclasses.replace(spec, interval=_SAVES_WITHIN_ONE_LOOP)
+        return Checkpointer(spec)
+
+    def _clock_to_continue(self, state: State) -> Clock | None:
+        """Returns the clock of the last call, if `state` is where that call ended."""
+        last = self._last_call
+        if last is None:
+            return None
+        step = _states.step_of(state)
+        if step is None:
+            # A state that counts no steps might be a new one, which must not replace a checkpoint.
+            return last.clock if self._spec is None or last.is_its_state(state) else None
+        return last.clock if step == last.clock.steps else None
+
+    def _stream_of(self, dataset: Dataset, limits: Mapping[str, float], continues: bool) -> Stream:
+        """Keeps the last call's stream, with what was read ahead, if this call goes on with the same data."""
+        stream = self._stream
+        epochs = int(limits["epochs"]) if "epochs" in limits else None
+        if stream and _is_same(stream.dataset, dataset) and (continues or isinstance(dataset, Iterator)):
+            stream.limit_epochs(epochs)
+            return stream
+        fast_forward = self._spec is None or self._spec.fast_forward
+        self._stream = Stream(dataset, epochs, fast_forward=fast_forward, track_state=self._spec is not None)
+        return self._stream
+
+    # For scripts in which an instance named `outer_loop` hides the module.
+    CheckpointSpec = CheckpointSpec
+    EvalSpec = EvalSpec
+    STOP_LOOP = STOP_LOOP
+
+
+def _limits(steps: int | None, epochs: int | None, examples: int | None, seconds: float | None) -> dict[str, float]:
+    given = {
+        "steps": _checks.optional_integer("train_total_steps", steps, minimum=0),
+        "epochs": _checks.optional_integer("train_epochs", epochs, minimum=0),
+        "examples": _checks.optional_integer("train_total_examples", examples, minimum=0),
+        "seconds": None if seconds is None else _checks.positive("train_total_seconds", seconds),
+    }
+    return {unit: limit for unit, limit in given.items() if limit is not None}
+
+
+def _loop_ends(train: Loop, loop_steps: int | None, limits: Mapping[str, float], specs: list[EvalSpec]) -> list[Every]:
+    if loop_steps is not None:
+        return [Every(steps=loop_steps)]
+    if "epochs" in limits:
+        return [Every(epochs=1)]
+    evaluations = [spec.eval_loop_interval for spec in specs if isinstance(spec.eval_loop_interval, Every)]
+    return evaluations + train.as_component().schedules(with_step=False)
+
+
+def _load(saver: Checkpointer, state: State, clock: Clock | None, limits: Mapping[str, float]) -> Snapshot | None:
+    # A call that goes on from the last one may be ahead of every checkpoint.
+    snapshot = saver.load(like=state, min_step=clock.steps if clock else 0)
+    if snapshot and snapshot.clock.steps > limits.get("steps", snapshot.clock.steps):
+        raise CheckpointError(
+            f"{saver.directory} holds step {snapshot.clock.steps}, which is past "
+            f"`train_total_steps={limits['steps']}`. Raise the total; or, to go back to an earlier step, restore it "
+            "and train into another directory."
+        )
+    return snapshot
+
+
+def _follow(
+    run: RunContext, spec: CheckpointSpec, state: State, evaluations: list[Evaluation]
+) -> tuple[State, EvalContext | None]:
+    """Evaluates checkpoints as they appear. Returns the last state, and its context unless there is no more to do."""
+    context = None
+    for count, snapshot in enumerate(Checkpointer(spec).follow(like=state), 1):
+        run.move_to(snapshot)
+        state = snapshot.state
+        context = EvalContext(run.clock.steps, count, is_continuous_eval=True)
+        for evaluation in evaluations:
+            evaluation.run_if_due(run, state, context)
+        run.actions.flush()
+        if run.stop_request:
+            return state, None
+    if context is None:
+        logging.warning("No checkpoint of %s was evaluated.", spec.checkpoint_dir)
+    return state, context
+
+
+def _evaluate_last_step(run: RunContext, state: State, evaluations: list[Evaluation], context: EvalContext) -> None:
+    for evaluation in evaluations:
+        evaluation.run_once(run, state, context)
+    for evaluation in evaluations:
+        evaluation.recover_outputs(state)
+
+
+def _result(run: RunContext, last: Outputs | None, name: str, evaluations: list[Evaluation]) -> Outputs:
+    outputs = copy.copy(Outputs(name=name, step=run.clock.steps) if last is None else last)
+    outputs.evals = {e.loop.name: e.outputs for e in evaluations if e.outputs is not None}
+    outputs.stop_reason = run.stop_reason
+    outputs.usage = run.usage()
+    return outputs
+
+
+def _is_same(old: Dataset, new: Dataset) -> bool:
+    return old is new or (inspect.ismethod(new) and new == old)

@@ -1,0 +1,376 @@
+"""Decides when a run is saved, and finds the checkpoint from which it goes on."""
+
+import contextlib
+import dataclasses
+import numbers
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Self
+
+from absl import logging
+from etils import epath
+
+from jaxloop import checkpoint, distributed
+from jaxloop._util import _checks, _paths, _states
+from jaxloop.checkpoint import CheckpointSpec, Restored, Store
+from jaxloop.distributed import Coordinator
+from jaxloop.errors import CheckpointError, Preempted
+from jaxloop.outputs import Outputs
+from jaxloop.run import _format
+from jaxloop.run._context import RunContext
+from jaxloop.run._monitor import Request
+from jaxloop.run._snapshot import Snapshot, is_donated
+from jaxloop.schedule import Clock, Every, Interval
+from jaxloop.types import Run, State
+
+_STAYS_STOPPED = ". That was decided earlier; to train on, use `CheckpointSpec(ignore_stop=True)`"
+
+
+class Checkpointer:
+    """Saves snapshots in the background, and loads the newest one that is whole.
+
+    As a monitor of a `RunContext`, it saves on the spec's interval, at each new best, on request, at the end, and on
+    the way out of a signal or an error. Alone, call `save` yourself, within a `with` block or before `close()`.
+    In a job of several processes, all of them must make the same calls.
+
+    Args:
+        spec: Where and when to save, and what to keep.
+
+    Example:
+        >>> import jaxloop as jl
+        >>> with jl.Checkpointer(jl.CheckpointSpec("checkpoints")) as saver:
+        ...     saver.save(jl.run.Snapshot({"weight": 0.5}, jl.schedule.Clock(steps=7)))
+        >>> snapshot = saver.load(like={"weight": 0.0})
+        >>> snapshot.clock.steps, float(snapshot.state["weight"])
+        (7, 0.5)
+    """
+
+    spans_processes = True
+
+    def __init__(self, spec: CheckpointSpec) -> None:
+        if not isinstance(spec, CheckpointSpec):
+            raise TypeError(f"`spec` must be a `CheckpointSpec(directory)`; got {spec!r}.")
+        self._spec = spec
+        self._directory = _paths.resolve("checkpoint_dir", spec.checkpoint_dir)
+        self._coordinator = Coordinator()
+        self._store: Store | None = None
+        self._damaged_steps: list[int] = []
+        self._load_seconds = 0.0
+        self._metrics: dict[str, float] = {}
+        self._metrics_step: int | None = None
+        self._run: RunContext | None = None
+        self._begin_run(Clock())
+
+    def _begin_run(self, clock: Clock) -> None:
+        self._interval = self._spec.interval
+        self._saves = self._interval is not None
+        self._clock_at_last_save = clock
+        self._last_saved: weakref.ref[Snapshot] | None = None
+        self._is_requested = False
+        self._has_loop_ended = False
+        self._has_trained = False
+
+    @property
+    def directory(self) -> epath.Path:
+        """Where the checkpoints are."""
+        return self._directory
+
+    @property
+    def interval(self) -> Interval | None:
+        """When it saves by itself; None if it only restores, or if a `CheckpointAction` says when."""
+        return self._interval
+
+    @property
+    def uses_snapshots(self) -> bool:
+        """Whether it saves in this run. That is settled once the actions' `on_run_begin` have been called."""
+        return self._saves
+
+    def load(self, like: State, step: int | None = None, *, min_step: int = 0) -> Snapshot | None:
+        """Returns a saved snapshot, or None if there is none.
+
+        Args:
+            like: A state with the same leaves, which gives the types and the shardings.
+            step: The step to load. By default it is the newest that is whole, and damaged ones after it are moved away.
+            min_step: Return None unless there is a checkpoint of this step or a later one.
+        """
+        started = time.perf_counter()
+        with self._coordinator.guard(), self._locked():
+            if step is None:
+                restored = self._newest(like, min_step)
+            else:
+                restored = self._exactly(like, _checks.integer("step", step, minimum=0))
+        self._load_seconds = time.perf_counter() - started
+        if restored is None:
+            return None
+        self._metrics = restored.manifest.metrics if restored.manifest else {}
+        self._metrics_step = restored.step
+        return self._with_stop_explained(_format.decode(restored))
+
+    def follow(self, like: State) -> Iterator[Snapshot]:
+        """Yields each checkpoint of a run in another process, for evaluation, until that run ends. It only reads."""
+        for restored in checkpoint.follow(self._spec, like):
+            yield _format.decode(restored)
+
+    def save(self, snapshot: Snapshot, metrics: Mapping[str, float] | None = None) -> None:
+        """Starts to save, once the save before has finished.
+
+        Args:
+            snapshot: What to save, under the step of its clock.
+            metrics: The values among which the spec's `best` is looked up.
+        """
+        if not isinstance(snapshot, Snapshot):
+            raise TypeError(
+                f"`snapshot` must be a `run.Snapshot(state, clock)`; got a {type(snapshot).__name__}. "
+                "For a bare state, use `checkpoint.save`."
+            )
+        with self._coordinator.guard():
+            self._write(snapshot, dict(metrics or {}), donated=True)
+
+    def wait(self) -> None:
+        """Returns once every save is whole on disk. Raises the error of one that failed."""
+        if self._store is not None:
+            self._store.wait()
+
+    def close(self) -> None:
+        """Waits for the saves, and frees the directory. The checkpointer can be used again."""
+        store = self._store
+        self._store = None
+        if store is not None:
+            store.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    # Loading.
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Holds the directory during a load that may repair it."""
+        if self._store is not None or self._spec.interval is None:
+            yield
+            return
+        with self:
+            self._open()
+            yield
+
+    def _open(self) -> Store:
+        if self._store is None:
+            best = {"metric": self._spec.best, "mode": self._spec.best_mode} if self._spec.best else None
+            self._store = Store(self._directory, self._spec.keep, best)
+        return self._store
+
+    def _newest(self, like: State, min_step: int) -> Restored | None:
+        restored = checkpoint.latest_valid(self._directory, like, min_step=min_step)
+        if restored is None:
+            return None
+        given_step = _states.step_of(like) or 0
+        if given_step > restored.step:
+            raise CheckpointError(
+                f"The state is at step {given_step}, but {self._directory} would put it back to step {restored.step}. "
+                "Pass a newly initialised state to resume, or use another directory to go on with this one."
+            )
+        # Nothing is moved unless a whole checkpoint was found: with none in place, the next launch would start afresh.
+        for step, damage in restored.damaged.items():
+            moved = ""
+            if self._store is None:
+                self._damaged_steps.append(step)
+            else:
+                moved = f" It was moved to {self._store.quarantine(step)}."
+            logging.warning("%s%s Step %d is used instead.", damage, moved, restored.step)
+        return restored
+
+    def _exactly(self, like: State, step: int) -> Restored:
+        steps = self._coordinator.broadcast("listing checkpoints", lambda: checkpoint.steps(self._directory))
+        if step not in steps:
+            raise CheckpointError(f"{self._directory} holds no step {step}. Its steps are {steps}.")
+        found = checkpoint.Checkpoint(self._directory / str(step), shared=True)
+        return Restored(step, found.restore(like), found.manifest, {})
+
+    def _with_stop_explained(self, snapshot: Snapshot) -> Snapshot:
+        if snapshot.progress is None or snapshot.progress["stop"] is None:
+            return snapshot
+        reason = (snapshot.progress["stop"] or "an action asked").partition(_STAYS_STOPPED)[0]
+        stop = None if self._spec.ignore_stop else reason + _STAYS_STOPPED
+        return dataclasses.replace(snapshot, progress={**snapshot.progress, "stop": stop})
+
+    # The monitor.
+
+    @contextlib.contextmanager
+    def attach(self, run: RunContext) -> Iterator[None]:
+        """Holds the directory for the length of a run, and marks the run's end there for followers."""
+        self._run = run
+        self._begin_run(run.clock)
+        run.timer.add(self._load_seconds, "save")
+        self._load_seconds = 0.0
+        try:
+            self._check_best(run)
+            if self._saves:
+                self._take_directory(run)
+            if run.restored_step is not None and distributed.is_main():
+                logging.warning("Resuming from step %d of %s.", run.restored_step, self._directory)
+            yield
+            if self._store is not None:
+                self._store.mark_stopped(f"{run.stop_reason} at step {run.clock.steps}\n")
+        finally:
+            self._run = None
+            self.close()
+
+    def _check_best(self, run: RunContext) -> None:
+        best = self._spec.best
+        names = [loop.name for loop in run.loops]
+        if best and not any(best.startswith(f"{name}/") for name in names):
+            raise ValueError(f'`best={best!r}` must be "<loop name>/<metric>"; the loops are {names}.')
+
+    def _take_directory(self, run: RunContext) -> None:
+        store = self._open()
+        while self._damaged_steps:
+            step = self._damaged_steps.pop()
+            logging.warning("The damaged step %d was moved to %s.", step, store.quarantine(step))
+        if run.restored_step is not None:
+            store.supersede(run.clock.steps)
+            return
+        steps = self._coordinator.broadcast("listing checkpoints", lambda: checkpoint.steps(self._directory))
+        if steps and steps[-1] > run.clock.steps:
+            raise CheckpointError(
+                f"{self._directory} holds step {steps[-1]}, but the run starts at step {run.clock.steps}. To resume, "
+                "call `state = run.restore(checkpointer.load(like=state))` first; or use another directory."
+            )
+
+    def describe(self, run: Run) -> Run:
+        """Tells actions of the directory, and lets them ask for saves."""
+
+        def declare_saves(directory: epath.Path, writes_itself: bool) -> Callable[[], None] | None:
+            if directory != self._directory:
+                return run.declare_saves(directory, writes_itself)
+            self._hand_over_schedule(writes_itself)
+            return None if writes_itself else self._request
+
+        return dataclasses.replace(
+            run,
+            checkpoint_dir=self._directory,
+            request_save=self._request if self._saves else None,
+            declare_saves=declare_saves,
+        )
+
+    def _hand_over_schedule(self, writes_itself: bool) -> None:
+        assert self._run is not None
+        if self._store is None:
+            self._take_directory(self._run)
+        self._interval = None
+        self._saves = not writes_itself
+
+    def _request(self) -> None:
+        self._is_requested = True
+
+    def on_loop_end(self, outputs: Outputs) -> None:
+        """Notes a loop's summary, by which checkpoints are ranked."""
+        if not self._saves:
+            return
+        summary = outputs.summary(f"{outputs.name}/")
+        scalars = {name: float(value) for name, value in summary.items() if isinstance(value, numbers.Real)}
+        best = self._spec.best
+        if best and best.startswith(f"{outputs.name}/") and best not in scalars:
+            raise ValueError(f"`best={best!r}` is not a metric of that loop. It has: {', '.join(scalars)}.")
+        self._metrics = {**self._metrics_at(outputs.step), **scalars}
+        self._metrics_step = outputs.step
+        self._has_loop_ended = True
+
+    def on_train_begin(self) -> None:
+        """Removes the mark of an earlier end, now that training goes on."""
+        if self._store is not None and not self._has_trained:
+            self._has_trained = True
+            self._store.clear_stopped()
+
+    def _metrics_at(self, step: int) -> dict[str, float]:
+        return self._metrics if step == self._metrics_step else {}
+
+    def deadline(self, clock: Clock) -> Mapping[str, float]:
+        """Ends a call where a save is due by the clock."""
+        return self._interval.deadline(clock) if isinstance(self._interval, Every) else {}
+
+    def poll(self, clock: Clock) -> Request:
+        """Asks for a save when one is due. Raises the error of a save that has failed."""
+        if not self._saves:
+            return Request.NONE
+        assert self._run is not None and self._store is not None
+        self._store.check()
+        if self._run.monitors.phase == "other":
+            return Request.NONE
+        interval = self._interval
+        is_due = self._is_requested
+        if isinstance(interval, Every):
+            is_due |= interval.is_due(self._clock_at_last_save, clock)
+        if self._run.monitors.phase == "commit" and self._has_loop_ended:
+            if interval is not None and not isinstance(interval, Every):
+                is_due |= self._run.loop_count % interval == 0
+            is_due |= self._store.is_better(self._metrics_at(clock.steps), clock.steps)
+        return Request.SAVE if is_due else Request.NONE
+
+    def handle(self, agreed: Request, snapshot: Callable[[], Snapshot]) -> None:
+        """Saves, if that was asked for."""
+        if self._saves and Request.SAVE in agreed:
+            self._save_run(snapshot())
+
+    def finish(self, error: BaseException | None) -> None:
+        """Saves the last good instant, and waits for that save."""
+        if not self._saves:
+            return
+        assert self._run is not None
+        if error is not None:
+            self._rescue(self._run, error)
+            return
+        self._save_run(self._run.snapshot())
+        with self._run.timer.timing("save"):
+            self.wait()
+
+    # Saving.
+
+    def _save_run(self, snapshot: Snapshot) -> None:
+        run = self._run
+        assert run is not None
+        self._is_requested = False
+        self._has_loop_ended = False
+        self._clock_at_last_save = run.advance()
+        is_saved = self._last_saved is not None and self._last_saved() is snapshot
+        if all(self._coordinator.gather("comparing saves", is_saved)):
+            return
+        with run.timer.timing("save"):
+            run.actions.flush()  # A log must never be behind its checkpoint.
+            self._last_saved = weakref.ref(snapshot)
+            clock = dataclasses.replace(snapshot.clock, seconds=run.clock.seconds)
+            donated = any(loop.donates for loop in run.loops)
+            self._write(dataclasses.replace(snapshot, clock=clock), self._metrics_at(clock.steps), donated)
+
+    def _write(self, snapshot: Snapshot, metrics: dict[str, float], donated: bool) -> None:
+        is_in_a_loop = bool(snapshot.progress and snapshot.progress["unfinished"])
+        point = [snapshot.clock.steps, is_in_a_loop]
+        replies = self._coordinator.gather("saving", [point, _format.encode_position(snapshot.position)])
+        if any(other != point for other, _ in replies):
+            raise CheckpointError("The processes were stopped at different points of the run.")
+        encoded = _format.encode(snapshot, [position for _, position in replies])
+        self._open().save(snapshot.clock.steps, snapshot.state, metrics=metrics, run=encoded, donated=donated)
+
+    def _rescue(self, run: RunContext, error: BaseException) -> None:
+        is_signal = isinstance(error, Preempted | KeyboardInterrupt)
+        try:
+            snapshot = run.snapshot()
+            if self._coordinator.any("rescuing the state", is_donated(snapshot.state)):
+                logging.warning("The last good state was donated, so the run will resume from its last checkpoint.")
+                return
+            # Before any work, a checkpoint would only tie the directory to this state.
+            has_new_work = self._coordinator.any("looking for new work", run.has_new_work)
+            if has_new_work:
+                self._save_run(snapshot)
+            self.wait()
+        except Exception as failure:
+            if isinstance(error, SystemExit | KeyboardInterrupt):
+                raise  # A silent exit would pass for a saved run.
+            error.add_note(f"The last good state could not be saved either: {failure}")
+            return
+        if is_signal and distributed.is_main():
+            advice = "Run the same command to resume." if has_new_work else "There was no new work to save."
+            logging.warning("Interrupted at step %d. %s", snapshot.clock.steps, advice)

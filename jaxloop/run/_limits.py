@@ -1,0 +1,105 @@
+"""What ends a train loop or a run: the limits, the schedule of loops, and the data."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+from absl import logging
+
+from jaxloop._util import _checks, _datasets
+from jaxloop.data import Stream
+from jaxloop.errors import StopTraining
+from jaxloop.schedule import Clock, Every
+
+_COUNTED_UNITS = ("steps", "epochs", "examples")
+
+
+def checked(limits: Mapping[str, float] | None) -> dict[str, float]:
+    if not isinstance(limits, Mapping | None):
+        raise TypeError(f'`limits` must be a dict such as `{{"steps": 1000}}`; got {limits!r}.')
+    result: dict[str, float] = {}
+    for unit, limit in (limits or {}).items():
+        if unit == "seconds":
+            result[unit] = _checks.positive('limits["seconds"]', limit)
+        elif unit in _COUNTED_UNITS:
+            result[unit] = _checks.integer(f'limits["{unit}"]', limit, minimum=0)
+        else:
+            raise ValueError(f"`limits` has the unit {unit!r}; it takes {', '.join(_COUNTED_UNITS)} and seconds.")
+    return result
+
+
+def checked_schedules(loop_ends: Sequence[Every] | None) -> list[Every]:
+    schedules = _checks.listed("loop_ends", loop_ends)
+    for every in schedules:
+        if not isinstance(every, Every):
+            raise TypeError(f"`loop_ends` must hold `Every(...)`s; it holds {every!r}.")
+    return schedules
+
+
+def check_epochs_are_counted(intervals: Sequence[object], data: Stream | None) -> None:
+    by_epochs = any(isinstance(interval, Every) and interval.unit == "epochs" for interval in intervals)
+    if by_epochs and not (data is not None and data.counts_epochs):
+        raise ValueError(
+            "`Every(epochs=...)` needs `train_epochs` or `Stream(epochs=...)`, or a dataset that marks its epochs, "
+            "as `ArrayLoader` does."
+        )
+
+
+def expected_steps(limits: Mapping[str, float], data: Stream | None) -> int | None:
+    """Returns the step at which the run should end, if a limit or the data's length tells."""
+    most = limits.get("steps", math.inf)
+    length = None if data is None else _datasets.length_of(data.dataset)
+    if data is not None and length is not None:
+        if data.epochs is not None:
+            most = min(most, length * data.epochs)
+        elif most == math.inf and not data.is_endless:
+            most = length
+    return None if most == math.inf else int(most)
+
+
+def first_met(limits: Mapping[str, float], clock: Clock) -> str | None:
+    """Returns the unit of a limit that the clock has reached."""
+    return next((unit for unit, limit in limits.items() if getattr(clock, unit) >= limit), None)
+
+
+def reason_in_clock(limits: Mapping[str, float], clock: Clock, stop: StopTraining | None) -> str | None:
+    """Returns the `stop_reason` that can be told without reading data."""
+    if stop is not None:
+        return "stopped"
+    unit = first_met(limits, clock)
+    if unit is None:
+        return None
+    return "time_limit" if unit == "seconds" else "completed"
+
+
+def warn_of_exhausted_data(step: int, is_shared: bool) -> None:
+    logging.warning(
+        "The training data%s ended at step %d, before any limit was met. To go through it again, set "
+        "`train_epochs` or `Stream(epochs=...)`, or repeat the dataset.",
+        " of a process" if is_shared else "",
+        step,
+    )
+
+
+def warn_of_met_limit(limits: Mapping[str, float], clock: Clock) -> None:
+    unit = first_met(limits, clock)
+    if unit is not None:
+        logging.warning(
+            "There was nothing to train at step %d: the limit of %s %s is a total, and is already met.",
+            clock.steps,
+            limits[unit],
+            unit,
+        )
+
+
+def check_position(data: Stream | None, clock: Clock, is_restored: bool) -> None:
+    """Warns if a run starts from a trained state, and nothing tells which batches that was trained on."""
+    if not clock.steps or (data is not None and not data.is_at_start):
+        return
+    # An iterator that comes with a state, and not from a checkpoint, is presumably where the caller wants it.
+    if is_restored or (data is not None and not isinstance(data.dataset, Iterator)):
+        logging.warning(
+            "Step %d %s no data position, so the training data is read from its start%s.",
+            clock.steps,
+            "comes from a checkpoint that holds" if is_restored else "comes with",
+            "" if clock.seconds else ", and epochs, examples and seconds count from zero",
+        )

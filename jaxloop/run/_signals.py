@@ -1,0 +1,160 @@
+"""Turns SIGTERM, Ctrl-C and SIGUSR1 into requests that are acted on between two compiled calls."""
+
+import contextlib
+import signal
+import sys
+import threading
+import time
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+from jaxloop.errors import Preempted
+from jaxloop.run._context import RunContext
+from jaxloop.run._monitor import Request
+from jaxloop.run._snapshot import Snapshot
+from jaxloop.schedule import Clock
+
+_SECONDS_FOR_A_READ = 1.0
+_SECONDS_TO_CATCH_UP = 0.5
+
+
+class _CatchUp(NamedTuple):
+    """The step that uses the last batch that was read when a signal came, and the time until which to try for it."""
+
+    step: int
+    until: float
+
+
+class SignalHandler:
+    """Defers SIGTERM and Ctrl-C to a point at which the run can be saved, and makes SIGUSR1 ask for a save.
+
+    As a monitor of a `RunContext`, it ends the run with `errors.Preempted` or `KeyboardInterrupt`, on the way out
+    of which a `Checkpointer` saves. Alone it is a context manager: look at `requested` in your loop, and the
+    exception is raised when the block ends. A second Ctrl-C is never deferred. Only the main thread can handle
+    signals; in any other, this does nothing. The earlier handlers are put back afterwards.
+
+    Example:
+        >>> import signal
+        >>> import jaxloop as jl
+        >>> try:
+        ...     with jl.SignalHandler() as signals:
+        ...         signal.raise_signal(signal.SIGTERM)
+        ...         if signals.requested:
+        ...             print("saving")
+        ... except jl.Preempted as error:
+        ...     print(error.code)
+        saving
+        143
+    """
+
+    def __init__(self) -> None:
+        self._run: RunContext | None = None
+        self._earlier_handlers: dict[int, Any] = {}
+        self._reset()
+
+    def _reset(self) -> None:
+        self._exit_request = Request.NONE
+        self._save_request = Request.NONE
+        self._signalled_at = 0.0
+        self._catch_up: _CatchUp | None = None
+        self._closed = threading.Event()
+        self._nudger = threading.Thread(target=self._nudge, name="jaxloop-signals", daemon=True)
+
+    @property
+    def requested(self) -> Request:
+        """What the signals so far have asked for: `TERMINATE` or `INTERRUPT`, and `SAVE` until it is `handle`d."""
+        return self._exit_request | self._save_request
+
+    def __enter__(self) -> Self:
+        self._reset()
+        if threading.current_thread() is threading.main_thread():
+            numbers = [signal.SIGTERM]
+            if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:  # A shell makes background jobs ignore Ctrl-C.
+                numbers.append(signal.SIGINT)
+            if hasattr(signal, "SIGUSR1"):
+                numbers.append(signal.SIGUSR1)
+            self._earlier_handlers = {number: signal.signal(number, self._on_signal) for number in numbers}
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        self._closed.set()
+        if self._nudger.is_alive():
+            self._nudger.join()
+        while self._earlier_handlers:
+            number, handler = self._earlier_handlers.popitem()
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        if kind is None and self._exit_request:
+            raise self._exception()
+
+    @contextlib.contextmanager
+    def attach(self, run: RunContext) -> Iterator[None]:
+        """Handles signals for the length of a run."""
+        self._run = run
+        try:
+            with self:
+                yield
+        finally:
+            self._run = None
+
+    def deadline(self, clock: Clock) -> Mapping[str, float]:
+        """After a signal, ends a call at the last batch that had been read by then."""
+        if self._catch_up and self._catch_up.step > clock.steps:
+            return {"steps": self._catch_up.step}
+        return {}
+
+    def poll(self, clock: Clock) -> Request:
+        """Returns `requested`. Batches that were read before the signal are trained on first, if that is quick."""
+        catch_up = self._catch_up
+        if catch_up and clock.steps < catch_up.step and self._seconds_without_compiling() <= catch_up.until:
+            return self._save_request
+        return self.requested
+
+    def handle(self, agreed: Request, snapshot: Callable[[], Snapshot] | None = None) -> None:
+        """Notes that a save which SIGUSR1 asked for is being made."""
+        if Request.SAVE in agreed:
+            self._save_request = Request.NONE
+
+    def finish(self, error: BaseException | None) -> None:
+        """Stops waiting for further steps, since none will come."""
+        self._catch_up = None
+
+    def _on_signal(self, number: int, frame: types.FrameType | None) -> None:
+        if number == signal.SIGINT:
+            # The second Ctrl-C must work even while Python waits in native code, but not kill a notebook.
+            is_interactive = hasattr(sys, "ps1") or "ipykernel" in sys.modules
+            signal.signal(number, signal.default_int_handler if is_interactive else signal.SIG_DFL)
+        if number not in (signal.SIGTERM, signal.SIGINT):
+            self._save_request = Request.SAVE
+        elif not self._exit_request:
+            self._request_exit(Request.INTERRUPT if number == signal.SIGINT else Request.TERMINATE)
+        elif self._is_reading() and time.perf_counter() - self._signalled_at >= _SECONDS_FOR_A_READ:
+            raise self._exception()
+
+    def _request_exit(self, request: Request) -> None:
+        self._exit_request = request
+        self._signalled_at = time.perf_counter()
+        run = self._run
+        if run is None:
+            return
+        if self._is_reading() and run.data is not None and not run.coordinator.active:
+            step = run.clock.steps + run.data.num_ahead
+            self._catch_up = _CatchUp(step, self._seconds_without_compiling() + _SECONDS_TO_CATCH_UP)
+        if hasattr(signal, "pthread_kill") and not self._closed.is_set():
+            self._nudger.start()
+
+    def _nudge(self) -> None:
+        """Signals again while the loop waits for a loader, so that the handler can break into that wait."""
+        while not self._closed.wait(_SECONDS_FOR_A_READ / 4):
+            if self._is_reading():
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+    def _is_reading(self) -> bool:
+        return self._run is not None and self._run.timer.purpose == "input"
+
+    def _seconds_without_compiling(self) -> float:
+        compiling = self._run.timer.spent("compile") if self._run else 0.0
+        return time.perf_counter() - compiling
+
+    def _exception(self) -> BaseException:
+        return KeyboardInterrupt() if self._exit_request is Request.INTERRUPT else Preempted()
