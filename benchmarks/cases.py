@@ -70,7 +70,7 @@ def training(name, options):
         loops["hand"] = contenders.by_hand(workload, batches)
     loops["jaxloop"] = with_jaxloop(batches)
     # On a CPU, a plain scan slows convolutions down tenfold.
-    if options.baselines and (name != "cnn" or jax.default_backend() != "cpu"):
+    if options.baselines and name != "large" and (name != "cnn" or jax.default_backend() != "cpu"):
         loops["limit"] = contenders.limit(workload, batches)
     if name in ("mlp", "deep"):
         import libraries
@@ -91,6 +91,35 @@ def training(name, options):
         loops["REAX"], steps["REAX"] = peers.with_reax(workload, batches)
     check_that_they_train(loops)
     return Case(workload.title, loops, steps)
+
+
+def _pair(title, workload, loops, options):
+    """Makes a case of a hand loop and jaxloop."""
+    if not options.baselines:
+        del loops["hand"]
+    check_that_they_train(loops)
+    return Case(title, loops, dict.fromkeys(loops, workload.steps))
+
+
+def replay_buffer(options):
+    workload = dataclasses.replace(WORKLOADS["mlp"], steps=4000, loop_steps=20)
+    loops = contenders.with_replay_buffer(workload, workload.batches(), rows=615_000)
+    return _pair("The first MLP with a replay buffer of 160 MB, loops of 20", workload, loops, options)
+
+
+def four_shapes(options):
+    workload = WORKLOADS["mlp"]
+    sizes = np.random.default_rng(0).choice([8, 16, 24, 32], 997)
+    batches = workload.batches(len(sizes))
+    batches = [{name: x[:size] for name, x in batch.items()} for batch, size in zip(batches, sizes, strict=True)]
+    loops = {"hand": contenders.by_hand(workload, batches), "jaxloop": contenders.with_jaxloop(workload, batches)}
+    return _pair("The first MLP with batches of four shapes in random order", workload, loops, options)
+
+
+def action_on_each_step(options):
+    workload = dataclasses.replace(WORKLOADS["mlp"], steps=2000)
+    loops = contenders.reading_each_step(workload, workload.batches())
+    return _pair("The first MLP with an action that reads each step's loss", workload, loops, options)
 
 
 def evaluation(options):
@@ -136,6 +165,14 @@ def logs(options):
     if options.baselines:
         loops["jaxloop"] = contenders.with_jaxloop(workload, batches)
     loops["with logs"] = contenders.with_jaxloop(workload, batches, extras=extras)
+    if options.baselines:
+
+        def each_step():
+            return [
+                jl.SummaryAction(jl.writers.JsonlWriter(tempfile.mkdtemp(dir=options.scratch)), per_step=True)
+            ], None
+
+        loops["each step"] = contenders.with_jaxloop(workload, batches, extras=each_step)
     check_that_they_train(loops)
     return Case("The 25 layers with JSONL and TensorBoard", loops, dict.fromkeys(loops, workload.steps))
 
@@ -177,6 +214,9 @@ def slow_loader(options, *, burst, alone=False):
 
 WITH_READY_LOADER = {
     **{name: functools.partial(training, name) for name in WORKLOADS},
+    "replay": replay_buffer,
+    "shapes": four_shapes,
+    "each_step": action_on_each_step,
     "eval": evaluation,
     "everything": everything_on,
     "logs": logs,

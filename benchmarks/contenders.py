@@ -11,8 +11,19 @@ from workloads import loss_fn
 
 import jaxloop as jl
 
-LOOP_STEPS = 100
 OPTIMIZER = optax.adam(1e-3)
+
+
+class MeanLoss:
+    """An action that notes each loop's mean loss. Like the built-in ones, it says that it keeps no state."""
+
+    keeps_state = False
+
+    def __init__(self, losses):
+        self.losses = losses
+
+    def __call__(self, state, outputs):
+        self.losses.append(outputs.summary()["loss"])
 
 
 def objective(model, params, batch):
@@ -42,15 +53,80 @@ def by_hand(workload, batches):
 
     def train():
         (params, opt_state), data, losses = fresh(), itertools.cycle(batches), []
-        for _ in range(workload.steps // LOOP_STEPS):
+        for _ in range(workload.steps // workload.loop_steps):
             carry = params, opt_state, jax.device_put(np.zeros(2, np.float32))
-            for _ in range(LOOP_STEPS):
+            for _ in range(workload.loop_steps):
                 carry = step(carry, next(data))
             params, opt_state, totals = carry
-            losses.append(float(np.asarray(totals)[0]) / LOOP_STEPS)
+            losses.append(float(np.asarray(totals)[0]) / workload.loop_steps)
         return losses
 
     return train
+
+
+def reading_each_step(workload, batches):
+    """Returns a hand loop and `OuterLoop`, which both read the loss on the host after every step."""
+    update_state = jax.jit(lambda state, batch: update(workload.model, *state, batch), donate_argnums=0)
+    fresh = starter(workload)
+    seen = []
+
+    def hand():
+        state = fresh()
+        losses = []
+        for batch in itertools.islice(itertools.cycle(batches), workload.steps):
+            params, opt_state, metrics = update_state(state, batch)
+            state = params, opt_state
+            losses.append(float(np.asarray(metrics)[0]))
+        return np.reshape(losses, (-1, workload.loop_steps)).mean(1)
+
+    def read_loss(state, outputs):
+        seen.append(float(outputs["loss"]))
+
+    return {"hand": hand, "jaxloop": with_jaxloop(workload, batches, end_actions=[read_loss])}
+
+
+def with_replay_buffer(workload, batches, rows):
+    """Returns a hand loop and `OuterLoop`. A step writes its batch into a buffer, and trains on a sample of that."""
+
+    @jax.jit
+    def fresh():
+        params = workload.params()
+        buffer = jax.tree.map(lambda x: jnp.zeros((rows, *x.shape[1:]), x.dtype), batches[0])
+        return {"step": jnp.int32(0), "params": params, "opt_state": OPTIMIZER.init(params), "buffer": buffer}
+
+    def step(state, batch):
+        written = state["step"] * workload.batch_size
+        places = (written + jnp.arange(workload.batch_size)) % rows
+        buffer = jax.tree.map(lambda old, new: old.at[places].set(new), state["buffer"], batch)
+        key = jax.random.fold_in(jax.random.key(0), state["step"])
+        chosen = jax.random.randint(key, places.shape, 0, jnp.minimum(written + workload.batch_size, rows))
+        sample = jax.tree.map(lambda column: column[chosen], buffer)
+        params, opt_state, metrics = update(workload.model, state["params"], state["opt_state"], sample)
+        state = {"step": state["step"] + 1, "params": params, "opt_state": opt_state, "buffer": buffer}
+        return state, {"loss": metrics[0]}
+
+    donating = jax.jit(step, donate_argnums=0)
+    function_step = jl.FunctionStep(step)
+
+    def hand():
+        state = fresh()
+        data = itertools.cycle(batches)
+        losses = []
+        for _ in range(workload.steps // workload.loop_steps):
+            results = []
+            for batch in itertools.islice(data, workload.loop_steps):
+                state, outputs = donating(state, batch)
+                results.append(outputs["loss"])
+            losses.append(np.mean([np.asarray(loss) for loss in results]))
+        return losses
+
+    def ours():
+        losses = []
+        loop = jl.TrainLoop(function_step, end_actions=[MeanLoss(losses)])
+        jl.OuterLoop(loop)(fresh(), itertools.cycle(batches), workload.steps, workload.loop_steps)
+        return losses
+
+    return {"hand": hand, "jaxloop": ours}
 
 
 def limit(workload, batches):
@@ -65,7 +141,7 @@ def limit(workload, batches):
 
         return jax.lax.scan(step, state, jnp.arange(workload.steps))
 
-    return lambda: np.asarray(run(fresh(), stacked)[1])[:, 0].reshape(-1, LOOP_STEPS).mean(1)
+    return lambda: np.asarray(run(fresh(), stacked)[1])[:, 0].reshape(-1, workload.loop_steps).mean(1)
 
 
 def with_jaxloop(workload, batches, partitioner=None, *, model=None, data=itertools.cycle, extras=None, **options):
@@ -79,8 +155,8 @@ def with_jaxloop(workload, batches, partitioner=None, *, model=None, data=iterto
 
     def train():
         losses, (actions, spec) = [], extras() if extras else ([], None)
-        loop = jl.TrainLoop(step, end_actions=[lambda _, outputs: losses.append(outputs.summary()["loss"]), *actions])
-        jl.OuterLoop(loop, None, spec)(state, data(batches), workload.steps, LOOP_STEPS)
+        loop = jl.TrainLoop(step, end_actions=[MeanLoss(losses), *actions])
+        jl.OuterLoop(loop, None, spec)(state, data(batches), workload.steps, workload.loop_steps)
         return losses
 
     return train
@@ -93,8 +169,8 @@ def with_train_loop(workload, batches, *, data=itertools.cycle):
 
     def train():
         state, iterator, losses = first, data(batches), []
-        for _ in range(workload.steps // LOOP_STEPS):
-            state, outputs = loop(state, iterator, LOOP_STEPS)
+        for _ in range(workload.steps // workload.loop_steps):
+            state, outputs = loop(state, iterator, workload.loop_steps)
             losses.append(outputs.summary()["loss"])
         return losses
 

@@ -1,13 +1,12 @@
-"""Memory, growth and start-up. Each figure comes from processes of its own.
+"""Growth and start-up. Each figure comes from processes of its own.
 
-python benchmarks/growth.py [--cases memory,steps,leaves,metrics,start,plot]
+python benchmarks/growth.py [--cases steps,loop,loader,save,rewind,leaves,metrics,start,plot]
 """
 
 import dataclasses
 import itertools
 import json
 import pathlib
-import resource
 import statistics
 import subprocess
 import sys
@@ -16,66 +15,20 @@ import time
 
 import contenders
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
+import processes
 import psutil
 from absl import app, flags, logging
 from workloads import WORKLOADS, loss_fn
 
 import jaxloop as jl
 
-CHILD = flags.DEFINE_list("child", None, "A function and its arguments, for the processes that this script starts.")
 IMPORT = "import jax, flax.linen, optax, time; t = time.perf_counter(); import jaxloop; print(time.perf_counter() - t)"
 
 
-def child(*arguments):
-    command = [sys.executable, __file__, f"--child={','.join(map(str, arguments))}"]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()[-1])
-
-
-def peak_gigabytes():
-    on_device = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
-    return (
-        on_device or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    ) / 1e9
-
-
-def train_a_gigabyte(how):
-    """Twenty matrices and their two moments."""
-    optimizer, data = contenders.OPTIMIZER, itertools.repeat(np.ones((8, 2040), np.float32))
-
-    def build(key):
-        return [jax.random.normal(own, (2040, 2040)) / 45 for own in jax.random.split(key, 20)]
-
-    def loss(weights, x, ctx=None):
-        for w in weights:
-            x = jnp.tanh(x @ w)
-        return (x**2).mean()
-
-    def update(state, x):
-        updates, opt_state = optimizer.update(jax.grad(loss)(state[0], x), state[1])
-        return optax.apply_updates(state[0], updates), opt_state
-
-    if how == "hand":
-        state, step = (
-            jax.jit(lambda key: (w := build(key), optimizer.init(w)))(jax.random.key(0)),
-            jax.jit(update, donate_argnums=0),
-        )
-        for x in itertools.islice(data, 12):
-            state = step(state, x)
-    else:
-        step = jl.Step(jax.random.key(0), jl.models.Lazy(build), optimizer, train=True, loss_fn=loss)
-        state, _ = jl.OuterLoop(jl.TrainLoop(step, donate=how == "donate"))(
-            step.initialize_model(next(data)), data, 12, 4
-        )
-    jax.block_until_ready(state)
-    return peak_gigabytes()
-
-
-def memory():
-    hand, donate, default = (child("train_a_gigabyte", how) for how in ("hand", "donate", "default"))
-    print(f"Peak with a 1 GB state: hand {hand:.2f} GB, donate=True {donate:.2f} GB, default {default:.2f} GB")
+def child(function, *arguments):
+    return processes.call(f"growth.{function}", *arguments)
 
 
 def train_a_million():
@@ -95,11 +48,92 @@ def steps():
     print("Seconds for each further 100,000:", " ".join(f"{seconds:.1f}" for seconds in np.diff(times)))
 
 
+def one_loop(steps):
+    def update(state, x):
+        return {"step": state["step"] + 1}, {str(i): (x * i).mean() for i in range(10)}
+
+    loop = jl.TrainLoop(jl.FunctionStep(update))
+    data = jl.data.ArrayLoader(np.ones((64, 8), np.float32), 4, repeat=True)
+    with tempfile.TemporaryDirectory() as directory:
+        spec = jl.CheckpointSpec(directory, interval=jl.Every(steps=20_000))
+        started = time.perf_counter()
+        jl.OuterLoop(loop, None, spec)({"step": 0}, data, steps)
+        return time.perf_counter() - started
+
+
+def loop():
+    seconds = [f"{child('one_loop', steps):.1f} s" for steps in (100_000, 200_000, 400_000)]
+    print("One loop of 100,000, 200,000 and 400,000 steps, with 10 metrics and a save every 20,000:", *seconds)
+
+
+class Shuffler:
+    """A loader whose state holds its whole order."""
+
+    def __init__(self, size):
+        self.set_state({"order": np.random.default_rng(0).permutation(size), "next": 0})
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        self.next += 1
+        return self.order[self.next % len(self.order), None].astype(np.float32)
+
+    def get_state(self):
+        return {"order": self.order, "next": self.next}
+
+    def set_state(self, saved):
+        self.order = saved["order"]
+        self.next = saved["next"]
+
+
+def shuffled(size):
+    loop = jl.TrainLoop(jl.FunctionStep(lambda total, x: (total + x.sum(), None)))
+    with tempfile.TemporaryDirectory() as directory:
+        jl.OuterLoop(loop, None, jl.CheckpointSpec(directory))(0.0, Shuffler(size), 1000)
+    return processes.peak_bytes() / 1e6
+
+
+def loader():
+    megabytes = child("shuffled", 1_280_000) - child("shuffled", 10)
+    print(f"A loader whose state holds 1.28 million indices, or 10 MB: {megabytes:.0f} MB more")
+
+
+def first_save(leaves):
+    state = jax.device_put([np.full((8, 8 + i % 12), i, np.float32) for i in range(leaves)])
+    with tempfile.TemporaryDirectory() as directory:
+        started = time.perf_counter()
+        jl.checkpoint.save(directory, state, step=1)
+        return time.perf_counter() - started
+
+
+def save():
+    print("The first save of 300 and 3,000 leaves:", *(f"{child('first_save', count):.1f} s" for count in (300, 3000)))
+
+
+def rewind_log(writer, directory):
+    before = processes.peak_bytes()
+    writer = getattr(jl.writers, writer)(directory)
+    writer.rewind(999_000)
+    writer.write_scalars(999_001, {"train/loss": 0.5})
+    return (processes.peak_bytes() - before) / 1e6
+
+
+def rewind():
+    with tempfile.TemporaryDirectory() as directory:
+        write_a_million_rows(directory)
+        with pathlib.Path(directory, "metrics.csv").open("w") as file:
+            print("step,train/loss", file=file)
+            file.writelines(f"{step},{1 / (1 + step)}\n" for step in range(1_000_000))
+        megabytes = [f"{child('rewind_log', name, directory):.0f} MB more" for name in ("JsonlWriter", "CsvWriter")]
+    print("A resume over a million rows of JSONL and of CSV:", *megabytes)
+
+
 def microseconds(leaves, metrics):
     def loss(weights, x, ctx):
-        return sum((w * x).mean() for w in weights) ** 2, {str(i): (x * i).mean() for i in range(int(metrics))}
+        return sum((w * x).mean() for w in weights) ** 2, {str(i): (x * i).mean() for i in range(metrics)}
 
-    step = jl.Step(jax.random.key(0), [np.ones(8, np.float32)] * int(leaves), optax.sgd(1e-6), train=True, loss_fn=loss)
+    step = jl.Step(jax.random.key(0), [np.ones(8, np.float32)] * leaves, optax.sgd(1e-6), train=True, loss_fn=loss)
     state, data, times = step.initialize_model((4, 8)), itertools.repeat(np.ones((4, 8), np.float32)), []
     for _ in range(6):
         started = time.perf_counter()
@@ -147,28 +181,31 @@ def start():
 
 def plot_log(directory):
     jl.report.plot(directory).savefig(f"{directory}/plot.png")
-    return peak_gigabytes()
+    return processes.peak_bytes() / 1e9
+
+
+def write_a_million_rows(directory):
+    with pathlib.Path(directory, "metrics.jsonl").open("w") as file:
+        for step, noise in enumerate(np.random.default_rng(0).random(1_000_000).tolist()):
+            loss = 9 if step == 654_321 else 2 / (1 + step / 5e4) + noise / 5
+            print(json.dumps({"step": step, "train/loss": loss, "train/accuracy": noise}), file=file)
 
 
 def plot():
     with tempfile.TemporaryDirectory() as directory:
-        with pathlib.Path(directory, "metrics.jsonl").open("w") as file:
-            for step, noise in enumerate(np.random.default_rng(0).random(1_000_000).tolist()):
-                loss = 9 if step == 654_321 else 2 / (1 + step / 5e4) + noise / 5
-                print(json.dumps({"step": step, "train/loss": loss, "train/accuracy": noise}), file=file)
+        write_a_million_rows(directory)
         started = time.perf_counter()
         gigabytes = child("plot_log", directory)
         print(f"Plotting a million rows, with start-up: {time.perf_counter() - started:.1f} s, {gigabytes:.2f} GB")
 
 
-CASES = flags.DEFINE_list("cases", ["memory", "steps", "leaves", "metrics", "start", "plot"], "What to measure.")
+CASES = {case.__name__: case for case in (steps, loop, loader, save, rewind, leaves, metrics, start, plot)}
+NAMES = flags.DEFINE_list("cases", list(CASES), "What to measure.")
 
 
 def main(_):
-    if CHILD.value:
-        print(json.dumps(globals()[CHILD.value[0]](*CHILD.value[1:])))
-    for name in () if CHILD.value else CASES.value:
-        globals()[name]()
+    for name in NAMES.value:
+        CASES[name]()
 
 
 if __name__ == "__main__":

@@ -8,7 +8,8 @@ import timeit
 import jax
 import jax.numpy as jnp
 import numpy as np
-from contenders import LOOP_STEPS, OPTIMIZER, objective
+from contenders import OPTIMIZER, objective
+from workloads import LOOP_STEPS
 
 
 def with_keras(workload, batches):

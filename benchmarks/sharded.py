@@ -43,9 +43,9 @@ def by_hand(workload, batches, partitioner):
 
     def train():
         state, data, losses = fresh(), itertools.cycle(batches), []
-        for _ in range(workload.steps // contenders.LOOP_STEPS):
+        for _ in range(workload.steps // workload.loop_steps):
             results = []
-            for batch in itertools.islice(data, contenders.LOOP_STEPS):
+            for batch in itertools.islice(data, workload.loop_steps):
                 placed = (
                     jax.make_array_from_process_local_data(rows, batch) if WORKER.value else jax.device_put(batch, rows)
                 )

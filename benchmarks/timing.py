@@ -4,7 +4,7 @@ import statistics
 import time
 
 import numpy as np
-from contenders import LOOP_STEPS
+from workloads import LOOP_STEPS
 
 
 def seconds_in_turns(trainers, rounds):

@@ -4,8 +4,11 @@ import dataclasses
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
+
+LOOP_STEPS = 100
 
 
 class MLP(nn.Module):
@@ -44,6 +47,28 @@ class Transformer(nn.Module):
         return nn.Dense(10)(x.mean(1))
 
 
+class GPT(nn.Module):
+    """GPT-2 as nanoGPT trains it: tied embeddings, and no biases or dropout."""
+
+    vocabulary: int
+    width: int
+    layers: int
+    heads: int
+    dtype: type = jnp.float32
+
+    @nn.compact
+    def __call__(self, tokens):
+        options = {"use_bias": False, "dtype": self.dtype}
+        embed = nn.Embed(self.vocabulary, self.width, dtype=self.dtype, embedding_init=nn.initializers.normal(0.02))
+        x = embed(tokens) + self.param("positions", nn.initializers.normal(0.02), (tokens.shape[1], self.width))
+        for _ in range(self.layers):
+            attend = nn.MultiHeadAttention(self.heads, **options)
+            x += attend(nn.LayerNorm(**options)(x), mask=nn.make_causal_mask(tokens))
+            hidden = nn.gelu(nn.Dense(4 * self.width, **options)(nn.LayerNorm(**options)(x)))
+            x += nn.Dense(self.width, **options)(hidden)
+        return embed.attend(nn.LayerNorm(**options)(x)).astype(jnp.float32)
+
+
 def loss_fn(model, batch, ctx=None):
     logits = model(batch["x"])
     loss = optax.softmax_cross_entropy_with_integer_labels(logits, batch["y"]).mean()
@@ -57,6 +82,7 @@ class Workload:
     shape: tuple[int, ...]
     batch_size: int
     steps: int
+    loop_steps: int = LOOP_STEPS
 
     def batches(self, count=50):
         """Returns NumPy batches of ten noisy classes, which every model here can learn."""
@@ -66,7 +92,14 @@ class Workload:
         return [{"x": (centres[y] + rng.normal(size=centres[y].shape)).astype(np.float32), "y": y} for y in labels]
 
     def params(self):
-        return self.model.init(jax.random.key(0), np.zeros((1, *self.shape), np.float32))["params"]
+        return jax.jit(self.model.init)(jax.random.key(0), self.batches(1)[0]["x"][:1])["params"]
+
+
+class TextWorkload(Workload):
+    def batches(self, count=50):
+        """Returns random tokens below 64, each with the next larger one as its label."""
+        tokens = np.random.default_rng(0).integers(64, size=(count, self.batch_size, *self.shape), dtype=np.int32)
+        return [{"x": x, "y": x + 1} for x in tokens]
 
 
 WORKLOADS = {
@@ -75,4 +108,6 @@ WORKLOADS = {
     "wide": Workload("MLP 784-256-128-10, batch 128", MLP((256, 128)), (784,), 128, steps=300),
     "transformer": Workload("Transformer, 2 x 64, 8 x 32 tokens", Transformer(), (32, 16), 8, steps=200),
     "cnn": Workload("CNN on 28x28, batch 32", CNN(), (28, 28, 1), 32, steps=200),
+    "large": Workload("200 MB of state, batch 4, loops of 5", MLP((2048,) * 4), (2048,), 4, steps=30, loop_steps=5),
+    "gpt": TextWorkload("nanoGPT's CPU recipe", GPT(65, 128, 4, 4), (64,), 12, steps=40, loop_steps=20),
 }

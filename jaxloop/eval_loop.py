@@ -19,7 +19,7 @@ class EvalLoop(Loop):
         end_actions: Called after each run, with its `Outputs`.
         name: The prefix of its metrics.
         steps_per_call: The most steps in one compiled call, or "auto".
-        donate: Must be False, since the state is returned as it was given.
+        donate: Must not be True, since the state is returned as it was given.
 
     Example:
         >>> import numpy as np
@@ -38,7 +38,7 @@ class EvalLoop(Loop):
         *,
         name: str | None = None,
         steps_per_call: int | Literal["auto"] = "auto",
-        donate: bool = False,
+        donate: bool | Literal["auto"] = "auto",
     ) -> None:
         if isinstance(step, BaseStep) and step.train:
             raise ValueError("`EvalLoop` got a step that trains. Make a second step, with `train=False`.")

@@ -5,13 +5,13 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from jax.sharding import PartitionSpec
 
 from jaxloop._jaxpr._recompile import shape_of
-from jaxloop._util import _checks, _text, _tree
+from jaxloop._jaxpr._types import Jaxpr
+from jaxloop._util import _checks, _states, _text, _tree
 from jaxloop._util._arrays import bytes_of
 from jaxloop.partition import Placement
 from jaxloop.step import Step, StepProgram
@@ -20,6 +20,9 @@ from jaxloop.types import Batch, Output, PyTree, State
 __all__ = ["Leaf", "Plan", "dry_run"]
 
 _LARGE_LEAF_BYTES = 2**20
+# Besides the first state: the two from which a loop can replay; or the results of 16 calls in flight, and of 15 before.
+_COPIES_OF_MEDIUM_STATE = 3
+_COPIES_OF_SMALL_STATE = 32
 _CATEGORIES = {"params": "parameters", "opt_state": "optimizer"}
 _OTHER_STATE = "other state"
 # In the compiler's text, a collective looks like `%sum = (f32[512,8], f32[]) all-reduce(...)`.
@@ -55,7 +58,8 @@ class Plan:
     Attributes:
         mesh: The size of each axis.
         leaves: The arrays of the state.
-        bytes_per_device: For "parameters", "optimizer", "other state", "batch" and "temporaries".
+        bytes_per_device: For "parameters", "optimizer", "other state", "batch", "temporaries" and "copies". The last
+            are the state that you pass to a loop, which stays valid, and recent states, if they are not large.
         collectives: For each kind, how many the program has, and the bytes of their results on one device.
         platform: The platform whose compiler estimated the temporaries and chose the collectives.
     """
@@ -90,8 +94,10 @@ class Plan:
             f"{param_count:,} parameters on {device_count} device(s): {axes}",
             *_table(["Parameter", "Shape", "Sharding", "Per device"], param_rows),
             *_table(["Memory", "Per device"], memory_rows),
-            f"Temporaries are the {self.platform.upper()} compiler's estimate; another backend's will differ. The "
-            "total counts the state once, as with donate=True.",
+            f"Temporaries are the {self.platform.upper()} compiler's estimate; another backend's will differ.",
+            "The copies are the state that you pass in and, up to 128 MiB, recent ones. `donate=True` holds none. Nor "
+            "does a run of a larger state that is given a function in its place.",
+            "A save holds one more state, in the host's memory.",
             *_table(["Collective", "Count", "Results per device"], collective_rows),
             "That compiler chose them. One inside a loop counts once.",
             *_table(["Big and replicated", "Per device"], replicated_rows),
@@ -123,7 +129,9 @@ def dry_run(build: Callable[[], tuple[Step, PyTree]], devices: int | None = None
     if not (isinstance(built, tuple) and len(built) == 2 and isinstance(built[0], Step)):
         raise ValueError(f"The function to plan must return `(step, batch spec)` with a `Step`; got {built!r:.80}.")
     step, spec = built
-    state, batch, compiled = _compile(step, spec)
+    state, batch, traced = _trace(step, spec)
+    with step.program().context():
+        compiled = traced.lower().compile()
 
     leaves = [_describe_leaf(path, leaf) for path, leaf in _tree.named_leaves(state)]
     memory = dict.fromkeys([*_CATEGORIES.values(), _OTHER_STATE], 0)
@@ -131,6 +139,7 @@ def dry_run(build: Callable[[], tuple[Step, PyTree]], devices: int | None = None
         memory[_category(leaf)] += leaf.bytes_per_device
     memory["batch"] = sum(map(_bytes_per_device, jax.tree.leaves(batch)))
     memory["temporaries"] = compiled.memory_analysis().temp_size_in_bytes
+    memory["copies"] = _copied_bytes(leaves, traced.jaxpr.jaxpr)
     mesh = step.partitioner.mesh
     return Plan(
         mesh={} if mesh is None else dict(mesh.shape),
@@ -155,8 +164,8 @@ def _simulate(devices: int) -> None:
         )
 
 
-def _compile(step: Step, spec: PyTree) -> tuple[State, Batch, Any]:
-    """Returns the shapes of the state and of the batch, with their shardings, and the compiled step."""
+def _trace(step: Step, spec: PyTree) -> tuple[State, Batch, jax.stages.Traced]:
+    """Returns the shapes of the state and of the batch, with their shardings, and the traced step."""
     program = step.program()
     placement = step.partitioner.make_placement()
     init_fn, example = step.initializer(spec)
@@ -173,7 +182,15 @@ def _compile(step: Step, spec: PyTree) -> tuple[State, Batch, Any]:
     shardings = jax.tree.map(lambda leaf: leaf.sharding, state)
     jitted = jax.jit(run, donate_argnums=0, out_shardings=(shardings, None))
     with program.context():
-        return state, batch, jitted.lower(state, batch).compile()
+        return state, batch, jitted.trace(state, batch)
+
+
+def _copied_bytes(leaves: list[Leaf], jaxpr: Jaxpr) -> int:
+    """Returns the most that a run with default settings holds of earlier states. Frozen weights are never copied."""
+    rewritten = sum(leaf.bytes_per_device for i, leaf in enumerate(leaves) if jaxpr.outvars[i] is not jaxpr.invars[i])
+    if rewritten > _states.LARGE_STATE_BYTES:
+        return rewritten
+    return rewritten * (_COPIES_OF_MEDIUM_STATE if rewritten > _states.SMALL_STATE_BYTES else _COPIES_OF_SMALL_STATE)
 
 
 def _abstract_batch(program: StepProgram, placement: Placement | None, example: Batch) -> Batch:

@@ -19,7 +19,8 @@ class TrainLoop(Loop):
         end_actions: Called after each run, with its `Outputs`.
         name: The prefix of its metrics.
         steps_per_call: The most steps in one compiled call, or "auto".
-        donate: Let steps overwrite the state's memory. States that you or an action kept become invalid.
+        donate: With "auto", a big state is updated in place, and copied first if you or an action may still hold it.
+            True never copies, so states that were kept become invalid. With False, each call returns a new state.
         on_nonfinite: "raise" ends the run with `errors.NonFiniteError` if the output "loss" is NaN or
             infinite, or a parameter is NaN at the loop's end, before any end action sees that state.
             "warn" goes on.
@@ -43,7 +44,7 @@ class TrainLoop(Loop):
         *,
         name: str | None = None,
         steps_per_call: int | Literal["auto"] = "auto",
-        donate: bool = False,
+        donate: bool | Literal["auto"] = "auto",
         on_nonfinite: Literal["raise", "warn"] = "raise",
         peak_flops: float | None = None,
     ) -> None:

@@ -77,3 +77,9 @@ def test_a_short_soak(loop):
     """With XLA's defaults, since results must be bit-equal in the machine code that users run."""
     printed = parts.python("benchmarks/soak.py", f"--loops={loop}", "--kills=4", "--seed=1", defaults=True).stdout
     assert f"{loop}: 4 of 4 interruptions" in printed
+
+
+def test_the_accelerator_benchmark_runs_small_on_a_cpu():
+    rows = [" ".join(row.split()) for row in parts.python("benchmarks/accelerator.py", "--small").stdout.splitlines()]
+    assert [row.endswith("yes yes") for row in rows[1:3]] == [True, True]
+    assert [row.split(":")[0] for row in rows[3:6]] == ["Speed", "Speed", "Further copies of the state"]

@@ -55,3 +55,9 @@ def test_mistakes(arguments, message, tmp_path, monkeypatch, capsys):
     (tmp_path / "a.py").write_text("def f(): return 1\ndef g(): return 1 / 0")
     assert main(["plan", *arguments]) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("width", "copies"), [(2**12, 3), (2**16, 1)])
+def test_the_total_counts_the_copies_that_a_run_holds(width, copies):
+    memory = jl.plan.dry_run(lambda: build(jl.SingleDevicePartitioner(), width)).bytes_per_device
+    assert memory["copies"] == pytest.approx(copies * (memory["parameters"] + memory["optimizer"]), rel=1e-4)

@@ -110,6 +110,10 @@ def default_text(parameter):
     return repr(parameter.default).replace("<factory>", "factory")
 
 
+# Like False, "auto" leaves valid every state that a program holds. `test_in_place.py` shows that.
+NEW_DEFAULTS = {"donate": "'auto'"}
+
+
 def broken_calls(released, current):
     """Yields each way in which a call that fitted the `released` parameters could fail or change its meaning."""
     variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
@@ -125,7 +129,7 @@ def broken_calls(released, current):
             yield f"`{old.name}` is now {new.kind.description}"
         if old.kind in (*positional, old.VAR_POSITIONAL) and current.index(new) != position:
             yield f"`{old.name}` has moved"
-        if old.default is not old.empty and default_text(new) != old.default:
+        if old.default is not old.empty and default_text(new) not in (old.default, NEW_DEFAULTS.get(old.name)):
             yield f"`{old.name}` no longer defaults to {old.default}"
     for new in by_name.values():
         if new.default is new.empty and new.kind not in variadic:

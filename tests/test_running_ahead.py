@@ -27,9 +27,9 @@ def events(monkeypatch):
     events = []
     call = _fused.FusedExecutor.call
 
-    def counted(self, carry, chunk, row, steps, index=0):
+    def counted(self, carry, chunk, row, steps, *options):
         early = self.early
-        result = call(self, carry, chunk, row, steps, index)
+        result = call(self, carry, chunk, row, steps, *options)
         if early is None or result is not early.call:
             events.append(steps)
         return result

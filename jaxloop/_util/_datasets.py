@@ -1,8 +1,11 @@
 """What counts as a dataset, and what one may declare about itself."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Mapping, Sized
 from typing import Any
+
+import numpy as np
 
 from jaxloop._util._tree import PyTree
 
@@ -11,6 +14,10 @@ Dataset = Any
 
 STATE_METHODS = {"get_state": "set_state", "state_dict": "load_state_dict"}
 """The getter and the setter of a position, as Grain and as PyTorch name them."""
+
+_PLAIN = (int, str, float, bool)
+# A longer list in a position is taken for data, and compared as a whole.
+_MOST_FIELDS = 32
 
 
 def check(name: str, dataset: object) -> None:
@@ -57,8 +64,29 @@ def accessors(holder: object) -> list[Callable[..., Any]]:
     return []
 
 
-def snapshot(state: PyTree) -> PyTree:
-    """Returns a deep copy of a position, which its dataset may go on to change."""
-    if type(state) is dict and all(type(value) in (int, str, float, bool) for value in state.values()):
-        return state.copy()  # The usual case, and far quicker.
-    return copy.deepcopy(state)
+def snapshot(state: PyTree, last: PyTree = None) -> PyTree:
+    """Returns a deep copy of a position, which its dataset may go on to change.
+
+    A position is copied for every batch, and may hold the order of a whole epoch. So the parts that have not changed
+    are shared with `last`, an earlier result.
+    """
+    if type(state) is dict:
+        if all(type(value) in _PLAIN for value in state.values()):
+            return state.copy()  # The usual case, and far quicker.
+        last = last if type(last) is dict else {}
+        return {key: snapshot(value, last.get(key)) for key, value in state.items()}
+    if type(state) in (list, tuple) and type(last) is type(state) and len(last) == len(state) <= _MOST_FIELDS:
+        return type(state)(map(snapshot, state, last))
+    return last if _is_unchanged(state, last) else copy.deepcopy(state)
+
+
+def _is_unchanged(value: Any, last: Any) -> bool:
+    if type(value) is not type(last):
+        return False
+    if hasattr(value, "__array__") and hasattr(value, "dtype"):
+        with contextlib.suppress(TypeError):  # A random key, or a tensor on a GPU.
+            return value.dtype == last.dtype and np.array_equal(value, last)
+    elif type(value) in (list, tuple, bytes, str):
+        with contextlib.suppress(ValueError, RuntimeError):  # It holds arrays, whose comparison is no truth value.
+            return value == last
+    return False

@@ -1,6 +1,7 @@
 """Paths as users give them."""
 
 import os
+from collections.abc import Iterable
 
 from etils import epath
 
@@ -30,12 +31,17 @@ def make_directory(directory: epath.Path) -> None:
 
 def write_atomic(file: epath.Path, content: bytes) -> None:
     """Writes a file so that a reader or a restart finds the old content or the new, never a part."""
+    write_lines_atomic(file, [content])
+
+
+def write_lines_atomic(file: epath.Path, lines: Iterable[bytes]) -> None:
+    """The same, a piece at a time. `lines` may read the old content."""
     if not is_local(file):  # Object stores replace an object in one step.
-        file.write_bytes(content)
+        file.write_bytes(b"".join(lines))
         return
     temporary = file.with_name(f".{file.name}.tmp")
     with temporary.open("wb") as stream:
-        stream.write(content)
+        stream.writelines(lines)
         stream.flush()
         os.fsync(stream.fileno())
     temporary.replace(file)

@@ -12,6 +12,10 @@ import numpy as np
 from jaxloop._util import _arrays, _batches, _tree
 from jaxloop._util._tree import Leaf, PyTree
 
+# On one device. A small state costs next to nothing to copy or to search, and a large one must not be held twice.
+SMALL_STATE_BYTES = 4 * 2**20
+LARGE_STATE_BYTES = 128 * 2**20
+
 
 def field(state: PyTree, name: str, default: PyTree = None) -> PyTree:
     """Returns `state.name` or `state["name"]`, or else `default`."""

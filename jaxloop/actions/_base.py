@@ -17,6 +17,9 @@ class Action(abc.ABC):
     a schedule. Any action may also define `on_run_begin(run)`, `on_run_end(run)`, `on_progress(clock)` and `flush()`;
     and `get_state()` with `set_state(saved)`, to have plain data of its own kept in checkpoints.
 
+    An action may keep the state, so a loop that updates a large state in place copies it after each call of one. An
+    action that keeps nothing of the state spares that copy with the attribute `keeps_state = False`.
+
     What an action changes in place, in the state or the outputs, counts. What it returns is not used.
 
     Args:
@@ -98,6 +101,10 @@ class ActionList:
     def periods(self) -> list[int]:
         """Returns the intervals that count runs."""
         return [interval for interval in map(_interval_of, self.actions) if not isinstance(interval, Every)]
+
+    def due(self, count: int, clock: Clock) -> list[ActionLike]:
+        """Returns the actions that `run_due` would call."""
+        return [action for action in self.actions if self._is_due(action, count, clock)]
 
     def any_due(self, count: int, clock: Clock) -> bool:
         """Whether `run_due` would call any action."""

@@ -34,6 +34,8 @@ class EarlyStoppingAction(Action):
         jaxloop.errors.StopTraining: loss did not improve 1 times in a row; the best was 0.5, at step 100
     """
 
+    keeps_state = False
+
     def __init__(self, monitor: str, mode: str = "min", patience: int = 3, min_delta: float = 0) -> None:
         super().__init__()
         if not min_delta >= 0:  # Written so that NaN is refused too.

@@ -23,6 +23,8 @@ class ProfileAction(Action):
         num_steps: How many steps to trace.
     """
 
+    keeps_state = False
+
     def __init__(self, directory: _paths.PathLike, start_step: int, num_steps: int) -> None:
         super().__init__()
         self._directory = _paths.resolve("directory", directory)

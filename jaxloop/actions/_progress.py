@@ -42,6 +42,8 @@ class ProgressAction(Action):
         3 steps and 12 examples in ...
     """
 
+    keeps_state = False
+
     def __init__(self, file: TextIO | None = None) -> None:
         super().__init__()
         self._file = file

@@ -32,6 +32,8 @@ class RunInfoAction(Action):
         config: The hyperparameters, as a dict, a dataclass, a `ConfigDict` or absl's `FLAGS`.
     """
 
+    keeps_state = False
+
     def __init__(self, directory: _paths.PathLike, config: object = None) -> None:
         super().__init__()
         self._directory = _paths.resolve("directory", directory)

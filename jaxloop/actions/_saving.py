@@ -28,6 +28,7 @@ class CheckpointAction(Action):
         directory: Where the checkpoints go.
     """
 
+    keeps_state = False
     run_at_end = True
 
     def __init__(self, ckpt_manager: Any, interval: Interval = 1, *, keep: int | None = None) -> None:
@@ -97,6 +98,7 @@ class ExportAction(Action):
         interval: When to write. The last loop of a run is always written.
     """
 
+    keeps_state = False
     run_at_end = True
 
     def __init__(self, directory: _paths.PathLike, interval: Interval = 1) -> None:

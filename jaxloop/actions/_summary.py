@@ -12,6 +12,9 @@ from jaxloop.schedule import Interval
 from jaxloop.types import MetricType, MetricWithMetadata, Run, State
 from jaxloop.writers import MultiWriter
 
+# The other keys of the state are names of classes.
+_LOGGED_STEP = "logged step"
+
 
 class SummaryAction(Action):
     """Writes a loop's metrics to a writer, under the names `"<loop name>/<metric>"`.
@@ -23,6 +26,8 @@ class SummaryAction(Action):
         summary_writer: One of `jaxloop.writers`, one of clu's, or any object with the write methods that the run uses.
         interval: When to write. A run's last loop is always written.
         flush_each_call: Whether to flush after every write, and not only at saves and at the end of the run.
+        per_step: At a train loop's end, write the scalars of each of its steps in place of their summary. The steps
+            stay fused. An evaluation is still written as its summary.
 
     Example:
         >>> import numpy as np
@@ -34,25 +39,43 @@ class SummaryAction(Action):
         step 2  train/loss 0.5
     """
 
+    keeps_state = False
     run_at_end = True
 
-    def __init__(self, summary_writer: object, interval: Interval = 1, flush_each_call: bool = False) -> None:
+    def __init__(
+        self, summary_writer: object, interval: Interval = 1, flush_each_call: bool = False, *, per_step: bool = False
+    ) -> None:
         super().__init__(interval)
         _writers.check_writer("SummaryAction", summary_writer)
         self._writer = MultiWriter(summary_writer)  # It skips the methods that the writer lacks.
         self._flush_each_call = flush_each_call
+        self._per_step = per_step
+        self._logged_step: int | None = None
+        if per_step and interval != 1:
+            raise ValueError(
+                f"`per_step=True` writes every step, but `interval={interval!r}` would leave out whole loops. "
+                "Drop one of them."
+            )
 
     def on_run_begin(self, run: Run) -> None:
         """In a run with checkpoints, rewinds the log to the starting step, so that no step is logged twice."""
+        if self._logged_step is None or run.restored_step is None:
+            self._logged_step = run.clock.steps
         if run.checkpoint_dir is not None and distributed.is_main():
-            self._writer.rewind(run.clock.steps)
+            # A loop that was saved half-way writes its earlier steps too when it ends, and may have done so already.
+            self._writer.rewind(self._logged_step if self._per_step else run.clock.steps)
 
     def __call__(self, state: State, outputs: Outputs | None) -> None:
         outputs = needs_outputs(self, outputs)
+        self._logged_step = outputs.step
         if not distributed.is_main():
             return
         prefix = f"{outputs.name}/" if outputs.name else ""
-        self._write_summary(outputs.step, outputs.summary(prefix))
+        summary = outputs.summary(prefix)
+        if self._per_step and outputs.trains:
+            written = self._write_steps(outputs, prefix)
+            summary = {name: value for name, value in summary.items() if name not in written}
+        self._write_summary(outputs.step, summary)
         for name, value in outputs.items():
             if isinstance(value, list) and value:
                 value = value[-1]
@@ -63,16 +86,29 @@ class SummaryAction(Action):
 
     def get_state(self) -> dict[str, Any]:
         """Returns the writer's state, if it has one."""
-        return self._writer.get_state()
+        saved = self._writer.get_state()
+        if self._per_step:
+            saved[_LOGGED_STEP] = self._logged_step
+        return saved
 
     def set_state(self, saved: dict[str, Any]) -> None:
         """Restores what `get_state` returned."""
         self._writer.set_state(saved)
+        self._logged_step = saved.get(_LOGGED_STEP)
 
     def flush(self) -> None:
         """Flushes the writer."""
         if distributed.is_main():
             self._writer.flush()
+
+    def _write_steps(self, outputs: Outputs, prefix: str) -> set[str]:
+        """Returns the names that it wrote."""
+        rows = outputs.by_step(prefix)
+        with self._writer.batched():
+            for step, scalars in enumerate(rows, outputs.step - len(rows) + 1):
+                if scalars:
+                    self._writer.write_scalars(step, scalars)
+        return set().union(*rows)
 
     def _write_summary(self, step: int, summary: dict[str, Any]) -> None:
         scalars = {name: value for name, value in summary.items() if np.ndim(value) == 0}

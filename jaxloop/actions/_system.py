@@ -34,6 +34,8 @@ class SystemStatsAction(Action):
         interval: When to write.
     """
 
+    keeps_state = False
+
     def __init__(self, writer: object, interval: Interval = 1) -> None:
         import psutil
 

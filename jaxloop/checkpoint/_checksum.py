@@ -18,6 +18,9 @@ from jaxloop._util import _arrays, _tree
 from jaxloop._util._tree import Leaf
 
 _SPREAD = 0x9E3779B2  # Even, so that `index * _SPREAD + 1` is odd.
+_ARRAYS_PER_CALL = 32
+# With jax 0.10, some 40 calls with collectives in flight deadlock on a CPU.
+_MOST_IN_FLIGHT = 16
 
 _Pair = tuple[jax.Array, jax.Array]
 
@@ -29,7 +32,15 @@ def start(arrays: list[Leaf]) -> Callable[[], list[tuple[int, bool]]]:
     for index, array in enumerate(arrays):
         if isinstance(array, jax.Array):
             indices_by_devices[frozenset(array.devices())].append(index)
-    pending = [(indices, _on_device([arrays[index] for index in indices])) for indices in indices_by_devices.values()]
+    pending: list[tuple[list[int], jax.Array]] = []
+    for indices in indices_by_devices.values():
+        # Compiling takes longer than in proportion to the arrays. Sorted, many groups share an executable.
+        indices.sort(key=lambda index: (str(arrays[index].dtype), arrays[index].shape))
+        for start in range(0, len(indices), _ARRAYS_PER_CALL):
+            group = indices[start : start + _ARRAYS_PER_CALL]
+            if len(pending) >= _MOST_IN_FLIGHT:
+                pending[-_MOST_IN_FLIGHT][1].block_until_ready()
+            pending.append((group, _on_device([arrays[index] for index in group])))
 
     def finish() -> list[tuple[int, bool]]:
         from_devices: dict[int, np.ndarray] = {}

@@ -102,10 +102,18 @@ class Saver:
 
     def __init__(self) -> None:
         ocp = _ocp()
-        self._checkpointer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+        handlers = ocp.type_handlers
+        by_type = handlers.create_type_handler_registry(
+            (np.ndarray, handlers.NumpyHandler(deepcopy_host_arrays=False)),
+            *((kind, handlers.get_type_handler(kind)) for kind in (int, float, str, jax.Array)),
+        )
+        by_item = ocp.DefaultCheckpointHandlerRegistry()
+        by_item.add(STATE_ITEM, ocp.args.PyTreeSave, ocp.PyTreeCheckpointHandler(type_handler_registry=by_type))
+        by_item.add(MANIFEST_ITEM, ocp.args.JsonSave, ocp.JsonCheckpointHandler())
+        self._checkpointer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(handler_registry=by_item))
 
     def start(self, path: epath.Path, tree: PyTree, manifest: dict[str, Json]) -> None:
-        """Returns once `tree` has been copied off the devices."""
+        """Returns once `tree` has been copied off the devices. Its NumPy arrays must stay as they are."""
         args = _ocp().args
         items = {STATE_ITEM: args.PyTreeSave(tree), MANIFEST_ITEM: args.JsonSave(manifest)}
         self._checkpointer.save(_safe_path(path), args=args.Composite(**items))

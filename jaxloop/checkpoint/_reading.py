@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import jax
 import numpy as np
@@ -17,6 +17,9 @@ from jaxloop.errors import CheckpointError, DamagedCheckpointError
 from jaxloop.types import State
 
 _VERIFY_GROUP_BYTES = 2**30
+_GROUPS = 16
+_LEAST_GROUP_BYTES = 16 * 2**20
+_BIG_ARRAY_BYTES = 2**16
 # Errors of the machine or the network, which say nothing about the files.
 _NOT_DAMAGE = ("RESOURCE_EXHAUSTED", "PERMISSION_DENIED", "UNAVAILABLE")
 
@@ -76,13 +79,15 @@ class Checkpoint:
             return Checkpoint(path)
         return Checkpoint(path / str(_choose_step(path, step)))
 
-    def restore(self, like: State, for_evaluation: bool = False) -> State:
+    def restore(self, like: State, for_evaluation: bool = False, *, donate: bool = False) -> State:
         """Returns the stored state, with its checksums verified.
 
         Args:
             like: A state that gives the structure and the shardings, as for `checkpoint.restore`.
             for_evaluation: Keep the `opt_state` of `like`, and ignore stored `extras` that it lacks. This is implied
                 if its `opt_state` is None.
+            donate: Free the big arrays of `like` first, so that the two states need not fit into memory together.
+                Those that equal the stored ones stay valid: they are frozen weights, which others may be using.
         """
         for_evaluation = for_evaluation or _states.field(like, "opt_state", ()) is None
         unread_fields = ("opt_state",) if for_evaluation else ()
@@ -94,22 +99,45 @@ class Checkpoint:
             if not _format.is_static(leaf) and _format.top_field(path) not in unread_fields
         }
         self._check_fit(targets, optional_fields)
-        values = self._read(targets)
+        if donate:
+            self._free_replaced(targets)
+        values: dict[str, Leaf] = {}
+        # What passes through the host is held twice for a moment, so it is read in parts.
+        total_bytes = sum(self.leaves[path].nbytes for path in targets)
+        for group in self._in_groups(targets, max(_LEAST_GROUP_BYTES, total_bytes // _GROUPS)):
+            values.update(self._read({path: targets[path] for path in group}))
         leaves = [values.get(self._stored_path(path), leaf) for path, leaf in named]
         return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
     def verify(self) -> None:
         """Reads every leaf, about a gigabyte at a time, and checks its checksum."""
-        group: dict[str, None] = {}
+        for group in self._in_groups(self.leaves, _VERIFY_GROUP_BYTES):
+            self._read(dict.fromkeys(group))
+
+    def _in_groups(self, paths: Iterable[str], most_bytes: int) -> Iterator[list[str]]:
+        group: list[str] = []
         group_bytes = 0
-        for path, leaf in self.leaves.items():
-            group[path] = None
-            group_bytes += leaf.nbytes
-            if group_bytes > _VERIFY_GROUP_BYTES:
-                self._read(group)
-                group = {}
+        for path in paths:
+            if group and group_bytes + self.leaves[path].nbytes > most_bytes:
+                yield group
+                group = []
                 group_bytes = 0
-        self._read(group)
+            group.append(path)
+            group_bytes += self.leaves[path].nbytes
+        yield group
+
+    def _free_replaced(self, targets: Mapping[str, Leaf]) -> None:
+        arrays = {
+            path: target
+            for path, target in targets.items()
+            if isinstance(target, jax.Array)
+            and self.leaves[path].nbytes >= _BIG_ARRAY_BYTES
+            and not target.is_deleted()
+        }
+        checksums = _checksum.start(list(arrays.values()))()
+        for (path, array), (checksum, _) in zip(arrays.items(), checksums, strict=True):
+            if self.leaves[path].checksum not in (None, checksum):
+                array.delete()
 
     def _stored_path(self, path: str) -> str:
         """Plain Orbax names a leaf with the box that holds its sharding annotation."""

@@ -35,7 +35,9 @@ class Restored(NamedTuple):
     damaged: Mapping[int, DamagedCheckpointError]
 
 
-def latest_valid(directory: _paths.PathLike, like: State, *, min_step: int = 0) -> Restored | None:
+def latest_valid(
+    directory: _paths.PathLike, like: State, *, min_step: int = 0, donate: bool = False
+) -> Restored | None:
     """Restores the newest checkpoint that is not damaged. It only reads. All processes must call it.
 
     Args:
@@ -43,6 +45,7 @@ def latest_valid(directory: _paths.PathLike, like: State, *, min_step: int = 0) 
         like: A state that gives the structure and the shardings, as for `restore`.
         min_step: If the directory has no step as late as this, nothing is read. If it has, but those steps are
             damaged, an earlier one is restored.
+        donate: As for `Checkpoint.restore`.
 
     Returns:
         The checkpoint, or None if there is none. Its `step` is the state's own count, if the state has one.
@@ -70,7 +73,7 @@ def latest_valid(directory: _paths.PathLike, like: State, *, min_step: int = 0) 
     for step in reversed(steps):
         try:
             checkpoint = Checkpoint(path / str(step), shared=True)
-            state = checkpoint.restore(like)
+            state = checkpoint.restore(like, donate=donate)
         except DamagedCheckpointError as error:
             damaged[step] = error
             continue

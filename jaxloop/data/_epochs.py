@@ -74,7 +74,7 @@ class EpochReader:
             taken = 0 if before.last else before.taken
             if batch is not END:
                 is_last = taken + 1 == self._length or (self._ends_epoch is not None and bool(self._ends_epoch()))
-                state = self._get_state and _datasets.snapshot(self._get_state())
+                state = self._get_state and _datasets.snapshot(self._get_state(), before.state)
                 self.newest = Position(before.epochs, taken + 1, is_last, self._holder, state, None, before.serial + 1)
                 return batch
             self._is_exhausted = True

@@ -44,10 +44,10 @@ def value_or_raise(outcome: object) -> object:
     return outcome
 
 
-def capture(getter: Getter) -> object:
+def capture(getter: Getter, last: object = None) -> object:
     """Returns a copy of what `getter` gives, or a `Failure`, which is raised only if someone asks for the value."""
     try:
-        return _datasets.snapshot(getter())
+        return _datasets.snapshot(getter(), last)
     except BaseException as error:
         return Failure(error)
 
@@ -72,6 +72,7 @@ class Reader:
     ) -> None:
         self._iterator = iterator
         self._getters = getters
+        self._captured: list[object] = [None] * len(getters)
         self._size = size
         self._lock = lock
         # Unlike a `Queue` or a `Condition`, these stay sound when a signal handler or `__del__` interrupts a call.
@@ -135,7 +136,8 @@ class Reader:
             self._capacity = 0  # The next read waits until it is asked for.
         else:
             self._capacity = self._size or _default_capacity(sum(leaf_bytes))
-        return outcome, [capture(getter) for getter in self._getters]
+        self._captured = list(map(capture, self._getters, self._captured))
+        return outcome, self._captured
 
 
 def join(readers: list[Reader]) -> None:

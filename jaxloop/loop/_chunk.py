@@ -1,4 +1,4 @@
-"""Consecutive batches of one shape, stacked so that they reach the device in one transfer."""
+"""Consecutive batches, stacked by shape so that they reach the device in few transfers."""
 
 import math
 from typing import Any, NamedTuple, Self
@@ -15,7 +15,7 @@ from jaxloop.types import Batch
 _ALIGNMENT = 64
 
 Column = np.ndarray | list[Any]
-"""One leaf of all batches of a chunk: a host array with a row for each, or a list of device arrays."""
+"""One leaf of all batches of a block: a host array with a row for each, or a list of device arrays."""
 
 
 class LeafSignature(NamedTuple):
@@ -27,7 +27,7 @@ class LeafSignature(NamedTuple):
 
 
 class BatchSignature(NamedTuple):
-    """What the batches in a chunk have in common.
+    """What the batches in a block have in common.
 
     Attributes:
         is_global: In a job of several processes, whether these are global batches, and not this process's part of them.
@@ -43,75 +43,41 @@ class BatchSignature(NamedTuple):
         return cls(structure, tuple(map(_signature_of, leaves)), is_global)
 
 
-class Chunk:
-    """Up to `capacity` batches.
+class Block:
+    """Up to `capacity` batches of one signature, stacked.
 
     Attributes:
-        signature: None for a chunk of one batch that may hold anything, for steps that are run one by one.
+        signature: None for a block of one batch that may hold anything, for steps that are run one by one.
         size: How many batches it holds.
-        cursor: How many of them have been run.
-        counts: Each batch's number of examples.
-        positions: The place in the stream after each batch, if they come from one.
+        first: The place of its first batch in the chunk.
         placed: The columns on the device, once an executor has put them there.
     """
 
-    def __init__(self, signature: BatchSignature | None, capacity: int, is_global: bool = False) -> None:
-        self.cursor = 0
-        self.counts: list[int] = []
-        self.positions: list[Position] = []
-        self.is_global = signature.is_global if signature else is_global
-        self._local: Chunk | None = None
-        self._unstacked: Batch = None
-        self._allocate(signature, capacity)
-
-    def _allocate(self, signature: BatchSignature | None, capacity: int) -> None:
+    def __init__(self, signature: BatchSignature | None, capacity: int, batch: Batch, first: int = 0) -> None:
         self.signature = signature
         self.capacity = capacity
+        self.first = first
         self.size = 0
         self.placed: list[Any] | None = None
         leaves = signature.leaves if signature else ()
         self._columns = [_empty_column(leaf, capacity) for leaf in leaves]
         # Flat tuples, since `add` unpacks them for every step.
         self._slots = [(i, self._columns[i], *leaf) for i, leaf in enumerate(leaves)]
-
-    @classmethod
-    def holding(cls, batch: Batch, is_global: bool) -> Self:
-        """Returns a chunk without a signature."""
-        chunk = cls(None, 1, is_global)
-        chunk._unstacked = _batches.copied(batch)
-        chunk.size = 1
-        return chunk
+        if signature is None:
+            self._unstacked = _batches.copied(batch)
+            self.size = 1
+        else:
+            self.add(batch)
 
     @property
-    def left(self) -> int:
-        return self.size - self.cursor
-
-    def advance(self, steps: int) -> None:
-        self.cursor += steps
-        if self._local is not None:
-            self._local.advance(steps)
-
-    def stand_for(self, local: "Chunk | None", counts: list[int], positions: list[Position]) -> None:
-        """Makes this the chunk of all processes, which advances this process's own."""
-        self._local = local
-        self.counts = counts
-        self.positions = positions
+    def nbytes(self) -> int:
+        return _arrays.bytes_of(self.placed)
 
     def set_placed(self, placed: list[Any]) -> None:
         self.placed = placed
 
-    def restack(self, signature: BatchSignature | None, capacity: int) -> None:
-        """Moves the batches that are left to the front of new columns."""
-        batches = [self.batch(row) for row in range(self.cursor, self.size)]
-        self.counts = self.counts[self.cursor :]
-        self.positions = self.positions[self.cursor :]
-        self.cursor = 0
-        self._allocate(signature, capacity)
-        for batch in batches:
-            self.add(batch)
-
     def add(self, batch: Batch) -> bool:
-        """Copies the batch in, if it has this chunk's signature. This runs once for every step."""
+        """Copies the batch in, if it has this block's signature. This runs once for every step."""
         if self.signature is None:
             return False
         try:
@@ -152,6 +118,95 @@ class Chunk:
             column = _aligned_empty(column.shape, narrow.dtype)
             column[: self.size] = narrow
         return column if self.capacity > 1 else column[0, ...]
+
+
+class Chunk:
+    """Consecutive batches, in a block for each of their signatures. Most chunks have one block.
+
+    Attributes:
+        blocks: Those blocks.
+        capacity: The most batches that it may hold.
+        size: How many it holds.
+        cursor: How many of them have been run.
+        counts: Each batch's number of examples.
+        positions: The place in the stream after each batch, if they come from one.
+        is_global: In a job of several processes, whether it holds the rows of all.
+    """
+
+    def __init__(self, block: Block, is_global: bool) -> None:
+        self.is_global = is_global
+        self.cursor = 0
+        self.counts: list[int] = []
+        self.positions: list[Position] = []
+        self._local: Chunk | None = None
+        self._start_with(block)
+
+    def _start_with(self, block: Block) -> None:
+        self.blocks = [block]
+        self.capacity = block.capacity
+        self.size = 1
+        self._places = [(block, 0)]
+
+    @property
+    def left(self) -> int:
+        return self.size - self.cursor
+
+    @property
+    def nbytes(self) -> int:
+        """The memory of the blocks that have been placed."""
+        return sum(block.nbytes for block in self.blocks)
+
+    def advance(self, steps: int) -> None:
+        self.cursor += steps
+        if self._local is not None:
+            self._local.advance(steps)
+
+    def stand_for(self, local: "Chunk | None", counts: list[int], positions: list[Position]) -> None:
+        """Makes this the chunk of all processes, which advances this process's own."""
+        self._local = local
+        self.counts = counts
+        self.positions = positions
+
+    def restack(self, signature: BatchSignature | None, capacity: int) -> None:
+        """Moves the batches that are left, which must have one signature, to the front of a new block."""
+        first, *others = [self.batch(row) for row in range(self.cursor, self.size)]
+        self.counts = self.counts[self.cursor :]
+        self.positions = self.positions[self.cursor :]
+        self.cursor = 0
+        self._start_with(Block(signature, capacity, first))
+        for batch in others:
+            self.add(batch)
+
+    def add(self, batch: Batch) -> Block | None:
+        """Copies the batch into the block that has its signature, and returns that; None if there is none."""
+        for block in self.blocks:
+            if block.add(batch):
+                self._places.append((block, block.size - 1))
+                self.size += 1
+                return block
+        return None
+
+    def add_block(self, signature: BatchSignature, capacity: int, batch: Batch) -> None:
+        """Adds a batch of a new signature."""
+        block = Block(signature, capacity, batch, first=self.size)
+        self.blocks.append(block)
+        self._places.append((block, 0))
+        self.size += 1
+        self.capacity = min(self.capacity, capacity)
+
+    def batch(self, row: int) -> Batch:
+        block, row_in_block = self._places[row]
+        return block.batch(row_in_block)
+
+    def spans(self, row: int, steps: int) -> list[tuple[Block, int, int]]:
+        """Returns `steps` batches from `row` on as ranges of rows in blocks: `(block, start, stop)`."""
+        if len(self.blocks) == 1:
+            return [(self.blocks[0], row, row + steps)]
+        spans: list[tuple[Block, int, int]] = []
+        for block, row_in_block in self._places[row : row + steps]:
+            start = spans.pop()[1] if spans and spans[-1][0] is block else row_in_block
+            spans.append((block, start, row_in_block + 1))
+        return spans
 
 
 def _signature_of(leaf: Any) -> LeafSignature:

@@ -11,6 +11,7 @@ from jaxloop._util import _batches
 from jaxloop.actions import ActionList
 from jaxloop.checkpoint import Store
 from jaxloop.loop._feed import Feed
+from jaxloop.loop._in_place import Donate, Updater
 from jaxloop.outputs import Outputs
 from jaxloop.run import RunContext
 from jaxloop.schedule import Clock, Every
@@ -23,6 +24,7 @@ class Component:
 
     Attributes:
         run: The run, while the loop is attached to one.
+        updater: Makes the loop's calls.
     """
 
     def __init__(
@@ -33,11 +35,12 @@ class Component:
         end_actions: ActionList,
         *,
         trains: bool,
-        donates: bool,
+        donate: Donate,
     ) -> None:
         self.name = name
         self.trains = trains
-        self.donates = donates
+        self.donates = donate is True
+        self.updater = Updater(name, donate if trains else donate is True)
         self.begin_actions = begin_actions
         self.end_actions = end_actions
         self.count = 0
@@ -107,6 +110,7 @@ class Component:
             self.run = outer_run
             self._feed = None
             self._last_step = None
+            self.updater.forget()
         if interruption:
             raise interruption
 
@@ -152,6 +156,8 @@ class Component:
         if outputs is not None:
             with run.timer.timing("save"):
                 Store.wait_until_started()  # An end action may start an Orbax save of its own.
+        for action in actions.due(count, run.clock) if run.ownership else ():
+            run.ownership.show_to(action, "__call__", "on_run_begin")
         with run.actions.calling():
             stop = actions.run_due(state, outputs, count, run.clock)
         if stop is not None:
@@ -176,6 +182,9 @@ class Component:
         return step_is_unseen or loop_is_unseen
 
     # Saving and restoring.
+
+    def replay(self, step: int) -> State | None:
+        return self.updater.state_at(step)
 
     def reset(self, clock: Clock) -> None:
         self.count = 0

@@ -2,7 +2,7 @@
 
 import abc
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,8 +14,6 @@ from jaxloop.loop._chunk import Chunk
 from jaxloop.loop._pace import Pace
 from jaxloop.step import StepProgram
 from jaxloop.types import Batch, Output, State
-
-LARGE_STATE_BYTES = 128 * 2**20
 
 Carry = Any
 """The state, in the form in which an executor keeps it between calls."""
@@ -29,7 +27,7 @@ class Call(NamedTuple):
         fetch: Waits for them, and returns their stacked outputs.
         result: An array that is ready once they are done, if they have one.
         dispatched: When the call began; None if it compiled, and so tells nothing about speed.
-        work: The work in each step, if it was compiled.
+        work: If they were compiled: the work in a step, with the number of such steps.
         has_nans: Whether a parameter is NaN after them, if the call looked.
     """
 
@@ -37,11 +35,21 @@ class Call(NamedTuple):
     fetch: Callable[[], Output]
     result: jax.Array | None
     dispatched: float | None
-    work: Work | None = None
+    work: Sequence[tuple[Work, int]] = ()
     has_nans: jax.Array | None = None
 
     def is_done(self) -> bool:
         return self.result is None or _arrays.is_ready(self.result)
+
+
+class CallInputs(NamedTuple):
+    """What a call began with. `carry` is None if it was overwritten."""
+
+    carry: Carry
+    chunk: Chunk
+    row: int
+    steps: int
+    steps_before: int
 
 
 class EarlyCall(NamedTuple):
@@ -60,27 +68,32 @@ class Executor(abc.ABC):
     Attributes:
         compile_seconds: The time spent tracing and compiling so far.
         reads_ahead: Whether batches are read while the device works.
+        most_steps: How many steps a call can run.
         most_in_flight: How many calls may be dispatched and not yet done.
-        state_is_large: Whether a state is too large to keep older ones for the sake of explaining a NaN.
+        rewritten_bytes: How much of the state on one device a step replaces, as far as is known.
+        can_donate: Whether the loop may decide by itself to have a call overwrite the state.
+        is_pure: Whether a call can be made again, to the same result and with no other effect.
         early: The call that was started for the next train loop, if one was.
     """
 
     reads_ahead = False
+    most_steps: float = 1
     most_in_flight = 2
-    state_is_large = False
+    rewritten_bytes = 0
+    can_donate = False
+    is_pure = False
     early: EarlyCall | None = None
 
-    def __init__(self, program: StepProgram, donates: bool) -> None:
+    def __init__(self, program: StepProgram) -> None:
         self.program = program
-        self.donates = donates
         self.preprocess = program.preprocess
         self.counts_by_shape = program.counts_by_shape
         self.compile_seconds = 0.0
         self.pace = Pace()
-        self._batch_may_be_empty = Coordinator().active  # A short batch may leave a process no rows.
+        self._has_peers = Coordinator().active
 
     def count_examples(self, batch: Batch) -> int:
-        if self._batch_may_be_empty and _batches.is_empty(batch):
+        if self._has_peers and _batches.is_empty(batch):  # A short batch may leave a process no rows.
             return 0
         return int(self.program.count_examples(batch))
 
@@ -105,8 +118,20 @@ class Executor(abc.ABC):
         """Returns a new chunk that holds `batch`."""
 
     @abc.abstractmethod
-    def call(self, carry: Carry, chunk: Chunk, row: int, steps: int, index: int = 0) -> Call:
+    def call(self, carry: Carry, chunk: Chunk, row: int, steps: int, index: int = 0, donate: bool = False) -> Call:
         """Dispatches `steps` batches from `row` on, of which the first has the batch index `index`."""
+
+    @abc.abstractmethod
+    def rewritten(self, carry: Carry, chunk: Chunk) -> Sequence[int]:
+        """Returns the indices of the leaves that a donating call on this chunk may overwrite."""
+
+    def buffers(self, carry: Carry) -> list[jax.Array]:
+        """Returns the big arrays of the state in which a step only replaces some rows, as in a replay buffer."""
+        return []
+
+    def add_signature(self, chunk: Chunk, batch: Batch) -> bool:
+        """Adds a batch of another signature to the chunk, if one call can run both."""
+        return False
 
     def can_run(self, chunk: Chunk) -> bool:
         """Whether a chunk can be run as it is, given that the other processes have one like it."""
@@ -128,6 +153,12 @@ class Executor(abc.ABC):
             self.compile_seconds += time.perf_counter() - started
             return None
         return started
+
+
+def bytes_per_device(leaf: Any) -> int:
+    sharding = getattr(leaf, "sharding", None)
+    shape = leaf.shape if sharding is None else sharding.shard_shape(leaf.shape)
+    return _arrays.bytes_of(jax.ShapeDtypeStruct(shape, leaf.dtype))
 
 
 def distinct(tree: Any) -> Any:

@@ -127,7 +127,7 @@ class Feed:
         return [*self._ready, self._filling] if self._filling else [*self._ready]
 
     def _fill(self) -> None:
-        """Fills a chunk. A batch of another signature makes that one ready, and opens the next.
+        """Fills a chunk. A batch that does not fit into it makes it ready, and opens the next.
 
         The body of the loop runs once for every step, so it keeps to local names.
         """
@@ -149,11 +149,11 @@ class Feed:
             is_cut = False
             try:
                 prepared = preprocess(batch) if preprocess else batch
-                if counts_by_shape and chunk is not None and chunk.add(prepared):
-                    count = chunk.counts[0]
+                if counts_by_shape and chunk is not None and (block := chunk.add(prepared)):
+                    count = chunk.counts[block.first]
                 else:
                     count = self._executor.count_examples(prepared)
-                    if chunk is None or counts_by_shape or not chunk.add(prepared):
+                    if chunk is None or not (chunk.add(prepared) or self._executor.add_signature(chunk, prepared)):
                         started = now()
                         self._filling = self._executor.open_chunk(prepared)
                         deadline += now() - started  # Tracing is not the loader's time.

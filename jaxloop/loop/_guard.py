@@ -1,6 +1,7 @@
 """Checks on training: that its numbers stay finite, and that the state counts its steps."""
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -23,6 +24,7 @@ class NonFiniteGuard:
         self._skips_in_a_row = 0
         self._has_warned = False
         self._loop_is_healthy = True
+        self._found_good: dict[int, weakref.ref[jax.Array]] = {}
 
     def check_losses(self, stacked: Output, steps_before: int) -> None:
         """Looks at the stacked outputs of the steps after `steps_before`."""
@@ -62,14 +64,29 @@ class NonFiniteGuard:
                     first,
                 )
 
-    def check_params(self, params: object, step: int, known: jax.Array | None = None) -> Callable[[], None]:
-        """Starts the check on the device, unless its result is `known`. Returns the function that finishes it."""
+    def check_params(
+        self, params: object, step: int, known: jax.Array | None = None, exempt: Sequence[jax.Array] = ()
+    ) -> Callable[[], None]:
+        """Starts the check on the device. Returns the function that finishes it.
+
+        Args:
+            known: The result, if a call has computed it: a flag for each inexact leaf.
+            exempt: Leaves that are not searched. Nor are those that were found good before, such as frozen weights.
+        """
+        leaves = []
+        searched = None
         flags = known
         if flags is None:
-            flags = _states.has_nans([leaf for leaf in jax.tree.leaves(params) if _tree.is_inexact(leaf)])
+            leaves = [leaf for leaf in jax.tree.leaves(params) if _tree.is_inexact(leaf)]
+            searched = [i for i, leaf in enumerate(leaves) if self._must_search(i, leaf, exempt)]
+            flags = _states.has_nans([leaves[i] for i in searched])
 
         def finish() -> None:
-            paths = _flagged_paths(params, flags)
+            paths = _flagged_paths(params, flags, searched)
+            if not paths:
+                self._found_good = {
+                    i: weakref.ref(leaf) for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)
+                }
             if paths:
                 self._report(f"After step {step}, there is NaN in {_tree.some(paths, separator=', ')}.", step)
             if self._loop_is_healthy:
@@ -77,6 +94,10 @@ class NonFiniteGuard:
             self._loop_is_healthy = True
 
         return finish
+
+    def _must_search(self, index: int, leaf: object, exempt: Sequence[jax.Array]) -> bool:
+        found_good = self._found_good.get(index)
+        return not (found_good and found_good() is leaf) and not any(leaf is other for other in exempt)
 
     def _report(self, finding: str, step: int) -> None:
         if not self._warn:
@@ -92,12 +113,14 @@ class NonFiniteGuard:
         self._loop_is_healthy = False
 
 
-def _flagged_paths(params: object, flags: jax.Array) -> list[str]:
-    """Waits for the flags, of which there is one for each inexact leaf."""
+def _flagged_paths(params: object, flags: jax.Array, searched: list[int] | None) -> list[str]:
+    """Waits for the flags. `searched` says which of the inexact leaves they are for; None stands for all."""
     is_bad = _arrays.fetched([flags])[0] if flags.is_fully_replicated else distributed.to_host(flags)
     if not is_bad.any():
         return []
     paths = [path for path, leaf in _tree.named_leaves(params) if _tree.is_inexact(leaf)]
+    if searched is not None:
+        paths = [paths[i] for i in searched]
     return [path or "params" for path, bad in zip(paths, is_bad, strict=True) if bad]
 
 

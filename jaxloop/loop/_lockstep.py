@@ -86,7 +86,7 @@ class Lockstep:
     def _in_place(self, chunk: Chunk, offers: list[_Offer], steps: int) -> Chunk:
         """Each process keeps its own rows, and the device arrays span them."""
         if chunk.cursor and len({offer.cursor for offer in offers}) > 1:
-            chunk.restack(chunk.signature, chunk.capacity)
+            chunk.restack(chunk.blocks[0].signature, chunk.capacity)
         self._executor.place(chunk)
         rows = range(chunk.cursor, chunk.cursor + steps)
         if self._executor.counts_by_shape:
@@ -104,7 +104,7 @@ class Lockstep:
 
     def _check_unsplit_leaves(self, chunk: Chunk, rows: range) -> None:
         """JAX takes it on trust that the copies of an array that is not split are equal."""
-        if self._partitioner is None or chunk.signature is None:
+        if self._partitioner is None or chunk.blocks[0].signature is None:
             return
         for i, (path, leaf) in enumerate(_tree.named_leaves(chunk.batch(rows.start))):
             if self._partitioner.row_axis(path, leaf) is None:

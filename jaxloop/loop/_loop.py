@@ -21,6 +21,8 @@ from jaxloop.schedule import Clock
 from jaxloop.step import StepProgram
 from jaxloop.types import ActionLike, Dataset, State
 
+_HOOKS = ("begin", "run", "end", "__call__")
+
 
 class Loop:
     """Runs a step over a dataset, several steps to a compiled call, and gathers the outputs.
@@ -31,7 +33,7 @@ class Loop:
         end_actions: Called after each run, with its `Outputs`.
         name: The prefix of its metrics.
         steps_per_call: The most steps in one compiled call, or "auto".
-        donate: Let steps overwrite the state's memory. States that you or an action kept become invalid.
+        donate: As for `TrainLoop`.
         evaluates: Return the state that was given, and leave the run's clock alone, as `EvalLoop` does.
         on_nonfinite: "ignore", or as for `TrainLoop`.
         peak_flops: As for `TrainLoop`.
@@ -57,7 +59,7 @@ class Loop:
         *,
         name: str | None = None,
         steps_per_call: int | Literal["auto"] = "auto",
-        donate: bool = False,
+        donate: bool | Literal["auto"] = "auto",
         evaluates: bool = False,
         on_nonfinite: Literal["raise", "warn", "ignore"] = "ignore",
         peak_flops: float | None = None,
@@ -67,9 +69,13 @@ class Loop:
         if name is not None and not (isinstance(name, str) and name):
             raise ValueError(f"`name` must be a string that is not empty; got {name!r}.")
         program = StepProgram.of(step)
-        if donate and program.fn is None:
+        if isinstance(donate, str):
+            _checks.one_of("donate", donate, ["auto"])
+        else:
+            donate = bool(donate)
+        if donate is True and program.fn is None:
             raise ValueError("`donate=True` needs a step that the loop compiles. Wrap it in `FunctionStep`.")
-        if donate and evaluates:
+        if donate is True and evaluates:
             raise ValueError("An eval loop returns the state it was given, so it cannot donate it. Drop `donate`.")
         self._step = step
         self._evaluates = evaluates
@@ -90,7 +96,7 @@ class Loop:
             ActionList("begin_actions", begin_actions),
             ActionList("end_actions", end_actions),
             trains=program.trains and not evaluates,
-            donates=donate,
+            donate=donate,
         )
         self._runner = Runner(
             step, self._component, steps_per_call=most_steps_per_call, guard=self._guard, peak_flops=peak_flops
@@ -137,6 +143,7 @@ class Loop:
             run = RunContext([], clock=self._clock_at(state), shared=self._component.spans_processes(state))
             with run.running(state), self._component.attach(run):
                 return self._runner.run(run, state, dataset, num_steps)
+        self._show_state_to_hooks(run)
         return self._runner.run(run, state, dataset, num_steps)
 
     def __call__(
@@ -247,6 +254,10 @@ class Loop:
 
     # Hooks and actions.
 
+    def _show_state_to_hooks(self, run: RunContext) -> None:
+        if run.ownership and _compat.overrides(self, Loop, *_HOOKS):
+            run.ownership.show_to(self, *_HOOKS)
+
     def _with_hooks(
         self, run: RunContext, state: State, dataset: Dataset, steps: int | None, is_resumed: bool = False
     ) -> tuple[State, Outputs]:
@@ -254,6 +265,7 @@ class Loop:
         stats = LoopStats(run.timer, component.trains)
         given_state = state
         given_dataset = dataset
+        self._show_state_to_hooks(run)
         if is_resumed:
             # The state went through `begin` before the restart, but the dataset did not.
             _, dataset = _results.pair(self.begin(_states.frozen(state)(), dataset), "`begin`", "(state, dataset)")
@@ -272,6 +284,7 @@ class Loop:
             self.loop_count -= 1
             return given_state, outputs
 
+        outputs.trains = component.trains
         stats.write_to(outputs)
         ended_state, entries = _results.pair(self.end(state, outputs), "`end`", "(state, outputs)")
         if entries is not outputs:

@@ -6,6 +6,10 @@ import time
 # This keeps progress, time limits and signals prompt.
 SECONDS_PER_CALL = 0.2
 SECONDS_IN_FLIGHT = 2 * SECONDS_PER_CALL
+# On a CPU, each call maps its temporaries afresh, which can take half as long as a step. So a call of slow steps is
+# made longer, until there are enough of them to share that cost.
+_STEPS_WORTH_A_CALL = 16
+_MOST_SECONDS_PER_CALL = 1.3
 
 
 class Pace:
@@ -30,6 +34,11 @@ class Pace:
             started = max(dispatched, self._device_free_since)
             self.seconds = max((ended or time.perf_counter()) - started, 1e-9) / steps
         self._device_free_since = ended or -math.inf
+
+    def steps_per_call(self) -> float:
+        """Returns how many steps the next call should run."""
+        slow_steps = min(_STEPS_WORTH_A_CALL, self.steps_in(_MOST_SECONDS_PER_CALL))
+        return max(1, slow_steps, self.steps_in(SECONDS_PER_CALL))
 
     def steps_in(self, seconds: float) -> float:
         """Returns how many steps fit in that time; none while the pace is not known."""

@@ -12,15 +12,17 @@ from typing import NamedTuple
 
 import jax
 
+from jaxloop._util import _states
 from jaxloop.data import Position
 from jaxloop.errors import NonFiniteError
 from jaxloop.loop import _postmortem
 from jaxloop.loop._chunk import Chunk
-from jaxloop.loop._executor import Call, Executor
+from jaxloop.loop._executor import Call, CallInputs, Executor
 from jaxloop.loop._feed import Feed
 from jaxloop.loop._guard import NonFiniteGuard, check_step_count
+from jaxloop.loop._in_place import Updater
 from jaxloop.loop._lockstep import Lockstep, Proposal
-from jaxloop.loop._pace import SECONDS_IN_FLIGHT, SECONDS_PER_CALL
+from jaxloop.loop._pace import SECONDS_IN_FLIGHT, SECONDS_PER_CALL, Pace
 from jaxloop.run import LoopProgress, Monitor, Request, RunContext, Snapshot
 from jaxloop.schedule import Clock
 from jaxloop.types import State
@@ -48,7 +50,7 @@ class _PendingCall(NamedTuple):
     """A call whose outputs have not been recorded yet, with the state, the clock and the position after it."""
 
     call: Call
-    inputs: _postmortem.CallInputs
+    inputs: CallInputs
     counts: list[int]
     state: Callable[[], State]
     clock: Clock
@@ -70,6 +72,7 @@ class Pipeline:
         progress: LoopProgress,
         monitors: Monitors,
         *,
+        updater: Updater,
         trains: bool,
         lockstep: Lockstep | None,
         guard: NonFiniteGuard | None,
@@ -82,13 +85,14 @@ class Pipeline:
         self._progress = progress
         self._monitors = monitors
         self._all_monitors = [*monitors.before_read, *monitors.before_call, *monitors.after_call]
+        self._updater = updater
         self._trains = trains
         self._lockstep = lockstep
         self._guard = guard
         self._peak_flops = peak_flops
         self._stream = run.data if trains else None
         self._pending: collections.deque[_PendingCall] = collections.deque()
-        self._retired: collections.deque[_postmortem.CallInputs] = collections.deque()
+        self._retired: collections.deque[CallInputs] = collections.deque()
         self._last_call: Call | None = None
         self._lent_state: Snapshot | None = None
         self._run_is_over = False
@@ -96,6 +100,7 @@ class Pipeline:
     def run(self, state: State, steps: float) -> State:
         """Runs until `steps` are done, the data ends, or a monitor ends the loop."""
         self._carry = self._executor.enter(state)
+        self._updater.check_unchanged(self._carry)
         began = self._run.clock.steps
         try:
             self._make_calls(steps)
@@ -103,7 +108,8 @@ class Pipeline:
         except NonFiniteError as error:
             if error.finding is None or self._executor.program.fn is None or not self._retired:
                 raise
-            explained = _postmortem.explained(error, self._executor, self._retired, began, self._run.actions.save_dir)
+            directory = self._run.actions.save_dir
+            explained = _postmortem.explained(error, self._executor, self._updater, self._retired, began, directory)
         raise explained
 
     def _make_calls(self, steps: float) -> None:
@@ -132,7 +138,6 @@ class Pipeline:
         if chunk is None:
             return False
 
-        self._make_room(proposal.steps)
         if proposal.request:
             try:
                 for monitor in self._monitors.before_call:
@@ -150,7 +155,9 @@ class Pipeline:
         finish_check = None
         if self._guard and self._last_call:
             params = self._executor.program.params_of(state)
-            finish_check = self._guard.check_params(params, self._run.clock.steps, self._last_call.has_nans)
+            # A state without `params` counts as all parameters, but a replay buffer is too big to search in each loop.
+            buffers = self._executor.buffers(self._carry) if params is state else []
+            finish_check = self._guard.check_params(params, self._run.clock.steps, self._last_call.has_nans, buffers)
         if self._stream is not None and self._last_call and not (self._lockstep or self._run_is_over):
             self._start_next_loop(steps)
         self._drain(state)
@@ -178,6 +185,7 @@ class Pipeline:
             self._lent_state = None
             if lent is not None:
                 self._carry = self._executor.reenter(lent.state)
+                self._updater.check_unchanged(self._carry)
 
     def _snapshot(self) -> Snapshot:
         """Waits for the device. What a monitor changes in the state, in place, is trained on."""
@@ -188,30 +196,33 @@ class Pipeline:
         return self._lent_state
 
     def _propose(self, chunk: Chunk | None, most_steps: float) -> Proposal:
+        if chunk is None:  # In an evaluation, other processes may still have data.
+            return Proposal(int(min(most_steps, sys.maxsize)), request=self._poll())
+        early = self._executor.early
+        wanted = early.steps if early else self._executor.pace.steps_per_call()
+        steps, examples = self._until_deadline(chunk, min(most_steps, wanted))
+        # First, so that a signal that comes during the wait is not kept waiting for another call.
+        self._make_room(steps)
+        return Proposal(steps, examples, self._poll())
+
+    def _poll(self) -> Request:
         clock = self._run.clock
         request = Request.NONE
         for monitor in self._monitors.before_call:
             request |= monitor.poll(clock)
-        if chunk is None:  # In an evaluation, other processes may still have data.
-            return Proposal(int(min(most_steps, sys.maxsize)), request=request)
-        early = self._executor.early
-        steps, examples = self._until_deadline(chunk, min(most_steps, early.steps if early else self._steps_per_call()))
-        return Proposal(steps, examples, request)
+        return request
 
     def _until_deadline(self, chunk: Chunk, most_steps: float) -> tuple[int, float]:
         """Returns how many of the chunk's steps may run in one call, and after how many examples it must end."""
         clock = self._run.clock
-        steps = min(most_steps, chunk.left)
+        steps = min(most_steps, chunk.left, self._executor.most_steps)
         examples = math.inf
         for monitor in self._all_monitors:
             for unit, reading in monitor.deadline(clock).items():
-                steps = min(steps, _steps_until(unit, reading, clock, chunk))
+                steps = min(steps, _steps_until(unit, reading, clock, chunk, self._executor.pace))
                 if unit == "examples":
                     examples = min(examples, reading - clock.examples)
         return max(1, int(steps)), examples
-
-    def _steps_per_call(self) -> float:
-        return max(1, self._executor.pace.steps_in(SECONDS_PER_CALL))
 
     # Reading.
 
@@ -257,17 +268,15 @@ class Pipeline:
     def _dispatch(self, chunk: Chunk, steps: int) -> None:
         executor = self._executor
         run = self._run
-        # A bad gradient shows only in a later loss, so the calls before a failure are kept too.
-        most_retired = 0 if executor.state_is_large else executor.most_in_flight - 1
-        while len(self._retired) > most_retired:
-            self._retired.popleft()
-        kept_carry = None if executor.donates else self._carry
-        inputs = _postmortem.CallInputs(kept_carry, chunk, chunk.cursor, steps, run.clock.steps)
-        index = 0 if self._trains else self.steps_done
+        overwrites = self._updater.overwrites(executor, run)
+        self._forget_retired(overwrites)
+        inputs = CallInputs(self._carry, chunk, chunk.cursor, steps, run.clock.steps)
         call = executor.take_early(self._carry, chunk, steps)
         if call is None:
             with _annotation(run.clock, steps), self._booking_compilation():
-                call = executor.call(self._carry, chunk, chunk.cursor, steps, index)
+                call = self._updater.call(executor, run, inputs, 0 if self._trains else self.steps_done)
+        if overwrites:
+            inputs = inputs._replace(carry=None)
         self._last_call = call
         self._carry = call.carry
 
@@ -279,8 +288,8 @@ class Pipeline:
             executor.program.counters.add_calls(steps)
         if self._trains:
             run.advance(steps, sum(counts))
-            if call.work:
-                run.timer.count_work(call.work, steps, self._peak_flops)
+            for work, count in call.work:
+                run.timer.count_work(work, count, self._peak_flops)
         self._pending.append(
             _PendingCall(call, inputs, counts, executor.freeze(call.carry), run.clock, self._position())
         )
@@ -291,12 +300,27 @@ class Pipeline:
         if self._lockstep:
             run.synchronize()
 
+    def _forget_retired(self, overwrites: bool) -> None:
+        """A bad gradient shows only in a later loss, so some calls before a failure are kept, as memory allows."""
+        if overwrites:
+            most_retired = 1
+        elif self._executor.rewritten_bytes > _states.LARGE_STATE_BYTES:
+            most_retired = 0
+        else:
+            most_retired = self._executor.most_in_flight - 1
+        while len(self._retired) > most_retired:
+            self._retired.popleft()
+        if overwrites:
+            calls = [*self._retired, *(pending.inputs for pending in self._pending)]
+            self._updater.forget_before(calls[0].steps_before if calls else self._run.clock.steps)
+
     def _start_next_loop(self, most_steps: float) -> None:
         """Starts the next loop's first call, so that the device works while this loop's actions run."""
         executor = self._executor
         chunk = self._feed.next_ready
-        if chunk is not None:
-            steps, _ = self._until_deadline(chunk, min(most_steps, self._steps_per_call()))
+        most_steps = min(most_steps, executor.pace.steps_in(SECONDS_PER_CALL))
+        if chunk is not None and most_steps and not self._updater.overwrites(executor, self._run):
+            steps, _ = self._until_deadline(chunk, most_steps)
             # The loop that gets to this call, if one does, makes it again and meets the same failure.
             with contextlib.suppress(Exception), _annotation(self._run.clock, steps), self._booking_compilation():
                 executor.start_early(self._carry, chunk, steps)
@@ -356,10 +380,12 @@ class Pipeline:
             self._run.record_steps(pending.state, pending.clock, pending.position, self._progress)
 
 
-def _steps_until(unit: str, reading: float, clock: Clock, chunk: Chunk) -> float:
+def _steps_until(unit: str, reading: float, clock: Clock, chunk: Chunk, pace: Pace) -> float:
     """Returns after how many of the chunk's remaining steps the clock reaches `reading`."""
     if unit == "steps":
         return reading - clock.steps
+    if unit == "seconds":
+        return pace.steps_in(max(SECONDS_PER_CALL, reading - clock.seconds))
     if unit == "examples":
         totals = list(itertools.accumulate(chunk.counts[chunk.cursor :]))
         return bisect.bisect_left(totals, reading - clock.examples) + 1

@@ -13,8 +13,8 @@ from jaxloop._jaxpr._nan_origin import Origin
 from jaxloop._util import _batches, _states, _text, _tree
 from jaxloop.distributed import Coordinator
 from jaxloop.errors import NonFiniteError
-from jaxloop.loop._chunk import Chunk
-from jaxloop.loop._executor import Carry, Executor
+from jaxloop.loop._executor import CallInputs, Executor
+from jaxloop.loop._in_place import Updater
 from jaxloop.step import StepProgram
 from jaxloop.types import Batch, State
 
@@ -28,16 +28,6 @@ _ADVICE = {
 _STAGES = {"forward": "the forward pass", "gradient": "the gradient", "optimizer": "the optimizer's update"}
 
 
-class CallInputs(NamedTuple):
-    """What a call began with. `carry` is None if it was donated."""
-
-    carry: Carry
-    chunk: Chunk
-    row: int
-    steps: int
-    steps_before: int
-
-
 class _StepInputs(NamedTuple):
     number: int
     state: State
@@ -45,7 +35,12 @@ class _StepInputs(NamedTuple):
 
 
 def explained(
-    error: NonFiniteError, executor: Executor, calls: Sequence[CallInputs], began: int, directory: epath.Path | None
+    error: NonFiniteError,
+    executor: Executor,
+    updater: Updater,
+    calls: Sequence[CallInputs],
+    began: int,
+    directory: epath.Path | None,
 ) -> NonFiniteError:
     """Returns an error that says more. Whatever fails on the way, the first finding stands.
 
@@ -56,9 +51,10 @@ def explained(
     """
     try:
         with jax.transfer_guard("allow"):
-            if calls[-1].carry is None or Coordinator().active:
+            repeatable = [] if Coordinator().active else _with_states(calls, updater)
+            if not repeatable:
                 return _from_batches(error, calls)
-            found, suspect = _traced_back(error, executor, calls, began)
+            found, suspect = _traced_back(error, executor, repeatable, began)
     except Exception as failure:
         error.add_note(f"The cause could not be found: {failure!r:.300}")
         return error
@@ -71,6 +67,17 @@ def explained(
         return found
     message = f"{found} To run that step again eagerly: `debug.replay(step, {str(directory)!r})`."
     return NonFiniteError(message, found.step, cause=found.cause, line=found.line)
+
+
+def _with_states(calls: Sequence[CallInputs], updater: Updater) -> list[CallInputs]:
+    """Returns the last calls whose states are at hand, or can be computed again."""
+    repeatable: list[CallInputs] = []
+    for call in reversed(calls):
+        carry = updater.carry_at(call.steps_before) if call.carry is None else call.carry
+        if carry is None:
+            break
+        repeatable.insert(0, call._replace(carry=carry))
+    return repeatable
 
 
 def _bad_leaves_of_batch(calls: Sequence[CallInputs], number: int) -> dict[str, Any]:
@@ -91,8 +98,17 @@ def _from_batches(error: NonFiniteError, calls: Sequence[CallInputs]) -> NonFini
         for path, leaf in _bad_leaves_of_batch(calls, number).items():
             if path not in always_bad:
                 return _error(error, number, "batch", f"its batch has {_describe(path, leaf)}")
-    why = "In a job of several processes" if Coordinator().active else "With `donate=True`"
-    error.add_note(f"{why}, the step cannot be run again for the cause. This process's batch shows none.")
+    if Coordinator().active:
+        note = (
+            "In a job of several processes, the step cannot be run again for the cause. "
+            "This process's batch shows none."
+        )
+    else:
+        note = (
+            "The batch shows no cause, and the step cannot be run again, because it overwrote the state: a large one, "
+            "or any with `donate=True`. For the cause, resume from the last checkpoint with `TrainLoop(donate=False)`."
+        )
+    error.add_note(note)
     return error
 
 

@@ -70,6 +70,8 @@ class Runner:
         steps = math.inf if num_steps is None else num_steps
         if steps:
             executor = self._executor()
+            if executor.program.keeps_state:
+                run.ownership.show_to(self._step, "__call__", "begin", "end")
             lockstep = self._lockstep(run, executor)
             feed = self._feed or Feed()
             pipeline = Pipeline(
@@ -78,6 +80,7 @@ class Runner:
                 run,
                 progress,
                 monitors_for(component, executor.program, run, progress, lockstep is not None),
+                updater=component.updater,
                 trains=component.trains,
                 lockstep=lockstep,
                 guard=self._guard,
@@ -85,6 +88,8 @@ class Runner:
             )
             with run.coordinator.guard(), self._reading(feed, run, dataset, executor, steps):
                 state = pipeline.run(state, steps)
+            if run.keeps_state and pipeline.steps_done and component.trains:
+                run.ownership.release()
             if component.trains and pipeline.steps_done and executor.program.end_actions.actions:
                 component.note_last_step(
                     functools.partial(progress.accumulator.last_step, component.name, run.clock.steps)
@@ -100,12 +105,11 @@ class Runner:
         executor = self._executors.get(fuses)
         if executor is not None and (program.fn is None or executor.program.cache is program.cache):
             return executor
-        donates = self._component.donates
         placement = program.partitioner.make_placement() if fuses and program.partitioner else None
         if placement is None:
-            executor = StepwiseExecutor(program, donates)
+            executor = StepwiseExecutor(program)
         else:
-            executor = FusedExecutor(program, placement, self._steps_per_call, donates, self._guard is not None)
+            executor = FusedExecutor(program, placement, self._steps_per_call, self._guard is not None)
         self._executors[fuses] = executor
         # A plain function is plainly not compiled, and `steps_per_call=1` asks for this.
         if program.unfused_reason and program.partitioner is not None and self._steps_per_call != 1:

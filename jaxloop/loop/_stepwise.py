@@ -1,13 +1,13 @@
 """Runs one step per call: for host hooks, plain callables, simple partitioners and `jax.disable_jit()`."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 
-from jaxloop._util import _arrays, _batches, _states, _tree
-from jaxloop.loop._chunk import Chunk
-from jaxloop.loop._executor import LARGE_STATE_BYTES, Call, Executor, distinct
+from jaxloop._util import _batches, _settings, _states
+from jaxloop.loop._chunk import Block, Chunk
+from jaxloop.loop._executor import Call, Executor, bytes_per_device, distinct
 from jaxloop.outputs import stack_outputs
 from jaxloop.types import Batch, Output, State
 
@@ -16,8 +16,9 @@ class StepwiseExecutor(Executor):
     """Its carry is the state itself."""
 
     def enter(self, state: State) -> State:
-        arrays = [leaf for leaf in jax.tree.leaves(state) if _tree.is_array(leaf)]
-        self.state_is_large = _arrays.bytes_of(arrays) > LARGE_STATE_BYTES
+        arrays = [leaf for leaf in jax.tree.leaves(state) if isinstance(leaf, jax.Array)]
+        self.rewritten_bytes = sum(map(bytes_per_device, arrays))
+        self.can_donate = not (self.program.keeps_state or self.program.jit_options or _settings.is_debugging())
         if self.program.fn is None:
             return state
         # New containers, so that an action which changes the state in place does not change the caller's.
@@ -33,15 +34,18 @@ class StepwiseExecutor(Executor):
         return _states.frozen(carry)
 
     def open_chunk(self, batch: Batch, is_global: bool = False) -> Chunk:
-        return Chunk.holding(batch, is_global or _batches.is_global(batch))
+        return Chunk(Block(None, 1, batch), is_global or _batches.is_global(batch))
 
-    def call(self, carry: State, chunk: Chunk, row: int, steps: int, index: int = 0) -> Call:
+    def rewritten(self, carry: State, chunk: Chunk) -> Sequence[int]:
+        return range(len(jax.tree.leaves(carry)))
+
+    def call(self, carry: State, chunk: Chunk, row: int, steps: int, index: int = 0, donate: bool = False) -> Call:
         program = self.program
         batch = chunk.batch(row)
         started = time.perf_counter()
         traces = program.counters.traces
-        given = distinct(carry) if self.donates else carry
-        state, outputs = program.call(given, batch, index=index, donate=self.donates, is_global=chunk.is_global)
+        given = distinct(carry) if donate else carry
+        state, outputs = program.call(given, batch, index=index, donate=donate, is_global=chunk.is_global)
         dispatched = self._dispatch_time(started, compiled=program.counters.traces != traces)
         work = None if program.fn is None else program.counters.work_of_last_call(batch)
         outputs = {name: _batches.copied(value) for name, value in outputs.items()}
@@ -55,7 +59,7 @@ class StepwiseExecutor(Executor):
                     leaf.block_until_ready()
             return stack_outputs(outputs)
 
-        return Call(state, fetch, result, dispatched, work)
+        return Call(state, fetch, result, dispatched, [(work, 1)] if work else ())
 
 
 def _first_array(tree: object) -> jax.Array | None:

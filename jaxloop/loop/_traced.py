@@ -7,11 +7,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxloop._jaxpr import _channels_last
+from jaxloop._jaxpr import _channels_last, _inspect
 from jaxloop._jaxpr._cost import Work
 from jaxloop._util import _arrays, _states, _tree
-from jaxloop.loop._executor import LARGE_STATE_BYTES
 from jaxloop.outputs import flatten_outputs
 from jaxloop.step import StepProgram
 from jaxloop.types import Batch, Output, State
@@ -20,6 +20,8 @@ _MOST_STEPS = 100
 # A CPU gains nothing from a chunk that has left its cache. An accelerator pays more for each transfer.
 _CPU_CHUNK_BYTES = 12 * 2**20
 _ACCELERATOR_CHUNK_BYTES = 32 * 2**20
+# About the work that an accelerator does while the host dispatches one call.
+_CHEAP_STEP_FLOPS = 2 * 10**10
 
 Leaves = list[jax.Array]
 
@@ -33,6 +35,8 @@ class TracedStep:
     Attributes:
         changed: The indices of the state's leaves that the step writes. Only those are carried and returned.
         unchanged: The indices of the others.
+        partly_changed: Those of `changed` in which it only replaces some entries.
+        output_types: Equal for two steps whose outputs can be stacked together.
         row_bytes: The size of one step's batch and outputs.
         is_pure: Whether running it has no effect but its results: no print, no callback.
         work: The work in one step.
@@ -51,6 +55,7 @@ class TracedStep:
         self._structure: Any = jax.tree.structure(state)
         self._num_leaves = len(jax.tree.leaves(state))
         self._outputs, self._output_structure = jax.tree.flatten(outputs)
+        self.output_types = (self._output_structure, [(leaf.shape, leaf.dtype) for leaf in self._outputs])
         self._batch_bytes = _arrays.bytes_of(batch)
         self.row_bytes = self._batch_bytes + _arrays.bytes_of(self._outputs)
         self.work = program.counters.note_work(Work(lambda: traced))
@@ -63,6 +68,8 @@ class TracedStep:
                 self.unchanged.append(i)
             else:
                 self.changed.append(i)
+        partly_set = _inspect.partly_set_outputs(traced.jaxpr)
+        self.partly_changed = [i for i in self.changed if i in partly_set]
         # Every result of a call costs time, so the scalars of one dtype share a buffer.
         groups = collections.defaultdict(list)
         for i, leaf in enumerate(self._outputs):
@@ -71,11 +78,15 @@ class TracedStep:
 
     def steps_per_call(self, platform: str, bytes_per_device: list[int], shards: int) -> int:
         """The "auto" rule. It reads only the program and its placement, so every run and process decides alike."""
-        if sum(bytes_per_device[i] for i in self.changed) > LARGE_STATE_BYTES:
-            return 1  # Such a step takes far longer than its dispatch, and a loop would copy the state.
+        if platform != "cpu" and not self._is_cheap(bytes_per_device, shards):
+            return 1  # The host may have to wait for each trip of a loop there, and could not read ahead.
         budget = _CPU_CHUNK_BYTES if platform == "cpu" else _ACCELERATOR_CHUNK_BYTES
         bytes_per_step = self._batch_bytes // shards + _arrays.bytes_of(self._outputs)
         return max(1, min(_MOST_STEPS, budget // max(1, bytes_per_step)))
+
+    def _is_cheap(self, bytes_per_device: list[int], shards: int) -> bool:
+        written = sum(bytes_per_device[i] for i in self.changed if i not in self.partly_changed)
+        return written <= _states.LARGE_STATE_BYTES and self.work.flops <= _CHEAP_STEP_FLOPS * shards
 
     def loop(self, capacity: int, platform: str, checks_nans: bool) -> Callable[..., Any]:
         """Returns `(changed, unchanged, columns, span) -> (changed, (buffers, has_nans))`.
@@ -111,11 +122,14 @@ class TracedStep:
 
         return steps
 
-    def unpack(self, buffers: Leaves, start: int, stop: int) -> Output:
-        """Waits for a call. Returns the outputs of rows `start` to `stop` by name, stacked."""
+    def unpack(self, results: list[tuple[Leaves, int, int]]) -> Output:
+        """Waits for calls, each given as `(buffers, start, stop)`. Returns those rows' outputs by name, stacked."""
         leaves: list[Any] = [None] * len(self._outputs)
-        for group, buffer in zip(self._groups, _arrays.fetched(buffers), strict=False):
-            rows = buffer[start:stop].copy()
+        count = len(results[0][0])
+        fetched = _arrays.fetched([buffer for buffers, _, _ in results for buffer in buffers])
+        for place, group in enumerate(self._groups):
+            parts = zip(fetched[place::count], results, strict=True)
+            rows = np.concatenate([buffer[start:stop] for buffer, (_, start, stop) in parts])
             for column, i in enumerate(group):
                 leaves[i] = rows[:, column]
         return jax.tree.unflatten(self._output_structure, leaves)

@@ -54,8 +54,10 @@ class Model(abc.ABC):
         >>> class Gain(jl.models.Model):
         ...     def init(self, ctx, use):
         ...         return jl.models.Variables(params=jnp.float32(2), batch_stats={}, model_state={})
+        ...
         ...     def apply(self, variables, ctx, use):
         ...         return use(self.bind(variables), ctx), variables
+        ...
         ...     def bind(self, variables):
         ...         return lambda x: variables.params * x
         >>> step = jl.Step(jax.random.key(0), Gain())

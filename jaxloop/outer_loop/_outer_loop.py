@@ -8,13 +8,15 @@ from typing import NamedTuple
 
 from absl import logging
 
+from jaxloop import _compat, checkpoint
 from jaxloop._util import _checks, _datasets, _states
 from jaxloop.checkpoint import CheckpointSpec
 from jaxloop.data import Stream
+from jaxloop.distributed import Coordinator
 from jaxloop.errors import CheckpointError
 from jaxloop.eval_loop import EvalLoop
 from jaxloop.loop import Loop
-from jaxloop.outer_loop import _wiring
+from jaxloop.outer_loop import _first_state, _wiring
 from jaxloop.outer_loop._evaluation import EvalContext, EvalSpec, Evaluation
 from jaxloop.outputs import STOP_LOOP, Outputs
 from jaxloop.run import Checkpointer, RunContext, SignalHandler, Snapshot
@@ -82,7 +84,8 @@ class OuterLoop:
         """Trains until the first limit is met, the data ends, or an action stops the run.
 
         Args:
-            state: The state to start from, unless there is a checkpoint.
+            state: The state to start from, unless there is a checkpoint. Or a function without arguments that makes
+                it, so that the run holds the only copy, and may overwrite those arrays. A resume only traces it.
             train_dataset: An iterable of batches, or a function that returns one.
             train_total_steps: The global step at which to end.
             train_loop_steps: Train loops end at multiples of this. By default a loop is an epoch or, without
@@ -106,7 +109,7 @@ class OuterLoop:
         _wiring.check_eval_specs(self._eval_loops, specs)
 
         if self._train_loop is None:
-            result = self._evaluate_only(state, specs)
+            result = self._evaluate_only(state() if _first_state.is_function(state) else state, specs)
         else:
             loop_ends = _loop_ends(self._train_loop, loop_steps, limits, specs)
             result = self._train(self._train_loop, state, train_dataset, specs, limits, loop_ends)
@@ -124,10 +127,12 @@ class OuterLoop:
         loop_ends: list[Every],
     ) -> tuple[State, Outputs]:
         saver = self._checkpointer(loop_ends)
-        clock = self._clock_to_continue(state)
-        snapshot = _load(saver, state, clock, limits) if saver else None
+        is_ours = _first_state.is_function(state)
+        clock = None if is_ours else self._clock_to_continue(state)
+        snapshot = _load(saver, train, state, clock, limits) if saver else None
         if snapshot is None:
             continues = clock is not None
+            state = state() if is_ours else state
         else:
             continues = clock is not None and clock.steps == snapshot.clock.steps
             if continues and snapshot.progress is None:
@@ -145,13 +150,16 @@ class OuterLoop:
             components={evaluation.loop.name: evaluation for evaluation in evaluations},
             loop_ends=loop_ends,
             clock=clock,
+            keeps_state=any(_compat.overrides(loop, Loop, "__call__") for loop in (train, *self._eval_loops)),
         )
         if snapshot:
             restored = run.restore(snapshot)
             if not continues:  # Otherwise the caller's state stands, with what was changed in it since.
                 state = restored
+                is_ours = True
+            del restored, snapshot  # They would hold a state for the length of the run.
 
-        with run.running(state):
+        with run.running(state, donate=is_ours and not run.keeps_state):
             if saver and saver.uses_snapshots:
                 run.add_monitor(SignalHandler())
             while True:
@@ -236,9 +244,16 @@ def _loop_ends(train: Loop, loop_steps: int | None, limits: Mapping[str, float],
     return evaluations + train.as_component().schedules(with_step=False)
 
 
-def _load(saver: Checkpointer, state: State, clock: Clock | None, limits: Mapping[str, float]) -> Snapshot | None:
+def _load(
+    saver: Checkpointer, train: Loop, state: State, clock: Clock | None, limits: Mapping[str, float]
+) -> Snapshot | None:
+    if _first_state.is_function(state):
+        if not Coordinator().broadcast("listing checkpoints", lambda: checkpoint.steps(saver.directory)):
+            return None
+        state = _first_state.shapes_of(state, StepProgram.of(train.step))
     # A call that goes on from the last one may be ahead of every checkpoint.
-    snapshot = saver.load(like=state, min_step=clock.steps if clock else 0)
+    min_step = clock.steps if clock else 0
+    snapshot = saver.load(like=state, min_step=min_step, donate=train.as_component().donates and clock is None)
     if snapshot and snapshot.clock.steps > limits.get("steps", snapshot.clock.steps):
         raise CheckpointError(
             f"{saver.directory} holds step {snapshot.clock.steps}, which is past "

@@ -74,7 +74,11 @@ class Accumulator:
         record = self._record.only_step(self._last_place())
         outputs = Outputs(name=name, step=step, num_steps=1, counts=record.counts)
         outputs._is_one_step = True
-        self._shown = {key: series.entries[0] for key, series in _fill(outputs, record).items()}
+        self._shown = _plain_scalars(record)
+        if self._shown:
+            outputs.update(self._shown)
+        else:
+            self._shown = {key: series.entries[0] for key, series in _fill(outputs, record).items()}
         return outputs
 
     def changes_in(self, outputs: Mapping[str, Value]) -> tuple[Output, list[str]]:
@@ -114,6 +118,7 @@ class Accumulator:
         Args:
             num_steps: Keep only that many steps, from the first; by default all.
         """
+        self._record.consolidate()
         if num_steps is None:
             return _stored.encode(self._record)
         if not 0 <= num_steps <= self.num_steps:
@@ -186,12 +191,24 @@ def _not_skipped(record: Record) -> np.ndarray:
     return included
 
 
+def _loss_first(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda name: (name != "loss", name))
+
+
+def _plain_scalars(record: Record) -> Output:
+    """Returns the outputs of a record of one step if they need no merging, which costs more than a small step."""
+    values = {name: record.stacks[name][0].value for name in _loss_first(record.stacks)}
+    if all(type(value) is np.ndarray and value.ndim == 1 and value.dtype.kind in "biuf" for value in values.values()):
+        return {} if record.edits else {name: value.item() for name, value in values.items()}
+    return {}
+
+
 def _fill(outputs: Outputs, record: Record) -> dict[str, _series.Series]:
     """Puts the record's entries and merged metrics into `outputs`, the loss first. Returns their series."""
     counts = np.array(record.counts)
     not_skipped = _not_skipped(record)
     filled = {}
-    for name in sorted(record.stacks, key=lambda name: (name != "loss", name)):
+    for name in _loss_first(record.stacks):
         stacks = _stored.rebuilt(record.stacks[name])
         if stacks is None:
             logging.warning("The output %r of the loop that was interrupted could not be rebuilt.", name)

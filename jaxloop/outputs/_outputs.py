@@ -35,6 +35,7 @@ class Outputs(dict[str, Value]):
         step: The global step at the loop's end.
         num_steps: How many steps the loop ran.
         num_examples: How many examples they saw.
+        trains: Whether they were train steps, which advanced the global step.
         stats: `steps_per_sec`, `examples_per_sec`, `seconds`, and the parts of that time:
             `input_seconds`, `compile_seconds`, `action_seconds` and `save_seconds`.
         metrics: The merged metric behind each output that was one, such as a `Confusion` with its `matrix`.
@@ -65,6 +66,7 @@ class Outputs(dict[str, Value]):
         self.step = step
         self.num_steps = num_steps
         self.num_examples = num_examples
+        self.trains = False
         self.stats: dict[str, float] = {}
         self.metrics: dict[str, Value] = {}
         self.evals: dict[str, Outputs] = {}
@@ -88,6 +90,27 @@ class Outputs(dict[str, Value]):
         """
         values = {name: self._summary_of(name) for name in self if name != STOP_LOOP}
         return {prefix + name: value for name, value in values.items() if value is not None}
+
+    def by_step(self, prefix: str = "") -> list[dict[str, Value]]:
+        """Returns the scalars of each step. A list that was edited to another length is left out.
+
+        Args:
+            prefix: Put before each name.
+        """
+        if self._is_one_step:
+            return [{name: value for name, value in self.summary(prefix).items() if np.ndim(value) == 0}]
+        rows: list[dict[str, Value]] = [{} for _ in range(self.num_steps)]
+        for name, entries in self.items():
+            if name == STOP_LOOP or name in self._collected or not isinstance(entries, list):
+                continue
+            series = self._series.get(name)
+            places = range(self.num_steps) if series is None else series.steps.tolist()
+            if len(places) == len(entries):
+                key = prefix + name
+                for place, entry in zip(places, entries, strict=True):
+                    if type(entry) is float or _series.is_scalar(entry):
+                        rows[place][key] = entry
+        return rows
 
     def concatenate(self, name: str) -> np.ndarray:
         """Joins an output's arrays along their first axis, in the order of the data.
@@ -119,7 +142,7 @@ class Outputs(dict[str, Value]):
         scalars = {}
         for name, summary in self.summary().items():
             entries = self[name]
-            if isinstance(entries, list) and all(isinstance(entry, numbers.Number) for entry in entries):
+            if isinstance(entries, list) and all(issubclass(kind, numbers.Number) for kind in set(map(type, entries))):
                 scalars[name] = [np.array(entries), summary]
         saved = {
             "name": self.name,

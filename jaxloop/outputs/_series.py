@@ -120,6 +120,10 @@ def _mean_of_elements(arrays: Sequence[np.ndarray]) -> Value:
         return sum(array.sum().item() for array in arrays) / size
 
 
+def is_scalar(entry: Value) -> bool:
+    return _is_numeric(entry) and np.ndim(entry) == 0
+
+
 def _are_numeric(entries: Sequence[Value]) -> bool:
     return bool(entries) and all(map(_is_numeric, entries))
 

@@ -1,7 +1,7 @@
 """The outputs of an unfinished loop, and their form in a checkpoint."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -56,6 +56,11 @@ class Record:
             record.edits[name] = {step: value for step, value in edits.items() if step < stop}
         return record
 
+    def consolidate(self) -> None:
+        """Joins consecutive stacks of scalars, so that the work of a save does not grow with the number of calls."""
+        for stacks in self.stacks.values():
+            stacks[:] = map(_joined, _runs_of(stacks))
+
     def only_step(self, last: int) -> "Record":
         """Returns a record of the last step alone, in a time that does not grow with the loop."""
         record = Record(self.counts[last:])
@@ -64,6 +69,28 @@ class Record:
                 record.stacks[name] = [stacks[-1].between(last, last + 1)._replace(start=0)]
         record.edits = {name: {0: edits[last]} for name, edits in self.edits.items() if last in edits}
         return record
+
+
+def _runs_of(stacks: list[Stack]) -> Iterator[list[Stack]]:
+    """Yields lists of stacks that follow each other, and hold scalars of the same types."""
+    run: list[Stack] = []
+    last_types = None
+    for stack in stacks:
+        leaves, structure = jax.tree.flatten(stack.value)
+        types = (structure, [leaf.dtype for leaf in leaves]) if all(leaf.ndim == 1 for leaf in leaves) else None
+        if run and (types is None or types != last_types or stack.start != run[-1].stop):
+            yield run
+            run = []
+        run.append(stack)
+        last_types = types
+    yield run
+
+
+def _joined(stacks: list[Stack]) -> Stack:
+    if len(stacks) == 1:
+        return stacks[0]
+    value = jax.tree.map(lambda *leaves: np.concatenate(leaves), *(stack.value for stack in stacks))
+    return Stack(value, np.concatenate([stack.counts for stack in stacks]), stacks[0].start)
 
 
 @jax.tree_util.register_dataclass
@@ -92,7 +119,7 @@ def encode(record: Record) -> dict[str, Any]:
         else:
             dropped.append(name)
     saved = {
-        "counts": np.array(record.counts),
+        "counts": _narrow(record.counts),
         "stacks": {name: [_encode_stack(stack) for stack in stacks] for name, stacks in kept.items()},
         "dropped": dropped,
     }
@@ -162,7 +189,12 @@ def _starts_without_gaps(sizes: list[int], num_steps: int) -> list[int]:
 
 
 def _encode_stack(stack: Stack) -> list[object]:
-    return [_KINDS.get(type(stack.value), _OTHER), jax.tree.leaves(stack.value), np.array(stack.counts)]
+    return [_KINDS.get(type(stack.value), _OTHER), jax.tree.leaves(stack.value), _narrow(stack.counts)]
+
+
+def _narrow(counts: Sequence[int] | np.ndarray) -> np.ndarray:
+    array = np.asarray(counts)
+    return array.astype(np.min_scalar_type(array.max(initial=0))) if array.min(initial=0) >= 0 else array
 
 
 def _encode_edits(edits: dict[int, Value]) -> list[list[Value]]:

@@ -46,7 +46,7 @@ class Stack(NamedTuple):
     """
 
     value: Value
-    counts: Sequence[int]
+    counts: Sequence[int] | np.ndarray
     start: int
 
     @property

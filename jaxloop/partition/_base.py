@@ -73,7 +73,12 @@ class Partitioner(abc.ABC):
 
     def mesh_context(self) -> contextlib.AbstractContextManager[object]:
         """Returns the context in which a model is traced apart from a compiled step. By default, it sets the mesh."""
-        return jax.set_mesh(self.mesh)
+        try:
+            return jax.set_mesh(self.mesh)
+        except ValueError:  # Within a trace, only the abstract mesh can be set.
+            if self.mesh is None:
+                raise
+            return jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh)
 
     def abstract_state(self, init_fn: InitFn, batch: Batch) -> State:
         """Returns the state that `shard_init_fn` would make, without allocating it.

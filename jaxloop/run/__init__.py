@@ -6,6 +6,7 @@ from jaxloop.run._group import MonitorGroup
 from jaxloop.run._lifecycle import ActionLifecycle
 from jaxloop.run._loops import LoopComponent, LoopProgress
 from jaxloop.run._monitor import Monitor, Request
+from jaxloop.run._ownership import Ownership
 from jaxloop.run._signals import SignalHandler
 from jaxloop.run._snapshot import Snapshot
 from jaxloop.run._timer import Timer
@@ -17,6 +18,7 @@ __all__ = [
     "LoopProgress",
     "Monitor",
     "MonitorGroup",
+    "Ownership",
     "Request",
     "RunContext",
     "SignalHandler",

@@ -47,6 +47,7 @@ class Checkpointer:
     """
 
     spans_processes = True
+    keeps_state = False
 
     def __init__(self, spec: CheckpointSpec) -> None:
         if not isinstance(spec, CheckpointSpec):
@@ -86,18 +87,19 @@ class Checkpointer:
         """Whether it saves in this run. That is settled once the actions' `on_run_begin` have been called."""
         return self._saves
 
-    def load(self, like: State, step: int | None = None, *, min_step: int = 0) -> Snapshot | None:
+    def load(self, like: State, step: int | None = None, *, min_step: int = 0, donate: bool = False) -> Snapshot | None:
         """Returns a saved snapshot, or None if there is none.
 
         Args:
             like: A state with the same leaves, which gives the types and the shardings.
             step: The step to load. By default it is the newest that is whole, and damaged ones after it are moved away.
             min_step: Return None unless there is a checkpoint of this step or a later one.
+            donate: You give up `like`. If it is untrained, its arrays may be freed before the newest step is read.
         """
         started = time.perf_counter()
         with self._coordinator.guard(), self._locked():
             if step is None:
-                restored = self._newest(like, min_step)
+                restored = self._newest(like, min_step, donate)
             else:
                 restored = self._exactly(like, _checks.integer("step", step, minimum=0))
         self._load_seconds = time.perf_counter() - started
@@ -163,11 +165,11 @@ class Checkpointer:
             self._store = Store(self._directory, self._spec.keep, best)
         return self._store
 
-    def _newest(self, like: State, min_step: int) -> Restored | None:
-        restored = checkpoint.latest_valid(self._directory, like, min_step=min_step)
+    def _newest(self, like: State, min_step: int, donate: bool) -> Restored | None:
+        given_step = _states.step_of(like) or 0
+        restored = checkpoint.latest_valid(self._directory, like, min_step=min_step, donate=donate and not given_step)
         if restored is None:
             return None
-        given_step = _states.step_of(like) or 0
         if given_step > restored.step:
             raise CheckpointError(
                 f"The state is at step {given_step}, but {self._directory} would put it back to step {restored.step}. "
@@ -342,7 +344,7 @@ class Checkpointer:
             run.actions.flush()  # A log must never be behind its checkpoint.
             self._last_saved = weakref.ref(snapshot)
             clock = dataclasses.replace(snapshot.clock, seconds=run.clock.seconds)
-            donated = any(loop.donates for loop in run.loops)
+            donated = bool(run.ownership) or any(loop.donates for loop in run.loops)
             self._write(dataclasses.replace(snapshot, clock=clock), self._metrics_at(clock.steps), donated)
 
     def _write(self, snapshot: Snapshot, metrics: dict[str, float], donated: bool) -> None:
@@ -359,7 +361,7 @@ class Checkpointer:
         try:
             snapshot = run.snapshot()
             if self._coordinator.any("rescuing the state", is_donated(snapshot.state)):
-                logging.warning("The last good state was donated, so the run will resume from its last checkpoint.")
+                logging.warning("The last good state was overwritten, so the run will resume from its last checkpoint.")
                 return
             # Before any work, a checkpoint would only tie the directory to this state.
             has_new_work = self._coordinator.any("looking for new work", run.has_new_work)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
+import jax
 import numpy as np
 from absl import logging
 
@@ -21,6 +22,7 @@ from jaxloop.run._group import MonitorGroup, checked_monitor, hooks_of
 from jaxloop.run._lifecycle import ActionLifecycle
 from jaxloop.run._loops import LoopProgress, RunnableLoop, components_of
 from jaxloop.run._monitor import Monitor
+from jaxloop.run._ownership import Ownership
 from jaxloop.run._recorder import Instant, Recorder, Resumable, checked_components
 from jaxloop.run._snapshot import Snapshot, is_donated
 from jaxloop.run._timer import Timer
@@ -47,12 +49,16 @@ class RunContext:
         expected_steps: The step at which the run should end, if the limits and the data do not tell.
         shared: Whether the other processes of a job take part. By default they do if a loop or a monitor spans them.
         now: Returns the time in seconds.
+        keeps_state: False promises that you use no state again once you have passed it back to the train loop. That
+            spares a copy of the state in each loop.
 
     Attributes:
         loops: The loops, as components.
         data: As given.
         limits: As given.
         loop_ends: As given.
+        keeps_state: As given.
+        ownership: While running: the arrays that may be updated in place.
         coordinator: While running: the processes that take part.
         timer: While running: where the time goes.
         monitors: While running: the monitors, as one.
@@ -91,6 +97,7 @@ class RunContext:
         expected_steps: int | None = None,
         shared: bool | None = None,
         now: Callable[[], float] | None = None,
+        keeps_state: bool = True,
     ) -> None:
         if not isinstance(data, Stream | None):
             raise TypeError(f"`data` must be a `data.Stream(dataset)`; got a {type(data).__name__}.")
@@ -98,6 +105,8 @@ class RunContext:
         self.data = data
         self.limits = _limits.checked(limits)
         self.loop_ends = _limits.checked_schedules(loop_ends)
+        self.keeps_state = keeps_state
+        self.ownership = Ownership()
         self.coordinator = Coordinator(enabled=False)
         self.timer = Timer()
         self.restored_step: int | None = None
@@ -160,18 +169,19 @@ class RunContext:
         return snapshot.state
 
     @contextlib.contextmanager
-    def running(self, state: State) -> Iterator[Self]:
+    def running(self, state: State, *, donate: bool = False) -> Iterator[Self]:
         """The block in which to call the loops. On every way out, monitors save, and actions are ended and flushed.
 
         Args:
             state: The state to start from: what `restore` returned, if you called it.
+            donate: You give up that state, so the train loop need not copy it first.
         """
         if self._is_running:
             raise RuntimeError("This `RunContext` is running already.")
         self._training.check_not_running()
         self.coordinator = self._coordinator_for(state)
         with self.coordinator.guard(), contextlib.ExitStack() as stack:
-            self._start(state)
+            self._start(state, donate)
             self.monitors = MonitorGroup(self, stack)
             self.actions = ActionLifecycle(self, self._describe)
             self._is_running = True
@@ -232,8 +242,14 @@ class RunContext:
         first = self._clock.first
         return self.timer.usage(self.clock.steps - first.steps, self.clock.examples - first.examples)
 
-    def snapshot(self) -> Snapshot:
-        """Returns the latest instant from which the run could go on. It takes a monitor that uses snapshots."""
+    def snapshot(self, *, keep: bool = True) -> Snapshot:
+        """Returns the latest instant from which the run could go on. It takes a monitor that uses snapshots.
+
+        Args:
+            keep: Its state stays valid. With False, the next train step may overwrite it.
+        """
+        if keep:
+            self.ownership.release()
         return self._recorder.snapshot()
 
     # For loops and monitors.
@@ -344,7 +360,7 @@ class RunContext:
         by_monitor = any(getattr(monitor, "spans_processes", False) for monitor in self._given_monitors)
         return Coordinator(enabled=by_monitor or any(loop.spans_processes(state) for loop in self.loops))
 
-    def _start(self, state: State) -> None:
+    def _start(self, state: State, donate: bool) -> None:
         clock = self.clock
         if self._clock is None:
             clock = Clock(steps=_states.step_of(state) or 0)
@@ -356,6 +372,10 @@ class RunContext:
         self._stop_reason = None
         self.timer = Timer()
         self.has_new_work = False
+        self.ownership = Ownership()
+        if donate:
+            leaves = jax.tree.leaves(state)
+            self.ownership.claim(leaves, range(len(leaves)))
         if self._train_loop is not None:
             _limits.check_position(self.data, clock, is_restored=self.restored_step is not None)
             if self.data is not None and self.data.is_at_start:
@@ -387,7 +407,8 @@ class RunContext:
             with contextlib.ExitStack() as stack:
                 for loop in self.loops:
                     stack.enter_context(loop.attach(self))
-                yield
+                with self._recovering_state():
+                    yield
                 self._finish_loops()
             for finish in self.monitors.hooks("finish"):
                 finish(None)
@@ -403,6 +424,23 @@ class RunContext:
             raise
         if self._stop_reason is None:
             self._stop_reason = "stopped" if self._stop else "completed"
+
+    @contextlib.contextmanager
+    def _recovering_state(self) -> Iterator[None]:
+        """If a step fails after it has overwritten the last good state, has the train loop compute that again."""
+        try:
+            yield
+        except BaseException as error:
+            instant = self._recorder.instant
+            if self._train_loop and instant and is_donated(instant.state()):
+                try:
+                    state = self._train_loop.replay(instant.clock.steps)
+                except Exception as failure:
+                    error.add_note(f"The last good state could not be computed again: {failure!r:.300}")
+                else:
+                    if state is not None:
+                        self._recorder.replace_state(state)
+            raise
 
     def _finish_loops(self) -> None:
         if self._training.progress is not None:

@@ -1,6 +1,7 @@
 """The monitors of a run, as one."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -81,12 +82,13 @@ class MonitorGroup:
             drain: Waits for the calls that are in flight.
         """
 
-        def snapshot() -> Snapshot:
+        def snapshot_for(monitor: Monitor) -> Snapshot:
             drain()
-            return self._run.snapshot()
+            self._run.ownership.show_to(monitor, "handle")
+            return self._run.snapshot(keep=False)
 
         for monitor in self._monitors:
-            monitor.handle(agreed, snapshot)
+            monitor.handle(agreed, functools.partial(snapshot_for, monitor))
         if Request.STOP in agreed:
             self._run.stop("a monitor asked")
         if agreed & (Request.TERMINATE | Request.INTERRUPT):

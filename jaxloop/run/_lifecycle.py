@@ -87,6 +87,7 @@ class ActionLifecycle:
             stack.enter_context(self._run.coordinator.guard())
             for action in self._actions:
                 if hasattr(action, "on_run_begin"):
+                    self._run.ownership.show_to(action, "on_run_begin", "__call__")
                     with self.calling():
                         action.on_run_begin(self.describe())
                 started.append(action)

@@ -40,7 +40,7 @@ class LoopComponent(Protocol):
 
     @property
     def donates(self) -> bool:
-        """Whether its steps overwrite the states that they are given."""
+        """Whether its steps overwrite any state that they are given, whoever else holds it."""
         ...
 
     @property
@@ -80,6 +80,10 @@ class LoopComponent(Protocol):
 
     def finish(self, state: State) -> bool:
         """Calls the `run_at_end` actions that have not seen the last step. Returns whether any had not."""
+        ...
+
+    def replay(self, step: int) -> State | None:
+        """Computes again the state after a recent step, which has been overwritten. None if it cannot."""
         ...
 
     def reset(self, clock: Clock) -> None:

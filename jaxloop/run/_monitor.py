@@ -42,6 +42,7 @@ class Monitor(Protocol):
     - `on_loop_end(outputs)`, called after each train or eval loop;
     - `describe(run)`, which returns the `types.Run` that actions are told, with what the monitor has to add;
     - `uses_snapshots = False`, which spares the run the work of keeping one at hand;
+    - `keeps_state = False`, if it does not hold on to a snapshot's state, which spares a copy of that;
     - `spans_processes = True`, if all processes of a job must take part even where no step spans them.
     """
 

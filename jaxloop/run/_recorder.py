@@ -78,6 +78,12 @@ class Recorder:
         self._outputs = self._train_loop.last_outputs if self._train_loop else None
         self._snapshot = None
 
+    def replace_state(self, state: State) -> None:
+        """Gives the latest instant other arrays, which hold the same values."""
+        assert self._instant is not None
+        self._instant = self._instant._replace(state=lambda: state)
+        self._snapshot = None
+
     def forget(self) -> None:
         """Lets go of the state."""
         self._instant = None

@@ -1,6 +1,7 @@
 """The writer interface."""
 
 import abc
+import contextlib
 import functools
 from collections.abc import Mapping
 from typing import Any, Self
@@ -27,6 +28,7 @@ class Writer(abc.ABC):
         >>> class ListWriter(jl.writers.Writer):
         ...     def __init__(self):
         ...         self.rows = []
+        ...
         ...     def write_scalars(self, step, scalars):
         ...         self.rows.append({"step": step, **scalars})
         >>> with ListWriter() as writer:
@@ -119,6 +121,10 @@ class Writer(abc.ABC):
         Args:
             saved: What `get_state` returned.
         """
+
+    def batched(self) -> contextlib.AbstractContextManager[None]:
+        """Returns a block for many writes in a row. A writer may hold them back until its end."""
+        return contextlib.nullcontext()
 
     def rewind(self, step: int) -> None:  # noqa: B027
         """Discards what was logged after a step, so that a resumed run does not log it twice.

@@ -1,14 +1,17 @@
 """Metrics as a table."""
 
+import contextlib
 import csv
 import io
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from absl import logging
 from etils import epath
 
 from jaxloop import distributed
 from jaxloop._util import _config, _logs, _paths
+from jaxloop.writers._appender import Appender
 from jaxloop.writers._base import Hparams, Scalars, Writer
 from jaxloop.writers._duplicates import DuplicateFilter
 from jaxloop.writers._scalars import check_names, to_numbers
@@ -37,6 +40,7 @@ class CsvWriter(Writer):
     def __init__(self, directory: _paths.PathLike) -> None:
         self.path = _paths.resolve("directory", directory) / "metrics.csv"
         _paths.make_directory(self.path.parent)
+        self._appender = Appender(self.path)
         self._columns: list[str] = []
         self._expected_size = 0
         self._duplicates = DuplicateFilter()
@@ -49,73 +53,73 @@ class CsvWriter(Writer):
             return
         if self._can_append(values):
             line = _to_csv([_cells(self._columns, int(step), values)])
-            with self.path.open("ab") as file:
-                self._expected_size += file.write(line)
+            self._appender.append(line)
+            self._expected_size += len(line)
         else:
-            self._rewrite([*_read_rows(self.path), (int(step), dict(values))])
+            self._appender.flush()
+            self._rewrite(lambda: itertools.chain(_read_rows(self.path), [(int(step), dict(values))]))
 
     def write_hparams(self, hparams: Hparams) -> None:
         if distributed.is_main():
             content = _to_csv([("name", "value"), *_config.flat(hparams).items()])
             _paths.write_atomic(self.path.with_name("hparams.csv"), content)
 
+    def batched(self) -> contextlib.AbstractContextManager[None]:
+        return self._appender.batched()
+
     def rewind(self, step: int) -> None:
         """Cuts the log back to `step`. Later rows move to `metrics.discarded.csv`."""
         if not distributed.is_main():
             return
-        kept = []
-        discarded = []
         logged_at_step: list[tuple[str, object]] = []
+        num_discarded = 0
         for row_step, values in _read_rows(self.path):
             if row_step > step:
-                discarded.append((row_step, values))
-            else:
-                kept.append((row_step, values))
-            if row_step == step:
+                num_discarded += 1
+            elif row_step == step:
                 logged_at_step.extend(values.items())
-        if discarded:
+        if num_discarded:
             archive = self.path.with_name("metrics.discarded.csv")
-            _paths.write_atomic(archive, _to_table([*_read_rows(archive), *discarded]))
-            self._rewrite(kept)
+
+            def archived() -> Iterator[_logs.Row]:
+                yield from _read_rows(archive)
+                yield from (row for row in _read_rows(self.path) if row[0] > step)
+
+            _write_table(archive, archived)
+            self._rewrite(lambda: (row for row in _read_rows(self.path) if row[0] <= step))
             message = "Cut %s back to step %d; %d row(s) moved to %s."
-            logging.warning(message, self.path, step, len(discarded), archive.name)
+            logging.warning(message, self.path, step, num_discarded, archive.name)
         self._duplicates = DuplicateFilter(step, logged_at_step)
 
     def _can_append(self, values: Mapping[str, float]) -> bool:
         if values.keys() - self._columns:
             return False
+        if self._appender.has_waiting:
+            return True
         # A file that another program has saved may have another delimiter, or an incomplete last line.
         return self.path.exists() and self.path.stat().length == self._expected_size
 
-    def _rewrite(self, rows: list[_logs.Row]) -> None:
-        content = _to_table(rows)
-        header = content[: content.index(b"\n") + 1]
-        _logs.check_size(self.path, header, "the header")
-        _paths.write_atomic(self.path, content)
-        self._columns = _column_names(rows)
-        self._expected_size = len(content)
+    def _rewrite(self, rows: Callable[[], Iterable[_logs.Row]]) -> None:
+        self._columns = _write_table(self.path, rows)
+        self._expected_size = self.path.stat().length
 
 
-def _read_rows(path: epath.Path) -> list[_logs.Row]:
-    if not path.exists():
-        return []
-    return list(_logs.rows(path))
-
-
-def _column_names(rows: list[_logs.Row]) -> list[str]:
-    """Returns the metrics' names, in the order of their first appearance."""
-    return list(dict.fromkeys(name for _, values in rows for name in values))
+def _read_rows(path: epath.Path) -> Iterable[_logs.Row]:
+    return _logs.rows(path) if path.exists() else ()
 
 
 def _cells(columns: list[str], step: int, values: Mapping[str, object]) -> list[object]:
     return [step, *(values.get(name) for name in columns)]
 
 
-def _to_table(rows: list[_logs.Row]) -> bytes:
-    """Returns the content of a log file: a header, and the rows."""
-    columns = _column_names(rows)
-    body = [_cells(columns, step, values) for step, values in rows]
-    return _to_csv([["step", *columns], *body])
+def _write_table(path: epath.Path, rows: Callable[[], Iterable[_logs.Row]]) -> list[str]:
+    """Replaces a log, and returns its metrics' names. The rows are read twice, so that they need not be held."""
+    columns = list(dict.fromkeys(name for _, values in rows() for name in values))
+    header = _to_csv([["step", *columns]])
+    _logs.check_size(path, header, "the header")
+    body = (_to_csv([_cells(columns, step, values)]) for step, values in rows())
+    _paths.write_lines_atomic(path, itertools.chain([header], body))
+    return columns
 
 
 def _to_csv(rows: Iterable[Iterable[object]]) -> bytes:

@@ -1,14 +1,16 @@
 """Metrics as JSON lines."""
 
+import contextlib
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from absl import logging
 
 from jaxloop import distributed
 from jaxloop._util import _config, _logs, _paths
+from jaxloop.writers._appender import Appender
 from jaxloop.writers._base import Hparams, Scalars, Texts, Writer
 from jaxloop.writers._duplicates import DuplicateFilter
 from jaxloop.writers._scalars import check_names, to_numbers
@@ -37,6 +39,7 @@ class JsonlWriter(Writer):
     def __init__(self, directory: _paths.PathLike) -> None:
         self.path = _paths.resolve("directory", directory) / "metrics.jsonl"
         _paths.make_directory(self.path.parent)
+        self._appender = Appender(self.path)
         self._has_appended = False
         self._duplicates = DuplicateFilter()
 
@@ -51,6 +54,9 @@ class JsonlWriter(Writer):
             content = json.dumps(_config.flat(hparams), indent=1)
             _paths.write_atomic(self.path.with_name("hparams.json"), content.encode())
 
+    def batched(self) -> contextlib.AbstractContextManager[None]:
+        return self._appender.batched()
+
     def rewind(self, step: int) -> None:
         """Cuts the log back to `step`. Later rows, and incomplete ones, move to `metrics.discarded.jsonl`.
 
@@ -58,22 +64,20 @@ class JsonlWriter(Writer):
         """
         if not distributed.is_main():
             return
-        kept = []
-        discarded = []
         logged_at_step: list[tuple[str, object]] = []
-        for line in self._read_lines():
+        discarded = set()
+        for index, line in enumerate(self._lines()):
             row = _parse_row(line)
-            if row is not None and row["step"] <= step:
-                kept.append(line + b"\n")
-                if row["step"] == step:
-                    logged_at_step.extend(row.items())
-            elif line.strip():
-                discarded.append(line + b"\n")
+            if row is None or row["step"] > step:
+                discarded.add(index)
+            elif row["step"] == step:
+                logged_at_step.extend(row.items())
         if discarded:
             archive = self.path.with_name("metrics.discarded.jsonl")
             with archive.open("ab") as file:
-                file.writelines(discarded)
-            _paths.write_atomic(self.path, b"".join(kept))
+                file.writelines(line for index, line in enumerate(self._lines()) if index in discarded)
+            kept = (line for index, line in enumerate(self._lines()) if index not in discarded)
+            _paths.write_lines_atomic(self.path, kept)
             message = "Cut %s back to step %d; %d row(s) moved to %s."
             logging.warning(message, self.path, step, len(discarded), archive.name)
         self._duplicates = DuplicateFilter(step, logged_at_step)
@@ -87,14 +91,15 @@ class JsonlWriter(Writer):
         _logs.check_size(self.path, line, f"the row of step {step}")
         if not self._has_appended and self._ends_mid_line():
             line = b"\n" + line
-        with self.path.open("ab") as file:
-            file.write(line)
+        self._appender.append(line)
         self._has_appended = True
 
-    def _read_lines(self) -> list[bytes]:
-        if not self.path.exists():
-            return []
-        return self.path.read_bytes().splitlines()
+    def _lines(self) -> Iterator[bytes]:
+        """Yields the lines that are not blank, each with its end."""
+        if self.path.exists():
+            with self.path.open("rb") as file:
+                for text in file:
+                    yield from (line + b"\n" for line in text.splitlines() if line.strip())
 
     def _ends_mid_line(self) -> bool:
         """Whether a killed process left half a line, which would corrupt the next one."""

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jaxloop._util import _writers
+from jaxloop.writers._base import Writer
 from jaxloop.writers._forwarding import ForwardingWriter
 
 
@@ -38,6 +39,14 @@ class MultiWriter(ForwardingWriter):
         for name in saved.keys() & self._writers.keys():
             self._writers[name].set_state(saved[name])
 
+    @contextlib.contextmanager
+    def batched(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for writer in self._writers.values():
+                if isinstance(writer, Writer):
+                    stack.enter_context(writer.batched())
+            yield
+
     def rewind(self, step: int) -> None:
         self._call_all("rewind", step)
 
@@ -65,10 +74,17 @@ class MultiWriter(ForwardingWriter):
 
     def _call_all(self, method: str, *arguments: Any, **options: Any) -> None:
         """Calls every writer that has `method`, in order, even if one raises."""
-        with contextlib.ExitStack() as stack:
-            for writer in reversed(self._writers.values()):
-                if hasattr(writer, method):
-                    stack.callback(getattr(writer, method), *arguments, **options)
+        _call_each(list(self._writers.values()), method, arguments, options)
+
+
+def _call_each(writers: list[Any], method: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+    first, *others = writers
+    try:
+        if hasattr(first, method):
+            getattr(first, method)(*arguments, **options)
+    finally:
+        if others:
+            _call_each(others, method, arguments, options)
 
 
 def _by_class_name(writers: Iterable[object]) -> dict[str, Any]:

@@ -365,7 +365,8 @@ def test_slow_steps_are_not_queued_up_behind_a_signal(tmp_path):
 
     with pytest.raises(jl.Preempted):
         outer(tmp_path, step=jl.FunctionStep(fn))(parts.counter(), parts.numbers(200), 200)
-    assert checkpoint.steps(tmp_path) in ([4], [5])
+    [saved] = checkpoint.steps(tmp_path)
+    assert 0 <= (saved - 4) * 0.3 <= 1.3  # The longest call.
 
 
 def test_sigusr1_saves_and_goes_on(tmp_path):

@@ -1,0 +1,33 @@
+"""Calls a function of a benchmark in a process of its own, since peak memory and XLA's flags belong to a process."""
+
+import importlib
+import json
+import os
+import resource
+import subprocess
+import sys
+
+import jax
+from absl import logging
+
+
+def call(function, *arguments, xla_flags=""):
+    """Returns what `module.function` returns. JSON must be able to hold that, and the arguments."""
+    environment = {**os.environ, "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} {xla_flags}".strip()}
+    command = [sys.executable, __file__, function, json.dumps(arguments)]
+    printed = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return json.loads(printed.splitlines()[-1])
+
+
+def peak_bytes():
+    """The most that this process has held on its first device; on a CPU, in all."""
+    stats = jax.devices()[0].memory_stats()
+    if stats:
+        return stats["peak_bytes_in_use"]
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+if __name__ == "__main__":
+    logging.set_verbosity(logging.WARNING)
+    module, name = sys.argv[1].split(".")
+    print(json.dumps(getattr(importlib.import_module(module), name)(*json.loads(sys.argv[2]))))

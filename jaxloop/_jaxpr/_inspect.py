@@ -1,0 +1,32 @@
+"""Questions about what a traced program does."""
+
+import jax.extend.core as core
+from jax.sharding import Sharding
+
+from jaxloop._jaxpr._types import Jaxpr
+
+
+def partly_set_outputs(jaxpr: Jaxpr) -> set[int]:
+    """Returns the indices of the results that come from `.at[...].set` or `dynamic_update_slice`."""
+    partly_set = set()
+    for equation in jaxpr.eqns:
+        if equation.primitive.name in ("scatter", "dynamic_update_slice"):
+            partly_set.update(equation.outvars)
+        elif equation.primitive.name == "jit":
+            inner = partly_set_outputs(equation.params["jaxpr"].jaxpr)
+            partly_set.update(equation.outvars[i] for i in inner)
+    return {i for i, result in enumerate(jaxpr.outvars) if isinstance(result, core.Var) and result in partly_set}
+
+
+def chooses_devices(jaxpr: Jaxpr) -> bool:
+    """Whether it says of any array where that should live."""
+    for equation in jaxpr.eqns:
+        if equation.primitive.name in ("sharding_constraint", "shard_map"):
+            return True
+        if equation.primitive.name == "device_put" and any(to is not None for to in equation.params["devices"]):
+            return True
+        if any(isinstance(sharding, Sharding) for sharding in equation.params.get("out_shardings", ())):
+            return True
+        if any(map(chooses_devices, core.jaxprs_in_params(equation.params))):
+            return True
+    return False

@@ -1,0 +1,41 @@
+"""Appends lines to a log."""
+
+import contextlib
+from collections.abc import Iterator
+
+from etils import epath
+
+
+class Appender:
+    """Opens the file for each write, since another writer or a program may have replaced it in between."""
+
+    def __init__(self, path: epath.Path) -> None:
+        self._path = path
+        self._is_batching = False
+        self._waiting: list[bytes] = []
+
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._waiting)
+
+    def append(self, line: bytes) -> None:
+        self._waiting.append(line)
+        if not self._is_batching:
+            self.flush()
+
+    @contextlib.contextmanager
+    def batched(self) -> Iterator[None]:
+        """Makes one write of the lines that are appended within the block."""
+        self._is_batching = True
+        try:
+            yield
+        finally:
+            self._is_batching = False
+            self.flush()
+
+    def flush(self) -> None:
+        content = b"".join(self._waiting)
+        self._waiting = []
+        if content:
+            with self._path.open("ab") as file:
+                file.write(content)
