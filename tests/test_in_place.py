@@ -12,7 +12,7 @@ import pytest
 
 import jaxloop as jl
 from jaxloop._util import _states
-from jaxloop.loop import _in_place
+from jaxloop.loop import _in_place, _pace
 from tests import parts
 
 SHAPE = (130, 131)
@@ -44,6 +44,7 @@ def copies(monkeypatch):
     copy = _in_place._copy
 
     def counted(array):
+        assert array.shape != SHAPE[::-1], "The frozen weights were copied."
         if array.shape == SHAPE:
             made.append(1)
         return copy(array)
@@ -189,6 +190,53 @@ def test_a_monitor_may_keep_its_snapshots(large):
         assert_is_after(snapshot.state, snapshot.clock.steps)
 
 
+def test_the_runs_own_snapshot_is_refused_once_it_was_overwritten(large, monkeypatch):
+    monkeypatch.setattr(_pace.Pace, "note", lambda self, *_: setattr(self, "seconds", 1e-4))
+
+    class Impatient:
+        def deadline(self, clock):
+            return {"steps": clock.steps + 2}
+
+        def poll(self, clock):
+            if clock.steps >= 4:
+                run.snapshot()
+            return jl.run.Request.NONE
+
+        def handle(self, agreed, snapshot):
+            pass
+
+    loop = jl.TrainLoop(STEP)
+    stream = jl.data.Stream(parts.numbers(8))
+    run = jl.RunContext([loop], stream, monitors=[Impatient()])
+    state = new_state()
+    with pytest.raises(RuntimeError, match="overwritten the latest state"), run.running(state):
+        loop(state, stream, 8)
+
+
+def test_an_action_is_told_a_valid_state_after_an_error(size):
+    def data():
+        yield from parts.numbers(7)
+        raise OSError
+
+    ended = []
+    action = parts.Seen(interval=100)
+    action.on_run_end = lambda run: ended.append(run.state)
+    with pytest.raises(OSError):
+        fit(new_state(), actions=[action], data=data(), steps_per_call=2)
+    assert_is_after(ended[0], int(ended[0]["step"]))
+
+
+def test_a_subclass_of_a_loop_may_promise_to_keep_nothing(large, copies):
+    class Timed(jl.TrainLoop):
+        keeps_state = False
+
+        def __call__(self, *arguments):
+            return super().__call__(*arguments)
+
+    assert_is_after(jl.OuterLoop(Timed(STEP))(new_state, parts.numbers(12), 12, 4)[0], 12)
+    assert not copies
+
+
 def test_a_large_state_is_copied_once_with_built_in_actions(large, copies, tmp_path, said):
     live = LiveWeights()
     actions = [jl.SummaryAction(jl.writers.JsonlWriter(tmp_path)), jl.ProgressAction(), live]
@@ -278,7 +326,7 @@ def test_an_unknown_setting_is_refused():
         jl.TrainLoop(STEP, donate="always")
 
 
-def test_what_is_left_after_a_nan(size, tmp_path):
+def test_what_is_left_after_a_nan(size, copies, tmp_path):
     data = np.arange(50, dtype=np.float32)
     data[10] = 200
     with pytest.raises(jl.errors.NonFiniteError) as raised:

@@ -14,8 +14,9 @@ class Action(abc.ABC):
     """The base of actions that have a schedule.
 
     An action need not derive from this: any callable `(state, outputs)` will do, and an `interval` attribute gives it
-    a schedule. Any action may also define `on_run_begin(run)`, `on_run_end(run)`, `on_progress(clock)` and `flush()`;
-    and `get_state()` with `set_state(saved)`, to have plain data of its own kept in checkpoints.
+    a schedule. Any action may also define `on_run_begin(run)`, `on_run_end(run)`, `on_progress(clock)`,
+    `on_unfinished_loop(outputs)` and `flush()`; and `get_state()` with `set_state(saved)`, to have plain data of its
+    own kept in checkpoints.
 
     An action may keep the state, so a loop that updates a large state in place copies it after each call of one. An
     action that keeps nothing of the state spares that copy with the attribute `keeps_state = False`.

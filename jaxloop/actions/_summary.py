@@ -1,5 +1,6 @@
 """Sends outputs to a writer."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,6 @@ from jaxloop.outputs import Outputs
 from jaxloop.schedule import Interval
 from jaxloop.types import MetricType, MetricWithMetadata, Run, State
 from jaxloop.writers import MultiWriter
-
-# The other keys of the state are names of classes.
-_LOGGED_STEP = "logged step"
 
 
 class SummaryAction(Action):
@@ -27,7 +25,8 @@ class SummaryAction(Action):
         interval: When to write. A run's last loop is always written.
         flush_each_call: Whether to flush after every write, and not only at saves and at the end of the run.
         per_step: At a train loop's end, write the scalars of each of its steps in place of their summary. The steps
-            stay fused. An evaluation is still written as its summary.
+            stay fused. A save within the loop writes the steps so far, as they are before any `end` hook. An
+            evaluation is still written as its summary.
 
     Example:
         >>> import numpy as np
@@ -50,7 +49,7 @@ class SummaryAction(Action):
         self._writer = MultiWriter(summary_writer)  # It skips the methods that the writer lacks.
         self._flush_each_call = flush_each_call
         self._per_step = per_step
-        self._logged_step: int | None = None
+        self._logged_step = 0
         if per_step and interval != 1:
             raise ValueError(
                 f"`per_step=True` writes every step, but `interval={interval!r}` would leave out whole loops. "
@@ -59,21 +58,23 @@ class SummaryAction(Action):
 
     def on_run_begin(self, run: Run) -> None:
         """In a run with checkpoints, rewinds the log to the starting step, so that no step is logged twice."""
-        if self._logged_step is None or run.restored_step is None:
-            self._logged_step = run.clock.steps
+        self._logged_step = run.clock.steps
         if run.checkpoint_dir is not None and distributed.is_main():
-            # A loop that was saved half-way writes its earlier steps too when it ends, and may have done so already.
-            self._writer.rewind(self._logged_step if self._per_step else run.clock.steps)
+            self._writer.rewind(run.clock.steps)
+
+    def on_unfinished_loop(self, outputs: Callable[[], Outputs]) -> None:
+        """With `per_step`, writes the steps so far, so that the log is whole up to each checkpoint."""
+        if self._per_step and distributed.is_main():
+            self._write_steps(outputs())
 
     def __call__(self, state: State, outputs: Outputs | None) -> None:
         outputs = needs_outputs(self, outputs)
-        self._logged_step = outputs.step
         if not distributed.is_main():
             return
-        prefix = f"{outputs.name}/" if outputs.name else ""
+        prefix = _prefix_of(outputs)
         summary = outputs.summary(prefix)
         if self._per_step and outputs.trains:
-            written = self._write_steps(outputs, prefix)
+            written = self._write_steps(outputs)
             summary = {name: value for name, value in summary.items() if name not in written}
         self._write_summary(outputs.step, summary)
         for name, value in outputs.items():
@@ -86,28 +87,25 @@ class SummaryAction(Action):
 
     def get_state(self) -> dict[str, Any]:
         """Returns the writer's state, if it has one."""
-        saved = self._writer.get_state()
-        if self._per_step:
-            saved[_LOGGED_STEP] = self._logged_step
-        return saved
+        return self._writer.get_state()
 
     def set_state(self, saved: dict[str, Any]) -> None:
         """Restores what `get_state` returned."""
         self._writer.set_state(saved)
-        self._logged_step = saved.get(_LOGGED_STEP)
 
     def flush(self) -> None:
         """Flushes the writer."""
         if distributed.is_main():
             self._writer.flush()
 
-    def _write_steps(self, outputs: Outputs, prefix: str) -> set[str]:
-        """Returns the names that it wrote."""
-        rows = outputs.by_step(prefix)
+    def _write_steps(self, outputs: Outputs) -> set[str]:
+        """Writes the steps that are not in the log yet. Returns the names of their scalars."""
+        rows = outputs.by_step(_prefix_of(outputs))
         with self._writer.batched():
             for step, scalars in enumerate(rows, outputs.step - len(rows) + 1):
-                if scalars:
+                if scalars and step > self._logged_step:
                     self._writer.write_scalars(step, scalars)
+        self._logged_step = outputs.step
         return set().union(*rows)
 
     def _write_summary(self, step: int, summary: dict[str, Any]) -> None:
@@ -136,3 +134,7 @@ class SummaryAction(Action):
                 if "sample_rate" not in metadata:
                     raise ValueError(f"The audio {name!r} has no rate. Give it `metadata={{'sample_rate': ...}}`.")
                 self._writer.write_audios(step, values, sample_rate=metadata["sample_rate"])
+
+
+def _prefix_of(outputs: Outputs) -> str:
+    return f"{outputs.name}/" if outputs.name else ""

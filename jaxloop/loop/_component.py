@@ -183,7 +183,7 @@ class Component:
 
     # Saving and restoring.
 
-    def replay(self, step: int) -> State | None:
+    def recompute_state(self, step: int) -> State | None:
         return self.updater.state_at(step)
 
     def reset(self, clock: Clock) -> None:

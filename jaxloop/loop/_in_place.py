@@ -55,12 +55,17 @@ class Journal:
         carry = None
         for call in self._calls if starts else ():
             if call.steps_before == starts[-1]:
-                carry = jax.tree.map(_copy, call.carry)
+                carry = self._with_own_arrays(call.carry)
             if starts[-1] <= call.steps_before < step:
                 repeated = self.executor.call(carry, call.chunk, call.row, call.steps, donate=True)
                 repeated.fetch()
                 carry = repeated.carry
         return carry
+
+    def _with_own_arrays(self, carry: Carry) -> Carry:
+        """Copies what the calls overwrite, which leaves out frozen weights."""
+        rewritten = {i for call in self._calls for i in self.executor.rewritten(carry, call.chunk)}
+        return [_copy(leaf) if i in rewritten else leaf for i, leaf in enumerate(carry)]
 
 
 class Updater:
@@ -123,7 +128,7 @@ class Updater:
         if self._journal is not None:
             self._journal.forget_before(step)
 
-    def check_unchanged(self, carry: Carry) -> None:
+    def forget_if_changed(self, carry: Carry) -> None:
         """Drops the journal if the state is not the one that the last call returned."""
         if self._journal is not None and not self._is_last_result(carry):
             self._journal = None

@@ -100,7 +100,7 @@ class Pipeline:
     def run(self, state: State, steps: float) -> State:
         """Runs until `steps` are done, the data ends, or a monitor ends the loop."""
         self._carry = self._executor.enter(state)
-        self._updater.check_unchanged(self._carry)
+        self._updater.forget_if_changed(self._carry)
         began = self._run.clock.steps
         try:
             self._make_calls(steps)
@@ -118,8 +118,9 @@ class Pipeline:
                 pass
         except BaseException:
             # The calls in flight are good work, which a checkpoint should hold. The first error is the one to report.
+            needs_them = self._trains and (self._run.monitors.use_snapshots or self._run.ownership)
             with contextlib.suppress(Exception):
-                while self._trains and self._run.monitors.use_snapshots and self._pending:
+                while needs_them and self._pending:
                     self._retire()
             raise
 
@@ -185,7 +186,7 @@ class Pipeline:
             self._lent_state = None
             if lent is not None:
                 self._carry = self._executor.reenter(lent.state)
-                self._updater.check_unchanged(self._carry)
+                self._updater.forget_if_changed(self._carry)
 
     def _snapshot(self) -> Snapshot:
         """Waits for the device. What a monitor changes in the state, in place, is trained on."""

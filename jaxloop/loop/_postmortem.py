@@ -18,6 +18,7 @@ from jaxloop.loop._in_place import Updater
 from jaxloop.step import StepProgram
 from jaxloop.types import Batch, State
 
+_MOST_RECOMPUTED_STATES = 3
 _ADVICE = {
     "batch": "Mend or drop that example, or pass over such steps with `Step(skip_nonfinite=True)`.",
     "parameters": "Check how the state was made or loaded.",
@@ -73,7 +74,9 @@ def _with_states(calls: Sequence[CallInputs], updater: Updater) -> list[CallInpu
     """Returns the last calls whose states are at hand, or can be computed again."""
     repeatable: list[CallInputs] = []
     for call in reversed(calls):
-        carry = updater.carry_at(call.steps_before) if call.carry is None else call.carry
+        carry = call.carry
+        if carry is None and len(repeatable) < _MOST_RECOMPUTED_STATES:
+            carry = updater.carry_at(call.steps_before)
         if carry is None:
             break
         repeatable.insert(0, call._replace(carry=carry))

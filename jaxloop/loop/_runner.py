@@ -70,7 +70,7 @@ class Runner:
         steps = math.inf if num_steps is None else num_steps
         if steps:
             executor = self._executor()
-            if executor.program.keeps_state:
+            if executor.program.has_host_hooks:
                 run.ownership.show_to(self._step, "__call__", "begin", "end")
             lockstep = self._lockstep(run, executor)
             feed = self._feed or Feed()

@@ -18,7 +18,7 @@ class StepwiseExecutor(Executor):
     def enter(self, state: State) -> State:
         arrays = [leaf for leaf in jax.tree.leaves(state) if isinstance(leaf, jax.Array)]
         self.rewritten_bytes = sum(map(bytes_per_device, arrays))
-        self.can_donate = not (self.program.keeps_state or self.program.jit_options or _settings.is_debugging())
+        self.can_donate = not (self.program.has_host_hooks or self.program.jit_options or _settings.is_debugging())
         if self.program.fn is None:
             return state
         # New containers, so that an action which changes the state in place does not change the caller's.

@@ -150,7 +150,7 @@ class OuterLoop:
             components={evaluation.loop.name: evaluation for evaluation in evaluations},
             loop_ends=loop_ends,
             clock=clock,
-            keeps_state=any(_compat.overrides(loop, Loop, "__call__") for loop in (train, *self._eval_loops)),
+            keeps_state=any(map(_may_keep_results, (train, *self._eval_loops))),
         )
         if snapshot:
             restored = run.restore(snapshot)
@@ -242,6 +242,12 @@ def _loop_ends(train: Loop, loop_steps: int | None, limits: Mapping[str, float],
         return [Every(epochs=1)]
     evaluations = [spec.eval_loop_interval for spec in specs if isinstance(spec.eval_loop_interval, Every)]
     return evaluations + train.as_component().schedules(with_step=False)
+
+
+def _may_keep_results(loop: Loop) -> bool:
+    """A subclass's own `__call__` sees the states on their way in and out."""
+    promise = _compat.declared(loop, "keeps_state", ("__call__",))
+    return _compat.overrides(loop, Loop, "__call__") and promise is not False
 
 
 def _load(

@@ -359,7 +359,7 @@ class Checkpointer:
     def _rescue(self, run: RunContext, error: BaseException) -> None:
         is_signal = isinstance(error, Preempted | KeyboardInterrupt)
         try:
-            snapshot = run.snapshot()
+            snapshot = run.snapshot(keep=False)
             if self._coordinator.any("rescuing the state", is_donated(snapshot.state)):
                 logging.warning("The last good state was overwritten, so the run will resume from its last checkpoint.")
                 return

@@ -213,9 +213,8 @@ class RunContext:
         if state is not self._state:
             self._check_step(state)
             self._state = state
-        if self.monitors.use_snapshots:
-            position = None if self.data is None else self.data.position
-            self._record(_states.frozen(state), self.clock, position, self._training.progress, version=None)
+        position = None if self.data is None else self.data.position
+        self._record(_states.frozen(state), self.clock, position, self._training.progress, version=None)
 
     def stop(self, request: StopTraining | str = "") -> None:
         """Asks the run to end in good order, as an action does by raising `StopTraining`. The first request counts."""
@@ -248,9 +247,17 @@ class RunContext:
         Args:
             keep: Its state stays valid. With False, the next train step may overwrite it.
         """
+        if not (self._is_running and self.monitors.use_snapshots):
+            raise RuntimeError("There is no snapshot: it takes a running `RunContext` with a monitor that uses them.")
+        snapshot = self._recorder.snapshot()
+        if keep and is_donated(snapshot.state):
+            raise RuntimeError(
+                "The steps in flight have overwritten the latest state. Within a train loop, call the `snapshot` that "
+                "a monitor's `handle` is given, which waits for them."
+            )
         if keep:
             self.ownership.release()
-        return self._recorder.snapshot()
+        return snapshot
 
     # For loops and monitors.
 
@@ -258,6 +265,11 @@ class RunContext:
     def stop_request(self) -> StopTraining | None:
         """The first request to stop."""
         return self._stop
+
+    @property
+    def loop_progress(self) -> LoopProgress | None:
+        """The train loop that is under way, or that a restart interrupted."""
+        return self._training.progress
 
     def left(self, unit: str) -> float:
         """Returns how far the clock is from the limit in `unit`; infinity if there is none."""
@@ -319,8 +331,7 @@ class RunContext:
     ) -> None:
         """Notes that the train steps up to `clock` are done and good. `state` returns the state after them."""
         self.has_new_work = True
-        if self.monitors.use_snapshots:
-            self._record(state, clock, position, progress, self.actions.version)
+        self._record(state, clock, position, progress, self.actions.version)
 
     def end_train_loop(self, state: State, outputs: Outputs | None) -> None:
         """Notes the end of the train loop. `outputs` is None if it was stopped before its first step."""
@@ -434,7 +445,7 @@ class RunContext:
             instant = self._recorder.instant
             if self._train_loop and instant and is_donated(instant.state()):
                 try:
-                    state = self._train_loop.replay(instant.clock.steps)
+                    state = self._train_loop.recompute_state(instant.clock.steps)
                 except Exception as failure:
                     error.add_note(f"The last good state could not be computed again: {failure!r:.300}")
                 else:
@@ -513,7 +524,10 @@ class RunContext:
         version: int | None,
     ) -> None:
         instant = Instant(state, clock, position, self._stop_text(), progress, self._training.has_returned)
-        self._recorder.record(instant, version)
+        if self.monitors.use_snapshots:
+            self._recorder.record(instant, version)
+        else:
+            self._recorder.note(instant)
 
     def _stop_text(self) -> str | None:
         return None if self._stop is None else str(self._stop)

@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import dataclasses
+import functools
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING
@@ -11,6 +12,7 @@ from etils import epath
 
 from jaxloop.errors import StopTraining
 from jaxloop.run._group import hooks_of
+from jaxloop.run._loops import LoopProgress
 from jaxloop.run._monitor import Monitor, Request
 from jaxloop.run._snapshot import Snapshot
 from jaxloop.schedule import Clock
@@ -75,6 +77,15 @@ class ActionLifecycle:
         with self._run.timer.timing("action"), contextlib.ExitStack() as stack:
             for flush in hooks_of(self._actions, "flush"):
                 stack.callback(flush)
+            progress = self._run.loop_progress
+            if progress is not None and progress.accumulator.num_steps:
+                self._show_unfinished(progress)
+
+    def _show_unfinished(self, progress: LoopProgress) -> None:
+        loop = next(loop for loop in self._run.loops if loop.trains)
+        step = progress.began.steps + progress.accumulator.num_steps
+        for on_unfinished_loop in hooks_of(loop.actions, "on_unfinished_loop"):
+            on_unfinished_loop(functools.partial(progress.accumulator.outputs, loop.name, step))
 
     @contextlib.contextmanager
     def begun(self) -> Iterator[None]:

@@ -82,7 +82,7 @@ class LoopComponent(Protocol):
         """Calls the `run_at_end` actions that have not seen the last step. Returns whether any had not."""
         ...
 
-    def replay(self, step: int) -> State | None:
+    def recompute_state(self, step: int) -> State | None:
         """Computes again the state after a recent step, which has been overwritten. None if it cannot."""
         ...
 

@@ -74,6 +74,10 @@ class Recorder:
             self._loop_states = loops
             self._component_states = components
             self._captured_version = version
+        self.note(instant)
+
+    def note(self, instant: Instant) -> None:
+        """Takes `instant` as the latest, in a run that needs its state but no snapshot."""
         self._instant = instant
         self._outputs = self._train_loop.last_outputs if self._train_loop else None
         self._snapshot = None
@@ -92,7 +96,7 @@ class Recorder:
     def snapshot(self) -> Snapshot:
         """Returns the same object until another instant is recorded."""
         if self._instant is None:
-            raise RuntimeError("There is no snapshot: it takes a running `RunContext` with a monitor that uses them.")
+            raise RuntimeError("There is no snapshot before the run has begun.")
         if self._snapshot is None:
             self._snapshot = self._build(self._instant)
         return self._snapshot

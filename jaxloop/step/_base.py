@@ -160,7 +160,7 @@ class BaseStep(abc.ABC):
             jit_options=compiled.jit_options,
             cache=compiled.cache,
             unfused_reason=self._unfused_reason(),
-            keeps_state=_compat.overrides(self, BaseStep, "__call__", "begin", "end"),
+            has_host_hooks=_compat.overrides(self, BaseStep, "__call__", "begin", "end"),
             counters=self._counters,
             _run=self._run_for_loops,
             _state_for=self._state_shapes_for,

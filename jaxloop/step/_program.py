@@ -50,7 +50,7 @@ class StepProgram:
         jit_options: What `step.compile()` was given.
         cache: Where a loop keeps its executables. After `step.compile()` it is a new dict.
         unfused_reason: Why the steps must run one per call, with the fix; None if they can be fused.
-        keeps_state: Whether `call` shows the state to code on the host, which may hold on to it.
+        has_host_hooks: Whether `call` shows the state to code on the host, which may hold on to it.
         counters: The step's counts. A plain function gets new ones with each program.
 
     Example:
@@ -78,7 +78,7 @@ class StepProgram:
     jit_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     cache: dict[Hashable, Any] = dataclasses.field(default_factory=dict, repr=False)
     unfused_reason: str | None
-    keeps_state: bool = True
+    has_host_hooks: bool = True
     counters: StepCounters
     # Like `fn`, but tracing it does not count as a compilation.
     _run: StepFn = dataclasses.field(repr=False)

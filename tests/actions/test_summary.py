@@ -1,3 +1,4 @@
+import contextlib
 import shutil
 import time
 
@@ -89,6 +90,24 @@ def test_per_step_after_a_resume_from_the_middle_of_a_loop_that_was_logged(write
     log_each_step(tmp_path / "first", writer, 30, copy_the_run)
     log_each_step(copy, writer, 30)
     assert (copy / f"metrics.{name}").read_text() == (tmp_path / f"whole/metrics.{name}").read_text()
+
+
+def test_per_step_leaves_the_other_rows_of_a_log_whole(tmp_path):
+    for failing_step in (17, None):
+        writer = jl.writers.JsonlWriter(tmp_path)
+
+        def note(state, outputs, writer=writer, failing_step=failing_step):
+            writer.write_scalars(outputs.step, {"note": 1})
+            if outputs.step == failing_step:
+                raise OSError
+
+        train = jl.TrainLoop(parts.adder(end_actions=[note]), end_actions=[jl.SummaryAction(writer, per_step=True)])
+        evaluate = jl.EvalLoop(parts.reader(), end_actions=[jl.SummaryAction(writer, per_step=True)])
+        outer_loop = jl.OuterLoop(train, [evaluate], jl.CheckpointSpec(tmp_path / "checkpoints"))
+        with contextlib.suppress(OSError):
+            outer_loop(parts.counter(), parts.numbers(20), 20, 5, [jl.EvalSpec(parts.numbers(1), eval_loop_interval=2)])
+    for name in ("note", "train/loss"):
+        assert [row["step"] for row in parts.read_log(tmp_path) if name in row] == list(range(1, 21))
 
 
 def test_per_step_refuses_an_interval(tmp_path):
