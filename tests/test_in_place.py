@@ -321,6 +321,13 @@ def test_a_function_with_arguments_is_refused():
         fit(lambda batch: new_state())
 
 
+def test_a_state_that_was_given_up_is_explained(large):
+    state = new_state()
+    fit(lambda: state)
+    with pytest.raises(RuntimeError, match="a loop overwrote it"):
+        fit(state)
+
+
 def test_an_unknown_setting_is_refused():
     with pytest.raises(ValueError, match=r"donate.*auto"):
         jl.TrainLoop(STEP, donate="always")

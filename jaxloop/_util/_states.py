@@ -30,6 +30,11 @@ def step_of(state: PyTree) -> int | None:
         return None
     step = field(state, "step")
     if isinstance(step, jax.Array):
+        if step.is_deleted():
+            raise RuntimeError(
+                "This state has been deleted: a loop overwrote it, because of `donate=True` or `keeps_state = False`, "
+                "or because it came from the function that `OuterLoop` was given. Use the state that the loop returned."
+            )
         [step] = _arrays.fetched([step])
     return int(np.asarray(step).item())
 

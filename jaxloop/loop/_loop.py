@@ -69,10 +69,10 @@ class Loop:
         if name is not None and not (isinstance(name, str) and name):
             raise ValueError(f"`name` must be a string that is not empty; got {name!r}.")
         program = StepProgram.of(step)
-        if isinstance(donate, str):
-            _checks.one_of("donate", donate, ["auto"])
-        else:
+        if not isinstance(donate, str):
             donate = bool(donate)
+        elif donate != "auto":
+            raise ValueError(f'`donate` must be "auto", True or False; got {donate!r}.')
         if donate is True and program.fn is None:
             raise ValueError("`donate=True` needs a step that the loop compiles. Wrap it in `FunctionStep`.")
         if donate is True and evaluates:
