@@ -43,9 +43,13 @@ def share_cache(directory):
     os.environ["PYTHONWARNINGS"] = ",".join(filter(None, filters))
 
 
+def without_cache(environment):
+    ours = {name.upper() for name in (_CACHE_DIRECTORY, *_CACHE_SETTINGS)}
+    return {name: value for name, value in environment.items() if name not in ours}
+
+
 def with_defaults(environment):
     """Returns `environment` without the cache and the flags, as a user's process would have it."""
-    ours = {name.upper() for name in (_CACHE_DIRECTORY, *_CACHE_SETTINGS)}
-    kept = {name: value for name, value in environment.items() if name not in ours}
+    kept = without_cache(environment)
     flags = [flag for flag in kept.get("XLA_FLAGS", "").split() if flag not in quick_flags()]
     return {**kept, "XLA_FLAGS": " ".join(flags)}

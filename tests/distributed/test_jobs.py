@@ -11,19 +11,21 @@ import jax
 import pytest
 
 import jaxloop as jl
-from tests import parts
+from tests import compilation, parts
 from tests.distributed import job
 
 
 def launch(root, *scenarios, check=True, hang_seconds=900, **variables):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
+    # With jax 0.12.1, the processes of a job can hang in a collective if they share a compilation cache.
+    environment = compilation.without_cache(parts.environment()) | variables
     with contextlib.ExitStack() as stack:
         processes, files = [], [(root / f"{index}.out", root / f"{index}.err") for index in range(2)]
         for index, pair in enumerate(files):
             command = [sys.executable, job.__file__, *map(str, (port, index, root)), *scenarios]
             out, err = (stack.enter_context(file.open("w")) for file in pair)
-            processes.append(subprocess.Popen(command, env=parts.environment() | variables, stdout=out, stderr=err))
+            processes.append(subprocess.Popen(command, env=environment, stdout=out, stderr=err))
             stack.callback(processes[-1].kill)
         statuses = [process.wait(hang_seconds) for process in processes]
     outs, errs = ([pair[i].read_text() for pair in files] for i in range(2))
