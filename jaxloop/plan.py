@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec
 from jaxloop._jaxpr._recompile import shape_of
 from jaxloop._jaxpr._types import Jaxpr
 from jaxloop._util import _checks, _states, _text, _tree
-from jaxloop._util._arrays import bytes_of
+from jaxloop._util._arrays import bytes_of, bytes_per_device
 from jaxloop.partition import Placement
 from jaxloop.step import Step, StepProgram
 from jaxloop.types import Batch, Output, PyTree, State
@@ -137,7 +137,7 @@ def dry_run(build: Callable[[], tuple[Step, PyTree]], devices: int | None = None
     memory = dict.fromkeys([*_CATEGORIES.values(), _OTHER_STATE], 0)
     for leaf in leaves:
         memory[_category(leaf)] += leaf.bytes_per_device
-    memory["batch"] = sum(map(_bytes_per_device, jax.tree.leaves(batch)))
+    memory["batch"] = sum(map(bytes_per_device, jax.tree.leaves(batch)))
     memory["temporaries"] = compiled.memory_analysis().temp_size_in_bytes
     memory["copies"] = _copied_bytes(leaves, traced.jaxpr.jaxpr)
     mesh = step.partitioner.mesh
@@ -213,14 +213,8 @@ def _describe_leaf(path: str, leaf: jax.ShapeDtypeStruct) -> Leaf:
         dtype=str(leaf.dtype),
         spec=getattr(leaf.sharding, "spec", None),
         bytes=bytes_of(leaf),
-        bytes_per_device=_bytes_per_device(leaf),
+        bytes_per_device=bytes_per_device(leaf),
     )
-
-
-def _bytes_per_device(leaf: jax.ShapeDtypeStruct) -> int:
-    if leaf.sharding is None:
-        return bytes_of(leaf)
-    return bytes_of(jax.ShapeDtypeStruct(leaf.sharding.shard_shape(leaf.shape), leaf.dtype))
 
 
 def _count_collectives(hlo: str) -> dict[str, tuple[int, int]]:

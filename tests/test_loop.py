@@ -294,3 +294,13 @@ def test_data_that_ends_early_is_reported(said):
 def test_mistakes(mistake, message):
     with pytest.raises((TypeError, ValueError, OverflowError), match=message):
         mistake()
+
+
+def test_batches_in_recycled_memory_are_not_overwritten_in_flight():
+    def slow_sum(total, batch):
+        busy = jax.lax.fori_loop(0, 2000, lambda i, x: jnp.sin(x), batch[0])
+        return total + batch[:, 0].mean(), {"first": batch[0, 0], "busy": busy.sum()}
+
+    batches = (np.full((32, 64), i, np.float32) for i in range(1000))
+    total, outputs = jl.TrainLoop(jl.FunctionStep(slow_sum), steps_per_call=20)(0.0, batches)
+    assert float(total) == sum(range(1000)) and outputs["first"] == list(range(1000))

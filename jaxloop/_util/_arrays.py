@@ -10,10 +10,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxloop._util import _tree
-from jaxloop._util._tree import PyTree
+from jaxloop._util._tree import Leaf, PyTree
 
 KEY_BYTES = 8
 """The size of a random key of JAX's default kind."""
+
+MOST_CALLS_IN_FLIGHT = 16
+"""With jax 0.10, some 40 calls with collectives in flight deadlock on a CPU."""
 
 
 def fetched(arrays: list[jax.Array]) -> list[np.ndarray]:
@@ -55,6 +58,13 @@ def bytes_of(tree: PyTree) -> int:
         itemsize = KEY_BYTES if _tree.is_key(leaf) else leaf.dtype.itemsize
         total += math.prod(leaf.shape) * itemsize
     return total
+
+
+def bytes_per_device(leaf: Leaf) -> int:
+    """Returns the size of one shard of an array or a `ShapeDtypeStruct`."""
+    if leaf.sharding is None:
+        return bytes_of(leaf)
+    return bytes_of(jax.ShapeDtypeStruct(leaf.sharding.shard_shape(leaf.shape), leaf.dtype))
 
 
 def is_ready(array: jax.Array) -> bool:

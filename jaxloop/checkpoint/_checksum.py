@@ -19,8 +19,6 @@ from jaxloop._util._tree import Leaf
 
 _SPREAD = 0x9E3779B2  # Even, so that `index * _SPREAD + 1` is odd.
 _ARRAYS_PER_CALL = 32
-# With jax 0.10, some 40 calls with collectives in flight deadlock on a CPU.
-_MOST_IN_FLIGHT = 16
 
 _Pair = tuple[jax.Array, jax.Array]
 
@@ -38,8 +36,8 @@ def start(arrays: list[Leaf]) -> Callable[[], list[tuple[int, bool]]]:
         indices.sort(key=lambda index: (str(arrays[index].dtype), arrays[index].shape))
         for start in range(0, len(indices), _ARRAYS_PER_CALL):
             group = indices[start : start + _ARRAYS_PER_CALL]
-            if len(pending) >= _MOST_IN_FLIGHT:
-                pending[-_MOST_IN_FLIGHT][1].block_until_ready()
+            if len(pending) >= _arrays.MOST_CALLS_IN_FLIGHT:
+                pending[-_arrays.MOST_CALLS_IN_FLIGHT][1].block_until_ready()
             pending.append((group, _on_device([arrays[index] for index in group])))
 
     def finish() -> list[tuple[int, bool]]:

@@ -1,6 +1,5 @@
 """Consecutive batches, stacked by shape so that they reach the device in few transfers."""
 
-import math
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -9,10 +8,8 @@ import numpy as np
 
 from jaxloop._util import _arrays, _batches
 from jaxloop.data import Position
+from jaxloop.loop import _host_memory
 from jaxloop.types import Batch
-
-# XLA on a CPU reads host memory in place if it is aligned like this.
-_ALIGNMENT = 64
 
 Column = np.ndarray | list[Any]
 """One leaf of all batches of a block: a host array with a row for each, or a list of device arrays."""
@@ -115,7 +112,7 @@ class Block:
         filled = column[: self.size]
         narrow = _batches.narrowed(path, filled)
         if narrow is not filled:
-            column = _aligned_empty(column.shape, narrow.dtype)
+            column = _host_memory.empty(column.shape, narrow.dtype)
             column[: self.size] = narrow
         return column if self.capacity > 1 else column[0, ...]
 
@@ -145,7 +142,8 @@ class Chunk:
         self.blocks = [block]
         self.capacity = block.capacity
         self.size = 1
-        self._places = [(block, 0)]
+        # Each batch's block and its row there. It is filled only once there are several blocks.
+        self._places: list[tuple[Block, int]] = []
 
     @property
     def left(self) -> int:
@@ -181,7 +179,8 @@ class Chunk:
         """Copies the batch into the block that has its signature, and returns that; None if there is none."""
         for block in self.blocks:
             if block.add(batch):
-                self._places.append((block, block.size - 1))
+                if self._places:
+                    self._places.append((block, block.size - 1))
                 self.size += 1
                 return block
         return None
@@ -189,12 +188,15 @@ class Chunk:
     def add_block(self, signature: BatchSignature, capacity: int, batch: Batch) -> None:
         """Adds a batch of a new signature."""
         block = Block(signature, capacity, batch, first=self.size)
+        self._places = self._places or [(self.blocks[0], row) for row in range(self.size)]
         self.blocks.append(block)
         self._places.append((block, 0))
         self.size += 1
         self.capacity = min(self.capacity, capacity)
 
     def batch(self, row: int) -> Batch:
+        if len(self.blocks) == 1:
+            return self.blocks[0].batch(row)
         block, row_in_block = self._places[row]
         return block.batch(row_in_block)
 
@@ -219,14 +221,7 @@ def _signature_of(leaf: Any) -> LeafSignature:
 def _empty_column(leaf: LeafSignature, capacity: int) -> Column:
     if leaf.kind is jax.Array:
         return [None] * capacity
-    return _aligned_empty((capacity, *leaf.shape), leaf.dtype)
-
-
-def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    return memory[start : start + size].view(dtype).reshape(shape)
+    return _host_memory.empty((capacity, *leaf.shape), leaf.dtype)
 
 
 @_arrays.jit

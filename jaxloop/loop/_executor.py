@@ -155,12 +155,6 @@ class Executor(abc.ABC):
         return started
 
 
-def bytes_per_device(leaf: Any) -> int:
-    sharding = getattr(leaf, "sharding", None)
-    shape = leaf.shape if sharding is None else sharding.shard_shape(leaf.shape)
-    return _arrays.bytes_of(jax.ShapeDtypeStruct(shape, leaf.dtype))
-
-
 def distinct(tree: Any) -> Any:
     """Copies arrays that occur twice, since one buffer cannot be donated twice."""
     seen: set[int] = set()

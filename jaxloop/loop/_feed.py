@@ -153,7 +153,8 @@ class Feed:
                     count = chunk.counts[block.first]
                 else:
                     count = self._executor.count_examples(prepared)
-                    if chunk is None or not (chunk.add(prepared) or self._executor.add_signature(chunk, prepared)):
+                    is_added = chunk is not None and not counts_by_shape and chunk.add(prepared)
+                    if chunk is None or not (is_added or self._executor.add_signature(chunk, prepared)):
                         started = now()
                         self._filling = self._executor.open_chunk(prepared)
                         deadline += now() - started  # Tracing is not the loader's time.

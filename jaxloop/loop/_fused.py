@@ -14,16 +14,14 @@ import jax
 import numpy as np
 
 from jaxloop._jaxpr._recompile import shape_of
-from jaxloop._util import _batches, _states, _tree
+from jaxloop._util import _arrays, _batches, _states, _tree
 from jaxloop.loop._chunk import BatchSignature, Block, Chunk
-from jaxloop.loop._executor import Call, EarlyCall, Executor, bytes_per_device, distinct
+from jaxloop.loop._executor import Call, EarlyCall, Executor, distinct
 from jaxloop.loop._traced import TracedStep, cpu_loop_options
 from jaxloop.partition import Placement
 from jaxloop.step import StepProgram
 from jaxloop.types import Batch, State
 
-# With jax 0.10, some 40 calls with collectives in flight deadlock on a CPU.
-_MOST_IN_FLIGHT = 16
 _BYTES_IN_FLIGHT = 48 * 2**20
 # A batch is tried in each block of its chunk in turn.
 _MOST_BLOCKS = 16
@@ -63,7 +61,7 @@ class FusedExecutor(Executor):
         self._plans: dict[BatchSignature, _Plan | None] = {}
         self._has_run: set[TracedStep] = set()
         self._buffer_indices: set[int] = set()
-        self._last_results: collections.deque[jax.Array] = collections.deque(maxlen=_MOST_IN_FLIGHT)
+        self._last_results: collections.deque[jax.Array] = collections.deque(maxlen=_arrays.MOST_CALLS_IN_FLIGHT)
         self._reported_seconds = 0.0
         self._early_call_pays = True
 
@@ -102,7 +100,7 @@ class FusedExecutor(Executor):
             self._handed_out = []
             self._shapes = tuple(map(shape_of, leaves))
             self._platform = self._placement.platform(leaves)
-            self._bytes_per_device = list(map(bytes_per_device, leaves))
+            self._bytes_per_device = list(map(_arrays.bytes_per_device, leaves))
             self._is_small = sum(self._bytes_per_device) <= _states.SMALL_STATE_BYTES
             self._buffer_indices = set()
             self.rewritten_bytes = 0
@@ -193,7 +191,7 @@ class FusedExecutor(Executor):
             self._reported_seconds = self.compile_seconds
 
         bytes_per_call = block.capacity * traced.row_bytes + (0 if donate else self.rewritten_bytes)
-        self.most_in_flight = max(2, min(_MOST_IN_FLIGHT, _BYTES_IN_FLIGHT // max(1, bytes_per_call)))
+        self.most_in_flight = max(2, min(_arrays.MOST_CALLS_IN_FLIGHT, _BYTES_IN_FLIGHT // max(1, bytes_per_call)))
         while len(self._last_results) > self.most_in_flight:
             self._last_results.popleft()
         return Call(carry, functools.partial(traced.unpack, results), buffers[0], dispatched, work, has_nans)

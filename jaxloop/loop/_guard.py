@@ -83,12 +83,12 @@ class NonFiniteGuard:
 
         def finish() -> None:
             paths = _flagged_paths(params, flags, searched)
-            if not paths:
+            if paths:
+                self._report(f"After step {step}, there is NaN in {_tree.some(paths, separator=', ')}.", step)
+            else:
                 self._found_good = {
                     i: weakref.ref(leaf) for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)
                 }
-            if paths:
-                self._report(f"After step {step}, there is NaN in {_tree.some(paths, separator=', ')}.", step)
             if self._loop_is_healthy:
                 self._has_warned = False
             self._loop_is_healthy = True

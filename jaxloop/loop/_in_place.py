@@ -91,9 +91,9 @@ class Updater:
             return False
         return executor.rewritten_bytes > _states.LARGE_STATE_BYTES or (executor.is_pure and not run.coordinator.active)
 
-    def call(self, executor: Executor, run: RunContext, inputs: CallInputs, index: int) -> Call:
+    def call(self, executor: Executor, run: RunContext, inputs: CallInputs, index: int, donate: bool) -> Call:
+        """Dispatches the steps. `donate` is what `overwrites` returned."""
         carry, chunk, row, steps, _ = inputs
-        donate = self.overwrites(executor, run)
         if not donate or self._donate != "auto":
             self._journal = None
             return executor.call(carry, chunk, row, steps, index, donate)

@@ -275,7 +275,7 @@ class Pipeline:
         call = executor.take_early(self._carry, chunk, steps)
         if call is None:
             with _annotation(run.clock, steps), self._booking_compilation():
-                call = self._updater.call(executor, run, inputs, 0 if self._trains else self.steps_done)
+                call = self._updater.call(executor, run, inputs, 0 if self._trains else self.steps_done, overwrites)
         if overwrites:
             inputs = inputs._replace(carry=None)
         self._last_call = call

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 
 import jax
 
-from jaxloop._util import _batches, _settings, _states
+from jaxloop._util import _arrays, _batches, _settings, _states
 from jaxloop.loop._chunk import Block, Chunk
-from jaxloop.loop._executor import Call, Executor, bytes_per_device, distinct
+from jaxloop.loop._executor import Call, Executor, distinct
 from jaxloop.outputs import stack_outputs
 from jaxloop.types import Batch, Output, State
 
@@ -17,7 +17,7 @@ class StepwiseExecutor(Executor):
 
     def enter(self, state: State) -> State:
         arrays = [leaf for leaf in jax.tree.leaves(state) if isinstance(leaf, jax.Array)]
-        self.rewritten_bytes = sum(map(bytes_per_device, arrays))
+        self.rewritten_bytes = sum(map(_arrays.bytes_per_device, arrays))
         self.can_donate = not (self.program.has_host_hooks or self.program.jit_options or _settings.is_debugging())
         if self.program.fn is None:
             return state

@@ -79,13 +79,13 @@ class ActionLifecycle:
                 stack.callback(flush)
             progress = self._run.loop_progress
             if progress is not None and progress.accumulator.num_steps:
-                self._show_unfinished(progress)
+                self._show_unfinished(progress, stack)
 
-    def _show_unfinished(self, progress: LoopProgress) -> None:
+    def _show_unfinished(self, progress: LoopProgress, stack: contextlib.ExitStack) -> None:
         loop = next(loop for loop in self._run.loops if loop.trains)
         step = progress.began.steps + progress.accumulator.num_steps
-        for on_unfinished_loop in hooks_of(loop.actions, "on_unfinished_loop"):
-            on_unfinished_loop(functools.partial(progress.accumulator.outputs, loop.name, step))
+        for on_unfinished_loop in reversed(hooks_of(loop.actions, "on_unfinished_loop")):
+            stack.callback(on_unfinished_loop, functools.partial(progress.accumulator.outputs, loop.name, step))
 
     @contextlib.contextmanager
     def begun(self) -> Iterator[None]:

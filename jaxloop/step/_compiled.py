@@ -21,9 +21,6 @@ from jaxloop.types import Batch, Output, State
 
 IndexedStepFn: TypeAlias = Callable[[State, Batch, int | jax.Array], tuple[State, Any]]
 
-# With jax 0.10, some 40 calls with collectives in flight deadlock on a CPU.
-_MOST_CALLS_IN_FLIGHT = 8
-
 
 class CompiledStep:
     """A step's executables for one set of options for `jax.jit`.
@@ -110,7 +107,7 @@ class CompiledStep:
             return
         if token.sharding.num_devices > 1:
             self._in_flight.append(token)
-            if len(self._in_flight) > _MOST_CALLS_IN_FLIGHT:
+            if len(self._in_flight) > _arrays.MOST_CALLS_IN_FLIGHT:
                 self._in_flight.popleft().block_until_ready()
 
 

@@ -74,17 +74,15 @@ class MultiWriter(ForwardingWriter):
 
     def _call_all(self, method: str, *arguments: Any, **options: Any) -> None:
         """Calls every writer that has `method`, in order, even if one raises."""
-        _call_each(list(self._writers.values()), method, arguments, options)
-
-
-def _call_each(writers: list[Any], method: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-    first, *others = writers
-    try:
-        if hasattr(first, method):
-            getattr(first, method)(*arguments, **options)
-    finally:
-        if others:
-            _call_each(others, method, arguments, options)
+        errors = []
+        for writer in self._writers.values():
+            try:
+                if hasattr(writer, method):
+                    getattr(writer, method)(*arguments, **options)
+            except BaseException as error:
+                errors.append(error)
+        if errors:
+            raise errors[-1]
 
 
 def _by_class_name(writers: Iterable[object]) -> dict[str, Any]:
