@@ -31,6 +31,9 @@ def iter_only_returns_self(iterator: object) -> bool:
     return code is None or not code.co_names
 
 
-def has_global_position(dataset: object) -> bool:
-    """Whether it is Grain's `ElasticIterator`, which cannot declare that it counts the rows of all processes."""
-    return type(dataset).__name__ == "ElasticIterator"
+def has_global_position(dataset: object, state: object) -> bool:
+    """Whether it is Grain's `ElasticIterator`, which cannot declare that it counts the rows of all processes.
+
+    It does so over a `MapDataset`. Over an `IterDataset`, its state is that of this process's shards.
+    """
+    return type(dataset).__name__ == "ElasticIterator" and isinstance(state, dict) and "global_next_index" in state

@@ -6,7 +6,7 @@ __all__ = ["CheckpointError", "DamagedCheckpointError", "NonFiniteError", "PeerE
 
 
 class NonFiniteError(FloatingPointError):
-    """The loss became NaN or infinite, or a parameter became NaN.
+    """The loss became NaN or infinite, a parameter became NaN, or a running statistic overflowed.
 
     Attributes:
         step: The first bad step, counted from 1. For a bad gradient, it is the update that produced it.

@@ -22,7 +22,8 @@ class TrainLoop(Loop):
         donate: With "auto", a big state is updated in place, and copied first if you or an action may still hold it.
             True never copies, so states that were kept become invalid. With False, each call returns a new state.
         on_nonfinite: "raise" ends the run with `errors.NonFiniteError` if the output "loss" is NaN or
-            infinite, or a parameter is NaN at the loop's end, before any end action sees that state.
+            infinite, or if at the loop's end a parameter is NaN or a running statistic has overflowed,
+            before any end action sees that state.
             "warn" goes on.
         peak_flops: The most FLOP/s of one device, from which the run's summary gives the utilisation.
 

@@ -3,7 +3,7 @@
 import jax.extend.core as core
 from jax.sharding import Sharding
 
-from jaxloop._jaxpr._types import Jaxpr
+from jaxloop._jaxpr._types import ClosedJaxpr, Jaxpr
 
 
 def partly_set_outputs(jaxpr: Jaxpr) -> set[int]:
@@ -30,3 +30,15 @@ def chooses_devices(jaxpr: Jaxpr) -> bool:
         if any(map(chooses_devices, core.jaxprs_in_params(equation.params))):
             return True
     return False
+
+
+def copied_constants(program: ClosedJaxpr) -> dict[int, object]:
+    """Returns the constant behind each result that is only a copy or a cast of one, by the result's index."""
+    constants = dict(zip(program.jaxpr.constvars, program.consts, strict=True))
+    for equation in program.eqns:
+        if equation.primitive.name in ("copy", "convert_element_type"):
+            (source,) = equation.invars
+            if isinstance(source, core.Var) and source in constants:
+                constants[equation.outvars[0]] = constants[source]
+    results = enumerate(program.jaxpr.outvars)
+    return {i: constants[result] for i, result in results if isinstance(result, core.Var) and result in constants}

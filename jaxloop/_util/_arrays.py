@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -70,3 +70,15 @@ def bytes_per_device(leaf: Leaf) -> int:
 def is_ready(array: jax.Array) -> bool:
     """Whether the device has finished computing the array. This does not wait."""
     return array.is_ready()  # type: ignore[attr-defined]
+
+
+def committed_alike(leaves: list[jax.Array], others: Sequence[object] = ()) -> list[jax.Array]:
+    """If some of the leaves or of the `others` are committed to a single device, commits all leaves to it.
+
+    A call's results are committed if any input is, so a state that is not wholly so would be compiled for twice.
+    """
+    if all(leaf.committed for leaf in leaves):
+        return leaves
+    committed = [leaf for leaf in (*leaves, *others) if isinstance(leaf, jax.Array) and leaf.committed]
+    devices = {device for leaf in committed for device in leaf.devices()}
+    return jax.device_put(leaves, devices.pop()) if len(devices) == 1 else leaves

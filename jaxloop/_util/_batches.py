@@ -1,11 +1,16 @@
 """What counts as a batch: its leaves as arrays, and its number of examples."""
 
+import collections
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from absl import logging
 
-from jaxloop._util import _tree
+from jaxloop._util import _arrays, _tree
 from jaxloop._util._tree import Leaf, PyTree
 
 
@@ -90,9 +95,58 @@ def is_empty(batch: PyTree) -> bool:
     return _leading_sizes(batch) == {0}
 
 
+def raw_leaves(batch: PyTree) -> list[Leaf]:
+    """Returns the leaves of a batch that is not yet preprocessed, and so may hold dicts whose keys cannot be sorted."""
+    if isinstance(batch, dict):
+        return [leaf for child in batch.values() for leaf in raw_leaves(child)]
+    nodes = jax.tree.leaves(batch, lambda node: isinstance(node, dict))
+    return [leaf for node in nodes for leaf in (raw_leaves(node) if isinstance(node, dict) else [node])]
+
+
+def rows_of(batch: PyTree) -> int | None:
+    """Returns the leading size that the arrays share, if they share one."""
+    sizes = _leading_sizes(raw_leaves(batch))
+    return int(sizes.pop()) if len(sizes) == 1 else None
+
+
 def copied(tree: PyTree) -> PyTree:
     """Copies the NumPy leaves, which their owner may go on to overwrite."""
     return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, tree)
+
+
+def detached(batch: PyTree, copy_other: Callable[[Leaf], Leaf] = lambda leaf: leaf) -> PyTree:
+    """Returns a batch whose arrays its loader cannot overwrite. Other leaves go through `copy_other`."""
+    if type(batch) in (dict, collections.defaultdict):  # JAX would sort the keys.
+        batch = batch.copy()
+        for key, child in batch.items():
+            batch[key] = detached(child, copy_other)
+        return batch
+    if isinstance(batch, np.ndarray):
+        return batch.copy("K")
+    if not jax.tree_util.all_leaves([batch]):
+        # One level at a time, so that the dicts further down keep their order.
+        return jax.tree.map(lambda child: detached(child, copy_other), batch, is_leaf=lambda child: child is not batch)
+    if isinstance(batch, jax.Array):
+        if not may_be_a_view(batch):
+            return batch
+        with jax.transfer_guard("allow"):
+            return jax.device_put(np.array(batch), batch.sharding if batch.committed else None)
+    if hasattr(batch, "clone") and hasattr(batch, "shape"):
+        return batch.clone()  # A deep copy of a PyTorch view would hold all of the tensor behind it.
+    return copy_other(batch)
+
+
+def may_be_a_view(array: jax.Array) -> bool:
+    """On a CPU, `device_put` of an aligned NumPy array copies nothing. An array that is still computed is no view."""
+    if isinstance(array, jax.core.Tracer) or not isinstance(array.dtype, np.dtype):
+        return False
+    return _is_on_this_cpu(array.sharding) and _arrays.is_ready(array)
+
+
+@functools.lru_cache(64)
+def _is_on_this_cpu(sharding: jax.sharding.Sharding) -> bool:
+    devices: set[Any] = sharding.device_set
+    return sharding.is_fully_addressable and all(device.platform == "cpu" for device in devices)
 
 
 def from_spec(spec: PyTree) -> PyTree:

@@ -37,13 +37,28 @@ def is_function(dataset: Dataset) -> bool:
 
 
 def opened(dataset: Dataset, epoch: int | None = None) -> Dataset:
-    """Returns the iterable, calling `dataset` if it is a function. It is set to `epoch` if it has `set_epoch`."""
+    """Returns the iterable, calling `dataset` if it is a function. It is set to `epoch`, if it can be."""
     if is_function(dataset):
         dataset = dataset()
         check("dataset()", dataset)
-    if epoch is not None and hasattr(dataset, "set_epoch"):
-        dataset.set_epoch(epoch)
+    if epoch is not None:
+        for set_epoch in epoch_setters(dataset):
+            set_epoch(epoch)
     return dataset
+
+
+def epoch_setters(dataset: Dataset, depth: int = 4) -> list[Callable[[int], object]]:
+    """Returns the dataset's `set_epoch`; or else those of the parts that it holds, under PyTorch's names for them."""
+    if hasattr(dataset, "set_epoch"):
+        return [dataset.set_epoch]
+    parts = [getattr(dataset, name, None) for name in ("sampler", "batch_sampler", "dataset")]
+    if isinstance(getattr(dataset, "datasets", None), list):
+        parts += dataset.datasets
+    setters = []
+    for part in parts if depth else ():
+        if part is not None:
+            setters += [setter for setter in epoch_setters(part, depth - 1) if setter not in setters]
+    return setters
 
 
 def length_of(dataset: Dataset) -> int | None:

@@ -4,10 +4,13 @@ Checkpoints hold this encoding, so its tags and keys must not change.
 """
 
 import base64
+import collections
 import importlib
+import io
 import math
 import sys
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -26,6 +29,26 @@ _CONSTRUCTORS: dict[str, Callable[[Json], object]] = {
     "tuple": tuple,
     "set": set,
     "bytes": base64.b64decode,
+    "frozenset": frozenset,
+    "bytearray": bytearray,
+    "complex": lambda parts: complex(*parts),
+    "range": lambda arguments: range(*arguments),
+    "deque": lambda arguments: collections.deque(*arguments),
+    "OrderedDict": collections.OrderedDict,
+    "Counter": lambda pairs: collections.Counter(dict(pairs)),
+    "npy": lambda content: np.load(io.BytesIO(content), allow_pickle=False),
+    "record": lambda array: array[()],
+}
+
+# For the types whose tag is their name: what their constructor is given.
+_ARGUMENTS: dict[type, Callable[[Any], object]] = {
+    frozenset: list,
+    bytearray: bytes,
+    complex: lambda number: [number.real, number.imag],
+    range: lambda numbers: [numbers.start, numbers.stop, numbers.step],
+    collections.deque: lambda items: [list(items), items.maxlen],
+    collections.OrderedDict: lambda mapping: list(map(list, mapping.items())),
+    collections.Counter: lambda counts: list(map(list, counts.items())),
 }
 
 
@@ -40,6 +63,10 @@ def encode(value: PyTree, where: str) -> Json:
         return value
     if type(value) is float:
         return value if math.isfinite(value) else {"$": "float", "value": repr(value)}
+    if type(value) in _ARGUMENTS:
+        return {"$": type(value).__name__, "value": encode(_ARGUMENTS[type(value)](value), where)}
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return {**encode(tuple(value), where), "fields": list(value._fields)}
     if isinstance(value, Mapping):
         return _encode_mapping(value, where)
     if isinstance(value, list | tuple | set):
@@ -54,8 +81,8 @@ def encode(value: PyTree, where: str) -> Json:
         return {"$": "key", "impl": str(jax.random.key_impl(value)), "value": bits}
     torch = sys.modules.get("torch")  # If it was never imported, there can be no tensor.
     if torch is not None and isinstance(value, torch.Tensor):
-        return {"$": "torch", "value": encode(value.cpu().numpy(), where)}
-    if _tree.is_array(value) and value.dtype != object:
+        return _encode_tensor(torch, value.detach().cpu(), where)
+    if _tree.is_array(value) and not value.dtype.hasobject:
         return _encode_array(value, where)
     raise TypeError(
         f"{where} is a {type(value).__name__}, which a checkpoint cannot hold. Use numbers, strings, bytes, "
@@ -70,8 +97,21 @@ def _encode_mapping(mapping: Mapping[object, PyTree], where: str) -> Json:
     return {"$": "dict", "value": pairs}
 
 
+def _encode_tensor(torch: ModuleType, tensor: Any, where: str) -> Json:
+    if not tensor.is_floating_point() or tensor.dtype in (torch.float16, torch.float32, torch.float64):
+        return {"$": "torch", "value": encode(tensor.resolve_conj().numpy(), where)}
+    # NumPy lacks this dtype, but float32 holds all of its values.
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return {"$": "torch", "dtype": dtype, "value": encode(tensor.float().numpy(), where)}
+
+
 def _encode_array(value: jax.Array | np.ndarray | np.generic, where: str) -> Json:
     array = np.asarray(jax.device_get(value))
+    if array.dtype.names:
+        file = io.BytesIO()
+        np.save(file, array, allow_pickle=False)
+        stored = {"$": "npy", "value": encode(file.getvalue(), where)}
+        return {"$": "record", "value": stored} if isinstance(value, np.generic) else stored
     # The code of a dtype keeps its byte order, but for bfloat16 and the like it says only "void".
     dtype = array.dtype.name if array.dtype.kind == "V" else array.dtype.str
     tag = "scalar" if isinstance(value, np.generic) else "array"
@@ -94,5 +134,9 @@ def decode(value: Json) -> PyTree:
     if tag == "key":
         return jax.random.wrap_key_data(content, impl=value["impl"])
     if tag == "torch":
-        return importlib.import_module("torch").from_numpy(content)
+        torch = importlib.import_module("torch")
+        tensor = torch.from_numpy(content)
+        return tensor.to(getattr(torch, value["dtype"])) if "dtype" in value else tensor
+    if "fields" in value:  # Its class is not imported, but its attributes work.
+        return collections.namedtuple("Restored", value["fields"], rename=True)(*content)
     return _CONSTRUCTORS[tag](content)

@@ -2,10 +2,11 @@
 
 import csv
 import functools
+import io
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from absl import logging
@@ -26,6 +27,8 @@ _STEP_CELL = re.compile(r'(?i)(?:^|([,;\t|])) *"?step"? *(?:([,;\t|])|\r?$)')
 # 1.234 and 1,234 may each be a little over one, or over a thousand.
 _AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _GROUPED_DIGITS = re.compile(r"[-+]?\d{1,3}([.,]\d{3})+")
+# How a number begins, also in brackets, after a currency's sign, or as a spreadsheet's error.
+_NUMBER_LIKE = re.compile(r"[-+\u2212($\u20ac\xa3\xa5]*[\d.,]+|##|#[A-Z/0]+[!?]")
 _TRUNCATED_NUMBER = re.compile(r"-|-?(in?|na?|[\d.]+e[-+]?)")
 
 
@@ -34,7 +37,7 @@ def as_text(cell: str) -> str:
     return f"'{cell}" if _NEEDS_ESCAPE.match(cell) else cell
 
 
-def check_size(path: epath.Path, line: bytes, what: str) -> None:
+def check_size(path: epath.Path, line: bytes | str, what: str) -> None:
     """Raises if a line is too long for a log. `what` names the line in the error."""
     if len(line) > MOST_LINE_BYTES:
         raise ValueError(f"{path}: {what} is longer than {MOST_LINE_BYTES:,} bytes, the limit for a line of a log.")
@@ -47,36 +50,31 @@ def rows(path: epath.Path) -> Iterator[Row]:
     return _json_rows(path)
 
 
-def _lines(path: epath.Path) -> Iterator[str]:
+def last_step(rows: Iterable[Row], prefix: str) -> int | None:
+    """Returns the latest step that has a name with that prefix."""
+    return max((step for step, values in rows if any(name.startswith(prefix) for name in values)), default=None)
+
+
+def lines(path: epath.Path) -> Iterator[str]:
     """Yields the lines with their ends, which may be LF, CRLF or CR."""
-    with path.open("rb") as file:
-        read_line = functools.partial(file.readline, MOST_LINE_BYTES + 1)
-        for line_number, line in enumerate(iter(read_line, b""), 1):
-            if len(line) > MOST_LINE_BYTES:
+    line_number = 1
+    with path.open("rb") as binary, io.TextIOWrapper(binary, encoding="utf-8-sig", newline="") as file:
+        try:
+            while line := file.readline(MOST_LINE_BYTES + 1):
                 check_size(path, line, f"line {line_number}")
-            text = _decode(line)
-            if text is None:
-                raise ValueError(f"{path}, line {line_number}: this is not UTF-8 text. Save the file as UTF-8.")
-            if "\r" in text:
-                yield from re.findall(r"[^\r]*\r\n?|[^\r]+", text)
-            else:
-                yield text
-
-
-def _decode(line: bytes) -> str | None:
-    """Returns None if the line is not UTF-8."""
-    if b"\0" in line:
-        line = re.sub(rb"\0+(?=\n?\Z)", b"", line)  # A power cut can leave zeros at the end.
-        if b"\0" in line:  # UTF-16, most likely.
-            return None
-    try:
-        return line.decode().lstrip("\ufeff")
-    except UnicodeDecodeError:
-        return None
+                if "\0" in line:
+                    line = re.sub(r"\0+(?=\n?\Z)", "", line)  # A power cut can leave zeros at the end.
+                    if "\0" in line:
+                        raise UnicodeError
+                yield line
+                line_number += 1
+        except UnicodeError:
+            place = f"{path}, at or after line {line_number}"
+            raise ValueError(f"{place}: this is not UTF-8 text. Save the file as UTF-8.") from None
 
 
 def _json_rows(path: epath.Path) -> Iterator[Row]:
-    for line_number, line in enumerate(_lines(path), 1):
+    for line_number, line in enumerate(lines(path), 1):
         try:
             row = json.loads(line)
         except (ValueError, RecursionError):
@@ -117,15 +115,15 @@ class _CsvLog:
 
     def _records(self, quiet: bool = False) -> Iterator[tuple[int, dict[str, str]]]:
         """Yields each line's number, and its cells that are not empty."""
-        lines = _lines(self._path)
-        header = self._find_header(lines)
+        remaining = lines(self._path)
+        header = self._find_header(remaining)
         self._delimiter = header.delimiter
         last_line = ""
 
         def remembering_lines() -> Iterator[str]:
             # The reader of `csv` does not tell whether a line had its end.
             nonlocal last_line
-            for line in itertools.chain([header.line], lines):
+            for line in itertools.chain([header.line], remaining):
                 last_line = line
                 yield line
 
@@ -170,6 +168,8 @@ class _CsvLog:
                 pass
         # Spaces and apostrophes group digits in some locales, and some have a minus sign of their own.
         text = re.sub(r"[\s'\u2019]", "", cell).replace("\u2212", "-")
+        if text.startswith("(") and text.endswith(")"):  # Accountants write negative numbers so.
+            text = f"-{text[1:-1]}"
         if not _AMBIGUOUS.fullmatch(text):
             mark = _decimal_mark(text)
         elif name == "step" and not text.endswith("000"):
@@ -195,7 +195,7 @@ class _CsvLog:
     @functools.cached_property
     def _numeric_columns(self) -> set[str]:
         """The columns that have at least one number."""
-        return {name for name, cell in self._all_cells() if re.match(r"[-+]?[\d.,]+", cell)}
+        return {name for name, cell in self._all_cells() if _NUMBER_LIKE.match(cell)}
 
     @functools.cached_property
     def _file_mark(self) -> str | None:

@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Callable, Mapping
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxloop._util import _arrays, _batches, _tree
@@ -67,19 +66,6 @@ def recognizer(state: PyTree) -> Callable[[PyTree], bool]:
 def params_of(state: PyTree) -> PyTree:
     """Returns the state's `params`. A state without that field counts as all parameters."""
     return field(state, "params", state)
-
-
-def inexact_params(state: PyTree) -> list[Leaf]:
-    """Returns the parameters that can hold a NaN."""
-    return [leaf for leaf in jax.tree.leaves(params_of(state)) if _tree.is_inexact(leaf)]
-
-
-def nan_flags(leaves: list[jax.Array]) -> jax.Array:
-    """Returns, for each array, whether it holds a NaN."""
-    return jnp.array([jnp.isnan(leaf).any() for leaf in leaves], bool)
-
-
-has_nans = _arrays.jit(nan_flags)
 
 
 def as_array(path: str, leaf: Leaf) -> jax.Array:

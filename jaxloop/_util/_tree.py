@@ -69,6 +69,12 @@ def _path(keys: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(shown, simple=True, separator="/")
 
 
+def has_unnamed_keys(tree: PyTree) -> bool:
+    """Whether some leaf has others below its path, as a weight with an adapter does."""
+    keys = [key for path, _ in jax.tree.leaves_with_path(tree) for key in path]
+    return any(isinstance(getattr(key, "key", None), Unnamed) for key in keys)
+
+
 def boxes(tree: PyTree) -> list[Any]:
     """Returns, for each leaf, the Flax box that it is in, or None."""
     found = []

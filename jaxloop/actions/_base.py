@@ -15,7 +15,8 @@ class Action(abc.ABC):
 
     An action need not derive from this: any callable `(state, outputs)` will do, and an `interval` attribute gives it
     a schedule. Any action may also define `on_run_begin(run)`, `on_run_end(run)`, `on_progress(clock)`,
-    `on_unfinished_loop(outputs)` and `flush()`; and `get_state()` with `set_state(saved)`, to have plain data of its
+    `on_unfinished_loop(outputs)` and `flush()`; `on_skip(outputs)`, which a loop's end action gets in place of a call
+    that is not due; and `get_state()` with `set_state(saved)`, to have plain data of its
     own kept in checkpoints.
 
     An action may keep the state, so a loop that updates a large state in place copies it after each call of one. An
@@ -121,6 +122,9 @@ class ActionList:
             else:
                 skipped.append(action)
         stop = _call_all(due, state, outputs)
+        for action in skipped if outputs is not None else ():
+            if hasattr(action, "on_skip"):
+                action.on_skip(outputs)
         self.seek(clock, skipped)
         return stop
 

@@ -19,6 +19,7 @@ class EarlyStoppingAction(Action):
         monitor: The metric's name in that loop's summary, such as `"loss"` or `"eval/loss"`.
         mode: "min" if lower is better, "max" if higher is.
         patience: How many results in a row without an improvement stop the run. NaN is never an improvement.
+            A `Mean` that had no weight is no result.
         min_delta: A result is an improvement only if it beats the best by more than this.
 
     Attributes:
@@ -74,6 +75,8 @@ class EarlyStoppingAction(Action):
         self._check_same_loop(outputs)
         value = self._monitored_value(outputs)
         self._last_step = outputs.step
+        if value is None:
+            return
         if self._is_improvement(value):
             self.best = value
             self.best_step = outputs.step
@@ -95,10 +98,14 @@ class EarlyStoppingAction(Action):
             )
         self._loop_name = outputs.name
 
-    def _monitored_value(self, outputs: Outputs) -> float:
+    def _monitored_value(self, outputs: Outputs) -> float | None:
         prefixed = outputs.summary(f"{outputs.name}/")
         values = {**prefixed, **outputs.summary()}
         if self._monitor not in values:
+            if outputs.lacks_weight(self._monitor) or outputs.lacks_weight(
+                self._monitor.removeprefix(f"{outputs.name}/")
+            ):
+                return None
             raise ValueError(
                 f"EarlyStoppingAction monitors {self._monitor!r}, but the loop that it is attached to "
                 f"reports only: {', '.join(prefixed) or 'nothing'}."

@@ -3,13 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
+from absl import logging
+
 from jaxloop import checkpoint
-from jaxloop._util import _checks, _extras, _paths, _states
+from jaxloop._util import _checks, _extras, _paths, _states, _tree
 from jaxloop.actions._base import Action
 from jaxloop.checkpoint import ManagerStore, Store
 from jaxloop.outputs import Outputs
 from jaxloop.schedule import Interval
-from jaxloop.types import Run, State
+from jaxloop.types import PyTree, Run, State
 
 
 class CheckpointAction(Action):
@@ -96,19 +99,46 @@ class ExportAction(Action):
     Args:
         directory: Where the files go. None is ever deleted.
         interval: When to write. The last loop of a run is always written.
+        select: From the state to the tree to write. By default that is `state.params`, with a warning if those are
+            not the whole trained model. For a `LoRA` model, pass its `merge`.
     """
 
     keeps_state = False
     run_at_end = True
 
-    def __init__(self, directory: _paths.PathLike, interval: Interval = 1) -> None:
+    def __init__(
+        self, directory: _paths.PathLike, interval: Interval = 1, *, select: Callable[[State], PyTree] | None = None
+    ) -> None:
         super().__init__(interval)
+        if not (select is None or callable(select)):
+            raise TypeError(f"`select` must be a function of the state, such as `lambda s: s.params`; got {select!r}.")
+        self._select = select
+        self._has_checked = False
         _extras.require("safetensors", "export", "ExportAction")
         self._directory = _paths.resolve("directory", directory)
         _paths.make_directory(self._directory)
 
     def __call__(self, state: State, outputs: Outputs | None) -> None:
-        checkpoint.export_weights(self._directory / f"{_step(state, outputs)}.safetensors", _states.params_of(state))
+        if self._select is None and not self._has_checked:
+            self._has_checked = True
+            _warn_unless_params_are_whole(state)
+        tree = (self._select or _states.params_of)(state)
+        checkpoint.export_weights(self._directory / f"{_step(state, outputs)}.safetensors", tree)
+
+
+def _warn_unless_params_are_whole(state: State) -> None:
+    if _tree.has_unnamed_keys(_states.params_of(state)):
+        logging.warning(
+            "ExportAction writes the base weights under their own names, and the adapters beside them, so the file "
+            "would load as the untuned model. For the tuned one, pass `select=model.merge`."
+        )
+    for name in ("batch_stats", "model_state"):
+        if any(map(_tree.is_inexact, jax.tree.leaves(_states.field(state, name)))):
+            logging.warning(
+                "ExportAction writes only the parameters, but the model also needs `%s`. Pass "
+                "`select=lambda state: {'params': state.params, %r: state.%s}`.",
+                *[name] * 3,
+            )
 
 
 def _step(state: State, outputs: Outputs | None) -> int:

@@ -1,24 +1,36 @@
 """Sends outputs to a writer."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from absl import logging
 
 from jaxloop import distributed
 from jaxloop._util import _writers
 from jaxloop.actions._base import Action, needs_outputs
-from jaxloop.outputs import Outputs
+from jaxloop.outputs import Outputs, Totals
 from jaxloop.schedule import Interval
 from jaxloop.types import MetricType, MetricWithMetadata, Run, State
 from jaxloop.writers import MultiWriter
+
+# Checkpoints hold this key, beside the class names of the writers.
+_UNWRITTEN = "unwritten totals"
+
+
+class _Unwritten(NamedTuple):
+    """The loops since the last write, of which the last ended at `step`."""
+
+    totals: Totals
+    step: int
 
 
 class SummaryAction(Action):
     """Writes a loop's metrics to a writer, under the names `"<loop name>/<metric>"`.
 
-    Numbers come from the loop's summary. For images and other media (`MetricWithMetadata`), the last step's value
-    is written. Only process 0 writes.
+    A train loop's numbers cover all steps since the last write, over any number of loops and restarts. An evaluation's
+    are its own summary, and as a step's action it writes that one step. For images and other media
+    (`MetricWithMetadata`), the last step's value is written. Only process 0 writes.
 
     Args:
         summary_writer: One of `jaxloop.writers`, one of clu's, or any object with the write methods that the run uses.
@@ -50,6 +62,8 @@ class SummaryAction(Action):
         self._flush_each_call = flush_each_call
         self._per_step = per_step
         self._logged_step = 0
+        self._unwritten: dict[str, _Unwritten] = {}
+        self._written_until: dict[str, int] = {}
         if per_step and interval != 1:
             raise ValueError(
                 f"`per_step=True` writes every step, but `interval={interval!r}` would leave out whole loops. "
@@ -57,10 +71,27 @@ class SummaryAction(Action):
             )
 
     def on_run_begin(self, run: Run) -> None:
-        """In a run with checkpoints, rewinds the log to the starting step, so that no step is logged twice."""
+        """Rewinds the log to the starting step, so that no step is logged twice.
+
+        In a run without checkpoints, that happens only if the log has later steps of this train loop.
+        """
         self._logged_step = run.clock.steps
-        if run.checkpoint_dir is not None and distributed.is_main():
+        self._unwritten = {name: each for name, each in self._unwritten.items() if each.step <= run.clock.steps}
+        if not distributed.is_main():
+            return
+        if run.checkpoint_dir is not None or (run.train_loop and self._repeats_steps(run.train_loop, run.clock.steps)):
             self._writer.rewind(run.clock.steps)
+
+    def on_skip(self, outputs: Outputs) -> None:
+        """Keeps the totals of a train loop for the next write."""
+        if not outputs.trains:
+            return
+        unwritten = self._unwritten.get(outputs.name)
+        if unwritten is not None and unwritten.step == outputs.step:
+            return  # A run's last loop is skipped, and then written after all.
+        totals = unwritten.totals if unwritten and unwritten.step == outputs.step - outputs.num_steps else Totals()
+        totals.add(outputs)
+        self._unwritten[outputs.name] = _Unwritten(totals, outputs.step)
 
     def on_unfinished_loop(self, outputs: Callable[[], Outputs]) -> None:
         """With `per_step`, writes the steps so far, so that the log is whole up to each checkpoint."""
@@ -69,10 +100,12 @@ class SummaryAction(Action):
 
     def __call__(self, state: State, outputs: Outputs | None) -> None:
         outputs = needs_outputs(self, outputs)
+        prefix = _prefix_of(outputs)
+        summary = self._take_totals(outputs).summary(prefix)
+        if outputs.name in self._written_until:
+            self._written_until[outputs.name] = outputs.step
         if not distributed.is_main():
             return
-        prefix = _prefix_of(outputs)
-        summary = outputs.summary(prefix)
         if self._per_step and outputs.trains:
             written = self._write_steps(outputs)
             summary = {name: value for name, value in summary.items() if name not in written}
@@ -86,17 +119,46 @@ class SummaryAction(Action):
             self.flush()
 
     def get_state(self) -> dict[str, Any]:
-        """Returns the writer's state, if it has one."""
-        return self._writer.get_state()
+        """Returns the writer's state, if it has one, and the totals of the steps that are not written yet."""
+        unwritten = {name: [each.totals.get_state(), each.step] for name, each in self._unwritten.items()}
+        return {**self._writer.get_state(), **({_UNWRITTEN: unwritten} if unwritten else {})}
 
     def set_state(self, saved: dict[str, Any]) -> None:
         """Restores what `get_state` returned."""
         self._writer.set_state(saved)
+        self._unwritten = {}
+        for name, (state, step) in saved.get(_UNWRITTEN, {}).items():
+            self._unwritten[name] = _Unwritten(Totals(), step)
+            self._unwritten[name].totals.set_state(state)
 
     def flush(self) -> None:
         """Flushes the writer."""
         if distributed.is_main():
             self._writer.flush()
+
+    def _take_totals(self, outputs: Outputs) -> Totals | Outputs:
+        if outputs.name not in self._unwritten:
+            return outputs
+        self.on_skip(outputs)
+        unwritten = self._unwritten[outputs.name]
+        return self._unwritten.pop(outputs.name).totals if unwritten.step == outputs.step else outputs
+
+    def _repeats_steps(self, loop_name: str, start: int) -> bool:
+        """A loop that is used alone begins a run with each call, so the log is read only the first time."""
+        last = self._written_until.get(loop_name)
+        if last is None:
+            last = self._writer.last_step(f"{loop_name}/")
+        self._written_until[loop_name] = start
+        if last is None or last <= start:
+            return False
+        logging.warning(
+            "The log has the loop %r up to step %d, but this run starts at step %d, so the later rows are set aside. "
+            "To keep both runs, give each a directory of its own.",
+            loop_name,
+            last,
+            start,
+        )
+        return True
 
     def _write_steps(self, outputs: Outputs) -> set[str]:
         """Writes the steps that are not in the log yet. Returns the names of their scalars."""

@@ -20,11 +20,17 @@ from jaxloop._util._tree import Leaf
 _SPREAD = 0x9E3779B2  # Even, so that `index * _SPREAD + 1` is odd.
 _ARRAYS_PER_CALL = 32
 
+NAN = 1
+PLUS_INFINITY = 2
+
 _Pair = tuple[jax.Array, jax.Array]
 
 
-def start(arrays: list[Leaf]) -> Callable[[], list[tuple[int, bool]]]:
-    """Starts the work. The returned function waits, and gives each array's checksum and whether it has a NaN."""
+def start(arrays: list[Leaf]) -> Callable[[], list[tuple[int, int]]]:
+    """Starts the work. The returned function waits, and gives each array's checksum, and the bad values in it.
+
+    Those are the flags `NAN` and `PLUS_INFINITY`.
+    """
     # One compiled call can take only arrays that are on the same devices.
     indices_by_devices = collections.defaultdict(list)
     for index, array in enumerate(arrays):
@@ -40,14 +46,14 @@ def start(arrays: list[Leaf]) -> Callable[[], list[tuple[int, bool]]]:
                 pending[-_arrays.MOST_CALLS_IN_FLIGHT][1].block_until_ready()
             pending.append((group, _on_device([arrays[index] for index in group])))
 
-    def finish() -> list[tuple[int, bool]]:
+    def finish() -> list[tuple[int, int]]:
         from_devices: dict[int, np.ndarray] = {}
         for indices, rows in pending:
             from_devices.update(zip(indices, distributed.to_host(rows), strict=True))
         results = []
         for index, array in enumerate(arrays):
-            checksum, has_nan = from_devices[index] if index in from_devices else _on_host(np.asarray(array))
-            results.append((int(checksum), bool(has_nan)))
+            checksum, faults = from_devices[index] if index in from_devices else _on_host(np.asarray(array))
+            results.append((int(checksum), int(faults)))
         return results
 
     return finish
@@ -55,7 +61,7 @@ def start(arrays: list[Leaf]) -> Callable[[], list[tuple[int, bool]]]:
 
 @_arrays.jit
 def _on_device(arrays: list[jax.Array]) -> jax.Array:
-    """Returns a row of `[checksum, has_nan]` for each array."""
+    """Returns a row of `[checksum, faults]` for each array."""
     return jnp.stack([_device_row(array) for array in arrays])
 
 
@@ -63,29 +69,36 @@ def _device_row(array: jax.Array) -> jax.Array:
     array = _tree.bits(array)
     if jnp.iscomplexobj(array):
         array = jnp.stack([array.real, array.imag], -1)
-    is_nan = array != array
+    faults = _faults(jnp, array)
     if array.dtype == bool or "int4" in array.dtype.name:
         array = array.astype(jnp.int8)
     words = jax.lax.bitcast_convert_type(array, _word_dtype(array.dtype)).astype(jnp.uint32)
     # A 64-bit element has become two words, on a new last axis.
-    is_nan = is_nan.reshape(array.shape + (1,) * (words.ndim - array.ndim))
-    is_nan = jnp.broadcast_to(is_nan, words.shape).astype(jnp.uint32)
+    faults = faults.reshape(array.shape + (1,) * (words.ndim - array.ndim))
+    faults = jnp.broadcast_to(faults, words.shape).astype(jnp.uint32)
     # One reduction for both, so that the array is read once.
     zero = np.uint32(0)
     all_axes = tuple(range(words.ndim))
-    return jnp.stack(jax.lax.reduce((_terms(jnp, words), is_nan), (zero, zero), _add_and_or, all_axes))
+    return jnp.stack(jax.lax.reduce((_terms(jnp, words), faults), (zero, zero), _add_and_or, all_axes))
 
 
 def _add_and_or(left: _Pair, right: _Pair) -> _Pair:
     return left[0] + right[0], left[1] | right[1]
 
 
-def _on_host(array: np.ndarray) -> tuple[int, bool]:
-    has_nan = (array != array).any()
+def _on_host(array: np.ndarray) -> tuple[int, int]:
+    faults = np.bitwise_or.reduce(_faults(np, array), axis=None)
     if "int4" in array.dtype.name:
         array = array.astype(np.int8)
     words = np.ascontiguousarray(array).reshape(-1).view(_word_dtype(array.dtype)).astype(np.uint32)
-    return _terms(np, words).sum(dtype=np.uint32), has_nan
+    return _terms(np, words).sum(dtype=np.uint32), faults
+
+
+def _faults(xp: ModuleType, array: Leaf) -> Leaf:
+    if not _tree.is_inexact(array):
+        return xp.zeros(array.shape, np.uint8)
+    is_infinite = xp.isinf(array) & (array.real > 0)
+    return (array != array) * np.uint8(NAN) | is_infinite * np.uint8(PLUS_INFINITY)
 
 
 def _word_dtype(dtype: np.dtype) -> str:

@@ -51,9 +51,9 @@ class ManagerStore(WritableDirectory):
         packed = Packed(state)
         if packed.is_flat:
             raise CheckpointError("Orbax alone cannot tell this state's keys apart. Pass a directory, not a manager.")
-        nan_paths = packed.finish()
-        if nan_paths:
-            refuse_nans(nan_paths, step, strict=False)
+        findings = packed.finish()
+        if findings:
+            refuse_nans(findings, step, strict=False)
         elif step not in _listing.list_steps(self.directory):
             Store.wait_until_started()
             _orbax.save_with(self._manager, step, packed.tree)

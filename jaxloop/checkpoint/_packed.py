@@ -6,12 +6,17 @@ import jax
 import numpy as np
 
 from jaxloop import distributed
-from jaxloop._util import _states, _tree
+from jaxloop._util import _finite, _tree
 from jaxloop._util._tree import Leaf
 from jaxloop.checkpoint import _checksum, _orbax
 from jaxloop.checkpoint._format import StoredLeaf, is_static, unique_paths
 from jaxloop.distributed import Coordinator
 from jaxloop.types import PyTree, State
+
+_REFUSED_FAULTS: dict[_finite.Role | None, int] = {
+    _finite.Role.PARAMETER: _checksum.NAN,
+    _finite.Role.STATISTIC: _checksum.NAN | _checksum.PLUS_INFINITY,
+}
 
 
 class Packed:
@@ -39,9 +44,8 @@ class Packed:
             self.tree = jax.tree.unflatten(jax.tree.structure(state), values)
 
         # `params` may be a property, so a leaf's path does not show whether it is a parameter.
-        params = jax.tree.leaves(_states.params_of(state))
-        param_ids = {id(leaf) for leaf in params}
-        self._param_paths = {path for path, leaf in named if id(leaf) in param_ids}
+        roles = {id(each.leaf): each.role for each in reversed(_finite.watched(state))}
+        self._faults_to_refuse = {path: _REFUSED_FAULTS.get(roles.get(id(leaf)), 0) for path, leaf in named}
 
         self.leaves = []
         for (path, leaf), leaf_keys, value in zip(named, keys, values, strict=True):
@@ -63,15 +67,15 @@ class Packed:
         self.tree = jax.tree.unflatten(structure, leaves)
 
     def finish(self) -> list[str]:
-        """Waits for the checksums. Returns the paths of the parameters that hold a NaN."""
+        """Waits for the checksums. Returns what spoils the state, such as "NaN in params/w"."""
         indices = [index for index, leaf in enumerate(self.leaves) if leaf.keys]
-        nan_paths = []
-        for index, (checksum, has_nan) in zip(indices, self._wait_for_checksums(), strict=True):
+        findings = []
+        for index, (checksum, faults) in zip(indices, self._wait_for_checksums(), strict=True):
             leaf = self.leaves[index]
             self.leaves[index] = dataclasses.replace(leaf, checksum=checksum)
-            if has_nan and leaf.path in self._param_paths:
-                nan_paths.append(leaf.path)
-        return nan_paths
+            if faults & self._faults_to_refuse[leaf.path]:
+                findings.append(f"{'NaN' if faults & _checksum.NAN else 'infinity'} in {leaf.path}")
+        return findings
 
 
 def _storable(path: str, leaf: Leaf) -> Leaf:

@@ -201,10 +201,10 @@ class Store(_directory.WritableDirectory):
         step = manifest.step
         path = self.directory / str(step)
         with _as_checkpoint_error(step, self.directory), jax.transfer_guard("allow"):
-            for nan_paths in Coordinator().gather("checking a state", packed.finish()):
-                if nan_paths:
+            for findings in Coordinator().gather("checking a state", packed.finish()):
+                if findings:
                     self._metrics_by_step.pop(step)
-                    refuse_nans(nan_paths, step, strict)
+                    refuse_nans(findings, step, strict)
                     return False
             if not Coordinator().broadcast("making room", lambda: self._make_room(path, manifest, strict)):
                 return False
@@ -272,9 +272,9 @@ class Store(_directory.WritableDirectory):
                 path.rmtree()
 
 
-def refuse_nans(paths: list[str], step: int, strict: bool) -> None:
+def refuse_nans(findings: list[str], step: int, strict: bool) -> None:
     """Says that a step is not saved: with an error if `strict`, and else with a warning."""
-    message = f"Step {step} is not saved, because there is NaN in {_tree.some(paths, separator=', ')}."
+    message = f"Step {step} is not saved, because there is {_tree.some(findings, separator=', ')}."
     if strict:
         raise NonFiniteError(message, step)
     logging.warning("%s The earlier checkpoints stay.", message)

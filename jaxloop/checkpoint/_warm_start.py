@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import jax
 from absl import logging
+from flax.training import train_state
 
+from jaxloop._jaxpr import _optimizer_state
 from jaxloop._util import _paths, _select, _states, _tree
 from jaxloop._util._tree import Leaf
 from jaxloop.checkpoint import _format, _leaves
@@ -36,8 +38,9 @@ def warm_start(
 ) -> State:
     """Returns `like` with weights from a checkpoint, and logs what was and was not loaded.
 
-    Parameters and the model's other variables are loaded; the step, the optimizer state and an EMA are not. Paths
-    leave out the collection: `"Dense_0/kernel"`.
+    Parameters and the model's other variables are loaded; the step, the optimizer state and an EMA are not. An
+    unused optimizer that keeps a copy of the weights, as a schedule-free one does, gets the new ones. Paths leave out
+    the collection: `"Dense_0/kernel"`.
 
     Args:
         directory: A directory of steps, or one checkpoint.
@@ -72,7 +75,18 @@ def warm_start(
         leaves[matches[stored_path]] = value
 
     _log_result(checkpoint, stored_paths, own_paths, matches)
-    return jax.tree.unflatten(jax.tree.structure(like), leaves.values())
+    return _with_restarted_optimizer(jax.tree.unflatten(jax.tree.structure(like), leaves.values()))
+
+
+def _with_restarted_optimizer(state: State) -> State:
+    """Some optimizers keep a copy of the first weights. Where not all are trained, the first step sees to that."""
+    if not isinstance(state, train_state.TrainState) or state.tx is None:
+        return state
+    try:
+        opt_state = _optimizer_state.restarted(state.tx.init, state.params, state.opt_state, state.step)
+    except (AttributeError, TypeError, ValueError):  # Its masks were written for another form of the parameters.
+        return state
+    return state.replace(opt_state=opt_state)
 
 
 def _variables(paths: Iterable[str], is_state: bool) -> dict[_Variable, str]:

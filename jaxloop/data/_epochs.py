@@ -10,6 +10,7 @@ from absl import logging
 
 from jaxloop import _compat
 from jaxloop._util import _datasets
+from jaxloop.data import _landmarks
 from jaxloop.data._position import Holder, Position
 from jaxloop.data._prefetch import unwrapped
 from jaxloop.errors import CheckpointError
@@ -41,6 +42,10 @@ class EpochReader:
         self._ends_epoch: Callable[[], bool] | None = None
         self._length: int | None = None
         self._is_exhausted = False
+        self._landmarks = start.landmarks
+        self._size_watch = _landmarks.SizeWatch(is_resumed=False)
+        self._has_exact_position = False
+        self._first_of_list: Batch = END
 
     @property
     def has_started(self) -> bool:
@@ -75,13 +80,28 @@ class EpochReader:
             if batch is not END:
                 is_last = taken + 1 == self._length or (self._ends_epoch is not None and bool(self._ends_epoch()))
                 state = self._get_state and _datasets.snapshot(self._get_state(), before.state)
-                self.newest = Position(before.epochs, taken + 1, is_last, self._holder, state, None, before.serial + 1)
+                serial = before.serial + 1
+                if self._track_state and (not taken or serial <= _landmarks.BATCHES_TO_WATCH):
+                    self._note_landmarks(batch, before, starts_epoch=not taken)
+                self.newest = Position(
+                    before.epochs, taken + 1, is_last, self._holder, state, None, serial, self._landmarks
+                )
                 return batch
             self._is_exhausted = True
             if taken:
                 before.end_epoch()
             elif not (may_be_spent and before.last):
                 raise ValueError(_no_batches(before.epochs - self._first_epoch))
+
+    def _note_landmarks(self, batch: Batch, before: Position, starts_epoch: bool) -> None:
+        if self._has_exact_position:
+            return
+        if starts_epoch and batch is not self._first_of_list:
+            # With a list of one batch, each step begins an epoch.
+            self._first_of_list = END if self._length is None else batch
+            self._landmarks = _landmarks.at_first_batch(self._landmarks, batch, before.epochs)
+        if self._landmarks is not None and before.serial < _landmarks.BATCHES_TO_WATCH:
+            self._landmarks = self._size_watch.see(self._landmarks, batch, starts_epoch)
 
     def _wants_epoch(self, epoch: int, epochs: int | None) -> bool:
         if epochs is not None:
@@ -100,6 +120,7 @@ class EpochReader:
         self._ends_epoch = getattr(self._iterator, "ends_epoch", None)
         inner = unwrapped(iterable)
         self._length = len(inner) if type(inner) in (list, tuple) else None
+        self._has_exact_position = getattr(iterable, "position_is_global", False) is True
         self._holder = None
         self._get_state = None
         if self._track_state:
@@ -119,18 +140,42 @@ class EpochReader:
         if position.taken and is_within_a_pass:
             self._resume(position, epochs)
             return True
-        self._open(_datasets.opened(self._dataset, position.epochs))
+        iterable = _datasets.opened(self._dataset, position.epochs)
+        self._open(iterable)
+        can_be_told = type(self._dataset) in (list, tuple) or self._holder or _datasets.epoch_setters(iterable)
+        if position.taken and position.landmarks and not can_be_told:
+            self._check_next_epoch(position, position.landmarks)
+        elif position.landmarks and not position.serial:
+            self._landmarks = None  # The size of the batches may change between epochs, and nothing is lost.
         return False
+
+    def _check_next_epoch(self, position: Position, saved: _landmarks.Landmarks) -> None:
+        """Warns if the dataset shuffles anew on each pass, and has begun again with the order of epoch 0."""
+        if self._first_checksum() != saved["origin"]:
+            return
+        first = saved["first"]
+        if position.epoch == 0:  # Only a second pass shows whether the order changes.
+            self._open(_datasets.opened(self._dataset, position.epochs))
+            first = self._first_checksum()
+        if first != saved["origin"]:
+            _landmarks.warn_of_other_order()
+
+    def _first_checksum(self) -> int | None:
+        """Looks at the next batch, and puts it back."""
+        head = list(itertools.islice(self._iterator, 1))
+        self._iterator = itertools.chain(head, self._iterator)
+        return _landmarks.checksum(head[0]) if head else None
 
     def _resume(self, position: Position, epochs: int | None) -> None:
         iterable = _datasets.opened(self._dataset, position.epoch)
-        is_global = position.processes is None or _has_global_position(iterable)
+        is_global = position.processes is None or _has_global_position(iterable, position)
         is_restored = is_global and position.holder == "dataset" and bool(_datasets.accessors(iterable))
         if is_restored:
             _set_state(iterable, position.state)
             _datasets.opened(iterable, position.epochs)
         self._open(iterable)
-        if not (is_global or _has_global_position(self._iterator)):
+        self._size_watch = _landmarks.SizeWatch(is_resumed=position.holder is not None and not position.last)
+        if not (is_global or _has_global_position(self._iterator, position)):
             _warn_of_other_processes(position, iterable)
             self.newest = dataclasses.replace(position, taken=0)
         elif position.holder == "iterator" == self._holder:
@@ -141,7 +186,7 @@ class EpochReader:
                     self._iterator = iter(())
         elif is_restored:
             pass
-        elif self._spans_epochs(epochs) and not hasattr(iterable, "set_epoch"):
+        elif self._spans_epochs(epochs) and not _datasets.epoch_setters(iterable):
             self._skip(position.taken, after_epochs=position.epoch)
         elif position.last:
             self._iterator = iter(())
@@ -156,7 +201,10 @@ class EpochReader:
         logging.warning("The dataset has no saved state, so it is fast-forwarded by %s batches.", amount)
         while after_epochs and self._ends_epoch and next(self._iterator, END) is not END:
             after_epochs -= self._ends_epoch()
-        found = sum(1 for _ in itertools.islice(self._iterator, count))
+        found = 0
+        for found, batch in enumerate(itertools.islice(self._iterator, count), 1):
+            if found == 1 and self._landmarks is not None:
+                self._landmarks = _landmarks.check_first_batch(self._landmarks, batch)
         if found < count:
             raise ValueError(
                 f"The run had taken {count} batches from the training data, but it now has only {found}. Pass the "
@@ -166,8 +214,9 @@ class EpochReader:
             self.newest.end_epoch()
 
 
-def _has_global_position(holder: object) -> bool:
-    return getattr(holder, "position_is_global", False) is True or _compat.has_global_position(unwrapped(holder))
+def _has_global_position(holder: object, position: Position) -> bool:
+    is_declared = getattr(holder, "position_is_global", False) is True
+    return is_declared or _compat.has_global_position(unwrapped(holder), position.state)
 
 
 def _warn_of_other_processes(position: Position, iterable: object) -> None:

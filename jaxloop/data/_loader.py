@@ -2,8 +2,8 @@
 
 import math
 import numbers
-from collections.abc import Iterator, Sequence
-from typing import Self, TypedDict
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from typing import Any, Self, TypedDict
 
 import jax
 import numpy as np
@@ -11,6 +11,9 @@ from absl import logging
 
 from jaxloop._util import _checks, _tree
 from jaxloop.types import Batch, PyTree
+
+# Anchors, positives and negatives are three arrays of one shape. A longer list of such arrays holds examples.
+_MOST_LIKE_COLUMNS = 3
 
 
 class ArrayLoader:
@@ -207,10 +210,32 @@ def _split_points(sizes: list[float], num_rows: int) -> np.ndarray:
     return ends[:-1]
 
 
+def _check_no_examples(arrays: PyTree) -> None:
+    """Refuses what holds one example in each item. As a pytree, each would be cut along its own first axis."""
+    for path, node in _tree.named_leaves(arrays, _looks_like_examples):
+        if _looks_like_examples(node):
+            raise TypeError(
+                f"{_tree.under('arrays', path)} is a {type(node).__name__} of {len(node)} examples, but it must be "
+                "arrays with a row for each. Stack them: `jax.tree.map(lambda *rows: np.stack(rows), *examples)`. "
+                "If its items are such arrays already, put them in a tuple."
+            )
+
+
+def _looks_like_examples(node: Any) -> bool:
+    if type(node) is list and len(node) > _MOST_LIKE_COLUMNS:
+        forms = {tuple(map(np.shape, jax.tree.leaves(item))) for item in node[: _MOST_LIKE_COLUMNS + 1]}
+        return len(forms) == 1 and forms != {((),)}
+    is_indexable = isinstance(node, Sized) and hasattr(node, "__getitem__") and not hasattr(node, "__array__")
+    if not is_indexable or isinstance(node, Mapping) or not jax.tree_util.all_leaves([node]):
+        return False
+    return len(node) > 0 and isinstance(node[0], tuple | Mapping)
+
+
 class _Table:
     """A pytree of arrays, checked to have one number of rows."""
 
     def __init__(self, arrays: PyTree) -> None:
+        _check_no_examples(arrays)
         named = [(_tree.under("arrays", path), np.asarray(leaf)) for path, leaf in _tree.named_leaves(arrays)]
         for path, column in named:
             if not column.ndim:

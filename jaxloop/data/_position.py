@@ -19,6 +19,7 @@ class Position:
         state: That state, as it was just after the batch.
         processes: If this is process 0's place in a job with another number of processes, that number.
         serial: How many batches the stream had read since it was last positioned. It is not saved.
+        landmarks: What a resume compares the batches with, to notice that they have changed.
     """
 
     epoch: int = 0
@@ -28,6 +29,7 @@ class Position:
     state: Any = None
     processes: int | None = None
     serial: int = 0
+    landmarks: Mapping[str, Any] | None = dataclasses.field(default=None, compare=False, repr=False)
 
     @property
     def epochs(self) -> int:
@@ -40,9 +42,18 @@ class Position:
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the position as plain data. Checkpoints hold these keys."""
-        return {"epoch": self.epoch, "taken": self.taken, "last": self.last, "holder": self.holder, "state": self.state}
+        saved = {
+            "epoch": self.epoch,
+            "taken": self.taken,
+            "last": self.last,
+            "holder": self.holder,
+            "state": self.state,
+        }
+        return {**saved, "landmarks": dict(self.landmarks)} if self.landmarks else saved
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any], processes: int | None = None) -> Self:
         """Undoes `to_dict`."""
-        return cls(saved["epoch"], saved["taken"], saved["last"], saved["holder"], saved["state"], processes)
+        fields = {name: saved[name] for name in ("epoch", "taken", "last", "holder", "state")}
+        landmarks = saved.get("landmarks") if processes is None else None
+        return cls(**fields, processes=processes, landmarks=landmarks)

@@ -148,6 +148,8 @@ class _Positioned(_Prefetched):
     def __getattr__(self, name: str) -> Any:
         if name in _GETTERS:
             return functools.partial(self._get, name, getattr(self._inner, name))
+        if name == "set_epoch" and not hasattr(self._inner, name) and _datasets.epoch_setters(self._inner):
+            return functools.partial(self._set, name, functools.partial(_datasets.opened, self._inner))
         if name in _SETTERS:
             return functools.partial(self._set, name, getattr(self._inner, name))
         return super().__getattr__(name)

@@ -1,7 +1,6 @@
 """A thread that reads batches ahead, and keeps copies of them."""
 
 import atexit
-import collections
 import contextlib
 import contextvars
 import copy
@@ -14,11 +13,10 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from jaxloop._util import _datasets, _settings
-from jaxloop.types import Batch, PyTree
+from jaxloop._util import _batches, _datasets, _settings
+from jaxloop.types import Batch
 
 _MIN_BATCHES = 2
 _MAX_BATCHES = 1000
@@ -128,14 +126,13 @@ class Reader:
             num_ahead += 1
 
     def _read(self) -> tuple[Batch | Failure, list[object]]:
-        leaf_bytes: list[int] = []
         try:
-            outcome = _copy_batch(next(self._iterator), leaf_bytes)
+            outcome = _batches.detached(next(self._iterator), _copy_object)
         except BaseException as error:
             outcome = Failure(error)
             self._capacity = 0  # The next read waits until it is asked for.
         else:
-            self._capacity = self._size or _default_capacity(sum(leaf_bytes))
+            self._capacity = self._size or _default_capacity(_bytes_of(outcome))
         self._captured = list(map(capture, self._getters, self._captured))
         return outcome, self._captured
 
@@ -153,31 +150,22 @@ def _default_capacity(batch_bytes: int) -> int:
     return max(_MIN_BATCHES, min(_MAX_BATCHES, num_that_fit))
 
 
-def _copy_batch(node: PyTree, leaf_bytes: list[int]) -> PyTree:
-    """Returns a batch that its loader cannot overwrite, and appends the rough size of each leaf to `leaf_bytes`."""
-    if type(node) in (dict, collections.defaultdict):  # JAX would sort the keys.
-        node = node.copy()
-        for key, child in node.items():
-            node[key] = _copy_batch(child, leaf_bytes)
-        return node
-    if isinstance(node, np.ndarray):
-        leaf_bytes.append(node.nbytes)
-        return node.copy("K")
-    if isinstance(node, _SCALARS):
-        leaf_bytes.append(sys.getsizeof(node))
-        return node
-    if not jax.tree_util.all_leaves([node]):
-        # One level at a time, so that the dicts further down keep their order.
-        return jax.tree.map(lambda child: _copy_batch(child, leaf_bytes), node, is_leaf=lambda child: child is not node)
-    leaf_bytes.append(getattr(node, "nbytes", _OPAQUE_OBJECT_BYTES))
-    if isinstance(node, jax.Array):
-        return node
+def _bytes_of(batch: Batch) -> int:
+    """Returns the rough size of a batch."""
+    total = 0
+    for leaf in _batches.raw_leaves(batch):
+        total += sys.getsizeof(leaf) if isinstance(leaf, _SCALARS) else getattr(leaf, "nbytes", _OPAQUE_OBJECT_BYTES)
+    return total
+
+
+def _copy_object(leaf: object) -> object:
+    if isinstance(leaf, _SCALARS):
+        return leaf
     try:
-        # A deep copy of a PyTorch view would hold all of the tensor behind it.
-        return node.clone() if hasattr(node, "clone") else copy.deepcopy(node)
+        return leaf.clone() if hasattr(leaf, "clone") else copy.deepcopy(leaf)
     except TypeError as error:
         raise TypeError(
-            f"`prefetch` copies each batch, and cannot copy a {type(node).__name__}. Have the dataset give arrays."
+            f"`prefetch` copies each batch, and cannot copy a {type(leaf).__name__}. Have the dataset give arrays."
         ) from error
 
 

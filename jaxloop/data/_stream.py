@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol, Self, TypeVar
 
-from jaxloop._util import _checks, _datasets
+from jaxloop._util import _batches, _checks, _datasets, _json
 from jaxloop.data import _epochs, _reader
 from jaxloop.data._epochs import END, EpochReader
 from jaxloop.data._position import Position
@@ -31,7 +31,8 @@ class Stream:
 
     A dataset may declare further abilities:
 
-    - `set_epoch(n)`, which is called before each epoch;
+    - `set_epoch(n)`, which is called before each epoch. Without it, that of its `sampler`, `batch_sampler` and
+      `dataset` is called, as a PyTorch `DataLoader` needs;
     - `is_endless = True`, if it repeats without end;
     - `marks_epochs = True`, if its iterator has `ends_epoch()`, which says whether the last batch ended an epoch;
     - `position_is_global = True`, if its state holds for any number of processes.
@@ -124,9 +125,9 @@ class Stream:
     def __next__(self) -> Batch:
         if not self._is_lent and self._read_position is not self._position:
             self._go_back()
-        if self._peeked is END and not self.has_next():
+        batch = self._reader.read(self._epochs) if self._peeked is END else self._peeked
+        if batch is END:
             raise StopIteration
-        batch = self._peeked
         self._peeked = END
         self._read_position = self._reader.newest
         if not self._is_lent:
@@ -136,8 +137,13 @@ class Stream:
     def has_next(self) -> bool:
         """Whether there is another batch. This reads it, which also shows whether the one before ended an epoch."""
         if self._peeked is END:
-            self._peeked = self._reader.read(self._epochs)
+            # Before it is used, an evaluation may have the same loader refill its buffers.
+            self._peeked = _batches.detached(self._reader.read(self._epochs))
         return self._peeked is not END
+
+    def check_state(self) -> None:
+        """Raises a `TypeError` if a checkpoint could not hold the dataset's state as it was last read."""
+        _json.encode(self._reader.newest.state, "the dataset's state")
 
     def get_state(self) -> dict[str, Any]:
         """Returns `position` as plain data."""

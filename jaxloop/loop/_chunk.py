@@ -12,7 +12,7 @@ from jaxloop.loop import _host_memory
 from jaxloop.types import Batch
 
 Column = np.ndarray | list[Any]
-"""One leaf of all batches of a block: a host array with a row for each, or a list of device arrays."""
+"""One leaf of all batches of a block: a host array with a row for each, or a list of device arrays or their copies."""
 
 
 class LeafSignature(NamedTuple):
@@ -61,7 +61,7 @@ class Block:
         # Flat tuples, since `add` unpacks them for every step.
         self._slots = [(i, self._columns[i], *leaf) for i, leaf in enumerate(leaves)]
         if signature is None:
-            self._unstacked = _batches.copied(batch)
+            self._unstacked = _batches.detached(batch)
             self.size = 1
         else:
             self.add(batch)
@@ -85,10 +85,14 @@ class Block:
         for i, column, shape, dtype, kind in self._slots:
             leaf = leaves[i]
             if type(leaf) is not kind:
-                if isinstance(leaf, jax.Array) != (kind is jax.Array) or isinstance(leaf, list | tuple):
+                if isinstance(leaf, list | tuple):
                     return False
-                if kind is not jax.Array:
-                    leaf = np.asarray(leaf)
+                if not isinstance(leaf, jax.Array):
+                    leaf = np.array(leaf) if kind is jax.Array else np.asarray(leaf)
+                elif kind is not jax.Array:
+                    return False
+                elif _batches.may_be_a_view(leaf):
+                    leaf = np.array(leaf)
             if leaf.shape != shape or (leaf.dtype is not dtype and leaf.dtype != dtype):  # `is` costs less.
                 return False
             column[row] = leaf
@@ -108,6 +112,10 @@ class Block:
         if isinstance(column, list):
             if self.capacity == 1:
                 return column[0]
+            if all(type(leaf) is np.ndarray for leaf in column[: self.size]):
+                stacked = _host_memory.empty((self.capacity, *column[0].shape), column[0].dtype)
+                stacked[: self.size] = column[: self.size]
+                return stacked
             return _stack(column[: self.size] + column[:1] * (self.capacity - self.size))
         filled = column[: self.size]
         narrow = _batches.narrowed(path, filled)

@@ -28,7 +28,7 @@ class Call(NamedTuple):
         result: An array that is ready once they are done, if they have one.
         dispatched: When the call began; None if it compiled, and so tells nothing about speed.
         work: If they were compiled: the work in a step, with the number of such steps.
-        has_nans: Whether a parameter is NaN after them, if the call looked.
+        has_nans: Which of the arrays that must stay finite are bad after them, if the call looked.
     """
 
     carry: Carry

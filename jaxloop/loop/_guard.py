@@ -1,5 +1,6 @@
 """Checks on training: that its numbers stay finite, and that the state counts its steps."""
 
+import math
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -8,12 +9,17 @@ import numpy as np
 from absl import logging
 
 from jaxloop import distributed
-from jaxloop._util import _arrays, _states, _tree
+from jaxloop._util import _arrays, _finite, _states, _tree
+from jaxloop._util._finite import Role, Watched
 from jaxloop.errors import NonFiniteError
 from jaxloop.outputs import Outputs, Skipped, stack_outputs
+from jaxloop.step import StepProgram
 from jaxloop.types import Output, State
 
 _MOST_SKIPS = 100
+_VITAL = (Role.PARAMETER, Role.STATISTIC)
+# The rest of a big state takes longer to search than its parameters, and can only give a warning.
+_STEPS_BETWEEN_FULL_SEARCHES = 100
 
 
 class NonFiniteGuard:
@@ -24,7 +30,9 @@ class NonFiniteGuard:
         self._skips_in_a_row = 0
         self._has_warned = False
         self._loop_is_healthy = True
-        self._found_good: dict[int, weakref.ref[jax.Array]] = {}
+        self._found_good: dict[str, weakref.ref[jax.Array]] = {}
+        self._tolerated: set[str] | None = None
+        self._last_full_search: int | None = None
 
     def check_losses(self, stacked: Output, steps_before: int) -> None:
         """Looks at the stacked outputs of the steps after `steps_before`."""
@@ -64,40 +72,83 @@ class NonFiniteGuard:
                     first,
                 )
 
-    def check_params(
-        self, params: object, step: int, known: jax.Array | None = None, exempt: Sequence[jax.Array] = ()
+    def begin(self, state: State, program: StepProgram) -> None:
+        """Notes which of the model's other variables are not finite from the start, and so are meant to be."""
+        if self._tolerated is None:
+            others = [each for each in _finite.watched(state, program.params_of) if each.role is Role.MODEL_STATE]
+            self._tolerated = {each.path for each in _flagged(others, _finite.bad_flags(others))} if others else set()
+
+    def check_state(
+        self,
+        state: State,
+        program: StepProgram,
+        step: int,
+        known: jax.Array | None = None,
+        exempt: Sequence[jax.Array] = (),
     ) -> Callable[[], None]:
         """Starts the check on the device. Returns the function that finishes it.
 
         Args:
-            known: The result, if a call has computed it: a flag for each inexact leaf.
+            known: The result, if a call has computed it: a flag for each watched array.
             exempt: Leaves that are not searched. Nor are those that were found good before, such as frozen weights.
         """
-        leaves = []
+        candidates = []
         searched = None
         flags = known
         if flags is None:
-            leaves = [leaf for leaf in jax.tree.leaves(params) if _tree.is_inexact(leaf)]
-            searched = [i for i, leaf in enumerate(leaves) if self._must_search(i, leaf, exempt)]
-            flags = _states.has_nans([leaves[i] for i in searched])
+            candidates = self._candidates(state, program, step)
+            searched = [each for each in candidates if self._must_search(each, exempt)]
+            flags = _finite.bad_flags(searched)
 
         def finish() -> None:
-            paths = _flagged_paths(params, flags, searched)
-            if paths:
-                self._report(f"After step {step}, there is NaN in {_tree.some(paths, separator=', ')}.", step)
+            if _on_host(flags).any():
+                watched = _finite.watched(state, program.params_of)
+                self._report_state(_flagged(watched if searched is None else searched, flags), watched, step)
             else:
-                self._found_good = {
-                    i: weakref.ref(leaf) for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)
-                }
+                arrays = [each for each in candidates if isinstance(each.leaf, jax.Array)]
+                self._found_good = {each.path: weakref.ref(each.leaf) for each in arrays}
             if self._loop_is_healthy:
                 self._has_warned = False
             self._loop_is_healthy = True
 
         return finish
 
-    def _must_search(self, index: int, leaf: object, exempt: Sequence[jax.Array]) -> bool:
-        found_good = self._found_good.get(index)
-        return not (found_good and found_good() is leaf) and not any(leaf is other for other in exempt)
+    def _candidates(self, state: State, program: StepProgram, step: int) -> list[Watched]:
+        watched = _finite.watched(state, program.params_of)
+        if self._last_full_search is None or abs(step - self._last_full_search) >= _STEPS_BETWEEN_FULL_SEARCHES:
+            self._last_full_search = step
+            return watched
+        if _arrays.bytes_of([each.leaf for each in watched]) <= _states.SMALL_STATE_BYTES:
+            return watched
+        return [each for each in watched if each.role in _VITAL]
+
+    def _must_search(self, array: Watched, exempt: Sequence[jax.Array]) -> bool:
+        found_good = self._found_good.get(array.path)
+        return not (found_good and found_good() is array.leaf) and not any(array.leaf is other for other in exempt)
+
+    def _report_state(self, bad: list[Watched], watched: list[Watched], step: int) -> None:
+        for role, kind in ((Role.PARAMETER, "NaN"), (Role.STATISTIC, "infinity or NaN")):
+            paths = [each.path for each in bad if each.role is role]
+            if paths:
+                self._report(f"After step {step}, there is {kind} in {_tree.some(paths, separator=', ')}.", step)
+                return
+        # An optimizer's counters and best values may start as infinity. What it keeps for each weight never does.
+        names = tuple(each.path.rpartition("params/")[2] for each in watched if each.role is Role.PARAMETER)
+        tolerated = self._tolerated = self._tolerated or set()
+        paths = [
+            each.path
+            for each in bad
+            if each.path not in tolerated
+            and (each.role is Role.MODEL_STATE or each.leaf.ndim or each.path.endswith(names))
+        ]
+        if paths:
+            tolerated.update(paths)
+            logging.warning(
+                "After step %d, there is infinity or NaN in %s. Training goes on, but what depends on that may have "
+                "stopped learning. Look for huge values in the data, or clip the gradients.",
+                step,
+                _tree.some(paths, separator=", "),
+            )
 
     def _report(self, finding: str, step: int) -> None:
         if not self._warn:
@@ -113,15 +164,19 @@ class NonFiniteGuard:
         self._loop_is_healthy = False
 
 
-def _flagged_paths(params: object, flags: jax.Array, searched: list[int] | None) -> list[str]:
-    """Waits for the flags. `searched` says which of the inexact leaves they are for; None stands for all."""
-    is_bad = _arrays.fetched([flags])[0] if flags.is_fully_replicated else distributed.to_host(flags)
-    if not is_bad.any():
-        return []
-    paths = [path for path, leaf in _tree.named_leaves(params) if _tree.is_inexact(leaf)]
-    if searched is not None:
-        paths = [paths[i] for i in searched]
-    return [path or "params" for path, bad in zip(paths, is_bad, strict=True) if bad]
+def _on_host(flags: jax.Array) -> np.ndarray:
+    return _arrays.fetched([flags])[0] if flags.is_fully_replicated else distributed.to_host(flags)
+
+
+def _flagged(arrays: list[Watched], flags: jax.Array) -> list[Watched]:
+    return [array for array, is_bad in zip(arrays, _on_host(flags), strict=True) if is_bad]
+
+
+def last_countable_step(state: State) -> float:
+    """Returns the step after which the state's count would wrap around."""
+    step = _states.field(state, "step")
+    dtype = jax.dtypes.canonicalize_dtype(int) if isinstance(step, int) else getattr(step, "dtype", None)
+    return np.iinfo(dtype).max if isinstance(dtype, np.dtype) and dtype.kind in "iu" else math.inf
 
 
 def check_step_count(state: State, expected: int, steps: int) -> None:

@@ -75,5 +75,10 @@ def watched(iterator: Iterator[Batch], stream: Stream, before: Position, loop: C
                 "The loop %r trains on batches that do not come from the run's training data, so their position is "
                 "not saved, and a resume will not be exact. Make them the run's data."
             )
+        elif now.serial == before.serial:
+            loop.warn_once(
+                "The loop %r made several batches from one of the training data. A checkpoint between them holds only "
+                "the data's position, so a resume from it will not be exact. Make them in the dataset instead."
+            )
         before = now
         yield batch

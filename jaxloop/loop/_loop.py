@@ -325,7 +325,7 @@ class Loop:
             )
         if is_manual and self._guard:
             self._guard.check_outputs(outputs, before)
-            self._guard.check_params(StepProgram.of(self._step).params_of(state), run.clock.steps)()
+            self._guard.check_state(state, StepProgram.of(self._step), run.clock.steps)()
         return state, outputs
 
 

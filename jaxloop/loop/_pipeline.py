@@ -19,7 +19,7 @@ from jaxloop.loop import _postmortem
 from jaxloop.loop._chunk import Chunk
 from jaxloop.loop._executor import Call, CallInputs, Executor
 from jaxloop.loop._feed import Feed
-from jaxloop.loop._guard import NonFiniteGuard, check_step_count
+from jaxloop.loop._guard import NonFiniteGuard, check_step_count, last_countable_step
 from jaxloop.loop._in_place import Updater
 from jaxloop.loop._lockstep import Lockstep, Proposal
 from jaxloop.loop._pace import SECONDS_IN_FLIGHT, SECONDS_PER_CALL, Pace
@@ -101,6 +101,9 @@ class Pipeline:
         """Runs until `steps` are done, the data ends, or a monitor ends the loop."""
         self._carry = self._executor.enter(state)
         self._updater.forget_if_changed(self._carry)
+        self._last_step = last_countable_step(state) if self._trains else math.inf
+        if self._guard:
+            self._guard.begin(state, self._executor.program)
         began = self._run.clock.steps
         try:
             self._make_calls(steps)
@@ -147,7 +150,13 @@ class Pipeline:
                 return False
             if Request.END_LOOP in proposal.request:
                 return False
-        self._dispatch(chunk, proposal.steps)
+        countable_steps = self._last_step - self._run.clock.steps
+        if countable_steps <= 0:
+            raise OverflowError(
+                f"`state.step` overflows after step {self._last_step:,}. To train on, give it a wider integer type; "
+                "int64 needs `jax_enable_x64`."
+            )
+        self._dispatch(chunk, int(min(proposal.steps, countable_steps)))
         self._serve(self._monitors.after_call)
         return True
 
@@ -155,10 +164,11 @@ class Pipeline:
         state = self._executor.state(self._carry)
         finish_check = None
         if self._guard and self._last_call:
-            params = self._executor.program.params_of(state)
+            program = self._executor.program
             # A state without `params` counts as all parameters, but a replay buffer is too big to search in each loop.
-            buffers = self._executor.buffers(self._carry) if params is state else []
-            finish_check = self._guard.check_params(params, self._run.clock.steps, self._last_call.has_nans, buffers)
+            buffers = self._executor.buffers(self._carry) if program.params_of(state) is state else []
+            steps_so_far = self._run.clock.steps
+            finish_check = self._guard.check_state(state, program, steps_so_far, self._last_call.has_nans, buffers)
         if self._stream is not None and self._last_call and not (self._lockstep or self._run_is_over):
             self._start_next_loop(steps)
         self._drain(state)

@@ -10,7 +10,8 @@ from etils import epath
 
 from jaxloop._jaxpr import _nan_origin
 from jaxloop._jaxpr._nan_origin import Origin
-from jaxloop._util import _batches, _states, _text, _tree
+from jaxloop._util import _batches, _finite, _states, _text, _tree
+from jaxloop._util._finite import Role
 from jaxloop.distributed import Coordinator
 from jaxloop.errors import NonFiniteError
 from jaxloop.loop._executor import CallInputs, Executor
@@ -175,24 +176,33 @@ def _traced_back(
 def _origin(
     program: StepProgram, state: State, batch: Batch, intended: list[int], leaf: int | None
 ) -> tuple[Origin, str]:
-    """Returns where that leaf of the next state went bad; by default the loss, or else a parameter that is NaN."""
+    """Returns where that leaf of the next state went bad; by default the loss, or else a statistic or a parameter."""
     traced, shapes = program.trace(state, batch)
     with program.context(), jax.disable_jit(False):
         values = _nan_origin.origins(traced, jax.tree.leaves((state, batch)), intended)
     # The same trees, with each leaf's index among `values` in its place.
     next_state, outputs = jax.tree.unflatten(jax.tree.structure(shapes), range(len(values)))
+    statistics = []
     if leaf is None:
-        params = [i for i in jax.tree.leaves(program.params_of(next_state)) if values[i].origin]
-        nan_params = [i for i in params if np.isnan(np.asarray(values[i].array)).any()]
-        candidates = jax.tree.leaves(outputs.get("loss")) + nan_params
+        arrays = jax.tree.unflatten(
+            jax.tree.structure(next_state), [values[i].array for i in jax.tree.leaves(next_state)]
+        )
+        index_of = {id(value.array): i for i, value in enumerate(values)}
+        params = []
+        for each in _finite.watched(arrays, program.params_of):
+            if each.role is Role.PARAMETER and np.isnan(np.asarray(each.leaf)).any():
+                params.append(index_of[id(each.leaf)])
+            elif each.role is Role.STATISTIC and _finite.has_overflowed(each.leaf).any():
+                statistics.append(index_of[id(each.leaf)])
+        candidates = jax.tree.leaves(outputs.get("loss")) + statistics + params
     else:
         candidates = [leaf]
     origin = next((values[i].origin for i in candidates if values[i].origin), None)
     if origin is None:
         raise RuntimeError("the step stays finite when it is run by itself")
 
-    origins_of_loss = [values[i].origin for i in jax.tree.leaves(outputs.get("loss", outputs))]
-    if origin in origins_of_loss and "transpose(" not in origin.scope:
+    forward_origins = [values[i].origin for i in jax.tree.leaves(outputs.get("loss", outputs)) + statistics]
+    if origin in forward_origins and "transpose(" not in origin.scope:
         return origin, "forward"
     differentiates = any("transpose(" in str(equation.source_info.name_stack) for equation in traced.eqns)
     if differentiates and "jvp(" not in origin.scope:

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxloop._jaxpr import _channels_last, _inspect
 from jaxloop._jaxpr._cost import Work
-from jaxloop._util import _arrays, _states, _tree
+from jaxloop._util import _arrays, _finite, _states
 from jaxloop.outputs import flatten_outputs
 from jaxloop.step import StepProgram
 from jaxloop.types import Batch, Output, State
@@ -143,10 +143,10 @@ class TracedStep:
 
     def _nan_flags(self, changed: Leaves, unchanged: Leaves) -> jax.Array | None:
         try:
-            params = self._params_of(self._structure.unflatten(self._joined(changed, unchanged)))
+            watched = _finite.watched(self._structure.unflatten(self._joined(changed, unchanged)), self._params_of)
         except Exception:  # `params` may be a property that needs values. The guard then reads it on the host.
             return None
-        return _states.nan_flags([leaf for leaf in jax.tree.leaves(params) if _tree.is_inexact(leaf)])
+        return _finite.traced_bad_flags(watched)
 
     def _joined(self, changed: Leaves, unchanged: Leaves) -> Leaves:
         by_index = dict(zip(self.changed + self.unchanged, changed + unchanged, strict=True))

@@ -5,10 +5,11 @@ from jaxloop.models._base import Model, Variables
 from jaxloop.models._frozen import Frozen
 from jaxloop.models._lazy import Lazy
 from jaxloop.models._lift import lift
-from jaxloop.models._mixed_precision import MixedPrecision
+from jaxloop.models._lora import LoRA
+from jaxloop.models._mixed_precision import MixedPrecision, full_precision
 from jaxloop.models._module import Module, parameter, random_key
 from jaxloop.models._regularized import L2Regularized, Regularized
-from jaxloop.models._reparametrized import LoRA, Reparametrized
+from jaxloop.models._reparametrized import Reparametrized
 from jaxloop.models._requirements import check_requirements
 from jaxloop.models._wrapper import Wrapper
 
@@ -26,6 +27,7 @@ __all__ = [
     "Wrapper",
     "as_model",
     "check_requirements",
+    "full_precision",
     "lift",
     "parameter",
     "random_key",

@@ -115,3 +115,11 @@ class Model(abc.ABC):
             params: This model's parameters. They may be tracers, so go by their paths and shapes.
         """
         return jax.tree.map(lambda leaf: True, params)
+
+    def native_params(self, params: PyTree) -> PyTree:
+        """Returns `params` in the containers of the model's own library, for an optimizer's mask that was made there.
+
+        Args:
+            params: A tree like this model's parameters. The order of its leaves must be kept.
+        """
+        return params if self.inner is None else self.inner.native_params(params)

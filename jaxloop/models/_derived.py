@@ -71,3 +71,9 @@ def map_outermost(fn: Callable[..., PyTree], params: PyTree, *others: PyTree) ->
         return fn(*nodes) if is_outermost(nodes[0]) else nodes[-1]
 
     return jax.tree.map(replace, params, *others, is_leaf=is_outermost)
+
+
+def mask_of(node: Derived, base_mask: PyTree) -> Derived:
+    """Returns the mask of a reparametrised weight, in which the transform's own weights are trained."""
+    own_mask = jax.tree.map(lambda _: True, node._own)
+    return Derived(base_mask, own_mask, node._depth)

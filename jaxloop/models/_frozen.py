@@ -1,15 +1,19 @@
 """The wrapper that keeps parameters from being trained."""
 
+import dataclasses
+from typing import Any
+
 from jaxloop._util import _select, _tree
-from jaxloop.models._base import Model, UserModel
+from jaxloop.models._base import Model, Use, UserModel, Variables
 from jaxloop.models._wrapper import Wrapper, matching_paths
-from jaxloop.types import PyTree
+from jaxloop.types import Context, PyTree
 
 
 class Frozen(Wrapper):
     """Keeps some parameters as they are: they get no gradient, no optimizer state and no weight decay.
 
-    They stay in `state.params`. BatchNorm statistics still move.
+    They stay in `state.params`. BatchNorm statistics still move, unless that layer of an NNX or Equinox model was put
+    in inference mode: a frozen part stays in that mode, as a teacher should.
 
     Args:
         model: Any model.
@@ -25,6 +29,11 @@ class Frozen(Wrapper):
     def __init__(self, model: UserModel | Model, where: _select.Where) -> None:
         super().__init__(model)
         self._where = where
+
+    def apply(self, variables: Variables, ctx: Context, use: Use) -> tuple[Any, Variables]:
+        """Names the frozen parameters in `ctx`, and applies the inner model. See `Model.apply`."""
+        frozen_paths = ctx.frozen_paths | matching_paths(self._where, variables.params)
+        return super().apply(variables, dataclasses.replace(ctx, frozen_paths=frozen_paths), use)
 
     def trainable_mask(self, params: PyTree) -> PyTree:
         """Returns the inner model's mask, with False for the parameters that `where` selects."""

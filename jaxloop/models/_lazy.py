@@ -53,6 +53,10 @@ class Lazy(Model):
         """See `Model.trainable_mask`."""
         return self._abstract_adapter.trainable_mask(params)
 
+    def native_params(self, params: PyTree) -> PyTree:
+        """See `Model.native_params`."""
+        return self._abstract_adapter.native_params(params)
+
     def _build_adapter(self, key: jax.Array) -> Model:
         # NNX would apply annotations at once, and fail without their mesh. That is the partitioner's job.
         nnx = sys.modules.get("flax.nnx")

@@ -1,14 +1,18 @@
 """Flax Linen modules."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import flax.linen as nn
 import jax
-from flax.core import DenyList, unfreeze
+from absl import logging
+from flax import traverse_util
+from flax.core import DenyList, Scope, unfreeze
 
 from jaxloop._util import _tree
+from jaxloop.models import _flax_calls
 from jaxloop.models._base import Model, Use, Variables
 from jaxloop.types import Context, PyTree
 
@@ -21,11 +25,14 @@ class LinenModel(Model):
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.apply_fn = module.apply
+        self._sown: set[tuple[str, str]] = set()
+        self._has_warned = False
 
     def init(self, ctx: Context, use: Use) -> Variables:
         collections = ctx.linen_variables
         if collections is None:
-            collections = nn.init(lambda bound: use(bound, ctx), self.module)(_rngs(ctx))
+            with _without_updates():
+                collections = nn.init(lambda bound: use(bound, ctx), self.module)(_rngs(ctx))
         elif not isinstance(collections, Mapping) or (collections and "params" not in collections):
             raise TypeError('`init_fn` must return what `module.init` does: a dict with the key "params".')
         carried = {name: tree for name, tree in unfreeze(dict(collections)).items() if not _is_sown(tree)}
@@ -34,6 +41,28 @@ class LinenModel(Model):
         return Variables(params, batch_stats, model_state=carried)
 
     def apply(self, variables: Variables, ctx: Context, use: Use) -> tuple[Any, Variables]:
+        carried = self._without_sown(variables.model_state)
+        num_penalties = len(ctx.penalties)
+        with _flax_calls.intercepted(nn.Module, "sow", self._note_sow):
+            result, mutated = self._call(variables._replace(model_state=carried), ctx, use)
+        if not _tree.same_structure(carried, self._without_sown(carried)):
+            # Only now has it shown that values of the last step were added to. Nothing uses that trace.
+            del ctx.penalties[num_penalties:]
+            return self.apply(variables, ctx, use)
+        if ctx.train:
+            self._warn_of_new_collections(mutated, variables)
+        batch_stats = mutated.get("batch_stats", variables.batch_stats)
+        model_state = {}
+        for name, old in variables.model_state.items():
+            new = mutated.get(name, old)
+            is_sown = any(collection == name for collection, _ in self._sown)
+            model_state[name] = _in_form_of(old, new) if is_sown else new
+        return result, Variables(variables.params, batch_stats, model_state)
+
+    def bind(self, variables: Variables) -> nn.Module:
+        return self.module.bind(_collections(variables))
+
+    def _call(self, variables: Variables, ctx: Context, use: Use) -> tuple[Any, dict[str, PyTree]]:
         collections = _collections(variables)
         ctx = dataclasses.replace(ctx, model_state=dict(variables.model_state), linen_variables=collections)
         # Evaluation may not write statistics, so Flax reports a BatchNorm that was left in train mode.
@@ -42,13 +71,77 @@ class LinenModel(Model):
         result, mutated = call(collections, rngs=_rngs(ctx))
         if ctx.updated:
             mutated = {**mutated, **ctx.model_state}
-        mutated = unfreeze(dict(mutated))
-        batch_stats = mutated.get("batch_stats", variables.batch_stats)
-        model_state = {name: mutated.get(name, old) for name, old in variables.model_state.items()}
-        return result, Variables(variables.params, batch_stats, model_state)
+        return result, unfreeze(dict(mutated))
 
-    def bind(self, variables: Variables) -> nn.Module:
-        return self.module.bind(_collections(variables))
+    def _note_sow(
+        self, sow: Callable[..., bool], module: nn.Module, col: str, name: str, *rest: Any, **kw: Any
+    ) -> bool:
+        self._sown.add((col, name))
+        return sow(module, col, name, *rest, **kw)
+
+    def _without_sown(self, collections: PyTree) -> PyTree:
+        """Each call sows afresh, as it does when only the parameters are passed to `apply`."""
+        if not self._sown:
+            return collections
+        flat = traverse_util.flatten_dict(collections)
+        return traverse_util.unflatten_dict(
+            {path: flat[path] for path in flat if (path[0], path[-1]) not in self._sown}
+        )
+
+    def _warn_of_new_collections(self, mutated: dict[str, PyTree], variables: Variables) -> None:
+        known = _collections(variables)
+        new = [name for name, tree in self._without_sown(mutated).items() if name not in known and tree]
+        new = [name for name in new if name not in ("batch_stats", "perturbations") and not _is_sown(mutated[name])]
+        if new and not self._has_warned:
+            self._has_warned = True
+            logging.warning(
+                "The model makes the collection %r, which the state lacks, so its variables start anew in every step. "
+                "To keep them, initialise the state with the train step, or have `init_fn` return them.",
+                new[0],
+            )
+
+
+@contextlib.contextmanager
+def _without_updates() -> Iterator[None]:
+    """Keeps the example batch from counting as a step: variables hold the values with which they were made.
+
+    A module that asks whether it is being initialised knows what it does, so its writes stand.
+    """
+    aware: set[tuple[str, ...]] = set()
+    sown: set[str] = set()
+
+    def note_question(method: Callable[..., bool], module: nn.Module, *arguments: Any, **keywords: Any) -> bool:
+        if module.scope is not None:
+            aware.add(module.scope.path)
+        return method(module, *arguments, **keywords)
+
+    def note_sow(sow: Callable[..., bool], module: nn.Module, col: str, *rest: Any, **keywords: Any) -> bool:
+        sown.add(col)
+        return sow(module, col, *rest, **keywords)
+
+    def put_variable(put: Callable[..., None], scope: Scope, col: str, name: str, value: PyTree) -> None:
+        is_aware = any(scope.path[:length] in aware for length in range(len(scope.path) + 1))
+        old = scope.get_variable(col, name)
+        is_update = old is not None and not isinstance(value, Mapping) and not _tree.differences("", old, value)
+        if is_aware or col in sown or col == "params" or not is_update:
+            put(scope, col, name, value)
+
+    with contextlib.ExitStack() as stack:
+        for question in ("is_initializing", "has_variable", "has_rng", "is_mutable_collection"):
+            stack.enter_context(_flax_calls.intercepted(nn.Module, question, note_question))
+        stack.enter_context(_flax_calls.intercepted(nn.Module, "sow", note_sow))
+        stack.enter_context(_flax_calls.intercepted(Scope, "put_variable", put_variable))
+        yield
+
+
+def _in_form_of(old: PyTree, new: PyTree) -> PyTree:
+    """Returns the new values that fit the state. What is sown may change its shape with the batch."""
+    values = dict(_tree.named_leaves(new))
+
+    def fitting(path: str, leaf: jax.Array) -> jax.Array:
+        return values[path] if _tree.describe(values.get(path)) == _tree.describe(leaf) else leaf
+
+    return _tree.map_named(fitting, old)
 
 
 def _collections(variables: Variables) -> dict[str, PyTree]:

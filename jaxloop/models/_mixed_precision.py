@@ -1,7 +1,10 @@
 """The wrapper that runs matrix products in half precision."""
 
+import contextlib
 import dataclasses
 import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,12 +19,17 @@ from jaxloop.types import Context
 
 _PRODUCTS = ("dot_general", "conv_general_dilated")
 
+_Product = Callable[[jax.Array, jax.Array], jax.Array]
+_Pair = tuple[jax.Array, jax.Array]
+
 
 class MixedPrecision(Wrapper):
     """Runs the matrix products and convolutions of the model and of `loss_fn` in bfloat16 or float16.
 
-    Weights, normalisation, the loss and all else keep their dtypes. With float16, a train step scales the loss
-    dynamically, and skips the steps whose gradients overflow.
+    The operands are narrowed, and the sums are kept in float32. Weights, normalisation, the loss and all else keep
+    their dtypes. So does a product that has a `precision`, is inside `full_precision()`, or sums over nothing, as
+    rotary angles do. With float16, a train step scales the loss dynamically, and skips the steps whose gradients
+    overflow.
 
     Args:
         model: Any model.
@@ -51,7 +59,9 @@ class MixedPrecision(Wrapper):
         def forward() -> tuple[Any, Variables, list[jax.Array]]:
             # Penalties that are made under this trace can leave it only as results.
             inner_ctx = dataclasses.replace(ctx, penalties=[])
-            result, updated = apply_inner(variables, inner_ctx, use)
+            # A default that was set for the whole program would pass for the wish of each product.
+            with jax.default_matmul_precision(None):
+                result, updated = apply_inner(variables, inner_ctx, use)
             return result, updated._replace(params=None), inner_ctx.penalties
 
         rewrite = functools.partial(_rewrite.rewritten, names=_PRODUCTS, rule=self._half_precision_product)
@@ -62,9 +72,53 @@ class MixedPrecision(Wrapper):
     def _half_precision_product(
         self, primitive: core.Primitive, params: dict[str, Any], *operands: jax.Array
     ) -> jax.Array:
-        if not all(jnp.issubdtype(operand.dtype, jnp.floating) for operand in operands):
-            return primitive.bind(*operands, **params)
+        if not _may_be_narrowed(params, operands):
+            precision = params["precision"] or (jax.lax.Precision.HIGHEST,) * 2
+            return primitive.bind(*operands, **{**params, "precision": precision})
         original = jax.eval_shape(functools.partial(primitive.bind, **params), *operands)
-        half_operands = [operand.astype(self._dtype) for operand in operands]
-        half_params = {**params, "precision": None, "preferred_element_type": self._dtype}
-        return primitive.bind(*half_operands, **half_params).astype(original.dtype)
+
+        def product(dtype: jax.typing.DTypeLike, left: jax.Array, right: jax.Array) -> jax.Array:
+            return primitive.bind(left, right, **{**params, "precision": None, "preferred_element_type": dtype})
+
+        wide_product = jax.custom_jvp(functools.partial(product, jnp.dtype("float32")))
+        narrow_product = functools.partial(product, self._dtype)
+        # Left to itself, JAX would multiply the float32 cotangents in float32.
+        wide_product.defjvp(functools.partial(_narrow_jvp, wide_product, narrow_product), symbolic_zeros=True)
+        return wide_product(*(operand.astype(self._dtype) for operand in operands)).astype(original.dtype)
+
+
+def full_precision() -> contextlib.AbstractContextManager[None]:
+    """Returns a context in which `MixedPrecision` narrows nothing: products in it get `precision="highest"`.
+
+    Example:
+        >>> import jaxloop as jl
+        >>> def route(x, weights):
+        ...     with jl.models.full_precision():
+        ...         return x @ weights
+    """
+    return jax.default_matmul_precision("highest")
+
+
+def _may_be_narrowed(params: dict[str, Any], operands: tuple[jax.Array, ...]) -> bool:
+    if params["precision"] not in (None, (jax.lax.Precision.DEFAULT,) * 2):
+        return False
+    if not all(jnp.issubdtype(operand.dtype, jnp.floating) and operand.dtype.itemsize > 1 for operand in operands):
+        return False
+    if isinstance(params["dimension_numbers"], jax.lax.ConvDimensionNumbers):
+        return True
+    (summed_axes, _), _ = params["dimension_numbers"]
+    num_terms = math.prod(operands[0].shape[axis] for axis in summed_axes)
+    # Rotary angles are also written as a column times a row.
+    is_outer_product = not summed_axes or (num_terms == 1 and any(operand.size > 1 for operand in operands))
+    return not is_outer_product
+
+
+def _narrow_jvp(wide: _Product, narrow: _Product, operands: _Pair, tangents: _Pair) -> _Pair:
+    left, right = operands
+    left_tangent, right_tangent = tangents
+    terms = []
+    if not isinstance(left_tangent, jax.custom_derivatives.SymbolicZero):
+        terms.append(narrow(left_tangent, right))
+    if not isinstance(right_tangent, jax.custom_derivatives.SymbolicZero):
+        terms.append(narrow(left, right_tangent))
+    return wide(left, right), functools.reduce(jnp.add, terms).astype("float32")

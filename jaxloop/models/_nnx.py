@@ -1,6 +1,8 @@
 """Flax NNX modules. Their variables are kept as plain nested dicts, as Linen's are."""
 
+import contextlib
 import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -9,11 +11,15 @@ from flax import nnx, traverse_util
 from flax.core import meta
 
 from jaxloop._util import _tree
+from jaxloop.models import _flax_calls
 from jaxloop.models._base import Model, Use, UserModel, Variables
+from jaxloop.models._modes import InferenceLayers
 from jaxloop.types import Context, PyTree
 
 # One filter for each field of `Variables`.
 _FILTERS = (nnx.Param, nnx.BatchStat, ...)
+# A model may make these while it runs, and needs none of them in the next step.
+_TRANSIENT = (nnx.Intermediate, nnx.Perturbation, nnx.RngState, nnx.Cache)
 
 _Path = tuple[Any, ...]
 _FlatState = dict[_Path, Any]
@@ -28,23 +34,66 @@ class NnxModel(Model):
         # `split` shares its variables with the user's module; `tree.map` makes new ones.
         copies = jax.tree.map(lambda leaf: leaf, states)
         self._templates = Variables(*map(_flatten, copies))
+        # What the model had sown in calls before it was given.
+        self._leftovers = {path for path, each in self._templates.model_state.items() if _is_sown_tuple(each)}
+        self._loose_weights = _loose_weights(module)
+        self._inference_flags = {path: flags for path, layer in _layers(module) if (flags := _inference_flags(layer))}
+        self._inference_layers = InferenceLayers(
+            list(self._inference_flags), list(map(_name, self._templates.params)), train_call="`model.train()`"
+        )
 
     def init(self, ctx: Context, use: Use) -> Variables:
         if ctx.model_state is not None:
             raise TypeError("An NNX model holds its own state, so `model_state` has no use. Add an `nnx.Variable`.")
+        if ctx.train and self._loose_weights:
+            raise TypeError(
+                f"The model holds {_tree.some(self._loose_weights, separator=', ')} beside its NNX modules, and NNX "
+                "trains no bare array. Wrap each in `nnx.Param` to train it, or in `nnx.Variable` to keep it fixed."
+            )
         variables = Variables(*map(_to_nested_dict, self._templates))
         return jax.tree.map(jnp.copy, variables)
 
     def apply(self, variables: Variables, ctx: Context, use: Use) -> tuple[Any, Variables]:
         module = self._build(variables, ctx)
-        result = use(module, ctx)
+        calls = _Calls()
+        given_params = _params_by_id(module)
+        num_penalties = len(ctx.penalties)
+        with calls.listening():
+            result = use(module, ctx)
+        leftovers = {path for path, variable in self._templates.model_state.items() if calls.has_sown(path, variable)}
+        if not leftovers <= self._leftovers:
+            # Only now has it shown that values of an earlier call were added to. Nothing uses that trace.
+            self._leftovers |= leftovers
+            del ctx.penalties[num_penalties:]
+            return self.apply(variables, ctx, use)
         after = Variables(*map(_flatten, nnx.state(module, *_FILTERS)))
+        if ctx.train:
+            self._check_no_new_variables(after, calls)
+            _check_no_writes(given_params, _params_by_id(module), calls)
         batch_stats = _updated(variables.batch_stats, self._templates.batch_stats, after.batch_stats)
-        model_state = _updated(variables.model_state, self._templates.model_state, after.model_state)
+        carried = {path: variable for path, variable in after.model_state.items() if path not in self._leftovers}
+        model_state = _updated(variables.model_state, self._templates.model_state, carried)
         return result, Variables(variables.params, batch_stats, model_state)
 
     def bind(self, variables: Variables) -> UserModel:
         return self._build(variables, None)
+
+    def native_params(self, params: PyTree) -> PyTree:
+        def variable(path: _Path, template: Any) -> Any:
+            value = _tree.unboxed(_lookup(params, path))
+            return jax.tree.map(lambda _: value, template)
+
+        return nnx.from_flat_state({path: variable(path, each) for path, each in self._templates.params.items()})
+
+    def _check_no_new_variables(self, after: Variables, calls: "_Calls") -> None:
+        for templates, variables in zip(self._templates, after, strict=True):
+            for path, variable in variables.items():
+                is_state = isinstance(variable, nnx.Variable) and not isinstance(variable, _TRANSIENT)
+                if is_state and path not in templates and not calls.has_sown(path, variable):
+                    raise ValueError(
+                        f"The model made the variable {_name(path)} while it ran, so that would start anew in every "
+                        "step. Make it in `__init__`, or call the model once before you make the step."
+                    )
 
     def _build(self, variables: Variables, ctx: Context | None) -> UserModel:
         flat = {}
@@ -55,8 +104,92 @@ class NnxModel(Model):
                     value = _fresh_key(ctx.rngs.get(template.tag, ctx.key), index, value.shape)
                 flat[path] = _with_value(template, value)
         model = nnx.merge(self._graph, nnx.from_flat_state(flat), copy=True)
+        if self._leftovers:
+            layers = dict(_layers(model))
+            for path in self._leftovers:
+                delattr(layers[_name(path[:-1])], path[-1])
         _set_mode(model, train=ctx is not None and ctx.train)
+        if ctx is not None and ctx.train and self._inference_flags:
+            layers = dict(_layers(model))
+            for path in self._inference_layers.pinned(ctx.frozen_paths):
+                for flag in self._inference_flags[path]:
+                    setattr(layers[path], flag, True)
         return model
+
+
+class _Calls:
+    """What a model did in one call, as far as its variables do not show that."""
+
+    def __init__(self) -> None:
+        self.written_params: dict[int, nnx.Param] = {}
+        self._sown: set[tuple[type, str]] = set()
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        with (
+            _flax_calls.intercepted(nnx.Module, "sow", self._sow),
+            _flax_calls.intercepted(nnx.Variable, "set_value", self._set_value),
+        ):
+            yield
+
+    def has_sown(self, path: _Path, variable: Any) -> bool:
+        return (type(variable), path[-1]) in self._sown
+
+    def _sow(
+        self, sow: Callable[..., bool], module: nnx.Module, variable_type: Any, name: str, *rest: Any, **kw: Any
+    ) -> bool:
+        is_stored = sow(module, variable_type, name, *rest, **kw)
+        self._sown.add((type(getattr(module, name, None)), name))
+        return is_stored
+
+    def _set_value(self, set_value: Callable[..., None], variable: Any, *arguments: Any, **keywords: Any) -> None:
+        if isinstance(variable, nnx.Param):
+            self.written_params[id(variable)] = variable
+        set_value(variable, *arguments, **keywords)
+
+
+def _params_by_id(model: UserModel) -> dict[int, tuple[str, nnx.Param]]:
+    return {id(node): (_name(path), node) for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param)}
+
+
+def _check_no_writes(
+    before: dict[int, tuple[str, nnx.Param]], after: dict[int, tuple[str, nnx.Param]], calls: _Calls
+) -> None:
+    paths = [path for key, (path, _) in after.items() if key not in before or key in calls.written_params]
+    if paths or calls.written_params:
+        raise ValueError(
+            f"The model writes to {_tree.some(paths, separator=', ') or 'an `nnx.Param`'}, but only the optimizer "
+            "can change a parameter. Keep such a value in an `nnx.Variable`, or constrain the weight with "
+            "`models.Reparametrized`. To share a weight, assign the `nnx.Param` itself, in `__init__`."
+        )
+
+
+def _is_sown_tuple(variable: Any) -> bool:
+    return isinstance(variable, nnx.Intermediate) and isinstance(variable.get_raw_value(), tuple)
+
+
+def _layers(model: UserModel) -> Iterator[tuple[str, nnx.Module]]:
+    for path, node in nnx.iter_graph(model):
+        if isinstance(node, nnx.Module):
+            yield _name(path), node
+
+
+def _inference_flags(layer: nnx.Module) -> list[str]:
+    return [flag for flag in ("deterministic", "use_running_average") if getattr(layer, flag, None) is True]
+
+
+def _loose_weights(model: UserModel) -> list[str]:
+    """Returns the floating-point arrays that a container holds outside its modules."""
+    named = _tree.named_leaves(model, lambda node: isinstance(node, nnx.Module | nnx.Variable | nnx.Rngs))
+    return [
+        path
+        for path, leaf in named
+        if _tree.is_array(leaf) and not isinstance(leaf, nnx.Variable) and _tree.is_inexact(leaf)
+    ]
+
+
+def _name(path: _Path) -> str:
+    return "/".join(map(str, path))
 
 
 def _set_mode(model: UserModel, train: bool) -> None:
@@ -107,8 +240,7 @@ def _lookup(tree: PyTree, path: _Path) -> PyTree:
         for key in path:
             tree = tree[key]
     except KeyError:
-        name = "/".join(map(str, path))
-        raise ValueError(f"The state has no {name}, which the model needs. Is it another model's?") from None
+        raise ValueError(f"The state has no {_name(path)}, which the model needs. Is it another model's?") from None
     return tree
 
 

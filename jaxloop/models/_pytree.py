@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from jaxloop._util import _tree
 from jaxloop.models._base import Model, Use, UserModel, Variables
+from jaxloop.models._modes import InferenceLayers
 from jaxloop.types import Context, PyTree
 
 _Buffers = dict[str, jax.Array]
@@ -31,6 +32,13 @@ class PytreeModel(Model):
             for path, leaf in _tree.named_leaves(self._template)
             if _tree.is_array(leaf) and not _tree.is_inexact(leaf)
         }
+        named = _tree.named_leaves(self._template)
+        flags = [path.rpartition("/") for path, leaf in named if self._equinox and leaf is True]
+        self._inference_layers = InferenceLayers(
+            [layer for layer, _, name in flags if name == "inference"],
+            [path for path, leaf in named if _tree.is_inexact(leaf)],
+            train_call="`eqx.nn.inference_mode(model, False)`",
+        )
 
     def init(self, ctx: Context, use: Use) -> Variables:
         params = jax.tree.map(lambda leaf: leaf if _tree.is_inexact(leaf) else None, self._template)
@@ -46,7 +54,12 @@ class PytreeModel(Model):
     def apply(self, variables: Variables, ctx: Context, use: Use) -> tuple[Any, Variables]:
         buffers, state = self._unpack(variables.model_state)
         ctx = dataclasses.replace(ctx, model_state=state)
-        result = use(self._build(variables.params, buffers, ctx.train), ctx)
+        model = self._build(variables.params, buffers, ctx.train)
+        pinned = self._inference_layers.pinned(ctx.frozen_paths) if ctx.train else []
+        if pinned:
+            flags = {f"{layer}/inference".lstrip("/") for layer in pinned}
+            model = _tree.map_named(lambda path, leaf: path in flags or leaf, model)
+        result = use(model, ctx)
         if ctx.train and not ctx.updated and jax.tree.leaves(self._equinox_state):
             raise ValueError(
                 "The model has an Equinox `State`, but `loss_fn` did not hand the new one back, so its statistics "

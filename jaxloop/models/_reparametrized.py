@@ -1,19 +1,17 @@
-"""Wrappers that compute a model's weights from other trainable values."""
+"""The wrapper that computes a model's weights from other trainable values."""
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from jaxloop._util import _checks, _select, _tree
+from jaxloop._util import _select, _tree
 from jaxloop.models import _params, _tracing
 from jaxloop.models._base import Model, UserModel
-from jaxloop.models._derived import Derived, map_outermost, max_depth
-from jaxloop.models._module import Module, chain_selectors, parameter
+from jaxloop.models._derived import Derived, map_outermost, mask_of, max_depth
+from jaxloop.models._module import Module, chain_selectors
 from jaxloop.models._params import Params
 from jaxloop.models._tracing import ModuleRun
 from jaxloop.models._wrapper import ComposableWrapper, matching_paths
@@ -61,14 +59,12 @@ class Reparametrized(ComposableWrapper):
 
     def inner_params(self, params: PyTree) -> PyTree:
         """Returns `params` with each chosen weight transformed. See `Wrapper.inner_params`."""
-        if not max_depth(params):
-            raise ValueError(f"The parameters are not those of this {type(self).__name__}. Initialise them with it.")
-        return map_outermost(self._transformed, params)
+        return self._replace_derived(self._transformed, params)
 
     def trainable_mask(self, params: PyTree) -> PyTree:
         """Returns the inner model's mask, with True for the transform's own weights."""
         bases = map_outermost(lambda node: node.base, params)
-        return map_outermost(_mask_of, params, self.inner.trainable_mask(bases))
+        return map_outermost(mask_of, params, self.inner.trainable_mask(bases))
 
     def _chosen_paths(self, params: PyTree) -> set[str]:
         return matching_paths(self._where, params)
@@ -83,72 +79,25 @@ class Reparametrized(ComposableWrapper):
             )
         return own
 
+    def _replace_derived(self, fn: Callable[[Derived], PyTree], params: PyTree) -> PyTree:
+        if not max_depth(params):
+            raise ValueError(f"The parameters are not those of this {type(self).__name__}. Initialise them with it.")
+
+        def replace(node: Derived) -> PyTree:
+            if not jax.tree.leaves(node.base):
+                raise ValueError(
+                    "These are only the trained weights. For the average, use `merge(state, use_ema=True)`."
+                )
+            return fn(node)
+
+        return map_outermost(replace, params)
+
     def _transformed(self, node: Derived) -> PyTree:
-        if not jax.tree.leaves(node.base):
-            raise ValueError("These are only the trained weights. For the average, use `merge(state, use_ema=True)`.")
         # The base may be in a box that holds its sharding annotation.
         return jax.tree.map(lambda base: self._transform.apply(node._own, base).astype(base.dtype), node.base)
 
     def _as_module(self, module: Module) -> Module:
         return _ReparametrizedModule(module, self)
-
-
-class LoRA(Reparametrized):
-    """Adds `alpha / rank * lora_a @ lora_b` to each chosen matrix, and freezes all other parameters.
-
-    `merge(state)` returns plain weights. A weight with more axes counts as the squarest matrix that it reshapes to.
-
-    Args:
-        model: Any model.
-        rank: The inner size of the product.
-        where: As for `Reparametrized`. Vectors that match are skipped.
-        alpha: Scales the product. By default, the rank.
-        also_train: Parameters that are not frozen, such as a new head.
-
-    Example:
-        >>> import flax.linen as nn, jax
-        >>> import jaxloop as jl
-        >>> model = jl.models.LoRA(nn.Dense(8), rank=2, where="kernel")
-        >>> state = jl.Step(jax.random.key(0), model).initialize_model((1, 4))
-        >>> state.params["kernel"].lora_a.shape, model.merge(state)["kernel"].shape
-        ((4, 2), (4, 8))
-    """
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> "LoRA":
-        # It never becomes a `jaxloop.nn` module: inside another module, nothing would be frozen.
-        return object.__new__(cls)
-
-    def __init__(
-        self,
-        model: UserModel | Model,
-        rank: int,
-        where: _select.Where,
-        *,
-        alpha: float | None = None,
-        also_train: _select.Where = None,
-    ) -> None:
-        rank = _checks.integer("rank", rank)
-        scale = 1.0 if alpha is None else _checks.positive("alpha", alpha) / rank
-
-        def adapted(weight: jax.Array) -> jax.Array:
-            rows, columns = _squarest_matrix(weight.shape)
-            lora_a = parameter((rows, rank), jax.nn.initializers.lecun_normal(), "lora_a")
-            lora_b = parameter((rank, columns), jax.nn.initializers.zeros, "lora_b")
-            return weight + scale * jnp.reshape(lora_a @ lora_b, weight.shape)
-
-        super().__init__(model, adapted, where)
-        self._also_train = also_train
-
-    def trainable_mask(self, params: PyTree) -> PyTree:
-        """Returns a mask with True only for `lora_a`, `lora_b` and what `also_train` selects."""
-        unfrozen = set() if self._also_train is None else matching_paths(self._also_train, params)
-        mask = super().trainable_mask(params)
-        mask = _tree.map_named(lambda path, is_trained: is_trained and path in unfrozen, mask)
-        return map_outermost(lambda node: _mask_of(node, node.base), mask)
-
-    def _chosen_paths(self, params: PyTree) -> set[str]:
-        matrices = [path for path, leaf in _tree.named_leaves(params) if leaf.ndim > 1]
-        return set(_select.select(self._where, matrices))
 
 
 class _ReparametrizedModule(Module):
@@ -202,15 +151,3 @@ class _ReparametrizedModule(Module):
         run = _tracing.active_run.get()
         with run.outermost_trace() if run else contextlib.nullcontext():
             return _params.join_stats(self._wrapper.inner_params(weights), stats)
-
-
-def _mask_of(node: Derived, base_mask: PyTree) -> Derived:
-    """Returns the mask of a reparametrised weight, in which the transform's own weights are trained."""
-    own_mask = jax.tree.map(lambda _: True, node._own)
-    return Derived(base_mask, own_mask, node._depth)
-
-
-def _squarest_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
-    """Splits the axes into rows and columns in the way that needs the smallest factors."""
-    candidates = [(math.prod(shape[:axis]), math.prod(shape[axis:])) for axis in range(1, len(shape))]
-    return min(candidates, key=sum)

@@ -7,6 +7,7 @@ import types
 import jax
 
 from jaxloop._jaxpr import _inspect
+from jaxloop._util import _hyperparams, _states, _tree
 from jaxloop.step import StepProgram
 from jaxloop.types import State
 
@@ -28,7 +29,31 @@ def is_function(state: State) -> bool:
 
 
 def shapes_of(make: State, program: StepProgram) -> State:
-    """Returns the shapes and the shardings of what `make` returns. It is only traced, if that shows them."""
+    """Returns the shapes and the shardings of what `make` returns. It is only traced, if that shows them.
+
+    The optimizer's injected hyperparameters keep their values, and so does the step, for a resume to compare.
+    """
+    shapes = _traced_shapes(make, program)
+    if shapes is None:
+        state = make()
+        values = _compared_leaves(state)
+        return _tree.map_named(lambda path, leaf: leaf if path in values else _without_values(leaf), state)
+    if not _compared_leaves(shapes):
+        return shapes
+    with program.context():
+        computed = jax.device_get(jax.jit(lambda: _compared_leaves(make()))())
+    return _tree.map_named(
+        lambda path, leaf: _tree.placed_like(computed[path], leaf) if path in computed else leaf, shapes
+    )
+
+
+def _compared_leaves(state: State) -> dict[str, object]:
+    constants = _hyperparams.constants(state)
+    step = _states.field(state, "step")
+    return {**constants, "step": step} if constants and step is not None else constants
+
+
+def _traced_shapes(make: State, program: StepProgram) -> State | None:
     partitioner = program.partitioner
     if program.fn is not None and partitioner is not None:
         try:
@@ -40,7 +65,7 @@ def shapes_of(make: State, program: StepProgram) -> State:
                 return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), shapes)
         except Exception:  # It needs values, as one that reads a file does. A fault of its own shows below.
             pass
-    return jax.tree.map(_without_values, make())
+    return None
 
 
 def _without_values(leaf: object) -> object:

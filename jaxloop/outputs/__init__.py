@@ -2,6 +2,7 @@
 
 from jaxloop.outputs._accumulator import Accumulator
 from jaxloop.outputs._outputs import STOP_LOOP, Outputs
+from jaxloop.outputs._totals import Totals
 from jaxloop.outputs._values import Averaged, Skipped, flatten_outputs, has_names, stack_outputs
 
 __all__ = [
@@ -10,6 +11,7 @@ __all__ = [
     "Averaged",
     "Outputs",
     "Skipped",
+    "Totals",
     "flatten_outputs",
     "has_names",
     "stack_outputs",

@@ -18,8 +18,13 @@ _REDUCTIONS: dict[type, Reduction] = {metrics.Mean: "mean", metrics.Sum: "sum", 
 def names_of(name: str, stack: Stack) -> list[str]:
     """Returns the names of the values that a metric computes in the last step of its stack."""
     (metric,) = stack.between(stack.stop - 1, stack.stop).unstacked()
+    return list(values_of(name, metric))
+
+
+def values_of(name: str, metric: Value) -> Output:
+    """Returns a merged metric's values by their full names."""
     with np.errstate(invalid="ignore", divide="ignore"):
-        return list(_computed_if_defined(name, metric))
+        return _computed_if_defined(name, metric)
 
 
 def merge(name: str, stacks: list[Stack], included: np.ndarray) -> tuple[dict[str, Series], Value]:
@@ -85,7 +90,7 @@ def _merge_at_once(name: str, stacks: list[Stack], empty: Series) -> tuple[dict[
         by_step = flatten_outputs({name: stacked.compute()})
         summaries = _computed(name, merged)
     reduction = _reduction_of(stacked)
-    weights = np.asarray(stacked.weight) if isinstance(stacked, metrics.Mean) else empty.weights
+    weights = np.asarray(stacked.weight) if isinstance(stacked, metrics.Mean | metrics.Std) else empty.weights
     series = {
         key: Series(_entries(np.asarray(by_step[key])), empty.steps, weights, empty.included, reduction, summary)
         for key, summary in summaries.items()

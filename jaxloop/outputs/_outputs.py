@@ -85,11 +85,22 @@ class Outputs(dict[str, Value]):
     def summary(self, prefix: str = "") -> dict[str, Value]:
         """Returns each metric's exact value over the whole loop. Collected values and media are left out.
 
+        So is a `Mean` or a `Std` that had no weight, and so has no value.
+
         Args:
             prefix: Put before each name.
         """
         values = {name: self._summary_of(name) for name in self if name != STOP_LOOP}
         return {prefix + name: value for name, value in values.items() if value is not None}
+
+    def lacks_weight(self, name: str) -> bool:
+        """Whether this is an average of nothing, which `summary` leaves out.
+
+        Args:
+            name: An output's name.
+        """
+        series = self._series_of(name) if name in self else None
+        return series is not None and not series.weights[series.included].any() and self._summary_of(name) is None
 
     def by_step(self, prefix: str = "") -> list[dict[str, Value]]:
         """Returns the scalars of each step. A list that was edited to another length is left out.
@@ -107,8 +118,10 @@ class Outputs(dict[str, Value]):
             places = range(self.num_steps) if series is None else series.steps.tolist()
             if len(places) == len(entries):
                 key = prefix + name
+                weightless = () if series is None else series.weightless_steps()
                 for place, entry in zip(places, entries, strict=True):
-                    if type(entry) is float or _series.is_scalar(entry):
+                    is_absent = place in weightless and entry != entry
+                    if not is_absent and (type(entry) is float or _series.is_scalar(entry)):
                         rows[place][key] = entry
         return rows
 
@@ -182,13 +195,43 @@ class Outputs(dict[str, Value]):
             self._series[name] = series
 
     def _summary_of(self, name: str) -> Value:
-        entries = self[name]
-        if name in self._collected and self._collected[name] is entries:
+        if name in self._collected and self._collected[name] is self[name]:
             return None
-        is_a_list_of_steps = isinstance(entries, list) and not self._is_one_step
-        if not is_a_list_of_steps:
-            entries = [entries]
+        series = self._series_of(name)
+        if series is None:
+            return _series.average(self._entries_of(name), self._counts)
+        return series.summary(name, self._entries_of(name))
+
+    def _is_a_list_of_steps(self, name: str) -> bool:
+        return isinstance(self[name], list) and not self._is_one_step
+
+    def _entries_of(self, name: str) -> list[Value]:
+        return self[name] if self._is_a_list_of_steps(name) else [self[name]]
+
+    def _series_of(self, name: str) -> Series | None:
+        """Returns the series behind an output, unless that was replaced by something of another length."""
         series = self._series.get(name)
-        if series is not None and len(series.entries) == len(entries) and (is_a_list_of_steps or self._is_one_step):
-            return series.summary(name, entries)
-        return _series.average(entries, self._counts)
+        if series is None or not (self._is_a_list_of_steps(name) or self._is_one_step):
+            return None
+        return series if len(series.entries) == len(self._entries_of(name)) else None
+
+    def _is_as_computed(self, name: str) -> bool:
+        series = self._series_of(name) if name in self else None
+        return series is not None and series.is_exact_for(self._entries_of(name))
+
+    def _reduction_of(self, name: str) -> str:
+        series = self._series_of(name)
+        if series is not None:
+            return series.reduction
+        return "mean" if self._is_a_list_of_steps(name) else "last"
+
+    def _weight_of(self, name: str) -> float:
+        """Returns what an output's summary counts for, beside that of another loop."""
+        entries = self._entries_of(name)
+        series = self._series_of(name)
+        if np.ndim(entries[0]) and not self._is_as_computed(name):
+            return float(sum(map(np.size, entries)))
+        if series is not None:
+            return float(series.weights[series.included].sum())
+        has_counts = self._counts is not None and len(self._counts) == len(entries)
+        return float(self.num_examples if has_counts else len(entries))

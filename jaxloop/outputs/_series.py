@@ -46,8 +46,8 @@ class Series:
 
     def summary(self, name: str, entries: list[Value]) -> Value:
         """Returns the value over the loop, given an entry for each of `steps`; None if they are not numeric."""
-        if self.exact is not None and self._is_unchanged(entries):
-            return self.exact
+        if self.is_exact_for(entries):
+            return None if self._has_no_value(self.exact) else self.exact
         if self.reduction == "other":
             _warn_of_an_inexact_summary(name)
         if not _are_numeric(entries):
@@ -57,7 +57,8 @@ class Series:
             return _mean_of_elements(arrays)
         scalars = np.stack(arrays)[self.included]
         if self.reduction in ("mean", "other"):
-            return weighted_mean(scalars, self.weights[self.included])
+            mean = weighted_mean(scalars, self.weights[self.included])
+            return None if self._has_no_value(mean) else mean
         return _REDUCERS[self.reduction](scalars).item()
 
     def edited(self, edits: Mapping[int, Value], counts: np.ndarray, included: np.ndarray) -> "Series":
@@ -72,8 +73,18 @@ class Series:
         kept = [entries[step] for step in steps]
         return Series(kept, np.array(steps), weights[steps], some_or_all(included[steps]), self.reduction)
 
-    def _is_unchanged(self, entries: list[Value]) -> bool:
+    def is_exact_for(self, entries: list[Value]) -> bool:
+        """Whether `exact` is the summary of these entries."""
+        if self.exact is None:
+            return False
         return all(map(operator.is_, entries, self.entries)) or all(map(is_same, entries, self.entries))
+
+    def weightless_steps(self) -> set[int]:
+        return set(self.steps[self.weights.reshape(len(self.steps), -1).sum(1) == 0].tolist())
+
+    def _has_no_value(self, summary: Value) -> bool:
+        is_nan = isinstance(summary, float) and summary != summary
+        return is_nan and not self.weights[self.included].any()
 
 
 def some_or_all(included: np.ndarray) -> np.ndarray:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 
 from jaxloop import distributed
+from jaxloop._jaxpr import _inspect
 from jaxloop._jaxpr._types import ClosedJaxpr
 from jaxloop.types import Batch, State
 
@@ -29,6 +30,14 @@ class TracedInit(NamedTuple):
     def of(cls, init_fn: InitFn, batch: Batch) -> "TracedInit":
         program, shapes = jax.make_jaxpr(init_fn, return_shape=True)(batch)
         return cls(program, shapes, batch)
+
+    def placed_shapes(self) -> State:
+        """Returns `shapes`, with the sharding of each leaf that is a copy of an array that the function closes over."""
+        leaves, structure = jax.tree.flatten(self.shapes)
+        for i, constant in _inspect.copied_constants(self.program).items():
+            if isinstance(constant, jax.Array) and not isinstance(constant, jax.core.Tracer):
+                leaves[i] = jax.ShapeDtypeStruct(leaves[i].shape, leaves[i].dtype, sharding=constant.sharding)
+        return jax.tree.unflatten(structure, leaves)
 
     def run(self, shardings: State | None = None) -> State:
         """Compiles the program and returns its state, laid out by a tree of `shardings` if there is one."""

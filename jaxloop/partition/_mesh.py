@@ -32,12 +32,14 @@ class Variable(NamedTuple):
         path: Its path below that field.
         leaf: Its shape and dtype.
         box: Its Flax annotation, if it has one.
+        placed_as: How the user has split it over this mesh by hand, if they have.
     """
 
     collection: str
     path: str
     leaf: jax.ShapeDtypeStruct
     box: AxisMetadata | None
+    placed_as: PartitionSpec | None
 
 
 class MeshPartitioner(Partitioner):
@@ -128,7 +130,7 @@ class MeshPartitioner(Partitioner):
             traced = self._trace_init(init_fn, batch)
             if self._mesh.is_multi_process:
                 _processes.check_same_state(traced.program.consts)
-            self._sharding = self._placement.state_shardings(traced.shapes)
+            self._sharding = self._placement.state_shardings(traced.placed_shapes())
             with self.mesh_context(), jax.disable_jit(False):
                 return traced.run(self._sharding)
 
@@ -170,8 +172,8 @@ class MeshPartitioner(Partitioner):
     def abstract_state(self, init_fn: InitFn, batch: Batch) -> State:
         if self._has_own_init:
             return super().abstract_state(init_fn, batch)
-        shapes = self._trace_init(init_fn, batch).shapes
-        return with_shardings(shapes, self._placement.state_shardings(shapes))
+        traced = self._trace_init(init_fn, batch)
+        return with_shardings(traced.shapes, self._placement.state_shardings(traced.placed_shapes()))
 
     def row_axis(self, path: str, leaf: Shaped) -> int | None:
         return self._placement.row_axis(path, leaf)
@@ -211,7 +213,7 @@ class MeshPartitioner(Partitioner):
         return _specs.entries_of(self._mesh, _tree.under("batch", path), leaf, spec)
 
     def _state_shardings(self, state: State) -> list[NamedSharding]:
-        """Returns a sharding for each leaf of a state, given its shapes."""
+        """Returns a sharding for each leaf of a state, given its shapes, and the shardings of those that are split."""
         variables = _model_variables(state)
         self._see_paths([variable.path for variable in variables.values() if variable.leaf.shape])
 
@@ -274,7 +276,9 @@ def _model_variables(state: State) -> dict[int, Variable]:
             path = f"params/{path}"
         collection, _, name = path.partition("/")
         if collection in _MODEL_COLLECTIONS:
-            variables[index] = Variable(collection, name, shape_of(leaf), boxes[index])
+            variables[index] = Variable(
+                collection, name, shape_of(leaf), boxes[index], leaf.sharding and leaf.sharding.spec
+            )
     return variables
 
 

@@ -65,6 +65,7 @@ class MeshPlacement(Placement):
         self._sort_local_batches = jax.jit(functools.partial(self.constrain, is_global=False))
         self._ragged_in_a_row = 0
         self._has_warned = False
+        self._has_warned_of_move = False
 
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:
@@ -78,12 +79,14 @@ class MeshPlacement(Placement):
     def state_shardings(self, state: State) -> State:
         """Returns a tree of shardings for a state, or for its shapes."""
         leaves, structure = jax.tree.flatten(state)
-        shardings = self._leaf_shardings(structure, tuple(map(shape_of, leaves)))
+        shardings = self._leaf_shardings(structure, tuple(map(self._shape_and_split, leaves)))
         return jax.tree.unflatten(structure, shardings)
 
     def place_state(self, structure: PyTreeDef, leaves: list[jax.Array]) -> list[jax.Array]:
-        wanted = self._leaf_shardings(structure, tuple(map(shape_of, leaves)))
+        wanted = self._leaf_shardings(structure, tuple(map(self._shape_and_split, leaves)))
         moving = [i for i, leaf in enumerate(leaves) if leaf.sharding != wanted[i] and not self._is_kept(leaf)]
+        if moving and not self._has_warned_of_move:
+            self._warn_of_moves(jax.tree.unflatten(structure, leaves), moving, wanted)
         if self._process_count > 1:
             local = [leaves[i] for i in moving if leaves[i].is_fully_addressable]
             if local:
@@ -157,6 +160,34 @@ class MeshPlacement(Placement):
     def _place_batch(self, spec: Batch, batch: Batch, is_global: bool) -> Batch:
         leaves, structure = jax.tree.flatten(batch)
         return jax.tree.unflatten(structure, self.place_batches(spec, leaves, None, is_global))
+
+    def _shape_and_split(self, leaf: jax.Array | jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        """Returns a leaf's shape, with its sharding if that splits it over axes like this mesh's."""
+        sharding = getattr(leaf, "sharding", None)
+        if not isinstance(sharding, NamedSharding) or sharding.mesh.shape != self._mesh.shape or not any(sharding.spec):
+            return shape_of(leaf)
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(self._mesh, sharding.spec))
+
+    def _warn_of_moves(self, state: State, moving: list[int], wanted: list[NamedSharding]) -> None:
+        named = _tree.named_leaves(state)
+        for i in moving:
+            path, leaf = named[i]
+            # An optimizer's state that was never split only follows the parameters.
+            is_laid_out = not leaf.is_fully_replicated or not path.startswith(("opt_state/", "extras/"))
+            if (
+                leaf.sharding.num_devices > 1
+                and is_laid_out
+                and not leaf.sharding.is_equivalent_to(wanted[i], leaf.ndim)
+            ):
+                self._has_warned_of_move = True
+                logging.warning(
+                    "%s was laid out as %s, but the step's partitioner moves it to %s, and the rest of the state "
+                    "likewise. To keep a layout, give that partitioner a rule for it.",
+                    _tree.under("state", path),
+                    getattr(leaf.sharding, "spec", leaf.sharding),
+                    wanted[i].spec,
+                )
+                return
 
     def _is_kept(self, leaf: jax.Array) -> bool:
         return self._keeps_layouts and getattr(leaf.sharding, "mesh", None) == self._mesh

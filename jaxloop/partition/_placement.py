@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
+from jaxloop._util import _arrays
 from jaxloop.types import Batch
 
 Column = np.ndarray | jax.Array
@@ -51,13 +52,7 @@ class Placement:
         Returns:
             The placed arrays, in the same order.
         """
-        # Outputs are committed to a device if any input is, so a mix would be compiled for twice.
-        committed = [leaf for leaf in leaves if leaf.committed]
-        is_mixed = 0 < len(committed) < len(leaves)
-        if is_mixed and len(committed[0].devices()) == 1:
-            (device,) = committed[0].devices()
-            return jax.device_put(leaves, device)
-        return leaves
+        return _arrays.committed_alike(leaves)
 
     def global_spec(self, spec: Batch) -> Batch | None:
         """Returns the shapes of the global batch. Only a placement that spans processes needs to override this.

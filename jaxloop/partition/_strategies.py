@@ -74,6 +74,8 @@ class FSDPPartitioner(MeshPartitioner):
 class SPMDPartitioner(MeshPartitioner):
     """Splits each parameter by the first rule that matches its path, or else by its Flax annotation.
 
+    A parameter with neither stays split as it is, if it was placed on this mesh by hand.
+
     Args:
         mesh: The devices. None means all devices along `data_axis`.
         data_axis: The axis, or a tuple of them, over which rows are split.
@@ -148,8 +150,8 @@ class SPMDPartitioner(MeshPartitioner):
     def _variable_spec(self, variable: Variable) -> PartitionSpec | None:
         spec = super()._variable_spec(variable)
         if spec is None:
-            return self._annotated_spec(variable)
-        return spec
+            spec = self._annotated_spec(variable)
+        return variable.placed_as if spec is None else spec
 
     def _annotated_spec(self, variable: Variable) -> PartitionSpec | None:
         box = variable.box

@@ -2,6 +2,7 @@
 
 import array
 import collections
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +10,8 @@ import numpy as np
 from jaxloop._util import _logs, _paths
 from jaxloop.report._runs import find_log
 
-# How `JsonlWriter` spells the numbers that JSON lacks.
-_NON_FINITE = ("NaN", "Infinity", "-Infinity")
+# Other programs quote their numbers, and `JsonlWriter` those that JSON lacks.
+_QUOTED_NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
 
 
 class Series(NamedTuple):
@@ -29,7 +30,7 @@ Metrics = dict[str, Series]
 
 
 def read_metrics(path: _paths.PathLike) -> dict[str, Series]:
-    """Reads the numbers in a run's log. Text in it is skipped.
+    """Reads the numbers in a run's log. A number in quotes counts, and other text is skipped.
 
     Args:
         path: A run's directory, or a JSONL or CSV log. The run may still be going.
@@ -56,7 +57,8 @@ def read_metrics(path: _paths.PathLike) -> dict[str, Series]:
     values: dict[str, array.array[float]] = collections.defaultdict(lambda: array.array("d"))
     for step, row in _logs.rows(log):
         for name, value in row.items():
-            if not isinstance(value, float | int) and value not in _NON_FINITE:
+            is_quoted_number = isinstance(value, str) and _QUOTED_NUMBER.fullmatch(value.strip())
+            if not (isinstance(value, float | int) or is_quoted_number):
                 continue
             try:
                 values[name].append(float(value))

@@ -12,7 +12,7 @@ from absl import logging
 from etils import epath
 
 from jaxloop import checkpoint, distributed
-from jaxloop._util import _checks, _paths, _states
+from jaxloop._util import _checks, _hyperparams, _json, _paths, _states
 from jaxloop.checkpoint import CheckpointSpec, Restored, Store
 from jaxloop.distributed import Coordinator
 from jaxloop.errors import CheckpointError, Preempted
@@ -60,6 +60,7 @@ class Checkpointer:
         self._load_seconds = 0.0
         self._metrics: dict[str, float] = {}
         self._metrics_step: int | None = None
+        self._hyperparams: _hyperparams.Record | None = None
         self._run: RunContext | None = None
         self._begin_run(Clock())
 
@@ -95,8 +96,11 @@ class Checkpointer:
             step: The step to load. By default it is the newest that is whole, and damaged ones after it are moved away.
             min_step: Return None unless there is a checkpoint of this step or a later one.
             donate: You give up `like`. If it is untrained, its arrays may be freed before the newest step is read.
+
+        A constant of `optax.inject_hyperparams` that is not what the run began with comes from `like`, with a warning.
         """
         started = time.perf_counter()
+        given = _hyperparams.record_of(like)
         with self._coordinator.guard(), self._locked():
             if step is None:
                 restored = self._newest(like, min_step, donate)
@@ -107,7 +111,10 @@ class Checkpointer:
             return None
         self._metrics = restored.manifest.metrics if restored.manifest else {}
         self._metrics_step = restored.step
-        return self._with_stop_explained(_format.decode(restored))
+        state, self._hyperparams = _hyperparams.reconciled(
+            restored.state, given, _hyperparams.recorded_in(restored.manifest)
+        )
+        return self._with_stop_explained(_format.decode(restored._replace(state=state)))
 
     def follow(self, like: State) -> Iterator[Snapshot]:
         """Yields each checkpoint of a run in another process, for evaluation, until that run ends. It only reads."""
@@ -210,6 +217,8 @@ class Checkpointer:
         self._load_seconds = 0.0
         try:
             self._check_best(run)
+            if run.restored_step is None:
+                self._hyperparams = _hyperparams.record_of(run.actions.describe().state)
             if self._saves:
                 self._take_directory(run)
             if run.restored_step is not None and distributed.is_main():
@@ -275,14 +284,17 @@ class Checkpointer:
         summary = outputs.summary(f"{outputs.name}/")
         scalars = {name: float(value) for name, value in summary.items() if isinstance(value, numbers.Real)}
         best = self._spec.best
-        if best and best.startswith(f"{outputs.name}/") and best not in scalars:
+        is_missing = best and best.startswith(f"{outputs.name}/") and best not in scalars
+        if best and is_missing and not outputs.lacks_weight(best.removeprefix(f"{outputs.name}/")):
             raise ValueError(f"`best={best!r}` is not a metric of that loop. It has: {', '.join(scalars)}.")
         self._metrics = {**self._metrics_at(outputs.step), **scalars}
         self._metrics_step = outputs.step
         self._has_loop_ended = True
 
     def on_train_begin(self) -> None:
-        """Removes the mark of an earlier end, now that training goes on."""
+        """Removes the mark of an earlier end, now that training goes on. Refuses data whose state cannot be saved."""
+        if self._saves and not self._has_trained and self._run is not None and self._run.data is not None:
+            self._run.data.check_state()
         if self._store is not None and not self._has_trained:
             self._has_trained = True
             self._store.clear_stopped()
@@ -354,6 +366,8 @@ class Checkpointer:
         if any(other != point for other, _ in replies):
             raise CheckpointError("The processes were stopped at different points of the run.")
         encoded = _format.encode(snapshot, [position for _, position in replies])
+        if self._hyperparams and self._hyperparams["values"]:
+            encoded["hyperparams"] = _json.encode(self._hyperparams, "hyperparams")
         self._open().save(snapshot.clock.steps, snapshot.state, metrics=metrics, run=encoded, donated=donated)
 
     def _rescue(self, run: RunContext, error: BaseException) -> None:

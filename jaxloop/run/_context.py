@@ -400,6 +400,7 @@ class RunContext:
             usage=self.usage,
             expected_steps=self._expected_steps,
             restored_step=self.restored_step,
+            train_loop=self._train_loop.name if self._train_loop else None,
             **fields,
         )
 

@@ -47,6 +47,8 @@ class CompiledStep:
         batch = _batches.as_arrays(batch)
         placed = place_batch(self._partitioner, batch, is_global)
         state = _states.as_arrays(state)
+        if self._partitioner.mesh is None:
+            state = _committed_alike(state, placed)
         is_indexed = bool(index) and hasattr(state, "step") and hasattr(state, "replace")
         if is_indexed:
             # A partitioner compiles functions of exactly two arguments, so the index travels with the step.
@@ -120,6 +122,15 @@ def place_batch(partitioner: Partitioner, batch: Batch, is_global: bool) -> Batc
             if Coordinator().active or not re.search("divisible|evenly divide", str(error)):
                 raise
     return partitioner.shard_global_batch(batch)
+
+
+def _committed_alike(state: State, batch: Batch) -> State:
+    leaves, structure = jax.tree.flatten(state)
+    others = jax.tree.leaves(batch)
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in (*leaves, *others)):
+        return state
+    committed = _arrays.committed_alike(leaves, others)
+    return state if committed is leaves else jax.tree.unflatten(structure, committed)
 
 
 @_arrays.jit

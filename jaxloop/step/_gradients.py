@@ -17,6 +17,9 @@ Mutables: TypeAlias = dict[str, PyTree]
 # `(params, mutables, batch, the microbatch's index or None) -> (outputs, mutables)`.
 Forward: TypeAlias = Callable[[PyTree, Mutables, Batch, jax.Array | None], tuple[Output, Mutables]]
 
+# Flax's FP8 layers keep their scales in this collection, and give the new ones as their "gradient".
+_OVERWRITTEN = "_overwrite_with_gradient"
+
 
 class Gradients(NamedTuple):
     """The result of the forward and the backward pass. `value` is what was differentiated, before any scaling."""
@@ -38,14 +41,14 @@ class _Sums(NamedTuple):
 def of_batch(
     forward: Forward, params: PyTree, mutables: Mutables, batch: Batch, loss_scale: jax.Array | None
 ) -> Gradients:
-    def scaled_objective(params: PyTree) -> tuple[jax.Array, tuple[Output, Mutables]]:
+    def scaled_objective(params: PyTree, mutables: Mutables) -> tuple[jax.Array, Mutables, Output]:
         outputs, new_mutables = forward(params, mutables, batch, None)
         value = _loss.objective(outputs)
         if loss_scale is not None:
             value *= loss_scale
-        return value, (outputs, new_mutables)
+        return value, new_mutables, outputs
 
-    grads, (outputs, new_mutables) = jax.grad(scaled_objective, has_aux=True)(params)
+    grads, new_mutables, outputs = _differentiate(scaled_objective, params, mutables)
     value = _loss.objective(outputs)
     if loss_scale is not None:
         grads = _divided(grads, loss_scale, like=params)
@@ -58,8 +61,8 @@ def of_microbatches(
     """Adds up the gradients of the microbatches' totals, and divides once by the weight of them all."""
 
     def add_microbatch(sums: _Sums, batch: Batch, index: jax.Array, rows: int) -> tuple[_Sums, Output]:
-        def scaled_total(params: PyTree) -> tuple[jax.Array, tuple[Output, jax.Array, Mutables, jax.Array | int]]:
-            outputs, new_mutables = forward(params, sums.mutables, batch, index)
+        def scaled_total(params: PyTree, mutables: Mutables) -> tuple[jax.Array, Mutables, PyTree]:
+            outputs, new_mutables = forward(params, mutables, batch, index)
             total, weight = _total_and_weight(outputs["loss"], rows)
             weight = _without_gradient(weight)
             weight_so_far = sums.weight + weight.astype(sums.weight.dtype)
@@ -69,9 +72,9 @@ def of_microbatches(
                 total += jnp.where(is_last, _loss.nonzero(weight_so_far), 0) * outputs[_loss.PENALTY]
             # The scale suits a mean. A sum's gradient would overflow in float16.
             factor = 1 if loss_scale is None else loss_scale / _loss.nonzero(weight)
-            return total * factor, (outputs, weight_so_far, new_mutables, factor)
+            return total * factor, new_mutables, (outputs, weight_so_far, factor)
 
-        grads, (outputs, weight, new_mutables, factor) = jax.grad(scaled_total, has_aux=True)(params)
+        grads, new_mutables, (outputs, weight, factor) = _differentiate(scaled_total, params, sums.mutables)
         summed = jax.tree.map(lambda so_far, grad: so_far + grad.astype(so_far.dtype) / factor, sums.grads, grads)
         return _Sums(summed, weight, new_mutables), outputs
 
@@ -80,6 +83,28 @@ def of_microbatches(
     value = _loss.objective(outputs)
     grads = _divided(sums.grads, _loss.nonzero(sums.weight), like=params)
     return Gradients(value, grads, outputs, sums.mutables)
+
+
+def _differentiate(
+    fn: Callable[[PyTree, Mutables], tuple[jax.Array, Mutables, PyTree]], params: PyTree, mutables: Mutables
+) -> tuple[PyTree, Mutables, PyTree]:
+    """Returns the gradient of `fn`'s first result in place of that result."""
+    model_state = mutables["model_state"]
+    scales = model_state.get(_OVERWRITTEN) if isinstance(model_state, dict) else None
+
+    def with_scales(mutables: Mutables, scales: PyTree) -> Mutables:
+        if scales is None:
+            return mutables
+        return {**mutables, "model_state": {**mutables["model_state"], _OVERWRITTEN: scales}}
+
+    def objective(params: PyTree, scales: PyTree) -> tuple[jax.Array, tuple[Mutables, PyTree]]:
+        value, new_mutables, others = fn(params, with_scales(mutables, scales))
+        return value, (new_mutables, others)
+
+    (grads, new_scales), (new_mutables, others) = jax.grad(objective, (0, 1), has_aux=True)(params, scales)
+    # For a complex weight, the direction of steepest ascent is the conjugate of what JAX returns.
+    grads = jax.tree.map(lambda grad: grad.conj() if jnp.iscomplexobj(grad) else grad, grads)
+    return grads, with_scales(new_mutables, new_scales), others
 
 
 def _total_and_weight(loss: _loss.Loss, rows: int) -> tuple[jax.Array, jax.Array]:

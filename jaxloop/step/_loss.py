@@ -4,6 +4,7 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from absl import logging
 
 from jaxloop import metrics
 from jaxloop._util import _tree
@@ -35,6 +36,19 @@ def outputs_of(result: object, train: bool, has_loss_fn: bool) -> Output:
             raise ValueError('`loss_fn` returned a metric named "loss", which is the name of the loss. Rename it.')
         named = {"loss": loss, **named}
     return {name: _as_output(name, value) for name, value in named.items()}
+
+
+def warn_if_prediction(result: object) -> bool:
+    """Warns if what a model gave as its loss looks like the output of a layer with one unit. Returns whether it did."""
+    loss, _ = _loss_and_metrics(result, may_lack_loss=False)
+    is_doubtful = _tree.is_array(loss) and loss.ndim > 1 and loss.shape[-1] == 1
+    if is_doubtful:
+        logging.warning(
+            "Without a `loss_fn`, `model(batch)` is taken for the loss, but %s looks like predictions. Pass a "
+            "`loss_fn`; if these are losses, `lambda model, batch, ctx: model(batch)`.",
+            _tree.describe(loss),
+        )
+    return is_doubtful
 
 
 def objective(outputs: Output) -> jax.Array:

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxloop._util import _checks, _tree
+from jaxloop._jaxpr import _optimizer_state
+from jaxloop._util import _checks, _finite, _tree
 from jaxloop.outputs import Skipped
-from jaxloop.step._gradients import Gradients
+from jaxloop.step._gradients import Gradients, Mutables
 from jaxloop.types import Output, PyTree, TrainState
 
 _FIRST_LOSS_SCALE = 2.0**15
@@ -35,8 +36,12 @@ class Trainable:
 
     def merge(self, params: PyTree, trained: PyTree) -> PyTree:
         """Returns `params` with the leaves of `trained`, which is shaped like the result of `select`."""
+        return self.fill(trained, jax.tree.leaves(params))
+
+    def fill(self, trained: PyTree, leaves: list[object]) -> PyTree:
+        """Returns `trained` with its gaps filled from `leaves`, which has an entry for every parameter."""
         new = iter(jax.tree.leaves(trained))
-        pairs = zip(jax.tree.leaves(params), self._mask, strict=True)
+        pairs = zip(leaves, self._mask, strict=True)
         return jax.tree.unflatten(self._structure, [next(new) if is_trained else leaf for leaf, is_trained in pairs])
 
 
@@ -95,6 +100,7 @@ class Recipe:
         """Returns the state one step later, and the outputs that the options add."""
         recorder = _UpdateRecorder(optimizer)
         old = state.replace(params=trainable.select(state.params), tx=recorder.optimizer)
+        old = old.replace(opt_state=_optimizer_state.restarted(optimizer.init, old.params, old.opt_state, old.step))
         if self.ema_decay is not None:
             old = _with_extra(old, "ema", moving_average(state, old.params))
         new = old.apply_gradients(grads=gradients.grads, value=gradients.value, **gradients.mutables)
@@ -102,12 +108,15 @@ class Recipe:
         if self.ema_decay is not None:
             ema = old.extras["ema"]
             ema = optax.incremental_update(optax.tree.cast_like(new.params, ema), ema, 1 - self.ema_decay)
+            is_accumulating = _is_accumulating(new.opt_state, recorder.updates)
+            if is_accumulating is not None:
+                ema = _select(is_accumulating, old.extras["ema"], ema)
             new = _with_extra(new, "ema", ema)
         if self.log_norms:
             outputs["grad_norm"] = _norm(gradients.grads)
             outputs["update_norm"] = _norm(recorder.updates)
         if self.skip_nonfinite or self.scales_loss:
-            is_finite = _is_finite(gradients)
+            is_finite = _is_finite(gradients) & ~_has_overflowed(state, gradients.mutables)
             new = _select(is_finite, new, old).replace(step=new.step)
             outputs["skipped"] = Skipped(~is_finite)
             if self.scales_loss:
@@ -156,7 +165,33 @@ def _is_finite(gradients: Gradients) -> jax.Array:
     return functools.reduce(jnp.logical_and, by_leaf, jnp.isfinite(gradients.value))
 
 
-def _select(condition: jax.Array, if_true: TrainState, if_false: TrainState) -> TrainState:
+def _has_overflowed(state: TrainState, mutables: Mutables) -> jax.Array:
+    """Whether the forward pass spoilt a statistic. One huge input does that to a variance, with a finite loss."""
+    found = jnp.array(False)
+    for name, tree in mutables.items():
+        # A tree that has changed its form is refused later, with a better message.
+        before = dict(_tree.named_leaves(getattr(state, name)))
+        for path, new in _tree.named_leaves(tree):
+            old: PyTree = before.get(path, new)
+            if old is not new and _tree.is_inexact(new) and jnp.shape(old) == new.shape:
+                found |= (_finite.has_overflowed(new) & jnp.isfinite(old)).any()
+    return found
+
+
+def _is_accumulating(opt_state: PyTree, updates: PyTree) -> jax.Array | None:
+    """Whether the optimizer has only added the gradient to a sum. None if it is not of that kind."""
+    kinds = optax.MultiStepsState | optax.ApplyEvery
+    nodes = [
+        node for node in jax.tree.leaves(opt_state, lambda node: isinstance(node, kinds)) if isinstance(node, kinds)
+    ]
+    if not nodes:
+        return None
+    counts = [node.count if isinstance(node, optax.ApplyEvery) else node.mini_step for node in nodes]
+    has_moved = jnp.array([update.any() for update in jax.tree.leaves(updates)]).any()
+    return jnp.array(counts).any() & ~has_moved
+
+
+def _select(condition: jax.Array, if_true: PyTree, if_false: PyTree) -> PyTree:
     def select(one: jax.Array, other: jax.Array) -> jax.Array:
         # A leaf that passes through untouched need not be carried by a loop.
         return one if one is other else jnp.where(condition, one, other)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from etils import epath
 
 from jaxloop import checkpoint, distributed
-from jaxloop._util import _batches, _json, _paths, _states, _tree
+from jaxloop._util import _batches, _finite, _json, _paths, _states, _tree
 from jaxloop.types import Batch, State
 
 _FOLDER = "nonfinite"
@@ -19,7 +19,8 @@ def save(directory: epath.Path, step_number: int, state: State, batch: Batch) ->
     """Replaces what an earlier failure left."""
     state = _states.as_arrays(state)
     batch = _batches.as_arrays(batch)
-    if distributed.to_host(_states.has_nans(_states.inexact_params(state))).any():
+    params = [each for each in _finite.watched(state) if each.role is _finite.Role.PARAMETER]
+    if distributed.to_host(_finite.bad_flags(params)).any():
         raise ValueError("a state with NaN parameters never is.")
     folder = directory / _FOLDER
     folder.rmtree(missing_ok=True)

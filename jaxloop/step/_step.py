@@ -12,10 +12,10 @@ from absl import logging
 
 from jaxloop import _compat, checkpoint, models
 from jaxloop._jaxpr._recompile import shape_of
-from jaxloop._util import _batches, _paths, _settings
+from jaxloop._util import _batches, _hyperparams, _paths, _settings, _states, _tree
 from jaxloop.actions import ActionLike
 from jaxloop.partition import Partitioner
-from jaxloop.step import _gradients, _keys, _loss, _recipe, _weights
+from jaxloop.step import _gradients, _keys, _loss, _optimizer, _recipe, _weights
 from jaxloop.step._base import BaseStep, batch_index
 from jaxloop.step._gradients import Mutables
 from jaxloop.step._keys import Keys
@@ -38,8 +38,9 @@ class Step(BaseStep):
         loss_fn: `(model, batch, ctx) -> loss` or `(loss, metrics)`. `model` is your own kind of object with
             the current weights, and `ctx` is a `types.Context`. In evaluation the loss may be None.
         microbatches: Run a batch in that many parts, one after the other, for one update and less memory.
-        skip_nonfinite: A step with a NaN or infinite loss or gradient changes only the step count.
-        ema_decay: Keep an exponential moving average of the weights, in `state.extras["ema"]`.
+        skip_nonfinite: A step with a NaN or infinite loss, gradient or statistic changes only the step count.
+        ema_decay: Keep an exponential moving average of the weights, in `state.extras["ema"]`. It waits while
+            the optimizer only accumulates, as `optax.MultiSteps` does.
         use_ema: Evaluate and `bind` with that average.
         log_norms: Add the outputs `grad_norm` and `update_norm`.
         begin_actions: Called before a step.
@@ -95,6 +96,7 @@ class Step(BaseStep):
         )
         self._state_shapes: TrainState | None = None
         self._has_computed = False
+        self._has_doubted_loss = False
 
     @property
     def model(self) -> Any:
@@ -189,9 +191,13 @@ class Step(BaseStep):
         except FileNotFoundError as error:
             if step is not None:
                 raise
-            logging.warning("%s The state stays as it is.", error)
+            is_untrained = not self.train and not _states.step_of(state)
+            outcome = "The weights are untrained: check the path." if is_untrained else "The state stays as it is."
+            logging.warning("%s %s", error, outcome)
             return state
-        return found.restore(state, for_evaluation=not self.train)
+        restored = found.restore(state, for_evaluation=not self.train)
+        given = _hyperparams.record_of(state)
+        return _hyperparams.reconciled(restored, given, _hyperparams.recorded_in(found.manifest))[0]
 
     def bind(self, state: TrainState) -> Any:
         """Returns your kind of model with the weights of `state`, ready for inference.
@@ -249,18 +255,19 @@ class Step(BaseStep):
         model_kwargs: dict[str, Any],
     ) -> TrainState:
         variables = self._first_variables(batch, init_fn, model_state, model_kwargs)
-        trained = self._trainable(variables.params).select(variables.params)
+        trainable = self._trainable(variables.params)
+        trained = trainable.select(variables.params)
         if self.train and jax.tree.leaves(variables.params) and not jax.tree.leaves(trained):
             raise ValueError("Every parameter is frozen, so there is nothing to train. Narrow `where`.")
         # Only the trained parameters get optimizer state.
         state = TrainState.create(
             params=trained,
             apply_fn=self._adapter.apply_fn,
-            tx=self._optimizer,
+            tx=self._optimizer and _optimizer.fitted(self._optimizer, self._adapter, trainable, variables.params),
             extras=self._recipe.initial_extras(trained),
             **_mutables(variables),
         )
-        return state.replace(params=variables.params)
+        return state.replace(params=variables.params, tx=self._optimizer)
 
     def _first_variables(
         self,
@@ -351,7 +358,8 @@ class Step(BaseStep):
             gradients = _gradients.of_batch(forward, trained, mutables, batch, loss_scale)
         else:
             gradients = _gradients.of_microbatches(forward, trained, mutables, microbatches, loss_scale)
-        new_state, of_step = self._recipe.update(state, self._optimizer, trainable, gradients)
+        optimizer = _optimizer.fitted(self._optimizer, self._adapter, trainable, state.params)
+        new_state, of_step = self._recipe.update(state, optimizer, trainable, gradients)
         return new_state, _loss.with_step_outputs(gradients.outputs, of_step)
 
     def _forward(
@@ -359,6 +367,8 @@ class Step(BaseStep):
     ) -> tuple[Output, Mutables]:
         def run_model(model: Any, ctx: Context) -> Output:
             result = self._loss_fn(model, batch, ctx) if self._loss_fn else _call_model(model, batch)
+            if self._loss_fn is None and not self._has_doubted_loss:
+                self._has_doubted_loss = _loss.warn_if_prediction(result)
             return _loss.outputs_of(result, self.train, has_loss_fn=self._loss_fn is not None)
 
         keys = self.prng_key(step)
@@ -373,7 +383,12 @@ class Step(BaseStep):
         return outputs, _mutables(variables)
 
     def _trainable(self, params: PyTree) -> _recipe.Trainable:
-        return _recipe.Trainable(self._adapter.trainable_mask(params))
+        mask = self._adapter.trainable_mask(params)
+        if not _compat.overrides(self, Step, "run"):  # An update of the user's own may train integers.
+            pairs = zip(jax.tree.leaves(mask), jax.tree.leaves(params), strict=True)
+            flags = [is_trained and (_tree.is_inexact(leaf) or isinstance(leaf, float)) for is_trained, leaf in pairs]
+            mask = jax.tree.unflatten(jax.tree.structure(mask), flags)
+        return _recipe.Trainable(mask)
 
     def _variables_for_inference(self, state: TrainState) -> models.Variables:
         variables = _variables(state)

@@ -40,6 +40,7 @@ class Run:
         declare_saves: For an action that saves checkpoints: `declare_saves(directory, writes_itself)`. If the run
             keeps its own checkpoints there, it stops saving on its interval. Unless the action `writes_itself`, the
             result is then a function that makes the run save; otherwise it is None.
+        train_loop: The name of the loop that trains, if there is one.
     """
 
     state: State
@@ -53,3 +54,4 @@ class Run:
     request_save: Callable[[], None] | None = None
     stop_reason: str | None = None
     declare_saves: Callable[[epath.Path, bool], Callable[[], None] | None] = _ignore_saves
+    train_loop: str | None = None

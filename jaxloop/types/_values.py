@@ -85,7 +85,7 @@ class TrainState(train_state.TrainState):
 class Context:
     """What a `loss_fn` gets besides the model and the batch.
 
-    The last four attributes pass between a step and a `models.Model`; a `loss_fn` does not need them. To change
+    The last five attributes pass between a step and a `models.Model`; a `loss_fn` does not need them. To change
     a context for an inner model, use `dataclasses.replace`, which keeps them.
 
     Attributes:
@@ -99,6 +99,7 @@ class Context:
         updated: Whether `update` has been called.
         penalties: Scalars that a train step adds to what it differentiates. A model may append to them.
         requirements: What the wrappers that have run need from the step; see `models.check_requirements`.
+        frozen_paths: The parameters that `models.Frozen` has named. Layers among them may stay in inference mode.
     """
 
     key: jax.Array
@@ -111,6 +112,7 @@ class Context:
     updated: bool = False
     penalties: list[jax.Array] = dataclasses.field(default_factory=list)
     requirements: list[Any] = dataclasses.field(default_factory=list)
+    frozen_paths: frozenset[str] = frozenset()
 
     @property
     def variables(self) -> PyTree:

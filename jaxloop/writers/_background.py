@@ -56,6 +56,11 @@ class BackgroundWriter(ForwardingWriter):
     def set_state(self, saved: Any) -> None:
         self._submit_and_wait(functools.partial(self._writer.set_state, saved), _SECONDS_TO_FLUSH)
 
+    def last_step(self, prefix: str) -> int | None:
+        found: list[int | None] = [None]
+        self._submit_and_wait(lambda: found.append(self._writer.last_step(prefix)), _SECONDS_TO_FLUSH)
+        return found[-1]
+
     def rewind(self, step: int) -> None:
         self._submit_and_wait(functools.partial(self._writer.rewind, step), _SECONDS_TO_FLUSH)
 

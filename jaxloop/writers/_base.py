@@ -126,6 +126,14 @@ class Writer(abc.ABC):
         """Returns a block for many writes in a row. A writer may hold them back until its end."""
         return contextlib.nullcontext()
 
+    def last_step(self, prefix: str) -> int | None:
+        """Returns the latest step that the log has for some names; None if it has none, or cannot be read.
+
+        Args:
+            prefix: How those names begin.
+        """
+        return None
+
     def rewind(self, step: int) -> None:  # noqa: B027
         """Discards what was logged after a step, so that a resumed run does not log it twice.
 

@@ -67,6 +67,9 @@ class CsvWriter(Writer):
     def batched(self) -> contextlib.AbstractContextManager[None]:
         return self._appender.batched()
 
+    def last_step(self, prefix: str) -> int | None:
+        return _logs.last_step(_read_rows(self.path), prefix)
+
     def rewind(self, step: int) -> None:
         """Cuts the log back to `step`. Later rows move to `metrics.discarded.csv`."""
         if not distributed.is_main():

@@ -57,6 +57,10 @@ class JsonlWriter(Writer):
     def batched(self) -> contextlib.AbstractContextManager[None]:
         return self._appender.batched()
 
+    def last_step(self, prefix: str) -> int | None:
+        rows = filter(None, map(_parse_row, self._lines()))
+        return _logs.last_step(((int(row["step"]), row) for row in rows), prefix)
+
     def rewind(self, step: int) -> None:
         """Cuts the log back to `step`. Later rows, and incomplete ones, move to `metrics.discarded.jsonl`.
 
@@ -97,9 +101,7 @@ class JsonlWriter(Writer):
     def _lines(self) -> Iterator[bytes]:
         """Yields the lines that are not blank, each with its end."""
         if self.path.exists():
-            with self.path.open("rb") as file:
-                for text in file:
-                    yield from (line + b"\n" for line in text.splitlines() if line.strip())
+            yield from (line.rstrip("\r\n").encode() + b"\n" for line in _logs.lines(self.path) if line.strip())
 
     def _ends_mid_line(self) -> bool:
         """Whether a killed process left half a line, which would corrupt the next one."""
@@ -123,8 +125,8 @@ def _parse_row(line: bytes) -> dict[str, Any] | None:
     """Returns None unless the line is a JSON object with a step."""
     try:
         row = json.loads(line)
-    except ValueError:
+    except (ValueError, RecursionError):
         return None
-    if isinstance(row, dict) and isinstance(row.get("step"), int | float):
+    if isinstance(row, dict) and isinstance(row.get("step"), int | float) and abs(row["step"]) < math.inf:
         return row
     return None

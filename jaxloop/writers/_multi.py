@@ -47,6 +47,10 @@ class MultiWriter(ForwardingWriter):
                     stack.enter_context(writer.batched())
             yield
 
+    def last_step(self, prefix: str) -> int | None:
+        steps = [writer.last_step(prefix) for writer in self._writers.values() if isinstance(writer, Writer)]
+        return max((step for step in steps if step is not None), default=None)
+
     def rewind(self, step: int) -> None:
         self._call_all("rewind", step)
 

@@ -87,6 +87,15 @@ class _EventFiles(Writer):
         _experiment, session_start, _session_end = self._summaries.hparams(dict(hparams), {})
         self._append_event(summary=session_start)
 
+    def last_step(self, prefix: str) -> int | None:
+        last = None
+        for event in self._read_events():
+            if event.HasField("session_log") and last is not None:
+                last = min(last, event.step - 1)  # A rewind has hidden the rest.
+            elif any(value.tag.startswith(prefix) for value in event.summary.value):
+                last = event.step
+        return last
+
     def rewind(self, step: int) -> None:
         """Starts a new session after `step`. TensorBoard then hides the older events from that point on."""
         logged_at_step: list[tuple[str, Message]] = []

@@ -92,7 +92,7 @@ def test_products_are_narrow_and_the_rest_is_not():
     state = step.initialize_model((1, 5, 2))
     x = np.ones((8, 5, 2), np.float32)
     lowered = jax.jit(step.run).lower(state, x)
-    products = re.findall(r"stablehlo\.(?:dot_general|convolution).*: (\(.*)", lowered.as_text())
+    products = re.findall(r"stablehlo\.(?:dot_general|convolution).*: (\(.*) ->", lowered.as_text())
     assert len(products) >= 5
     assert {dtype for types in products for dtype in re.findall(r"x(b?f\d+)>", types)} == {"bf16"}
     assert "bf16" in lowered.compile().as_text()

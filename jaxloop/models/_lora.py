@@ -1,0 +1,176 @@
+"""Low-rank adapters."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from absl import logging
+
+from jaxloop._jaxpr import _low_rank
+from jaxloop._jaxpr._low_rank import LowRank
+from jaxloop._util import _checks, _select, _settings, _tree
+from jaxloop.models import _requirements
+from jaxloop.models._base import Model, Use, UserModel, Variables
+from jaxloop.models._derived import Derived, map_outermost, mask_of
+from jaxloop.models._module import parameter
+from jaxloop.models._reparametrized import Reparametrized
+from jaxloop.models._wrapper import matching_paths
+from jaxloop.types import Context, PyTree
+
+_Shape = tuple[int, ...]
+_WIDEST_FILTER = 11
+
+
+class LoRA(Reparametrized):
+    """Adds `alpha / rank * lora_a @ lora_b` to each chosen matrix, and freezes all other parameters.
+
+    A step applies the two factors to the activations. `merge(state)` and `Step.bind` give the sum, in float32 at
+    least, since half precision would round a small update away. A weight with more axes counts as the squarest
+    matrix that it reshapes to.
+
+    Args:
+        model: Any model.
+        rank: The inner size of the product.
+        where: As for `Reparametrized`. Vectors that match are skipped, and so are stacks of vectors.
+        alpha: Scales the product. By default, the rank.
+        also_train: Parameters that are not frozen, such as a new head.
+        batch_axes: How many leading axes are stacked layers, as under `scan` or `vmap`. Each layer then has factors
+            of its own. None is like 0, but warns of a weight that may be a stack.
+
+    Example:
+        >>> import flax.linen as nn, jax
+        >>> import jaxloop as jl
+        >>> model = jl.models.LoRA(nn.Dense(8), rank=2, where="kernel")
+        >>> state = jl.Step(jax.random.key(0), model).initialize_model((1, 4))
+        >>> state.params["kernel"].lora_a.shape, model.merge(state)["kernel"].shape
+        ((4, 2), (4, 8))
+    """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "LoRA":
+        # It never becomes a `jaxloop.nn` module: inside another module, nothing would be frozen.
+        return object.__new__(cls)
+
+    def __init__(
+        self,
+        model: UserModel | Model,
+        rank: int,
+        where: _select.Where,
+        *,
+        alpha: float | None = None,
+        also_train: _select.Where = None,
+        batch_axes: int | None = None,
+    ) -> None:
+        self._rank = _checks.integer("rank", rank)
+        self._scale = 1.0 if alpha is None else _checks.positive("alpha", alpha) / self._rank
+        self._also_train = also_train
+        self._batch_axes = _checks.optional_integer("batch_axes", batch_axes, minimum=0)
+        self._has_warned = False
+        super().__init__(model, self._make_factors, where)
+
+    def apply(self, variables: Variables, ctx: Context, use: Use) -> tuple[Any, Variables]:
+        """Traces the inner model on the base weights, and runs the trace with the factors. See `Model.apply`."""
+        if _settings.jit_is_off():  # Tracing would hide the values from a breakpoint.
+            sums = self._map_derived(lambda weight: weight.summed(), variables.params)
+            result, updated = self.inner.apply(variables._replace(params=sums), ctx, use)
+        else:
+            result, updated = self._apply_to_activations(variables, ctx, use)
+        _requirements.declare(self, variables.params, ctx)
+        return result, updated._replace(params=variables.params)
+
+    def inner_params(self, params: PyTree) -> PyTree:
+        """Returns `params` with the update added to each chosen weight. See `Wrapper.inner_params`."""
+        return self._map_derived(lambda weight: weight.base + weight.update(), params)
+
+    def trainable_mask(self, params: PyTree) -> PyTree:
+        """Returns a mask with True only for `lora_a`, `lora_b` and what `also_train` selects."""
+        unfrozen = set() if self._also_train is None else matching_paths(self._also_train, params)
+        mask = super().trainable_mask(params)
+        mask = _tree.map_named(lambda path, is_trained: is_trained and path in unfrozen, mask)
+        return map_outermost(lambda node: mask_of(node, node.base), mask)
+
+    def _apply_to_activations(self, variables: Variables, ctx: Context, use: Use) -> tuple[Any, Variables]:
+        params = self._map_derived(lambda weight: weight, variables.params)
+        weights, structure = jax.tree.flatten(params, lambda node: isinstance(node, LowRank))
+
+        def forward(bases: list[jax.Array]) -> tuple[Any, Variables, list[jax.Array]]:
+            # Penalties that are made under this trace can leave it only as results.
+            inner_ctx = dataclasses.replace(ctx, penalties=[])
+            inner_variables = variables._replace(params=jax.tree.unflatten(structure, bases))
+            result, updated = self.inner.apply(inner_variables, inner_ctx, use)
+            return result, updated._replace(params=None), inner_ctx.penalties
+
+        bases = [weight.base if isinstance(weight, LowRank) else weight for weight in weights]
+        traced, shapes = jax.make_jaxpr(forward, return_shape=True)(bases)
+        leaves = _low_rank.evaluate(traced, weights)
+        result, updated, penalties = jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+        ctx.penalties.extend(penalties)
+        return result, updated
+
+    def _map_derived(self, fn: Callable[[LowRank], PyTree], params: PyTree) -> PyTree:
+        """Replaces each adapted weight with `fn` of its `LowRank`."""
+
+        def replace(node: Derived) -> PyTree:
+            # The base may be in a box that holds its sharding annotation.
+            return jax.tree.map(lambda base: fn(self._as_low_rank(base, node)), node.base)
+
+        return self._replace_derived(replace, params)
+
+    def _as_low_rank(self, base: jax.Array, node: Derived) -> LowRank:
+        stack, rows, columns = self._split_axes(base.shape)
+        left = node.lora_a.reshape(*stack, *rows, *[1] * len(columns), -1)
+        right = jnp.swapaxes(node.lora_b, -1, -2).reshape(*stack, *[1] * len(rows), *columns, -1)
+        return LowRank(base, left, self._scale * right)
+
+    def _make_factors(self, weight: jax.Array) -> jax.Array:
+        stack, rows, columns = self._split_axes(weight.shape)
+        initializer = jax.nn.initializers.lecun_normal(batch_axis=tuple(range(len(stack))))
+        parameter((*stack, math.prod(rows), self._rank), initializer, "lora_a")
+        parameter((*stack, self._rank, math.prod(columns)), jax.nn.initializers.zeros, "lora_b")
+        return weight
+
+    def _split_axes(self, shape: _Shape) -> tuple[_Shape, _Shape, _Shape]:
+        """Returns the sizes of the layers, the rows and the columns, split so as to need the smallest factors."""
+        start = min(self._batch_axes or 0, len(shape) - 2)
+        middle = min(range(start + 1, len(shape)), key=lambda i: math.prod(shape[start:i]) + math.prod(shape[i:]))
+        return shape[:start], shape[start:middle], shape[middle:]
+
+    def _chosen_paths(self, params: PyTree) -> set[str]:
+        shapes = {path: leaf.shape for path, leaf in _tree.named_leaves(params)}
+        matrices = [path for path, leaf in _tree.named_leaves(params) if leaf.ndim > 1 and _tree.is_inexact(leaf)]
+        chosen = _select.select(self._where, matrices)
+        axes = self._batch_axes
+        if axes is None:
+            self._warn_of_stacks([path for path in chosen if _may_be_a_stack(path, shapes)], shapes)
+            return set(chosen)
+        stacks = {shapes[path][:axes] for path in chosen if len(shapes[path]) > axes + 1}
+        if not stacks:
+            raise ValueError(
+                f"`batch_axes={axes}` needs weights of {axes + 2} axes or more, but {chosen[0]} has the shape "
+                f"{shapes[chosen[0]]}, and no other has more. Lower `batch_axes`, or leave it out."
+            )
+        return {path for path in chosen if shapes[path][:-1] not in stacks}
+
+    def _warn_of_stacks(self, paths: list[str], shapes: dict[str, _Shape]) -> None:
+        if paths and not self._has_warned:
+            self._has_warned = True
+            logging.warning(
+                "LoRA takes %s for one matrix. If the first axis holds stacked layers, they would share a factor: "
+                "pass `batch_axes=1`. If it does not, pass `batch_axes=0`.",
+                _tree.some((f"{path} {shapes[path]}" for path in paths), separator=", "),
+            )
+
+
+def _may_be_a_stack(path: str, shapes: dict[str, _Shape]) -> bool:
+    """Tells stacks from the kernels of convolutions and of attention, as far as shapes can."""
+    shape = shapes[path]
+    if len(shape) < 3:
+        return False
+    parent, slash, _ = path.rpartition("/")
+    bias = shapes.get(f"{parent}{slash}bias")
+    if bias is not None:
+        return len(bias) > 1 and bias[0] == shape[0] and bias[-1] > 1
+    filters = (shape[:2], shape[2:]) if len(shape) == 4 else ()
+    return not any(height == width <= _WIDEST_FILTER for height, width in filters)

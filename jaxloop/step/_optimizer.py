@@ -1,0 +1,90 @@
+"""Shows the parameters to an optimizer in a form that its masks and labels fit."""
+
+import dataclasses
+import sys
+from collections.abc import Callable
+
+import jax
+import numpy as np
+import optax
+
+from jaxloop import models
+from jaxloop._util import _tree
+from jaxloop.step._recipe import Trainable
+from jaxloop.types import PyTree
+
+_View = Callable[[PyTree], PyTree]
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _FrozenWeight:
+    """Like None, it is no leaf. But a function that makes a mask can ask it for its shape."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return int(np.prod(self.shape))
+
+
+def fitted(
+    optimizer: optax.GradientTransformation, model: models.Model, trainable: Trainable, params: PyTree
+) -> optax.GradientTransformation:
+    """Returns an optimizer for `trainable.select(params)`, which has None for frozen weights, in plain containers.
+
+    A mask is hidden in the optimizer's closures, so only `init` can tell which form it was written for.
+    """
+    trained = trainable.select(params)
+    stand_ins = jax.tree.map(lambda leaf: _FrozenWeight(leaf.shape, leaf.dtype), params)
+
+    def with_stand_ins(tree: PyTree) -> PyTree:
+        return trainable.fill(tree, jax.tree.leaves(stand_ins, lambda node: isinstance(node, _FrozenWeight)))
+
+    try:
+        jax.eval_shape(optimizer.init, trained)
+    except (AttributeError, TypeError, ValueError) as error:
+        for view in (with_stand_ins, lambda tree: model.native_params(with_stand_ins(tree))):
+            try:
+                return _through(view, optimizer, trained)
+            except (AttributeError, TypeError, ValueError):
+                pass
+        paths = _tree.some((path for path, _ in _tree.named_leaves(trained)), separator=", ")
+        error.add_note(f"The optimizer's masks and labels must fit the parameters that are trained: {paths}.")
+        raise
+    return optimizer
+
+
+def _through(view: _View, optimizer: optax.GradientTransformation, params: PyTree) -> optax.GradientTransformation:
+    inner = optax.with_extra_args_support(optimizer)
+    inner_state = jax.eval_shape(lambda params: inner.init(view(params)), params)
+
+    def init(params: PyTree) -> PyTree:
+        return _plain(inner.init(view(params)))
+
+    def update(grads: PyTree, state: PyTree, params: PyTree = None, **extra: PyTree) -> tuple[PyTree, PyTree]:
+        updates, new_state = inner.update(view(grads), _shaped_like(inner_state, state), view(params), **extra)
+        return _shaped_like(grads, updates), _shaped_like(state, new_state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _shaped_like(like: PyTree, tree: PyTree) -> PyTree:
+    return jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(tree))
+
+
+def _plain(state: PyTree) -> PyTree:
+    """Turns NNX's containers into dicts, so that the state's paths end in those of the parameters."""
+    nnx = sys.modules.get("flax.nnx")
+    if nnx is None:
+        return state
+
+    def is_state(node: PyTree) -> bool:
+        return isinstance(node, nnx.State)
+
+    return jax.tree.map(lambda node: nnx.to_pure_dict(node) if is_state(node) else node, state, is_leaf=is_state)
