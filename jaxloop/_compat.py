@@ -37,3 +37,8 @@ def has_global_position(dataset: object, state: object) -> bool:
     It does so over a `MapDataset`. Over an `IterDataset`, its state is that of this process's shards.
     """
     return type(dataset).__name__ == "ElasticIterator" and isinstance(state, dict) and "global_next_index" in state
+
+
+def unsaved_generator(dataset: object) -> object:
+    """Returns the `generator` of torchdata's loader. Its state misses a draw from that, which alters later epochs."""
+    return getattr(dataset, "generator", None) if type(dataset).__module__.startswith("torchdata.") else None

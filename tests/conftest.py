@@ -16,6 +16,12 @@ SLOW_FILES = ("test_jobs.py", "test_examples.py", "test_package.py", "test_proce
 
 def pytest_addoption(parser):
     parser.addoption("--optimized", action="store_true", help="Compile with XLA's default settings, which is slower.")
+    parser.addoption("--draws", default="16", help="The seeds of the differential tests: a count, or `first:end`.")
+
+
+def pytest_generate_tests(metafunc):
+    if "draw" in metafunc.fixturenames:
+        metafunc.parametrize("draw", range(*map(int, metafunc.config.getoption("draws").split(":"))))
 
 
 def pytest_configure(config):

@@ -14,7 +14,7 @@ import pytest
 
 import jaxloop as jl
 from tests import parts
-from tests.fixtures import released_run
+from tests.fixtures import released_run, released_tuning
 
 RELEASE = parts.ROOT / "tests/fixtures/release_0.1.0"
 API = (RELEASE / "api.txt").read_text().splitlines()
@@ -71,6 +71,15 @@ def test_the_same_cuts_resume_exactly_today(cut, tmp_path):
         released_run.run(tmp_path, kind, cut_in, step)
     assert jl.checkpoint.steps(tmp_path / "checkpoints") == [10, step]
     assert_ends_like_the_release(released_run.run(tmp_path, kind, resuming=True), kind)
+
+
+@pytest.mark.parametrize("rate", [0.03, 0.5])
+def test_lora_factors_and_injected_hyperparameters_resume(tmp_path, said, rate):
+    directory = shutil.copytree(RELEASE / "tuning/checkpoints", tmp_path / "checkpoints")
+    weights = released_tuning.run(directory, released_tuning.TOTAL_STEPS, rate)
+    assert_matches(weights, json.loads((RELEASE / "tuning/unbroken.json").read_text()))
+    assert said("from step 4")
+    assert len(said("The script sets")) == (rate != 0.03)
 
 
 def find(name):

@@ -76,7 +76,7 @@ def encode(value: PyTree, where: str) -> Json:
         return {"$": "set" if isinstance(value, set) else "tuple", "value": items}
     if isinstance(value, bytes):
         return {"$": "bytes", "value": base64.b64encode(value).decode()}
-    if _tree.is_key(value):
+    if isinstance(value, jax.Array) and _tree.is_key(value):
         bits = encode(jax.random.key_data(value), where)
         return {"$": "key", "impl": str(jax.random.key_impl(value)), "value": bits}
     torch = sys.modules.get("torch")  # If it was never imported, there can be no tensor.

@@ -45,6 +45,7 @@ class EpochReader:
         self._landmarks = start.landmarks
         self._size_watch = _landmarks.SizeWatch(is_resumed=False)
         self._has_exact_position = False
+        self._generator: Any = None
         self._first_of_list: Batch = END
 
     @property
@@ -83,6 +84,8 @@ class EpochReader:
                 serial = before.serial + 1
                 if self._track_state and (not taken or serial <= _landmarks.BATCHES_TO_WATCH):
                     self._note_landmarks(batch, before, starts_epoch=not taken)
+                if self._generator is not None:
+                    self._landmarks = {**(self._landmarks or {}), "generator": self._generator.get_state()}
                 self.newest = Position(
                     before.epochs, taken + 1, is_last, self._holder, state, None, serial, self._landmarks
                 )
@@ -100,7 +103,7 @@ class EpochReader:
             # With a list of one batch, each step begins an epoch.
             self._first_of_list = END if self._length is None else batch
             self._landmarks = _landmarks.at_first_batch(self._landmarks, batch, before.epochs)
-        if self._landmarks is not None and before.serial < _landmarks.BATCHES_TO_WATCH:
+        if self._landmarks and "rows" in self._landmarks and before.serial < _landmarks.BATCHES_TO_WATCH:
             self._landmarks = self._size_watch.see(self._landmarks, batch, starts_epoch)
 
     def _wants_epoch(self, epoch: int, epochs: int | None) -> bool:
@@ -129,6 +132,7 @@ class EpochReader:
                 if accessors := _datasets.accessors(holder):
                     self._holder = name
                     self._get_state = accessors[0]
+                    self._generator = _compat.unsaved_generator(inner)
                     break
 
     def _start(self, epochs: int | None) -> bool:
@@ -180,6 +184,8 @@ class EpochReader:
             self.newest = dataclasses.replace(position, taken=0)
         elif position.holder == "iterator" == self._holder:
             _set_state(self._iterator, position.state)
+            if self._generator is not None and position.landmarks and "generator" in position.landmarks:
+                self._generator.set_state(position.landmarks["generator"])
             if self._ends_epoch is not None and self._ends_epoch():
                 position.end_epoch()
                 if not self._spans_epochs(epochs):

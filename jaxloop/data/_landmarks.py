@@ -16,7 +16,8 @@ Landmarks = Mapping[str, Any]
 
 - "origin" and "first": checksums of the first batch of epoch 0, and of the current epoch;
 - "rows": the size of a batch, or None if that varies;
-- "shapes": a description of such a batch, for messages.
+- "shapes": a description of such a batch, for messages;
+- "generator": the state of a `StatefulDataLoader`'s own generator, if it was given one.
 """
 
 BATCHES_TO_WATCH = 8
@@ -28,7 +29,7 @@ _VALUES_PER_LEAF = 1024
 def at_first_batch(before: Landmarks | None, batch: Batch, epoch: int) -> Landmarks:
     """Returns the landmarks of an epoch that begins with `batch`."""
     first = checksum(batch)
-    if before is None:
+    if before is None or "first" not in before:
         return {"origin": None if epoch else first, "first": first, **_size_of(batch)}
     return {**before, "first": first}
 
@@ -40,7 +41,7 @@ def checksum(batch: Batch) -> int:
         is_readable = getattr(leaf, "is_fully_addressable", True) and not getattr(leaf, "requires_grad", False)
         if isinstance(leaf, int | float | str | bytes):
             total += zlib.crc32(repr(leaf).encode())
-        elif hasattr(leaf, "__array__") and is_readable and not _tree.is_key(leaf):
+        elif hasattr(leaf, "__array__") and is_readable:
             total += zlib.crc32(_sample_of(leaf))
     return total
 
@@ -48,7 +49,7 @@ def checksum(batch: Batch) -> int:
 def _sample_of(leaf: Any) -> bytes:
     try:
         array = np.asarray(jax.device_get(leaf))
-    except TypeError:  # A tensor that NumPy cannot read is for `preprocess_batch` to convert.
+    except TypeError:  # A random key, or a tensor that NumPy cannot read.
         return b""
     values = b"" if array.dtype.hasobject else array.flat[:: max(1, array.size // _VALUES_PER_LEAF)].tobytes()
     return repr(array.shape).encode() + values

@@ -1,10 +1,12 @@
-"""Shows the parameters to an optimizer in a form that its masks and labels fit."""
+"""Fits an optimizer to the parameters that a step trains: their containers, and their dtypes."""
 
 import dataclasses
+import functools
 import sys
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -58,6 +60,15 @@ def fitted(
         error.add_note(f"The optimizer's masks and labels must fit the parameters that are trained: {paths}.")
         raise
     return optimizer
+
+
+def with_lasting_dtypes(optimizer: optax.GradientTransformation, params: PyTree, opt_state: PyTree) -> PyTree:
+    """Casts a first state to the dtypes that an update gives it. For weights in half precision, those may be wider."""
+    if all(jnp.result_type(leaf).itemsize >= 4 for leaf in jax.tree.leaves(params)):
+        return opt_state
+    update = functools.partial(optax.with_extra_args_support(optimizer).update, value=jnp.zeros(()))
+    _, later = jax.eval_shape(update, params, opt_state, params)
+    return jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), opt_state, later)
 
 
 def _through(view: _View, optimizer: optax.GradientTransformation, params: PyTree) -> optax.GradientTransformation:

@@ -259,14 +259,17 @@ class Step(BaseStep):
         trained = trainable.select(variables.params)
         if self.train and jax.tree.leaves(variables.params) and not jax.tree.leaves(trained):
             raise ValueError("Every parameter is frozen, so there is nothing to train. Narrow `where`.")
+        optimizer = self._optimizer and _optimizer.fitted(self._optimizer, self._adapter, trainable, variables.params)
         # Only the trained parameters get optimizer state.
         state = TrainState.create(
             params=trained,
             apply_fn=self._adapter.apply_fn,
-            tx=self._optimizer and _optimizer.fitted(self._optimizer, self._adapter, trainable, variables.params),
+            tx=optimizer,
             extras=self._recipe.initial_extras(trained),
             **_mutables(variables),
         )
+        if optimizer and not _compat.overrides(self, Step, "run"):
+            state = state.replace(opt_state=_optimizer.with_lasting_dtypes(optimizer, trained, state.opt_state))
         return state.replace(params=variables.params, tx=self._optimizer)
 
     def _first_variables(
