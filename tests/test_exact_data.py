@@ -212,3 +212,24 @@ def test_examples_in_place_of_columns_are_refused(examples):
     with pytest.raises(TypeError, match="of 4 examples"):
         jl.data.random_split(jax.random.key(0), examples, [0.5, 0.5])
     assert len(jl.data.ArrayLoader(tuple(IMAGES), 2)) == len(jl.data.ArrayLoader(IMAGES[:2], 2)) == 4
+
+
+def test_a_script_may_set_the_epoch_of_its_sampler_itself():
+    class Loader:
+        sampler = jl.data.ArrayLoader(np.arange(6.0), 1, shuffle=True)
+
+        def __iter__(self):
+            return iter(self.sampler)
+
+    orders = set()
+    for epoch in range(3):
+        Loader.sampler.set_epoch(epoch)
+        orders.add(tuple(jl.OuterLoop(jl.TrainLoop(parts.adder()))(parts.counter(), Loader())[1]["loss"]))
+    assert len(orders) == 3
+
+
+def test_a_short_batch_within_an_endless_stream_is_not_reported(tmp_path, said):
+    for total in (10, 14):
+        data = grain.MapDataset.source(np.arange(42.0)).batch(4).repeat().to_iter_dataset(grain.ReadOptions(0))
+        jl.OuterLoop(jl.TrainLoop(parts.adder()), [], jl.CheckpointSpec(tmp_path))(parts.counter(), data, total)
+    assert not said("now gets")

@@ -174,3 +174,30 @@ def test_a_resume_over_a_monstrous_line(tmp_path):
     with pytest.raises(ValueError, match="line 1 is longer than 1,048,576 bytes"):
         writer.rewind(0)
     assert writer.path.stat().length > 2**21
+
+
+def test_a_list_that_is_not_of_the_steps_replaces_the_last():
+    totals = jl.outputs.Totals()
+    for seen in (8, 16):
+        _, outputs = jl.TrainLoop(parts.adder())(parts.counter(), parts.numbers(2))
+        outputs["seen"] = [seen]
+        totals.add(outputs)
+    assert totals.summary()["seen"] == 16
+
+
+def test_a_metric_may_change_its_shape_between_loops():
+    class ByPosition(jl.metrics.Metric):
+        def __init__(self, total):
+            self.total = total
+
+        def merge(self, other):
+            return ByPosition(self.total + other.total)
+
+        def compute(self):
+            return self.total.mean()
+
+    loop = jl.TrainLoop(jl.FunctionStep(lambda state, x: (state, {"position": ByPosition(x[0])})))
+    totals = jl.outputs.Totals()
+    for length in (2, 3):
+        totals.add(loop({}, [np.full((1, length), length)])[1])
+    assert totals.summary() == {"position": 2.5}

@@ -42,3 +42,18 @@ def copied_constants(program: ClosedJaxpr) -> dict[int, object]:
                 constants[equation.outvars[0]] = constants[source]
     results = enumerate(program.jaxpr.outvars)
     return {i: constants[result] for i, result in results if isinstance(result, core.Var) and result in constants}
+
+
+def only_conjugated(jaxpr: Jaxpr) -> list[int]:
+    """Returns the indices of the arguments that are used for nothing but their complex conjugate."""
+
+    def conjugates(equation: core.JaxprEqn) -> bool:
+        inner = equation.params["jaxpr"].eqns if equation.primitive.name == "jit" else [equation]
+        return [each.primitive.name for each in inner] == ["conj"]
+
+    uses: dict[core.Var, set[bool]] = {argument: set() for argument in jaxpr.invars}
+    for equation in jaxpr.eqns:
+        for operand in equation.invars:
+            if isinstance(operand, core.Var) and operand in uses:
+                uses[operand].add(conjugates(equation))
+    return [i for i, argument in enumerate(jaxpr.invars) if uses[argument] == {True}]

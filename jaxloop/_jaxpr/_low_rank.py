@@ -117,6 +117,8 @@ def _product_in(equation: core.JaxprEqn) -> core.JaxprEqn | None:
     if equation.primitive.name != "custom_jvp_call":
         return equation
     inner, _ = _evaluate.opened(equation.params["call_jaxpr"])
+    if [each.primitive.name for each in inner.eqns] == ["platform_index", "cond"]:
+        inner, _ = _evaluate.opened(inner.eqns[1].params["branches"][-1])  # The default.
     if len(inner.eqns) != 1 or inner.eqns[0].primitive.name not in ("dot_general", "conv_general_dilated"):
         return None
     (product,) = inner.eqns

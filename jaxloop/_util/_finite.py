@@ -40,7 +40,9 @@ def watched(state: PyTree, params_of: Callable[[PyTree], PyTree] = _states.param
     for prefix, _, params in holders:
         found += _arrays_in(prefix and f"{prefix}params", params, Role.PARAMETER)
     for prefix, holder, _ in holders:
-        found += _arrays_in(f"{prefix}batch_stats", _states.field(holder, "batch_stats"), Role.STATISTIC)
+        for each in _arrays_in(f"{prefix}batch_stats", _states.field(holder, "batch_stats"), Role.STATISTIC):
+            # A running minimum starts at infinity.
+            found.append(each if each.path.endswith(("mean", "var")) else each._replace(role=Role.MODEL_STATE))
         for path, node in _tree.named_leaves(_states.field(holder, "model_state"), _is_equinox_state):
             role = Role.STATISTIC if _is_equinox_state(node) else Role.MODEL_STATE
             found += _arrays_in(_tree.under(f"{prefix}model_state", path), node, role)

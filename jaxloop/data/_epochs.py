@@ -117,6 +117,12 @@ class EpochReader:
             return False
         return isinstance(self._dataset, Iterator) or (epochs is None and not is_endless(self._dataset))
 
+    def _opened(self, epoch: int, epochs: int | None) -> Iterable[Batch]:
+        """A script that passes a loader for one pass at a time sets the epoch of its sampler itself."""
+        iterable = _datasets.opened(self._dataset)
+        is_scripts_job = epochs is None and not epoch and not hasattr(iterable, "set_epoch")
+        return iterable if is_scripts_job else _datasets.opened(iterable, epoch)
+
     def _open(self, iterable: Iterable[Batch]) -> None:
         self._iterator = iter(iterable)
         self._is_exhausted = False
@@ -144,7 +150,7 @@ class EpochReader:
         if position.taken and is_within_a_pass:
             self._resume(position, epochs)
             return True
-        iterable = _datasets.opened(self._dataset, position.epochs)
+        iterable = self._opened(position.epochs, epochs)
         self._open(iterable)
         can_be_told = type(self._dataset) in (list, tuple) or self._holder or _datasets.epoch_setters(iterable)
         if position.taken and position.landmarks and not can_be_told:
@@ -171,7 +177,7 @@ class EpochReader:
         return _landmarks.checksum(head[0]) if head else None
 
     def _resume(self, position: Position, epochs: int | None) -> None:
-        iterable = _datasets.opened(self._dataset, position.epoch)
+        iterable = self._opened(position.epoch, epochs)
         is_global = position.processes is None or _has_global_position(iterable, position)
         is_restored = is_global and position.holder == "dataset" and bool(_datasets.accessors(iterable))
         if is_restored:
@@ -209,7 +215,7 @@ class EpochReader:
             after_epochs -= self._ends_epoch()
         found = 0
         for found, batch in enumerate(itertools.islice(self._iterator, count), 1):
-            if found == 1 and self._landmarks is not None:
+            if found == 1 and self._landmarks and "first" in self._landmarks:
                 self._landmarks = _landmarks.check_first_batch(self._landmarks, batch)
         if found < count:
             raise ValueError(

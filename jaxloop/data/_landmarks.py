@@ -82,7 +82,9 @@ class SizeWatch:
         if size["rows"] <= rows:
             if starts_epoch or previous is None:
                 return landmarks
-            size = previous
+            if self._is_resumed and size["rows"] == rows:
+                return landmarks  # The batch before was short, and ended an epoch that the dataset does not mark.
+            size = previous  # It did not end an epoch, so its size counts.
         is_resumed = self._is_resumed
         self._is_resumed = False
         if size["rows"] == rows:

@@ -224,7 +224,8 @@ def _check_no_examples(arrays: PyTree) -> None:
 def _looks_like_examples(node: Any) -> bool:
     if type(node) is list and len(node) > _MOST_LIKE_COLUMNS:
         forms = {tuple(map(np.shape, jax.tree.leaves(item))) for item in node[: _MOST_LIKE_COLUMNS + 1]}
-        return len(forms) == 1 and forms != {((),)}
+        dtypes = {getattr(item, "dtype", None) for item in node[: _MOST_LIKE_COLUMNS + 1]}
+        return len(forms) == len(dtypes) == 1 and forms != {((),)}
     is_indexable = isinstance(node, Sized) and hasattr(node, "__getitem__") and not hasattr(node, "__array__")
     if not is_indexable or isinstance(node, Mapping) or not jax.tree_util.all_leaves([node]):
         return False

@@ -133,7 +133,7 @@ class NonFiniteGuard:
                 self._report(f"After step {step}, there is {kind} in {_tree.some(paths, separator=', ')}.", step)
                 return
         # An optimizer's counters and best values may start as infinity. What it keeps for each weight never does.
-        names = tuple(each.path.rpartition("params/")[2] for each in watched if each.role is Role.PARAMETER)
+        names = tuple("/" + each.path.rpartition("params/")[2] for each in watched if each.role is Role.PARAMETER)
         tolerated = self._tolerated = self._tolerated or set()
         paths = [
             each.path

@@ -1,18 +1,17 @@
 """Flax Linen modules."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import flax.linen as nn
 import jax
 from absl import logging
 from flax import traverse_util
-from flax.core import DenyList, Scope, unfreeze
+from flax.core import DenyList, unfreeze
 
 from jaxloop._util import _tree
-from jaxloop.models import _flax_calls
+from jaxloop.models import _flax_calls, _linen_init
 from jaxloop.models._base import Model, Use, Variables
 from jaxloop.types import Context, PyTree
 
@@ -31,7 +30,7 @@ class LinenModel(Model):
     def init(self, ctx: Context, use: Use) -> Variables:
         collections = ctx.linen_variables
         if collections is None:
-            with _without_updates():
+            with _linen_init.without_updates():
                 collections = nn.init(lambda bound: use(bound, ctx), self.module)(_rngs(ctx))
         elif not isinstance(collections, Mapping) or (collections and "params" not in collections):
             raise TypeError('`init_fn` must return what `module.init` does: a dict with the key "params".')
@@ -99,39 +98,6 @@ class LinenModel(Model):
                 "To keep them, initialise the state with the train step, or have `init_fn` return them.",
                 new[0],
             )
-
-
-@contextlib.contextmanager
-def _without_updates() -> Iterator[None]:
-    """Keeps the example batch from counting as a step: variables hold the values with which they were made.
-
-    A module that asks whether it is being initialised knows what it does, so its writes stand.
-    """
-    aware: set[tuple[str, ...]] = set()
-    sown: set[str] = set()
-
-    def note_question(method: Callable[..., bool], module: nn.Module, *arguments: Any, **keywords: Any) -> bool:
-        if module.scope is not None:
-            aware.add(module.scope.path)
-        return method(module, *arguments, **keywords)
-
-    def note_sow(sow: Callable[..., bool], module: nn.Module, col: str, *rest: Any, **keywords: Any) -> bool:
-        sown.add(col)
-        return sow(module, col, *rest, **keywords)
-
-    def put_variable(put: Callable[..., None], scope: Scope, col: str, name: str, value: PyTree) -> None:
-        is_aware = any(scope.path[:length] in aware for length in range(len(scope.path) + 1))
-        old = scope.get_variable(col, name)
-        is_update = old is not None and not isinstance(value, Mapping) and not _tree.differences("", old, value)
-        if is_aware or col in sown or col == "params" or not is_update:
-            put(scope, col, name, value)
-
-    with contextlib.ExitStack() as stack:
-        for question in ("is_initializing", "has_variable", "has_rng", "is_mutable_collection"):
-            stack.enter_context(_flax_calls.intercepted(nn.Module, question, note_question))
-        stack.enter_context(_flax_calls.intercepted(nn.Module, "sow", note_sow))
-        stack.enter_context(_flax_calls.intercepted(Scope, "put_variable", put_variable))
-        yield
 
 
 def _in_form_of(old: PyTree, new: PyTree) -> PyTree:

@@ -27,9 +27,9 @@ _WIDEST_FILTER = 11
 class LoRA(Reparametrized):
     """Adds `alpha / rank * lora_a @ lora_b` to each chosen matrix, and freezes all other parameters.
 
-    A step applies the two factors to the activations. `merge(state)` and `Step.bind` give the sum, in float32 at
-    least, since half precision would round a small update away. A weight with more axes counts as the squarest
-    matrix that it reshapes to.
+    A step applies the two factors to the activations. `merge(state)` gives the sum in float32 at least, since half
+    precision would round a small update away. `Step.bind` keeps the model's dtypes, and warns if that happens. A
+    weight with more axes counts as the squarest matrix that it reshapes to.
 
     Args:
         model: Any model.
@@ -68,6 +68,7 @@ class LoRA(Reparametrized):
         self._also_train = also_train
         self._batch_axes = _checks.optional_integer("batch_axes", batch_axes, minimum=0)
         self._has_warned = False
+        self._has_warned_of_rounding = False
         super().__init__(model, self._make_factors, where)
 
     def apply(self, variables: Variables, ctx: Context, use: Use) -> tuple[Any, Variables]:
@@ -79,6 +80,10 @@ class LoRA(Reparametrized):
             result, updated = self._apply_to_activations(variables, ctx, use)
         _requirements.declare(self, variables.params, ctx)
         return result, updated._replace(params=variables.params)
+
+    def bind(self, variables: Variables) -> UserModel:
+        """Binds the inner model to the sums, in the dtypes of the base weights. See `Model.bind`."""
+        return self.inner.bind(variables._replace(params=self._map_derived(self._rounded, variables.params)))
 
     def inner_params(self, params: PyTree) -> PyTree:
         """Returns `params` with the update added to each chosen weight. See `Wrapper.inner_params`."""
@@ -108,6 +113,20 @@ class LoRA(Reparametrized):
         result, updated, penalties = jax.tree.unflatten(jax.tree.structure(shapes), leaves)
         ctx.penalties.extend(penalties)
         return result, updated
+
+    def _rounded(self, weight: LowRank) -> jax.Array:
+        summed = weight.summed()
+        if summed.dtype.itemsize < 4 and not (self._has_warned_of_rounding or isinstance(summed, jax.core.Tracer)):
+            update = weight.update()
+            error = summed.astype(update.dtype) - weight.base - update
+            if jnp.linalg.norm(error.ravel()) > jnp.linalg.norm(update.ravel()) / 2:
+                self._has_warned_of_rounding = True
+                logging.warning(
+                    "In %s, the bound model loses over half of a LoRA update to rounding. `merge(state)` gives the "
+                    "weights in float32.",
+                    summed.dtype,
+                )
+        return summed
 
     def _map_derived(self, fn: Callable[[LowRank], PyTree], params: PyTree) -> PyTree:
         """Replaces each adapted weight with `fn` of its `LowRank`."""
@@ -151,6 +170,7 @@ class LoRA(Reparametrized):
                 f"`batch_axes={axes}` needs weights of {axes + 2} axes or more, but {chosen[0]} has the shape "
                 f"{shapes[chosen[0]]}, and no other has more. Lower `batch_axes`, or leave it out."
             )
+        # A stack of biases has the shape of a stack, and one axis more.
         return {path for path in chosen if shapes[path][:-1] not in stacks}
 
     def _warn_of_stacks(self, paths: list[str], shapes: dict[str, _Shape]) -> None:
@@ -170,7 +190,7 @@ def _may_be_a_stack(path: str, shapes: dict[str, _Shape]) -> bool:
         return False
     parent, slash, _ = path.rpartition("/")
     bias = shapes.get(f"{parent}{slash}bias")
-    if bias is not None:
+    if bias is not None:  # Stacked layers have stacked biases.
         return len(bias) > 1 and bias[0] == shape[0] and bias[-1] > 1
     filters = (shape[:2], shape[2:]) if len(shape) == 4 else ()
     return not any(height == width <= _WIDEST_FILTER for height, width in filters)

@@ -28,8 +28,8 @@ class MixedPrecision(Wrapper):
 
     The operands are narrowed, and the sums are kept in float32. Weights, normalisation, the loss and all else keep
     their dtypes. So does a product that has a `precision`, is inside `full_precision()`, or sums over nothing, as
-    rotary angles do. With float16, a train step scales the loss dynamically, and skips the steps whose gradients
-    overflow.
+    rotary angles do; without a `precision` of its own, it gets the highest. With float16, a train step scales the loss
+    dynamically, and skips the steps whose gradients overflow.
 
     Args:
         model: Any model.
@@ -80,7 +80,10 @@ class MixedPrecision(Wrapper):
         def product(dtype: jax.typing.DTypeLike, left: jax.Array, right: jax.Array) -> jax.Array:
             return primitive.bind(left, right, **{**params, "precision": None, "preferred_element_type": dtype})
 
-        wide_product = jax.custom_jvp(functools.partial(product, jnp.dtype("float32")))
+        summed_in_float32: _Product = functools.partial(product, jnp.dtype("float32"))
+        if primitive.name == "dot_general" and self._dtype == jnp.bfloat16:
+            summed_in_float32 = functools.partial(_fenced_on_cpu, summed_in_float32)
+        wide_product = jax.custom_jvp(summed_in_float32)
         narrow_product = functools.partial(product, self._dtype)
         # Left to itself, JAX would multiply the float32 cotangents in float32.
         wide_product.defjvp(functools.partial(_narrow_jvp, wide_product, narrow_product), symbolic_zeros=True)
@@ -111,6 +114,15 @@ def _may_be_narrowed(params: dict[str, Any], operands: tuple[jax.Array, ...]) ->
     # Rotary angles are also written as a column times a row.
     is_outer_product = not summed_axes or (num_terms == 1 and any(operand.size > 1 for operand in operands))
     return not is_outer_product
+
+
+def _fenced_on_cpu(product: _Product, left: jax.Array, right: jax.Array) -> jax.Array:
+    """With jax 0.10, a CPU fails on a product of bfloat16 into float32 once XLA has folded a transpose into it."""
+
+    def fenced(*operands: jax.Array) -> jax.Array:
+        return jax.lax.optimization_barrier(product(*jax.lax.optimization_barrier(operands)))
+
+    return jax.lax.platform_dependent(left, right, cpu=fenced, default=product)
 
 
 def _narrow_jvp(wide: _Product, narrow: _Product, operands: _Pair, tangents: _Pair) -> _Pair:

@@ -56,7 +56,8 @@ class NnxModel(Model):
     def apply(self, variables: Variables, ctx: Context, use: Use) -> tuple[Any, Variables]:
         module = self._build(variables, ctx)
         calls = _Calls()
-        given_params = _params_by_id(module)
+        given_params = _params_by_id(module)  # It keeps the ids from being used again.
+        given_values = {key: param.get_raw_value() for key, (_, param) in given_params.items()}
         num_penalties = len(ctx.penalties)
         with calls.listening():
             result = use(module, ctx)
@@ -69,7 +70,7 @@ class NnxModel(Model):
         after = Variables(*map(_flatten, nnx.state(module, *_FILTERS)))
         if ctx.train:
             self._check_no_new_variables(after, calls)
-            _check_no_writes(given_params, _params_by_id(module), calls)
+            _check_no_writes(given_values, _params_by_id(module), calls)
         batch_stats = _updated(variables.batch_stats, self._templates.batch_stats, after.batch_stats)
         carried = {path: variable for path, variable in after.model_state.items() if path not in self._leftovers}
         model_state = _updated(variables.model_state, self._templates.model_state, carried)
@@ -129,6 +130,8 @@ class _Calls:
         with (
             _flax_calls.intercepted(nnx.Module, "sow", self._sow),
             _flax_calls.intercepted(nnx.Variable, "set_value", self._set_value),
+            _flax_calls.intercepted(nnx.WeightNorm, "__call__", self._normalise),
+            _flax_calls.intercepted(nnx.SpectralNorm, "__call__", self._normalise),
         ):
             yield
 
@@ -142,6 +145,13 @@ class _Calls:
         self._sown.add((type(getattr(module, name, None)), name))
         return is_stored
 
+    def _normalise(self, call: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        """These layers write their weight anew in every call, so nothing depends on the write being kept."""
+        written = dict(self.written_params)
+        result = call(*arguments, **keywords)
+        self.written_params = written
+        return result
+
     def _set_value(self, set_value: Callable[..., None], variable: Any, *arguments: Any, **keywords: Any) -> None:
         if isinstance(variable, nnx.Param):
             self.written_params[id(variable)] = variable
@@ -152,11 +162,11 @@ def _params_by_id(model: UserModel) -> dict[int, tuple[str, nnx.Param]]:
     return {id(node): (_name(path), node) for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param)}
 
 
-def _check_no_writes(
-    before: dict[int, tuple[str, nnx.Param]], after: dict[int, tuple[str, nnx.Param]], calls: _Calls
-) -> None:
+def _check_no_writes(before: dict[int, PyTree], after: dict[int, tuple[str, nnx.Param]], calls: _Calls) -> None:
     paths = [path for key, (path, _) in after.items() if key not in before or key in calls.written_params]
-    if paths or calls.written_params:
+    # A transform such as `nnx.jit` writes to copies, and then gives all parameters new arrays. A clone gives none.
+    has_new_arrays = any(param.get_raw_value() is not before.get(key) for key, (_, param) in after.items())
+    if paths or (calls.written_params and has_new_arrays):
         raise ValueError(
             f"The model writes to {_tree.some(paths, separator=', ') or 'an `nnx.Param`'}, but only the optimizer "
             "can change a parameter. Keep such a value in an `nnx.Variable`, or constrain the weight with "
@@ -175,6 +185,9 @@ def _layers(model: UserModel) -> Iterator[tuple[str, nnx.Module]]:
 
 
 def _inference_flags(layer: nnx.Module) -> list[str]:
+    is_dropout = isinstance(layer, nnx.Dropout | nnx.MultiHeadAttention)
+    if is_dropout and not getattr(layer, "dropout_rate", getattr(layer, "rate", None)):
+        return []  # The mode changes nothing.
     return [flag for flag in ("deterministic", "use_running_average") if getattr(layer, flag, None) is True]
 
 

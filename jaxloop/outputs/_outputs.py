@@ -223,7 +223,8 @@ class Outputs(dict[str, Value]):
         series = self._series_of(name)
         if series is not None:
             return series.reduction
-        return "mean" if self._is_a_list_of_steps(name) else "last"
+        has_every_step = self._is_a_list_of_steps(name) and self.num_steps in (0, len(self[name]))
+        return "mean" if has_every_step else "last"
 
     def _weight_of(self, name: str) -> float:
         """Returns what an output's summary counts for, beside that of another loop."""

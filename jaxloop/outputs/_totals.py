@@ -93,8 +93,12 @@ class Totals:
             self._inexact_metrics.add(name)
             return
         if earlier is not None:
-            # Copies, since a `merge` may work in place.
-            metric = jax.tree.unflatten(structure, map(np.copy, earlier)).merge(jax.tree.map(np.copy, metric))
+            try:
+                # Copies, since a `merge` may work in place.
+                metric = jax.tree.unflatten(structure, map(np.copy, earlier)).merge(jax.tree.map(np.copy, metric))
+            except (TypeError, ValueError):  # Its shapes have changed, as with the length of the sequences.
+                self._inexact_metrics.add(name)
+                return
             for key, value in _merging.values_of(name, metric).items():
                 if key in self._totals:
                     self._totals[key] = _Total(value, self._totals[key].weight)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxloop._jaxpr import _optimizer_state
+from jaxloop._jaxpr import _inspect, _optimizer_state
 from jaxloop._util import _checks, _finite, _tree
 from jaxloop.outputs import Skipped
 from jaxloop.step._gradients import Gradients, Mutables
@@ -100,10 +100,12 @@ class Recipe:
         """Returns the state one step later, and the outputs that the options add."""
         recorder = _UpdateRecorder(optimizer)
         old = state.replace(params=trainable.select(state.params), tx=recorder.optimizer)
-        old = old.replace(opt_state=_optimizer_state.restarted(optimizer.init, old.params, old.opt_state, old.step))
+        opt_state = _optimizer_state.restarted(optimizer.init, old.params, old.opt_state, old.step, only_optax=True)
+        old = old.replace(opt_state=opt_state)
         if self.ema_decay is not None:
             old = _with_extra(old, "ema", moving_average(state, old.params))
-        new = old.apply_gradients(grads=gradients.grads, value=gradients.value, **gradients.mutables)
+        grads = _as_expected_by(optimizer, old, gradients)
+        new = old.apply_gradients(grads=grads, value=gradients.value, **gradients.mutables)
         outputs = _learning_rates(new.opt_state)
         if self.ema_decay is not None:
             ema = old.extras["ema"]
@@ -142,6 +144,18 @@ class _UpdateRecorder:
     def _update(self, updates: PyTree, state: PyTree, params: PyTree = None, **extra: PyTree) -> tuple[PyTree, PyTree]:
         self.updates, state = self._inner.update(updates, state, params, **extra)
         return self.updates, state
+
+
+def _as_expected_by(optimizer: optax.GradientTransformation, state: TrainState, gradients: Gradients) -> PyTree:
+    """An optimizer that begins by conjugating a complex gradient was written for the one that JAX returns."""
+    leaves, structure = jax.tree.flatten(gradients.grads)
+    if not any(map(jnp.iscomplexobj, leaves)):
+        return gradients.grads
+    update = optax.with_extra_args_support(optimizer).update
+    traced = jax.make_jaxpr(lambda grads: update(grads, state.opt_state, state.params, value=gradients.value))
+    for i in _inspect.only_conjugated(traced(gradients.grads).jaxpr):
+        leaves[i] = leaves[i].conj()
+    return jax.tree.unflatten(structure, leaves)
 
 
 def moving_average(state: TrainState, trained: PyTree) -> PyTree:
@@ -222,7 +236,7 @@ def _learning_rates(opt_state: PyTree) -> Output:
     """Finds what `optax.inject_hyperparams` used in the last update. Several are told apart by their paths."""
     nodes = _tree.named_leaves(opt_state, lambda node: isinstance(node, tuple) and hasattr(node, "hyperparams"))
     rates = {
-        path: node.hyperparams["learning_rate"]
+        path: jnp.real(node.hyperparams["learning_rate"])  # optax gives it the dtype of the weights.
         for path, node in nodes
         if "learning_rate" in getattr(node, "hyperparams", ())
     }

@@ -59,12 +59,13 @@ def test_batch_axes_without_a_stack_is_refused():
         lambda model: LoRA(MixedPrecision(model), 1, "w"),
     ],
 )
-def test_a_small_update_survives_a_base_in_half_precision(wrap, dtype):
+def test_a_small_update_survives_a_base_in_half_precision(wrap, dtype, said):
     model = wrap({"w": jnp.tile(jnp.array([[1], [-1]], jnp.bfloat16), (128, 1))})
     step = jl.Step(KEY, model, loss_fn=lambda m, x, ctx: (x.astype(dtype) @ m["w"]).sum())
     state = with_factors(step.initialize_model((1, 256)), lambda leaf: jnp.full_like(leaf, 0.001**0.5))
     assert float(step(state, np.ones((1, 256)))[1]["loss"]) == pytest.approx(0.256, rel=0.02)
-    assert float(step.bind(state)["w"].sum()) == pytest.approx(0.256, rel=0.02)
+    assert step.bind(state)["w"].dtype == jnp.bfloat16  # As in the release: a scan or a convolution depends on it.
+    assert len(said("loses over half of a LoRA update")) == 1
     assert float(model.merge(state)["w"].sum()) == pytest.approx(0.256, rel=0.02)
 
 

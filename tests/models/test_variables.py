@@ -250,3 +250,56 @@ def test_a_sum_in_float32_does_not_overflow(operands):
 def test_a_default_precision_for_the_whole_program_does_not_turn_narrowing_off():
     with jax.default_matmul_precision("highest"):
         assert collected(lambda w: (w @ jnp.ones(2))[None], jnp.array([257.0, 0]), "bfloat16") == 256
+
+
+def test_a_linen_variable_may_be_calibrated_on_the_example_batch():
+    class Scaled(nn.Module):
+        @nn.compact
+        def __call__(self, x, calibrate=False):
+            scale = self.variable("constants", "scale", lambda: jnp.ones(()))
+            if calibrate:
+                scale.value = x.max()
+            return (nn.Dense(1)(x / scale.value) ** 2).mean()
+
+    step = jl.Step(KEY, Scaled(), optax.sgd(0.1), train=True)
+    assert step.initialize_model(np.full((2, 4), 7.0), calibrate=True).model_state == {"constants": {"scale": 7}}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda rngs: nnx.WeightNorm(nnx.Linear(4, 4, rngs=rngs), rngs=rngs),
+        lambda rngs: nnx.SpectralNorm(nnx.Linear(4, 4, rngs=rngs), rngs=rngs),
+        lambda rngs: nnx.MultiHeadAttention(2, 4, decode=False, deterministic=True, rngs=rngs),
+    ],
+)
+def test_flaxs_own_layers_train_without_a_word(make, said):
+    assert train(make(nnx.Rngs(0)), steps=2)[0].step == 2
+    assert not said()
+
+
+def test_a_clone_may_be_written_to_but_a_transform_hides_no_write():
+    def with_clone(model, x, ctx):
+        model = nnx.clone(model)
+        clip(model)
+        return model(x) ** 2
+
+    def under_jit(model, x, ctx):
+        nnx.jit(clip)(model)
+        return model(x) ** 2
+
+    assert train(nnx.Linear(4, 2, rngs=nnx.Rngs(0)), with_clone, steps=2)[0].step == 2
+    with pytest.raises(ValueError, match="The model writes to"):
+        train(nnx.Linear(4, 2, rngs=nnx.Rngs(0)), under_jit)
+
+
+def test_a_running_minimum_may_start_at_infinity(tmp_path, said):
+    class Observer(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            least = self.variable("batch_stats", "least", lambda: jnp.full(3, jnp.inf))
+            least.value = least.value.at[0].min(x.min())
+            return nn.Dense(1)(x)
+
+    jl.checkpoint.save(tmp_path, train(Observer(), steps=2)[0])
+    assert jl.checkpoint.steps(tmp_path) == [2] and not said()

@@ -277,3 +277,25 @@ def test_the_step_count_does_not_wrap_around(tmp_path, steps_per_call):
     with pytest.raises(OverflowError, match="overflows after step 2,147,483,647"):
         outer(state, [ONES] * 9)
     assert jl.checkpoint.restore(tmp_path, state).step == 2**31 - 1
+
+
+@pytest.mark.parametrize("before", [[], [optax.stateless(lambda grads, _: jax.tree.map(jnp.conj, grads))]])
+@pytest.mark.parametrize("optimizer", [optax.inject_hyperparams(optax.sgd)(0.1), optax.adam(0.1)])
+def test_complex_weights_descend_also_if_the_optimizer_conjugates(before, optimizer):
+    def loss_fn(model, x, ctx):
+        return abs(model["w"] - (1 + 1j)) ** 2
+
+    step = jl.Step(KEY, {"w": jnp.zeros((), "complex64")}, optax.chain(*before, optimizer), train=True, loss_fn=loss_fn)
+    state, outputs = jl.TrainLoop(step)(step.initialize_model(ONES), [ONES] * 100)
+    assert abs(state.params["w"] - (1 + 1j)) < 0.02
+    assert all(isinstance(value, float) for value in outputs.summary().values())
+
+
+def test_an_anchor_that_was_set_on_purpose_stays():
+    def pull(grads, anchor, params):
+        return jax.tree.map(jnp.subtract, params, anchor), anchor
+
+    optimizer = optax.chain(optax.GradientTransformation(lambda params: params, pull), optax.sgd(0.5))
+    step = descending(optimizer, {"w": 0.0})
+    state = step.initialize_model(ONES).replace(opt_state=optimizer.init({"w": jnp.array(5.0)}))
+    assert jl.TrainLoop(step)(state, [ONES] * 2)[0].params["w"] == 3.75
