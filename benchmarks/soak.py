@@ -1,10 +1,10 @@
 """Kills training at random moments, and checks that it ends exactly as an unbroken run does.
 
-python benchmarks/soak.py [--kills 100] [--seed 0] [--loops outer,own]
+python benchmarks/soak.py [--kills 100] [--seed 0] [--loops outer,own] [--root DIRECTORY]
 
 Each run is killed up to ten times, with SIGKILL or SIGTERM, and then left to finish. Every third signal waits for
 a save to be under way. "outer" is an `OuterLoop` with dropout, shuffling and early stopping; "own" is
-examples/own_outer_loop.py, as it is.
+examples/own_outer_loop.py, as it is. The runs go into new directories below `--root`, which may be on S3.
 """
 
 import collections
@@ -20,12 +20,15 @@ import signal
 import sys
 import tempfile
 import time
+import uuid
 
 import flax.linen as nn
+import fsspec
 import jax
 import numpy as np
 import optax
 from absl import app, flags, logging
+from etils import epath
 
 import jaxloop as jl
 
@@ -91,49 +94,53 @@ def train_with_own_loop(directory):
 TRAINERS = {"outer": train_with_outer_loop, "own": train_with_own_loop}
 
 
-def launch(trainer, directory):
+def launch(trainer, directory, cache):
     logging.get_absl_handler().setLevel("ERROR")
-    jax.config.update("jax_compilation_cache_dir", str(directory.parent / "cache"))
+    jax.config.update("jax_compilation_cache_dir", cache)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     (directory / "result").write_text(TRAINERS[trainer](directory))
 
 
-def start(context, trainer, directory):
-    process = context.Process(target=launch, args=(trainer, directory))
-    process.start()
-    return process
-
-
-def finish(context, trainer, directory):
-    process = start(context, trainer, directory)
+def finish(start, directory):
+    process = start(directory)
     process.join()
     if process.exitcode:
         raise RuntimeError(f"The run in {directory} failed with status {process.exitcode}.")
-    return (directory / "result").read_text(), (directory / "metrics.jsonl").read_text()
+    log = {name: np.stack(series).tolist() for name, series in jl.report.read_metrics(directory).items()}
+    return (directory / "result").read_text(), log
+
+
+def listing(directory):
+    """Returns the size of each entry, by name."""
+    files, path = fsspec.url_to_fs(str(directory), use_listings_cache=False)
+    try:
+        return {entry["name"]: entry["size"] for entry in files.ls(path, detail=True)}
+    except FileNotFoundError:
+        return {}
 
 
 def is_saving(directory):
-    return any((directory / "checkpoints").glob("*.orbax-checkpoint-tmp*"))
+    return any(name.endswith((".orbax-checkpoint-tmp", ".unfinished")) for name in listing(directory / "checkpoints"))
 
 
-def log_time(directory):
-    log = directory / "metrics.jsonl"
-    return log.stat().st_mtime_ns if log.exists() else None
+def log_sizes(directory):
+    entries = {**listing(directory), **listing(directory / "metrics.jsonl.parts")}
+    return {name: size for name, size in entries.items() if "/metrics.jsonl" in name}
 
 
-def interrupt(context, trainer, directory, rng, in_a_save):
+def interrupt(start, directory, rng, in_a_save):
     """Returns the signal and whether a save was under way; None if the run finished first."""
-    logged_at = log_time(directory)
-    process = start(context, trainer, directory)
+    logged = log_sizes(directory)
+    process = start(directory)
     if in_a_save or rng.random() < 0.8:
-        while process.is_alive() and log_time(directory) == logged_at:
+        while process.is_alive() and log_sizes(directory) == logged:
             time.sleep(0.01)
     time.sleep(rng.uniform(0, 0.6))
     while in_a_save and process.is_alive() and not is_saving(directory):
         time.sleep(0.001)
     number = rng.choice([signal.SIGKILL, signal.SIGTERM])
     # Until the run has begun, what looks like a save is left over from the last kill.
-    saving = is_saving(directory) and log_time(directory) != logged_at
+    saving = is_saving(directory) and log_sizes(directory) != logged
     if process.is_alive():
         os.kill(process.pid, number)
     process.join()
@@ -142,19 +149,28 @@ def interrupt(context, trainer, directory, rng, in_a_save):
     return (number.name, saving) if process.exitcode else None
 
 
-def soak(context, trainer, kills, rng):
+def soak(context, trainer, kills, rng, root):
     landed = collections.Counter()
-    with tempfile.TemporaryDirectory() as root:
-        expected = finish(context, trainer, pathlib.Path(root, "unbroken"))
+    with tempfile.TemporaryDirectory() as scratch:
+
+        def start(directory):
+            process = context.Process(target=launch, args=(trainer, directory, f"{scratch}/cache"))
+            process.start()
+            return process
+
+        def new_directory():
+            return epath.Path(root or scratch) / uuid.uuid4().hex
+
+        expected = finish(start, new_directory())
         print(f"{trainer}, unbroken: {expected[0]}")
         while landed.total() < kills:
-            directory = pathlib.Path(tempfile.mkdtemp(dir=root))
+            directory = new_directory()
             for _ in range(min(KILLS_PER_RUN, kills - landed.total())):
-                result = interrupt(context, trainer, directory, rng, in_a_save=landed.total() % 3 == 0)
+                result = interrupt(start, directory, rng, in_a_save=landed.total() % 3 == 0)
                 if result is None:
                     break
                 landed[result] += 1
-            found = finish(context, trainer, directory)
+            found = finish(start, directory)
             if found != expected:
                 raise RuntimeError(f"After {landed.total()} interruptions, the state or the log differs: {found[0]}.")
     print(", ".join(f"{n} {name}{' in a save' * saving}" for (name, saving), n in sorted(landed.items())))
@@ -166,11 +182,12 @@ def main(_):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["jaxloop", "orbax.checkpoint", "sklearn.datasets"])
     for trainer in flags.FLAGS.loops:
-        soak(context, trainer, flags.FLAGS.kills, random.Random(flags.FLAGS.seed))
+        soak(context, trainer, flags.FLAGS.kills, random.Random(flags.FLAGS.seed), flags.FLAGS.root)
 
 
 if __name__ == "__main__":
     flags.DEFINE_list("loops", list(TRAINERS), "Which runs to interrupt.")
     flags.DEFINE_integer("kills", 100, "How many signals must land on each.", lower_bound=1)
     flags.DEFINE_integer("seed", 0, "Decides the signals and their delays.")
+    flags.DEFINE_string("root", None, "Where the runs go; by default, a temporary directory.")
     app.run(main)

@@ -29,11 +29,11 @@ class NonFiniteError(FloatingPointError):
 
 
 class CheckpointError(ValueError):
-    """A checkpoint cannot be written, or does not fit the state."""
+    """A checkpoint cannot be written or read, or does not fit the state."""
 
 
 class DamagedCheckpointError(CheckpointError):
-    """A checkpoint's files cannot be read, or do not match their checksums."""
+    """A checkpoint's files are missing, malformed, or unlike their checksums."""
 
 
 class PeerError(RuntimeError):

@@ -6,7 +6,7 @@ import tempfile
 import jax
 import pytest
 
-from tests import compilation
+from tests import compilation, s3
 
 jax.config.update("jax_num_cpu_devices", 8)
 
@@ -58,3 +58,15 @@ def said(caplog):
     """Returns a function that lists the warnings so far that contain some text."""
     caplog.set_level(logging.WARNING, logger="absl")
     return lambda text="": [r.getMessage() for r in caplog.records if r.name == "absl" and text in r.getMessage()]
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    with s3.serving() as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(s3_server):
+    """The URL of a new, empty bucket."""
+    return s3_server.new_bucket()

@@ -17,6 +17,7 @@ USES = {
     "export": "jl.ExportAction('out')",
     "mlflow": "jl.writers.MlflowWriter()",
     "plot": "jl.writers.CsvWriter('out').write_scalars(1, {'a': 1}); jl.report.plot('out')",
+    "s3": "jl.CheckpointSpec('s3://bucket/run')",
     "tensorboard": "jl.writers.TensorBoardWriter('out')",
     "wandb": "jl.writers.WandbWriter()",
 }

@@ -4,8 +4,8 @@ import argparse
 
 from etils import epath
 
-from jaxloop._util import _paths, _text
-from jaxloop.checkpoint import Checkpoint, Store, steps
+from jaxloop._util import _paths, _storage, _text
+from jaxloop.checkpoint import Checkpoint, Store, reasons_to_keep, steps
 from jaxloop.errors import DamagedCheckpointError
 
 HELP = "list the checkpoints in a directory, and the shapes in one"
@@ -21,7 +21,7 @@ def run(options: argparse.Namespace) -> int:
     """Returns 1 if a checkpoint is damaged."""
     directory = _paths.resolve("directory", options.directory)
     paths = _checkpoint_paths(directory)
-    best_path = _best_path(directory)
+    reasons = reasons_to_keep(directory)
     valid = []
     for path in paths:
         try:
@@ -32,9 +32,11 @@ def run(options: argparse.Namespace) -> int:
             _print(f"step {path.name:<9} DAMAGED  {error}")
             continue
         valid.append(checkpoint)
-        summary = _summary(checkpoint, is_best=path == best_path, is_verified=options.verify)
+        summary = _summary(checkpoint, _reasons_for(checkpoint, directory, reasons), options.verify)
         _print(f"step {path.name:<9} {summary}")
     _print_status(directory)
+    if valid and valid[-1].manifest and valid[-1].manifest.forked_from:
+        _print(f"The run is a fork of {valid[-1].manifest.forked_from}.")
     if valid:
         shown = valid[-1] if options.step is None else Checkpoint.find(directory, options.step)
         _print_shapes(shown)
@@ -47,26 +49,25 @@ def _checkpoint_paths(directory: epath.Path) -> list[epath.Path]:
     return paths or [Checkpoint.find(directory).path]
 
 
-def _best_path(directory: epath.Path) -> epath.Path | None:
-    try:
-        return Checkpoint.find(directory, "best").path
-    except FileNotFoundError:
-        return None
+def _reasons_for(checkpoint: Checkpoint, directory: epath.Path, reasons: dict[int, list[str]]) -> list[str]:
+    if checkpoint.path == directory:
+        return []
+    return reasons.get(int(checkpoint.path.name)) or ["to be deleted"]
 
 
-def _summary(checkpoint: Checkpoint, is_best: bool, is_verified: bool) -> str:
+def _summary(checkpoint: Checkpoint, reasons: list[str], is_verified: bool) -> str:
     total_bytes = sum(leaf.nbytes for leaf in checkpoint.leaves.values())
     size = f"{_text.size(total_bytes):>9}"
     manifest = checkpoint.manifest
     if manifest is None:
-        return f"{size}  plain Orbax, without checksums"
+        return f"{size}  plain Orbax, without checksums  (never deleted)"
     parts = [size]
     if is_verified:
         parts.append("verified")
     if manifest.metrics:
         parts.append(_text.pairs(manifest.metrics))
-    if is_best and manifest.best:
-        parts.append(f"(best {manifest.best['metric']})")
+    if reasons:
+        parts.append(f"({', '.join(reasons)})")
     return "  ".join(parts)
 
 
@@ -74,10 +75,9 @@ def _print_status(directory: epath.Path) -> None:
     stop_reason = Store.read_stopped(directory)
     if stop_reason is not None:
         _print(f"The run has ended: {stop_reason}.")
-    quarantine = directory / "damaged"
-    if quarantine.exists():
-        names = sorted(path.name for path in quarantine.iterdir())
-        _print(f"Set aside in damaged/: {', '.join(names)}.")
+    for folder in ("damaged", "superseded"):
+        if names := _storage.names(directory / folder):
+            _print(f"Set aside in {folder}/: {', '.join(names)}.")
 
 
 def _print_shapes(checkpoint: Checkpoint) -> None:

@@ -3,7 +3,7 @@
 import argparse
 
 from jaxloop import report
-from jaxloop._util import _figures, _paths, _text
+from jaxloop._util import _figures, _paths, _storage, _text
 
 HELP = "draw the curves of one or more runs"
 
@@ -23,7 +23,7 @@ def run(options: argparse.Namespace) -> int:
         raise ValueError(f"--out must end in .png, .svg or .pdf; got {options.out}.")
     figure = report.plot(options.runs, options.metric, smooth=options.smooth, log=options.log)
     content = _figures.render(figure, file_format)
-    _paths.make_directory(path.parent)
-    _paths.write_atomic(path, content)
+    _storage.make_directory(path.parent)
+    _storage.write(path, content)
     print(f"Wrote {_text.printable(options.out)}")
     return 0

@@ -8,7 +8,7 @@ import json
 from absl import logging
 from etils import epath
 
-from jaxloop._util import _paths
+from jaxloop._util import _storage
 from jaxloop._util._json import Json
 
 _FORMAT = 1
@@ -22,8 +22,9 @@ def path_of(directory: epath.Path, kind: str, launch: int) -> epath.Path:
 
 def count(directory: epath.Path) -> int:
     """Returns the number of launches that are recorded."""
+    names = set(_storage.names(directory))
     launches = 0
-    while path_of(directory, "run_info", launches + 1).exists():
+    while path_of(directory, "run_info", launches + 1).name in names:
         launches += 1
     return launches
 
@@ -31,16 +32,16 @@ def count(directory: epath.Path) -> int:
 def write(directory: epath.Path, kind: str, launch: int, content: dict[str, Json]) -> None:
     """Writes or replaces a file, atomically."""
     text = json.dumps({"format": _FORMAT, **content}, indent=1)
-    _paths.write_atomic(path_of(directory, kind, launch), text.encode())
+    _storage.write(path_of(directory, kind, launch), text.encode())
 
 
 def read(directory: epath.Path, kind: str, launch: int) -> dict[str, Json]:
     """Returns a file's content; an empty dict if it is missing or damaged."""
     path = path_of(directory, kind, launch)
-    if not path.exists():
+    if not _storage.exists(path):
         return {}
     try:
-        return dict(json.loads(path.read_bytes()))
+        return dict(json.loads(_storage.read(path)))
     except (ValueError, TypeError) as error:
         logging.warning("%s cannot be read, and is passed over: %s.", path, error)
         return {}

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from absl import logging
 from etils import epath
 
+from jaxloop._util import _log_file
 from jaxloop._util._json import Json
 
 MOST_LINE_BYTES = 2**20
@@ -58,7 +59,7 @@ def last_step(rows: Iterable[Row], prefix: str) -> int | None:
 def lines(path: epath.Path) -> Iterator[str]:
     """Yields the lines with their ends, which may be LF, CRLF or CR."""
     line_number = 1
-    with path.open("rb") as binary, io.TextIOWrapper(binary, encoding="utf-8-sig", newline="") as file:
+    with _log_file.opened(path) as binary, io.TextIOWrapper(binary, encoding="utf-8-sig", newline="") as file:
         try:
             while line := file.readline(MOST_LINE_BYTES + 1):
                 check_size(path, line, f"line {line_number}")

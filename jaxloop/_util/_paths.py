@@ -1,47 +1,55 @@
-"""Paths as users give them."""
+"""Paths as users give them. `_storage` reads and writes them."""
 
 import os
-from collections.abc import Iterable
+import re
+import urllib.parse
+import urllib.request
 
 from etils import epath
 
+from jaxloop._util import _extras
+
 PathLike = str | os.PathLike[str]
+
+_BUCKET_SCHEMES = ("gs", "s3", "az", "hf")
+_URL = re.compile(r"([A-Za-z][\w+.-]*)://")
+
+
+def scheme(path: PathLike) -> str | None:
+    """Returns, say, "gs" for `gs://bucket`; None for a path in the file system."""
+    match = _URL.match(os.fspath(path))
+    return match[1] if match else None
 
 
 def is_local(path: PathLike) -> bool:
-    """Whether the path is in the file system, rather than a URL such as `gs://bucket`."""
-    return "://" not in os.fspath(path)
+    """Whether the path is in the file system, rather than in a bucket."""
+    return scheme(path) is None
 
 
 def resolve(name: str, path: PathLike) -> epath.Path:
     """Returns the argument `name` as an absolute path, so that a later change of directory does not move it."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise TypeError(f"`{name}` must be a path; got {path!r}.")
-    if is_local(path):
-        path = os.path.abspath(os.path.expanduser(path))
-    return epath.Path(path)
+    text = os.fspath(path)
+    kind = scheme(text)
+    if kind is None:
+        return _local(text)
+    if kind == "file":
+        url = urllib.parse.urlsplit(text, allow_fragments=False)
+        if url.netloc not in ("", "localhost"):
+            raise ValueError(f"`{name}` is {text}, a file on the host {url.netloc!r}. A local one has three slashes.")
+        return _local(urllib.request.url2pathname(url.path))
+    if kind not in _BUCKET_SCHEMES:
+        raise ValueError(f"`{name}` is {text}, but jaxloop cannot use {kind}://. Give a local path, gs:// or s3://.")
+    if not text.partition("://")[2].strip("/"):
+        raise ValueError(f"`{name}` is {text}, which names no bucket.")
+    if kind == "s3":
+        _extras.require("s3fs", "s3", f"The path {text}")
+    return epath.Path(text)
 
 
-def make_directory(directory: epath.Path) -> None:
-    """Makes a directory and its parents, unless it exists."""
-    if directory.exists() and not directory.is_dir():
-        raise NotADirectoryError(f"{directory} is a file, where a directory is needed. Choose another path.")
-    directory.mkdir(parents=True, exist_ok=True)
-
-
-def write_atomic(file: epath.Path, content: bytes) -> None:
-    """Writes a file so that a reader or a restart finds the old content or the new, never a part."""
-    write_lines_atomic(file, [content])
-
-
-def write_lines_atomic(file: epath.Path, lines: Iterable[bytes]) -> None:
-    """The same, a piece at a time. `lines` may read the old content."""
-    if not is_local(file):  # Object stores replace an object in one step.
-        file.write_bytes(b"".join(lines))
-        return
-    temporary = file.with_name(f".{file.name}.tmp")
-    with temporary.open("wb") as stream:
-        stream.writelines(lines)
-        stream.flush()
-        os.fsync(stream.fileno())
-    temporary.replace(file)
+def _local(text: str) -> epath.Path:
+    absolute = os.path.abspath(os.path.expanduser(text))
+    path = epath.Path(absolute)
+    # epath takes `/gs/x` for `gs://x`. To the system, `//gs/x` is the same file.
+    return path if is_local(path) else epath.Path(f"/{absolute}")

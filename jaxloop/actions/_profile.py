@@ -6,7 +6,7 @@ import jax
 from absl import logging
 
 from jaxloop import distributed
-from jaxloop._util import _checks, _paths
+from jaxloop._util import _checks, _paths, _storage
 from jaxloop.actions._base import Action
 from jaxloop.outputs import Outputs
 from jaxloop.types import Run, State
@@ -28,10 +28,12 @@ class ProfileAction(Action):
     def __init__(self, directory: _paths.PathLike, start_step: int, num_steps: int) -> None:
         super().__init__()
         self._directory = _paths.resolve("directory", directory)
+        if _paths.scheme(self._directory) not in (None, "gs"):
+            raise ValueError(f"JAX's profiler cannot write to {self._directory}. Give it a local directory, or gs://.")
         self._start_step = _checks.integer("start_step", start_step, minimum=0)
         self._stop_step = self._start_step + _checks.integer("num_steps", num_steps)
         self._is_tracing = False
-        _paths.make_directory(self._directory)
+        _storage.prepare(self._directory)
 
     def on_run_begin(self, run: Run) -> None:
         """Schedules the start and the end of the trace."""

@@ -8,7 +8,7 @@ from typing import Any
 from absl import logging
 
 from jaxloop import distributed
-from jaxloop._util import _config, _launches, _paths, _text, _tree
+from jaxloop._util import _config, _launches, _paths, _storage, _text, _tree
 from jaxloop.actions import _provenance
 from jaxloop.actions._base import Action
 from jaxloop.outputs import Outputs
@@ -38,7 +38,7 @@ class RunInfoAction(Action):
         super().__init__()
         self._directory = _paths.resolve("directory", directory)
         self._config = _config.flat(config)
-        _paths.make_directory(self._directory)
+        _storage.prepare(self._directory)
         self._launch = 0  # Launches count from 1, so 0 means that none is recorded yet.
         self._earlier_usage = Usage()  # The total of the finished runs of this launch.
         self._read_usage: Callable[[], Usage] | None = None  # Set only during a run, and only in process 0.

@@ -7,7 +7,7 @@ import jax
 from absl import logging
 
 from jaxloop import checkpoint
-from jaxloop._util import _checks, _extras, _paths, _states, _tree
+from jaxloop._util import _checks, _extras, _paths, _states, _storage, _tree
 from jaxloop.actions._base import Action
 from jaxloop.checkpoint import ManagerStore, Store
 from jaxloop.outputs import Outputs
@@ -116,7 +116,7 @@ class ExportAction(Action):
         self._has_checked = False
         _extras.require("safetensors", "export", "ExportAction")
         self._directory = _paths.resolve("directory", directory)
-        _paths.make_directory(self._directory)
+        _storage.prepare(self._directory)
 
     def __call__(self, state: State, outputs: Outputs | None) -> None:
         if self._select is None and not self._has_checked:

@@ -12,7 +12,7 @@ from jaxloop.actions._base import Action, needs_outputs
 from jaxloop.outputs import Outputs, Totals
 from jaxloop.schedule import Interval
 from jaxloop.types import MetricType, MetricWithMetadata, Run, State
-from jaxloop.writers import MultiWriter
+from jaxloop.writers import MultiWriter, outcome_of
 
 # Checkpoints hold this key, beside the class names of the writers.
 _UNWRITTEN = "unwritten totals"
@@ -82,6 +82,11 @@ class SummaryAction(Action):
         if run.checkpoint_dir is not None or (run.train_loop and self._repeats_steps(run.train_loop, run.clock.steps)):
             self._writer.rewind(run.clock.steps)
 
+    def on_run_end(self, run: Run) -> None:
+        """Tells the writer how the run ended."""
+        if distributed.is_main():
+            self._writer.set_outcome(outcome_of(run.error))
+
     def on_skip(self, outputs: Outputs) -> None:
         """Keeps the totals of a train loop for the next write."""
         if not outputs.trains:
@@ -126,6 +131,10 @@ class SummaryAction(Action):
     def set_state(self, saved: dict[str, Any]) -> None:
         """Restores what `get_state` returned."""
         self._writer.set_state(saved)
+        self.on_fork(saved)
+
+    def on_fork(self, saved: dict[str, Any]) -> None:
+        """Takes over the totals, but not the writer's state, which would continue the other run in its tracker."""
         self._unwritten = {}
         for name, (state, step) in saved.get(_UNWRITTEN, {}).items():
             self._unwritten[name] = _Unwritten(Totals(), step)

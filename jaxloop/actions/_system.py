@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import os
 from types import ModuleType
 from typing import Any
 
@@ -27,7 +28,7 @@ class SystemStatsAction(Action):
     | `process_memory_bytes` | This process's resident memory |
     | `host_memory_percent` | How much of the machine's memory is in use |
     | `device<i>/memory_bytes`, `device<i>/peak_memory_bytes` | For each device that reports its memory |
-    | `gpu<i>/utilization_percent` | For each NVIDIA GPU, with the extra `nvml` |
+    | `gpu<i>/utilization_percent` | For each NVIDIA GPU that this process uses, with the extra `nvml` |
 
     Args:
         writer: Any writer that `SummaryAction` takes.
@@ -53,7 +54,8 @@ class SystemStatsAction(Action):
         self._nvml = _start_nvml()
 
     def on_run_end(self, run: Run) -> None:
-        """Disconnects from NVIDIA's driver."""
+        """Tells the writer how the run ended, and disconnects from NVIDIA's driver."""
+        self._summary.on_run_end(run)
         nvml = self._nvml
         self._nvml = None
         if nvml:
@@ -80,6 +82,9 @@ class SystemStatsAction(Action):
         """Restores what `get_state` returned."""
         self._summary.set_state(saved)
 
+    def on_fork(self, saved: dict[str, Any]) -> None:
+        """Leaves the other run's log alone."""
+
     def _host_stats(self) -> dict[str, float]:
         return {
             "cpu_percent": self._process.cpu_percent(),
@@ -92,11 +97,21 @@ class SystemStatsAction(Action):
         if nvml is None:
             return {}
         stats = {}
-        for index in range(nvml.nvmlDeviceGetCount()):
+        for gpu in _used_gpus():
             with contextlib.suppress(nvml.NVMLError):  # A partitioned GPU does not report its utilisation.
+                index = int(gpu) if gpu.isdigit() else nvml.nvmlDeviceGetIndex(nvml.nvmlDeviceGetHandleByUUID(gpu))
                 handle = nvml.nvmlDeviceGetHandleByIndex(index)
                 stats[f"gpu{index}/utilization_percent"] = nvml.nvmlDeviceGetUtilizationRates(handle).gpu
         return stats
+
+
+def _used_gpus() -> list[str]:
+    """Returns the index or the UUID of each of this process's GPUs. NVML lists all of the machine's."""
+    ordinals = [device.local_hardware_id for device in jax.local_devices() if device.platform == "gpu"]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if not visible:
+        return list(map(str, ordinals))
+    return [gpu.strip() for ordinal, gpu in enumerate(visible.split(",")) if ordinal in ordinals]
 
 
 def _start_nvml() -> ModuleType | None:

@@ -1,11 +1,11 @@
 """Saving and restoring states, with or without a loop."""
 
-from jaxloop.checkpoint._api import restore, save, steps
+from jaxloop.checkpoint._api import reasons_to_keep, restore, save, steps
 from jaxloop.checkpoint._export import export_weights, import_weights
 from jaxloop.checkpoint._format import Manifest
 from jaxloop.checkpoint._manager_store import ManagerStore
 from jaxloop.checkpoint._reading import Checkpoint
-from jaxloop.checkpoint._resume import Restored, follow, latest_valid
+from jaxloop.checkpoint._resume import Restored, follow, fork_point, latest_valid
 from jaxloop.checkpoint._spec import CheckpointSpec
 from jaxloop.checkpoint._store import Store
 from jaxloop.checkpoint._warm_start import warm_start
@@ -19,8 +19,10 @@ __all__ = [
     "Store",
     "export_weights",
     "follow",
+    "fork_point",
     "import_weights",
     "latest_valid",
+    "reasons_to_keep",
     "restore",
     "save",
     "steps",

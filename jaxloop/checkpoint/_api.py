@@ -1,7 +1,7 @@
 """Checkpoints without a loop."""
 
 from jaxloop._util import _checks, _paths, _states
-from jaxloop.checkpoint import _listing
+from jaxloop.checkpoint import _listing, _reading, _retention
 from jaxloop.checkpoint._reading import Checkpoint
 from jaxloop.checkpoint._store import Store
 from jaxloop.distributed import Coordinator
@@ -65,3 +65,20 @@ def steps(directory: _paths.PathLike) -> list[int]:
         directory: A directory of steps. If it does not exist, the list is empty.
     """
     return _listing.list_steps(_paths.resolve("directory", directory))
+
+
+def reasons_to_keep(directory: _paths.PathLike) -> dict[int, list[str]]:
+    """Says why each step is kept, such as "latest" or "milestone", by the options of the run that saved last.
+
+    A step without a reason is due to be deleted. One that is damaged, or that jaxloop did not write, is left out.
+
+    Args:
+        directory: A directory of steps.
+    """
+    manifests = _reading.readable_manifests(_paths.resolve("directory", directory))
+    if not manifests:
+        return {}
+    last = manifests[max(manifests)]
+    keep = last.run.get("keep") if isinstance(last.run, dict) else None
+    records = {step: _retention.Record.of(manifest) for step, manifest in manifests.items()}
+    return _retention.reasons_to_keep(records, keep, last.best)

@@ -6,12 +6,13 @@ Integer sums do not depend on their order, so sharding has no effect. A change t
 
 import collections
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from types import ModuleType
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding
 
 from jaxloop import distributed
 from jaxloop._util import _arrays, _tree
@@ -19,6 +20,7 @@ from jaxloop._util._tree import Leaf
 
 _SPREAD = 0x9E3779B2  # Even, so that `index * _SPREAD + 1` is odd.
 _ARRAYS_PER_CALL = 32
+_NARROW_BITS = {"int2": 2, "float4_e2m1fn": 4}
 
 NAN = 1
 PLUS_INFINITY = 2
@@ -31,11 +33,11 @@ def start(arrays: list[Leaf]) -> Callable[[], list[tuple[int, int]]]:
 
     Those are the flags `NAN` and `PLUS_INFINITY`.
     """
-    # One compiled call can take only arrays that are on the same devices.
+    # One compiled call can take only arrays that are on the same devices, in the same order.
     indices_by_devices = collections.defaultdict(list)
     for index, array in enumerate(arrays):
         if isinstance(array, jax.Array):
-            indices_by_devices[frozenset(array.devices())].append(index)
+            indices_by_devices[_device_order(array)].append(index)
     pending: list[tuple[list[int], jax.Array]] = []
     for indices in indices_by_devices.values():
         # Compiling takes longer than in proportion to the arrays. Sorted, many groups share an executable.
@@ -44,7 +46,7 @@ def start(arrays: list[Leaf]) -> Callable[[], list[tuple[int, int]]]:
             group = indices[start : start + _ARRAYS_PER_CALL]
             if len(pending) >= _arrays.MOST_CALLS_IN_FLIGHT:
                 pending[-_arrays.MOST_CALLS_IN_FLIGHT][1].block_until_ready()
-            pending.append((group, _on_device([arrays[index] for index in group])))
+            pending.append((group, _on_device([_in_device_memory(arrays[index]) for index in group])))
 
     def finish() -> list[tuple[int, int]]:
         from_devices: dict[int, np.ndarray] = {}
@@ -57,6 +59,17 @@ def start(arrays: list[Leaf]) -> Callable[[], list[tuple[int, int]]]:
         return results
 
     return finish
+
+
+def _device_order(array: jax.Array) -> Hashable:
+    sharding = array.sharding
+    return tuple(sharding.mesh.devices.flat) if isinstance(sharding, NamedSharding) else frozenset(array.devices())
+
+
+def _in_device_memory(array: jax.Array) -> jax.Array:
+    if array.sharding.memory_kind != "pinned_host":
+        return array
+    return jax.device_put(array, array.sharding.with_memory_kind("device"))
 
 
 @_arrays.jit
@@ -72,6 +85,8 @@ def _device_row(array: jax.Array) -> jax.Array:
     faults = _faults(jnp, array)
     if array.dtype == bool or "int4" in array.dtype.name:
         array = array.astype(jnp.int8)
+    elif bits := _NARROW_BITS.get(array.dtype.name):
+        array = jax.lax.bitcast_convert_type(array, f"uint{bits}").astype(jnp.uint8)
     words = jax.lax.bitcast_convert_type(array, _word_dtype(array.dtype)).astype(jnp.uint32)
     # A 64-bit element has become two words, on a new last axis.
     faults = faults.reshape(array.shape + (1,) * (words.ndim - array.ndim))
@@ -90,6 +105,8 @@ def _on_host(array: np.ndarray) -> tuple[int, int]:
     faults = np.bitwise_or.reduce(_faults(np, array), axis=None)
     if "int4" in array.dtype.name:
         array = array.astype(np.int8)
+    elif bits := _NARROW_BITS.get(array.dtype.name):
+        array = array.view(np.uint8) & np.uint8(2**bits - 1)
     words = np.ascontiguousarray(array).reshape(-1).view(_word_dtype(array.dtype)).astype(np.uint32)
     return _terms(np, words).sum(dtype=np.uint32), faults
 

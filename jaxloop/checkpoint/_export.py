@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxloop import distributed
-from jaxloop._util import _extras, _paths, _tree
+from jaxloop._util import _extras, _paths, _storage, _tree
 from jaxloop._util._tree import Leaf
 from jaxloop.checkpoint._format import unique_paths
 from jaxloop.errors import CheckpointError, DamagedCheckpointError
@@ -40,11 +40,11 @@ def export_weights(path: _paths.PathLike, params: PyTree) -> None:
         arrays[name] = np.array(distributed.to_host(_tree.bits(leaf)), order="C")
     if not arrays:
         raise ValueError(f"`params` holds no arrays to export; it is a {type(params).__name__}.")
-    if file.is_dir():
+    if _storage.is_dir(file):
         raise IsADirectoryError(f"{file} is a directory. Give the path of a file, such as weights.safetensors.")
     if jax.process_index() == 0:
-        _paths.make_directory(file.parent)
-        _paths.write_atomic(file, safetensors.save(arrays))
+        _storage.make_directory(file.parent)
+        _storage.write(file, safetensors.save(arrays))
 
 
 def import_weights(path: _paths.PathLike, like: PyTree) -> PyTree:
@@ -60,7 +60,7 @@ def import_weights(path: _paths.PathLike, like: PyTree) -> PyTree:
     safetensors = _extras.require("safetensors", "export", "Importing weights")
     file = _paths.resolve("path", path)
     try:
-        stored = {name: _as_array(**view) for name, view in safetensors.deserialize(file.read_bytes())}
+        stored = {name: _as_array(**view) for name, view in safetensors.deserialize(_storage.read(file))}
     except safetensors.SafetensorError as error:
         raise DamagedCheckpointError(f"{file} is not a whole safetensors file: {error}.") from error
     targets = _named_arrays(like)

@@ -19,6 +19,12 @@ from jaxloop.types import PyTree
 
 FORMAT = 1
 
+MILESTONE = "milestone"
+RESCUE = "rescue"
+
+WIDER_DTYPES = {"int1": "int8", "uint1": "uint8", "uint2": "uint8", "uint4": "uint8", "float8_e4m3": "float16"}
+"""What is stored, and has the checksum, in place of a dtype that Orbax cannot write."""
+
 
 @dataclasses.dataclass(kw_only=True)
 class StoredLeaf:
@@ -76,6 +82,16 @@ class Manifest:
     metrics: dict[str, float] = dataclasses.field(default_factory=dict)
     best: dict[str, str] | None = None
     run: Json = None
+
+    @property
+    def saved_as(self) -> str | None:
+        """The key of this name in `run`: "milestone" is never deleted, and "rescue" was saved on an error."""
+        return self.run.get("saved_as") if isinstance(self.run, dict) else None
+
+    @property
+    def forked_from(self) -> str | None:
+        """The key of this name in `run`: the checkpoint that the run started from, if it had a `start_from`."""
+        return self.run.get("forked_from") if isinstance(self.run, dict) else None
 
 
 def to_json(manifest: Manifest) -> dict[str, Json]:

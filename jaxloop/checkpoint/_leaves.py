@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxloop._util import _tree
 from jaxloop._util._tree import Leaf
-from jaxloop.checkpoint._format import StoredLeaf
+from jaxloop.checkpoint._format import WIDER_DTYPES, StoredLeaf
 
 
 def fits(stored: StoredLeaf, target: Leaf) -> bool:
@@ -39,7 +39,8 @@ def _number_kind(dtype: np.dtype) -> str:
 
 def is_as_described(stored: StoredLeaf, array: Leaf) -> bool:
     """Whether an array that was read has the shape and dtype that the manifest gives. A key may come as its bits."""
-    return stored.is_key or (list(array.shape) == stored.shape and str(array.dtype) == stored.dtype)
+    dtype = WIDER_DTYPES.get(stored.dtype, stored.dtype)
+    return stored.is_key or (list(array.shape) == stored.shape and str(array.dtype) == dtype)
 
 
 def read_sharding(stored: StoredLeaf, target: Leaf) -> jax.sharding.Sharding | None:
@@ -60,6 +61,8 @@ def place(stored: StoredLeaf, array: Leaf, target: Leaf) -> Leaf:
     """
     if stored.kind == "text":
         return stored.text if array is None else array
+    if array is not None and stored.dtype in WIDER_DTYPES:
+        array = array.astype(jnp.dtype(stored.dtype))
     if target is None or isinstance(array, jax.Array):
         return array
     if array is None:  # An empty array.

@@ -1,28 +1,37 @@
-"""Lists the steps in a checkpoint directory, and ranks them."""
-
-import math
-from collections.abc import Mapping
+"""Lists the steps in a checkpoint directory."""
 
 from etils import epath
 
-from jaxloop._util import _paths
+from jaxloop._util import _paths, _storage
 from jaxloop.checkpoint import _orbax
 from jaxloop.distributed import Coordinator
 from jaxloop.errors import CheckpointError
 
+UNFINISHED = ".unfinished"
+"""The suffix of an empty file beside a step that is being written or deleted in place."""
 
-def list_steps(directory: epath.Path) -> list[int]:
+
+def list_steps(directory: epath.Path, after: int = -1) -> list[int]:
     """Returns the steps whose save has finished, sorted."""
-    if not directory.exists():
-        return []
-    if not _paths.is_local(directory):
-        return sorted(_orbax.finished_steps(directory))
-    return sorted(int(path.name) for path in directory.iterdir() if _is_step_name(path.name) and path.is_dir())
+    return [step for step in numbers(directory) if step > after and is_step(directory / str(step))]
 
 
-def _is_step_name(name: str) -> bool:
-    """Whether a save could have written it; "007" is someone else's."""
-    return name.isascii() and name.isdigit() and name == str(int(name))
+def numbers(directory: epath.Path) -> list[int]:
+    """Returns the names that a save could have written, sorted; "007" is someone else's."""
+    names = _storage.names(directory)
+    return sorted(int(name) for name in names if name.isascii() and name.isdigit() and name == str(int(name)))
+
+
+def is_step(path: epath.Path) -> bool:
+    """Whether it is a checkpoint whose save has finished, however damaged it may be."""
+    if _storage.exists(path / _orbax.MARKER):
+        return True
+    # Older versions of Orbax wrote the marker only in buckets.
+    return _paths.is_local(path) and not _storage.exists(unfinished_note(path)) and _orbax.has_own_files(path)
+
+
+def unfinished_note(path: epath.Path) -> epath.Path:
+    return path.with_name(path.name + UNFINISHED)
 
 
 def agreed_steps(directory: epath.Path) -> list[int]:
@@ -35,17 +44,3 @@ def agreed_steps(directory: epath.Path) -> list[int]:
                 "Use a directory that all processes share."
             )
     return first
-
-
-def best_of(metrics_by_step: Mapping[int, Mapping[str, float]], metric: str, mode: str) -> int | None:
-    """Returns the earliest step with the best value. NaN is never the best."""
-    sign = 1 if mode == "min" else -1
-    candidates = []
-    for step, metrics in metrics_by_step.items():
-        value = metrics.get(metric, math.nan)
-        if not math.isnan(value):
-            candidates.append((sign * value, step))
-    if not candidates:
-        return None
-    _, best_step = min(candidates)
-    return best_step

@@ -8,7 +8,7 @@ from typing import IO
 from absl import logging
 from etils import epath
 
-from jaxloop._util import _paths
+from jaxloop._util import _paths, _retry, _storage
 from jaxloop.errors import CheckpointError
 
 # A POSIX lock, unlike `flock`, does not live on in a loader's forked workers. But it lets its own process in again,
@@ -24,7 +24,8 @@ class Lock:
         self._file: IO[str] | None = None
         if not _paths.is_local(directory) or os.name != "posix":
             return
-        self._path = os.path.realpath(directory / ".lock")
+        self._lock_file = directory / ".lock"
+        self._path = os.path.realpath(self._lock_file)
         with _held_paths_lock:
             if self._path in _held_paths or not self._acquire():
                 raise CheckpointError(
@@ -36,7 +37,7 @@ class Lock:
         """Returns False if another process has the lock."""
         import fcntl  # Windows has none.
 
-        file = open(self._path, "a")  # noqa: SIM115
+        file = _retry.call(self._path, lambda: open(self._path, "a"))  # noqa: SIM115
         try:
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
@@ -46,6 +47,10 @@ class Lock:
             logging.warning("%s cannot be locked (%s), so a second run there would go unnoticed.", self._path, error)
         self._file = file
         return True
+
+    def is_in_place(self) -> bool:
+        """Whether the file that was locked is still in the directory."""
+        return self._file is None or _storage.exists(self._lock_file)
 
     def release(self) -> None:
         if self._file is not None:

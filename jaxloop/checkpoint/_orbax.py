@@ -1,6 +1,7 @@
 """All use of Orbax. It is imported on first use, since that takes a while."""
 
 import contextlib
+import errno
 import functools
 import json
 import logging
@@ -15,19 +16,24 @@ import jax
 import numpy as np
 from etils import epath
 
-from jaxloop._util import _paths
+from jaxloop._util import _paths, _storage
 from jaxloop._util._json import Json
 from jaxloop._util._tree import Leaf
 from jaxloop.types import PyTree
 
 STATE_ITEM = "default"
 MANIFEST_ITEM = "jaxloop"
+MARKER = "commit_success.txt"
 
 Keys = tuple[str, ...]
 """Where Orbax keeps a leaf: one string for each level of the tree."""
 
 _NUMBERED_KEYS = (jax.tree_util.SequenceKey, jax.tree_util.FlattenedIndexKey)
-_GLOB_CHARACTERS = re.compile(r"[][*?\\]")
+_UNSAFE = re.compile(r"[][*?\\]|^//")
+_STEP_METADATA = "_CHECKPOINT_METADATA"
+_TREE_METADATA = "_METADATA"
+# Orbax's own limit of 20 minutes is too short for a large model on slow storage.
+_SECONDS_TO_SAVE = 3600
 
 
 class Manager(Protocol):
@@ -82,7 +88,8 @@ def _has_no_children(node: PyTree) -> bool:
 
 def _safe_path(path: epath.Path) -> epath.Path:
     """Orbax reads `[`, `*` and `?` in a path as a pattern, and then writes a checkpoint that has no arrays."""
-    if os.name != "posix" or not _paths.is_local(path) or not _GLOB_CHARACTERS.search(os.fspath(path)):
+    _storage.forget_listings(path)
+    if os.name != "posix" or not _paths.is_local(path) or not _UNSAFE.search(os.fspath(path)):
         return path
     link, _ = _link_to(path.parent)
     return link / path.name
@@ -98,9 +105,9 @@ def _link_to(directory: epath.Path) -> tuple[epath.Path, tempfile.TemporaryDirec
 
 
 class Saver:
-    """Writes a step directory under a temporary name, and renames it once it is complete."""
+    """Writes a step directory under a temporary name, and renames it; or `in_place`, with its marker last."""
 
-    def __init__(self) -> None:
+    def __init__(self, in_place: bool) -> None:
         ocp = _ocp()
         handlers = ocp.type_handlers
         by_type = handlers.create_type_handler_registry(
@@ -110,10 +117,24 @@ class Saver:
         by_item = ocp.DefaultCheckpointHandlerRegistry()
         by_item.add(STATE_ITEM, ocp.args.PyTreeSave, ocp.PyTreeCheckpointHandler(type_handler_registry=by_type))
         by_item.add(MANIFEST_ITEM, ocp.args.JsonSave, ocp.JsonCheckpointHandler())
-        self._checkpointer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(handler_registry=by_item))
+        self._suffix = "" if in_place else ocp.path.atomicity.TMP_DIR_SUFFIX
+        self._uncommitted: list[epath.Path] = []
+        protocol = ocp.path.atomicity.CommitFileTemporaryPath if in_place else None
+        item_options = ocp.CompositeOptions(temporary_path_class=protocol)
+        self._checkpointer = ocp.AsyncCheckpointer(
+            ocp.CompositeCheckpointHandler(handler_registry=by_item, composite_options=item_options),
+            # Otherwise, a failure to make a directory would show only as a timeout, minutes later.
+            async_options=ocp.options.AsyncOptions(
+                _SECONDS_TO_SAVE,
+                post_finalization_callback=functools.partial(_check_index, self._uncommitted),
+                create_directories_asynchronously=False,
+            ),
+            temporary_path_class=protocol,
+        )
 
     def start(self, path: epath.Path, tree: PyTree, manifest: dict[str, Json]) -> None:
         """Returns once `tree` has been copied off the devices. Its NumPy arrays must stay as they are."""
+        self._uncommitted[:] = [path.with_name(path.name + self._suffix)]
         args = _ocp().args
         items = {STATE_ITEM: args.PyTreeSave(tree), MANIFEST_ITEM: args.JsonSave(manifest)}
         self._checkpointer.save(_safe_path(path), args=args.Composite(**items))
@@ -123,6 +144,13 @@ class Saver:
 
     def close(self) -> None:
         self._checkpointer.close()
+
+
+def _check_index(uncommitted: list[epath.Path]) -> None:
+    """Orbax takes a listing that fails for an empty one, and would then commit a checkpoint without its arrays."""
+    (path,) = uncommitted
+    if not _storage.exists(path / STATE_ITEM / "manifest.ocdbt"):
+        raise OSError(errno.EIO, "The arrays were written, but could not be listed", str(path))
 
 
 def save_with(manager: Manager, step: int, tree: PyTree) -> None:
@@ -137,9 +165,10 @@ def is_manager(value: object) -> bool:
     return hasattr(value, "wait_until_finished") and hasattr(value, "directory")
 
 
-def finished_steps(directory: epath.Path) -> list[int]:
-    """For object stores, where a marker file, not a rename, says that a step is complete."""
-    return _ocp().utils.checkpoint_steps(directory)
+def has_own_files(path: epath.Path) -> bool:
+    """Whether Orbax has begun to write a checkpoint there."""
+    names = _storage.names(path)
+    return any(name in names for name in (_STEP_METADATA, _TREE_METADATA, MANIFEST_ITEM)) or is_tree(path / STATE_ITEM)
 
 
 def manifest_file(step_path: epath.Path) -> epath.Path:
@@ -148,18 +177,18 @@ def manifest_file(step_path: epath.Path) -> epath.Path:
 
 def had_manifest(step_path: epath.Path) -> bool:
     """Whether the step was saved with a manifest. One that has lost it is damaged, not a plain Orbax checkpoint."""
-    if (step_path / MANIFEST_ITEM).exists():
+    if _storage.exists(step_path / MANIFEST_ITEM):
         return True
-    metadata_file = step_path / "_CHECKPOINT_METADATA"
-    if not metadata_file.exists():
+    metadata_file = step_path / _STEP_METADATA
+    if not _storage.exists(metadata_file):
         return False
-    items = json.loads(metadata_file.read_text()).get("item_handlers") or ()
+    items = json.loads(_storage.read(metadata_file)).get("item_handlers") or ()
     return MANIFEST_ITEM in items
 
 
 def is_tree(path: epath.Path) -> bool:
     """Whether `path` is the directory of one stored pytree."""
-    return (path / "_METADATA").exists()
+    return _storage.exists(path / _TREE_METADATA)
 
 
 def leaf_metadata(path: epath.Path) -> dict[Keys, object]:

@@ -9,7 +9,7 @@ from jaxloop import distributed
 from jaxloop._util import _finite, _tree
 from jaxloop._util._tree import Leaf
 from jaxloop.checkpoint import _checksum, _orbax
-from jaxloop.checkpoint._format import StoredLeaf, is_static, unique_paths
+from jaxloop.checkpoint._format import WIDER_DTYPES, StoredLeaf, is_static, unique_paths
 from jaxloop.distributed import Coordinator
 from jaxloop.types import PyTree, State
 
@@ -82,6 +82,8 @@ def _storable(path: str, leaf: Leaf) -> Leaf:
     """Returns what Orbax should store for a leaf; None if that is nothing."""
     if isinstance(leaf, str) or is_static(leaf):
         return None
+    if _tree.is_array(leaf) and str(leaf.dtype) in WIDER_DTYPES:
+        leaf = leaf.astype(WIDER_DTYPES[str(leaf.dtype)])
     if isinstance(leaf, jax.Array):
         if not leaf.size:
             return None

@@ -1,16 +1,18 @@
 """Opens one checkpoint, and reads it strictly."""
 
-import contextlib
+import functools
 import json
+import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 
 import jax
 import numpy as np
 from etils import epath
 
-from jaxloop._util import _checks, _paths, _states, _tree
+from jaxloop._util import _checks, _paths, _states, _storage, _tree
 from jaxloop._util._tree import Leaf
-from jaxloop.checkpoint import _checksum, _format, _leaves, _listing, _orbax
+from jaxloop.checkpoint import _checksum, _damage, _folders, _format, _leaves, _listing, _orbax, _retention, _staging
 from jaxloop.checkpoint._format import Manifest, StoredLeaf
 from jaxloop.distributed import Coordinator
 from jaxloop.errors import CheckpointError, DamagedCheckpointError
@@ -20,14 +22,14 @@ _VERIFY_GROUP_BYTES = 2**30
 _GROUPS = 16
 _LEAST_GROUP_BYTES = 16 * 2**20
 _BIG_ARRAY_BYTES = 2**16
-# Errors of the machine or the network, which say nothing about the files.
-_NOT_DAMAGE = ("RESOURCE_EXHAUSTED", "PERMISSION_DENIED", "UNAVAILABLE")
+_COUNT = re.compile(r"(.*/)?opt_state/(.*/)?(count|gradient_step)")
 
 
 class Checkpoint:
     """One saved step, opened for reading. Opening reads only its metadata.
 
-    Files that cannot be read, or that do not match their checksums, raise `DamagedCheckpointError`.
+    Files that are missing, malformed or unlike their checksums raise `DamagedCheckpointError`. If storage fails, the
+    read is retried, and then raises a plain `CheckpointError`.
 
     Args:
         path: The directory of the step. `Checkpoint.find` looks one up.
@@ -51,14 +53,7 @@ class Checkpoint:
     def __init__(self, path: _paths.PathLike, shared: bool = False) -> None:
         self.path = _paths.resolve("path", path)
         self._shared = shared
-        self._tree_path = self.path if _orbax.is_tree(self.path) else self.path / _orbax.STATE_ITEM
-        self.manifest: Manifest | None = None
-        with self._reporting_damage(shared):
-            if _orbax.had_manifest(self.path):
-                self.manifest = _format.from_json(json.loads(_orbax.manifest_file(self.path).read_text()))
-                leaves = self.manifest.leaves
-            else:
-                leaves = _plain_orbax_leaves(self._tree_path)
+        self.manifest, leaves = _damage.reading(self.path, self._read_metadata, shared)
         self.leaves = {leaf.path: leaf for leaf in leaves}
 
     @staticmethod
@@ -73,13 +68,15 @@ class Checkpoint:
             FileNotFoundError: If there is no such step.
         """
         path = _paths.resolve("directory", directory)
-        if not path.is_dir():
+        if not _storage.is_dir(path):
             raise FileNotFoundError(f"There is no checkpoint directory {path}.")
-        if step is None and (_orbax.is_tree(path) or _orbax.is_tree(path / _orbax.STATE_ITEM)):
+        if step is None and is_one_checkpoint(path):
             return Checkpoint(path)
         return Checkpoint(path / str(_choose_step(path, step)))
 
-    def restore(self, like: State, for_evaluation: bool = False, *, donate: bool = False) -> State:
+    def restore(
+        self, like: State, for_evaluation: bool = False, *, donate: bool = False, any_schedule: bool = False
+    ) -> State:
         """Returns the stored state, with its checksums verified.
 
         Args:
@@ -88,6 +85,8 @@ class Checkpoint:
                 if its `opt_state` is None.
             donate: Free the big arrays of `like` first, so that the two states need not fit into memory together.
                 Those that equal the stored ones stay valid: they are frozen weights, which others may be using.
+            any_schedule: Allow an optimizer that has a schedule where the stored one had a constant, or the reverse.
+                A new schedule's count starts at the number of updates so far.
         """
         for_evaluation = for_evaluation or _states.field(like, "opt_state", ()) is None
         unread_fields = ("opt_state",) if for_evaluation else ()
@@ -98,10 +97,15 @@ class Checkpoint:
             for path, leaf in named
             if not _format.is_static(leaf) and _format.top_field(path) not in unread_fields
         }
-        self._check_fit(targets, optional_fields)
+        optional = {path for path in self.leaves if _format.top_field(path) in optional_fields}
+        values: dict[str, Leaf] = {}
+        if any_schedule:
+            optional.update(filter(_COUNT.fullmatch, self.leaves))
+            for path in [path for path in targets if _COUNT.fullmatch(path) and path not in self.leaves]:
+                values[path] = _tree.placed_like(self._number_of_updates(path), targets.pop(path))
+        self._check_fit(targets, optional)
         if donate:
             self._free_replaced(targets)
-        values: dict[str, Leaf] = {}
         # What passes through the host is held twice for a moment, so it is read in parts.
         total_bytes = sum(self.leaves[path].nbytes for path in targets)
         for group in self._in_groups(targets, max(_LEAST_GROUP_BYTES, total_bytes // _GROUPS)):
@@ -113,6 +117,31 @@ class Checkpoint:
         """Reads every leaf, about a gigabyte at a time, and checks its checksum."""
         for group in self._in_groups(self.leaves, _VERIFY_GROUP_BYTES):
             self._read(dict.fromkeys(group))
+
+    def _read_metadata(self) -> tuple[Manifest | None, list[StoredLeaf]]:
+        if not _orbax.had_manifest(self.path):
+            return None, _plain_orbax_leaves(self._tree_path())
+        manifest = _format.from_json(json.loads(_storage.read(_orbax.manifest_file(self.path))))
+        return manifest, manifest.leaves
+
+    def _tree_path(self) -> epath.Path:
+        """Where Orbax can read the arrays."""
+        path = self._download.path if _staging.is_needed(self.path) else self.path
+        return path if _orbax.is_tree(path) else path / _orbax.STATE_ITEM
+
+    @functools.cached_property
+    def _download(self) -> _staging.Staging:
+        staging = _staging.Staging()
+        _folders.copy_step(self.path, staging.path)
+        return staging
+
+    def _number_of_updates(self, path: str) -> np.ndarray:
+        """Returns the stored count that is nearest to `path` in the optimizer's state; without any, the step."""
+        counts = [stored for stored in self.leaves if _COUNT.fullmatch(stored)]
+        if not counts:
+            return np.array(self.manifest.step if self.manifest else int(self.path.name))
+        nearest = max(counts, key=lambda stored: len(os.path.commonpath([stored, path])))
+        return np.asarray(self._read({nearest: None})[nearest])
 
     def _in_groups(self, paths: Iterable[str], most_bytes: int) -> Iterator[list[str]]:
         group: list[str] = []
@@ -144,7 +173,7 @@ class Checkpoint:
         boxed = f"{path}/value"
         return boxed if path not in self.leaves and boxed in self.leaves else path
 
-    def _check_fit(self, targets: Mapping[str, Leaf], optional_fields: tuple[str, ...]) -> None:
+    def _check_fit(self, targets: Mapping[str, Leaf], optional: set[str]) -> None:
         """Raises unless the stored leaves and the targets match one to one, in shape and dtype too."""
         problems = []
         for path, target in targets.items():
@@ -154,7 +183,7 @@ class Checkpoint:
             elif not _leaves.fits(stored, target):
                 problems.append(f"{path} is {stored} in the checkpoint, but {_tree.describe(target)} in the state")
         for path in self.leaves:
-            if path not in targets and _format.top_field(path) not in optional_fields:
+            if path not in targets and path not in optional:
                 problems.append(f"{path} is in the checkpoint, but not in the state")
         if problems:
             # Only the first few are shown, and the optimizer's problems mostly repeat those of the parameters.
@@ -176,16 +205,19 @@ class Checkpoint:
         spans_processes = any(to is not None and not to.is_fully_addressable for to in shardings.values())
         shared = self._shared or spans_processes
 
-        # Two blocks, so that all processes know of a failed read before any enters the checksums' collectives.
-        arrays = {}
-        with self._reporting_damage(shared), jax.transfer_guard("allow"):
-            if shardings:
-                arrays = dict(zip(paths, _orbax.read(self._tree_path, shardings).values(), strict=True))
-        with self._reporting_damage(shared), jax.transfer_guard("allow"):
-            self._check_checksums(arrays)
+        def read() -> dict[str, Leaf]:
+            return dict(zip(paths, _orbax.read(self._tree_path(), shardings).values(), strict=True)) if paths else {}
+
+        with jax.transfer_guard("allow"):
+            # All processes know of a failed read before any enters the checksums' collectives.
+            arrays = _damage.reading(self.path, read, shared)
+            for mismatched in Coordinator(shared).gather("verifying a checkpoint", self._mismatched(arrays)):
+                if mismatched:
+                    raise _damage.damaged(self.path, f"the checksum does not match for {mismatched}")
         return {path: _leaves.place(self.leaves[path], arrays.get(path), target) for path, target in targets.items()}
 
-    def _check_checksums(self, arrays: Mapping[str, Leaf]) -> None:
+    def _mismatched(self, arrays: Mapping[str, Leaf]) -> str:
+        """Names the arrays that are not as the manifest says."""
         paths = [path for path in arrays if self.leaves[path].checksum is not None]
         wait_for_checksums = _checksum.start([arrays[path] for path in paths])
         mismatched = []
@@ -193,28 +225,12 @@ class Checkpoint:
             stored = self.leaves[path]
             if checksum != stored.checksum or not _leaves.is_as_described(stored, arrays[path]):
                 mismatched.append(path)
-        if mismatched:
-            raise ValueError(f"the checksum does not match for {_tree.some(mismatched, separator=', ')}")
+        return _tree.some(mismatched, separator=", ")
 
-    @contextlib.contextmanager
-    def _reporting_damage(self, shared: bool) -> Iterator[None]:
-        """Turns an error in the block into `DamagedCheckpointError`; if `shared`, in all processes."""
-        cause = None
-        message = None
-        try:
-            yield
-        except (CheckpointError, MemoryError, PermissionError):
-            raise
-        except Exception as error:  # Orbax raises even a bare `Exception`.
-            if any(code in f"{error} {error.__cause__}" for code in _NOT_DAMAGE):
-                raise
-            cause = error
-            reason = str(error).partition("\n")[0][:200] or type(error).__name__
-            message = f"The checkpoint {self.path} is damaged: {reason.rstrip('.')}."
-        messages = Coordinator(shared).gather("reading a checkpoint", message)
-        for found in (message, *messages):  # This process's own comes first.
-            if found is not None:
-                raise DamagedCheckpointError(found) from cause
+
+def is_one_checkpoint(path: epath.Path) -> bool:
+    """Whether it is a step's directory, rather than a directory of steps."""
+    return _orbax.is_tree(path) or _orbax.is_tree(path / _orbax.STATE_ITEM)
 
 
 def readable_manifests(directory: epath.Path) -> dict[int, Manifest]:
@@ -236,8 +252,8 @@ def best_step(directory: epath.Path) -> int | None:
     rankings = [manifest.best for manifest in manifests.values() if manifest.best]
     if not rankings:
         return None
-    metrics_by_step = {step: manifest.metrics for step, manifest in manifests.items()}
-    return _listing.best_of(metrics_by_step, **rankings[-1])
+    records = {step: _retention.Record.of(manifest) for step, manifest in manifests.items()}
+    return _retention.best_of(records, rankings[-1])
 
 
 def _choose_step(directory: epath.Path, step: int | str | None) -> int:

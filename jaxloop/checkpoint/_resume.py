@@ -2,16 +2,16 @@
 
 import functools
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from absl import logging
 from etils import epath
 
-from jaxloop._util import _paths, _states
+from jaxloop._util import _paths, _states, _storage, _tree
 from jaxloop.checkpoint._directory import STOPPED
 from jaxloop.checkpoint._format import Manifest
-from jaxloop.checkpoint._listing import agreed_steps, list_steps
+from jaxloop.checkpoint._listing import agreed_steps, is_step, list_steps, numbers
 from jaxloop.checkpoint._reading import Checkpoint
 from jaxloop.checkpoint._spec import CheckpointSpec
 from jaxloop.distributed import Coordinator
@@ -53,6 +53,7 @@ def latest_valid(
 
     Raises:
         DamagedCheckpointError: If every checkpoint is damaged.
+        CheckpointError: If storage keeps failing. A step that cannot be read is never passed over.
 
     Example:
         >>> import numpy as np
@@ -69,18 +70,54 @@ def latest_valid(
     steps = agreed_steps(path)
     if not steps or steps[-1] < min_step:
         return None
+    return _first_valid(path, steps, lambda checkpoint: checkpoint.restore(like, donate=donate))
+
+
+def fork_point(source: _paths.PathLike, like: State, *, donate: bool = False) -> tuple[epath.Path, Restored]:
+    """Restores the checkpoint that a new run starts from. It only reads. All processes must call it.
+
+    Args:
+        source: A step's directory; or a directory of steps, of which the latest that is not damaged is taken.
+        like: As for `restore`, but its optimizer may have gained or lost a schedule.
+        donate: As for `Checkpoint.restore`.
+
+    Returns:
+        The step's directory, and what it holds.
+
+    Raises:
+        FileNotFoundError: If there is no checkpoint.
+    """
+    path = _paths.resolve("start_from", source)
+    directory = path
+    steps = agreed_steps(path)
+    if not steps and path.name.isdigit() and is_step(path):
+        directory = path.parent
+        steps = [int(path.name)]
+    if not steps:
+        near = list_steps(path.parent)
+        hint = f"{path.parent} has the steps {_tree.some(map(str, near), 20, ', ')}." if near else "Check the path."
+        raise FileNotFoundError(f"`start_from` is {path}, which holds no checkpoint. {hint}")
+    restored = _first_valid(directory, steps, lambda found: found.restore(like, donate=donate, any_schedule=True))
+    return directory / str(steps[-1 - len(restored.damaged)]), restored
+
+
+def _first_valid(directory: epath.Path, steps: list[int], restore: Callable[[Checkpoint], State]) -> Restored:
     damaged = {}
     for step in reversed(steps):
         try:
-            checkpoint = Checkpoint(path / str(step), shared=True)
-            state = checkpoint.restore(like, donate=donate)
+            checkpoint = Checkpoint(directory / str(step), shared=True)
+            state = restore(checkpoint)
         except DamagedCheckpointError as error:
             damaged[step] = error
             continue
         own_step = _states.step_of(state)
         return Restored(step if own_step is None else own_step, state, checkpoint.manifest, damaged)
     reasons = " ".join(str(error) for error in damaged.values())
-    raise DamagedCheckpointError(f"Every checkpoint in {path} is damaged. To start afresh, move them away. {reasons}")
+    if len(steps) < len(list_steps(directory)):
+        raise DamagedCheckpointError(reasons)
+    raise DamagedCheckpointError(
+        f"Every checkpoint in {directory} is damaged. To start afresh, move them away. {reasons}"
+    )
 
 
 def follow(spec: CheckpointSpec, like: State) -> Iterator[Restored]:
@@ -122,7 +159,7 @@ def follow(spec: CheckpointSpec, like: State) -> Iterator[Restored]:
             checkpoint = Checkpoint(path, shared=True)
             state = checkpoint.restore(like, for_evaluation=True)
         except DamagedCheckpointError as error:
-            reason = error if path.exists() else f"The checkpoint {path} was deleted."
+            reason = error if is_step(path) else f"The checkpoint {path} was deleted."
             logging.warning("%s It is skipped.", reason)
         else:
             yield Restored(step, state, checkpoint.manifest, {})
@@ -131,9 +168,9 @@ def follow(spec: CheckpointSpec, like: State) -> Iterator[Restored]:
 def _poll(spec: CheckpointSpec, directory: epath.Path, last_step: int) -> tuple[int | None, bool]:
     """Returns the next step after `last_step`, if there is one, and whether to stop waiting for one."""
     # Read before the listing, so that a run that ends in between still has its last step listed.
-    is_stopped = (directory / STOPPED).exists()
-    for step in list_steps(directory):
-        if step > last_step:
+    is_stopped = _storage.exists(directory / STOPPED)
+    for step in numbers(directory):
+        if step > last_step and is_step(directory / str(step)):
             return step, False
     if is_stopped or spec.iterate_stop_fn is None:
         return None, is_stopped

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from jaxloop import schedule
 from jaxloop._util import _checks, _paths
-from jaxloop.schedule import Interval
+from jaxloop.schedule import Every, Interval
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,6 +16,9 @@ class CheckpointSpec:
         checkpoint_dir: The directory.
         interval: An `Every`, or a number of train loops. None only restores.
         keep: How many of the latest checkpoints to keep; None keeps all.
+        keep_every: Also save whenever this is due, and never delete those steps.
+        start_from: While the directory is empty, start from another run's step: its state, clock and data position.
+            It is a step's directory, or a checkpoint directory for its latest step. Nothing is written there.
         best: A metric, such as "eval/loss". The step at which it is best is saved, and kept as well.
         best_mode: Whether the best value is the "min" or the "max".
         fast_forward: On resuming, skip batches to bring an iterator that has no `get_state` to its position.
@@ -40,6 +43,8 @@ class CheckpointSpec:
     ignore_stop: bool = False
     iterate_interval_secs: float = 1
     iterate_stop_fn: Callable[[], bool] | None = None
+    keep_every: Every | None = None
+    start_from: _paths.PathLike | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "checkpoint_dir", _paths.resolve("checkpoint_dir", self.checkpoint_dir))
@@ -52,3 +57,14 @@ class CheckpointSpec:
             raise TypeError(f'`best` must be the name of a metric, such as "eval/loss"; got {self.best!r}.')
         if self.iterate_stop_fn is not None and not callable(self.iterate_stop_fn):
             raise TypeError(f"`iterate_stop_fn` must be a function; got {self.iterate_stop_fn!r}.")
+        if not isinstance(self.keep_every, Every | None):
+            raise TypeError(f"`keep_every` must be an `Every`, such as `Every(steps=1000)`; got {self.keep_every!r}.")
+        if self.keep_every and self.interval is None:
+            raise ValueError("`keep_every` saves steps, but `interval=None` never saves. Drop one of them.")
+        if self.start_from is not None:
+            source = _paths.resolve("start_from", self.start_from)
+            object.__setattr__(self, "start_from", source)
+            if self.checkpoint_dir in (source, source.parent if source.name.isdigit() else None):
+                raise ValueError(
+                    f"`start_from` is {source}, which belongs to the run's own directory. Give the fork a new one."
+                )

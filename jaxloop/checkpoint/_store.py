@@ -2,30 +2,26 @@
 
 import concurrent.futures
 import contextlib
-import dataclasses
-import functools
-import json
-import re
+import errno
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Self
 
 import jax
 from absl import logging
-from etils import epath
 
-from jaxloop._util import _checks, _paths, _tree
+from jaxloop._util import _checks, _paths, _retry, _storage, _tree
 from jaxloop._util._json import Json
-from jaxloop.checkpoint import _directory, _format, _listing, _orbax, _reading
+from jaxloop.checkpoint import _directory, _format, _replacing, _staging
 from jaxloop.checkpoint._format import Manifest
 from jaxloop.checkpoint._lock import Lock
 from jaxloop.checkpoint._packed import Packed
+from jaxloop.checkpoint._pruning import Pruner
+from jaxloop.checkpoint._retention import Record
+from jaxloop.checkpoint._writing import StepWriter
 from jaxloop.distributed import Coordinator
-from jaxloop.errors import CheckpointError, DamagedCheckpointError, NonFiniteError, PeerError
+from jaxloop.errors import CheckpointError, NonFiniteError, PeerError
 from jaxloop.types import State
-
-_LEFTOVER = re.compile(r"\d+\.(deleting|orbax-checkpoint-tmp.*)")
-_REPLACED = re.compile(r"(\d+)\.replaced")
 
 # Orbax numbers its saves with one counter for the process, so two that start at the same time corrupt each other.
 # All stores therefore share one worker.
@@ -38,6 +34,7 @@ class Store(_directory.WritableDirectory):
     """Saves checkpoints in the background, one at a time, and deletes those that are no longer kept.
 
     It locks a local directory until `close`, or the end of a `with` block, so that a second run there is refused.
+    It deletes only steps that jaxloop wrote, and whose manifests it could read.
     In a job of several processes, each makes a store and all save together; only process 0 locks, moves and deletes.
 
     Args:
@@ -63,17 +60,24 @@ class Store(_directory.WritableDirectory):
         self, directory: _paths.PathLike, keep: int | None = None, best: Mapping[str, str] | None = None
     ) -> None:
         super().__init__(directory)
-        self._keep = _checks.optional_integer("keep", keep)
         self._best = _checked_ranking(best)
+        self._pruner = Pruner(self.directory, self._folders, _checks.optional_integer("keep", keep), self._best)
         self._lock: Lock | None = None
         self._pending: concurrent.futures.Future[None] | None = None
-        self._saver: _orbax.Saver | None = None
+        self._latest_step: int | None = None
+        self._has_written = False
         self._closed = False
+        if Coordinator().active and _staging.is_needed(self.directory):
+            raise CheckpointError(
+                f"A job of {jax.process_count()} processes cannot save to {self.directory}, since Orbax cannot write "
+                "there. Use a disk that all processes share, or gs://."
+            )
         try:
-            Coordinator().broadcast("taking the checkpoint directory", self._take_directory)
+            can_rename = Coordinator().broadcast("taking the checkpoint directory", self._take_directory)
         except BaseException:
-            self.close()
+            self._release_lock()
             raise
+        self._writer = StepWriter(self.directory, can_rename)
 
     def __enter__(self) -> Self:
         return self
@@ -99,7 +103,7 @@ class Store(_directory.WritableDirectory):
             step: The number of the checkpoint. The directory must hold no later one.
             state: Any pytree.
             metrics: The values by which to rank it.
-            run: JSON values to keep beside the state, as `Manifest.run`.
+            run: JSON values to keep beside the state, as `Manifest.run`. See also `Manifest.saved_as`.
             donated: Whether the state's arrays may be overwritten once this returns.
             strict: Make NaN parameters, or another state at the same step, an error. By default, the first is
                 skipped with a warning, and the second is replaced.
@@ -108,7 +112,9 @@ class Store(_directory.WritableDirectory):
             raise ValueError(f"The store of {self.directory} is closed, and no longer locks it. Make a new `Store`.")
         step = _checks.integer("step", step, minimum=0)
         self.wait()
-        self.check_not_behind(step)
+        if self._latest_step is None or step < self._latest_step:  # Otherwise, training need not wait for a listing.
+            self.check_not_behind(step)
+        self._latest_step = step
         is_distributed = Coordinator().active
         with jax.transfer_guard("allow"):
             packed = Packed(state)
@@ -116,12 +122,14 @@ class Store(_directory.WritableDirectory):
                 packed.detach()
         # `packed.finish()` fills in the checksums of this very list.
         manifest = Manifest(step=step, leaves=packed.leaves, metrics=metrics or {}, best=self._best, run=run)
-        self._metrics_by_step[step] = manifest.metrics
+        self._pruner.note(step, Record.of(manifest))
 
         if is_distributed:
             # Starting a write takes collectives, which must keep their order among those of the steps.
-            if self._start_write(packed, manifest, strict):
-                self._pending = _worker.submit(self._commit, step)
+            with self._saving(step):
+                if self._is_finite(packed, step, strict):
+                    is_writing = self._start_write(packed, manifest, strict)
+                    self._pending = _worker.submit(self._commit, step, is_writing)
         else:
             started = threading.Event()
             self._pending = _worker.submit(self._write, packed, manifest, strict, started)
@@ -155,7 +163,7 @@ class Store(_directory.WritableDirectory):
         self._closed = True
         with contextlib.ExitStack() as stack:
             stack.callback(self._release_lock)
-            stack.callback(self._close_saver)
+            stack.callback(self._writer.close)
             self.wait()
 
     def is_better(self, metrics: dict[str, float], step: int) -> bool:
@@ -165,111 +173,122 @@ class Store(_directory.WritableDirectory):
             metrics: The metrics that it would have.
             step: Its step. Of two equal values, the earlier step wins.
         """
-        if self._best is None:
-            return False
-        return _listing.best_of({**self._metrics_by_step, step: metrics}, **self._best) == step
+        return self._pruner.would_be_best(step, metrics)
 
-    @functools.cached_property
-    def _metrics_by_step(self) -> dict[int, dict[str, float]]:
-        """The metrics of the steps on disk, and of a save that is under way."""
-        manifests = _reading.readable_manifests(self.directory) if self._best else {}
-        return {step: manifest.metrics for step, manifest in manifests.items()}
+    def quarantine(self, step: int) -> str:
+        self._pruner.forget(step)
+        return super().quarantine(step)
 
-    def _take_directory(self) -> None:
-        _paths.make_directory(self.directory)
+    def supersede(self, step: int) -> None:
+        self.wait()
+        self._pruner.forget_after(step)
+        super().supersede(step)
+        self._latest_step = step
+
+    def _take_directory(self) -> bool:
+        """Returns whether folders can be renamed there."""
+        _storage.prepare(self.directory)
         self._lock = Lock(self.directory)
-        self._remove_leftovers()
+        self._pruner.tidy(prune=False)
+        return self._folders.can_rename
+
+    def _was_taken_away(self) -> bool:
+        if self._lock is not None and _paths.is_local(self.directory):
+            return not self._lock.is_in_place()
+        return self._has_written and not _storage.exists(self.directory)
 
     def _release_lock(self) -> None:
         if self._lock is not None:
             self._lock.release()
 
-    def _close_saver(self) -> None:
-        if self._saver is not None:
-            self._saver.close()
-
     def _write(self, packed: Packed, manifest: Manifest, strict: bool, started: threading.Event) -> None:
+        def attempt() -> None:
+            try:
+                is_writing = self._start_write(packed, manifest, strict)
+                started.set()
+                if is_writing:
+                    self._writer.finish(manifest.step)
+            except Exception as error:
+                with contextlib.suppress(Exception):
+                    self._writer.close()
+                if _retry.code_of(error) in _retry.MISSING and self._was_taken_away():
+                    raise OSError(errno.ESTALE, "The directory is gone") from error
+                self._pruner.tidy(prune=False)
+                raise
+
         try:
-            is_writing = self._start_write(packed, manifest, strict)
+            with self._saving(manifest.step):
+                if self._is_finite(packed, manifest.step, strict):
+                    _retry.call(self.directory, attempt)
+                    self._tidy()
         finally:
             started.set()
-        if is_writing:
-            self._commit(manifest.step)
+
+    def _commit(self, step: int, is_writing: bool) -> None:
+        with self._saving(step):
+            if is_writing:
+                self._writer.finish(step)
+            self._tidy()
+
+    def _tidy(self) -> None:
+        self._has_written = True
+        if jax.process_index() == 0:
+            self._pruner.tidy()
+
+    def _is_finite(self, packed: Packed, step: int, strict: bool) -> bool:
+        for findings in Coordinator().gather("checking a state", packed.finish()):
+            if findings:
+                self._pruner.forget(step)
+                refuse_nans(findings, step, strict)
+                return False
+        return True
 
     def _start_write(self, packed: Packed, manifest: Manifest, strict: bool) -> bool:
-        """Does the part that needs the state's arrays. Returns whether there is a write to commit."""
-        step = manifest.step
-        path = self.directory / str(step)
-        with _as_checkpoint_error(step, self.directory), jax.transfer_guard("allow"):
-            for findings in Coordinator().gather("checking a state", packed.finish()):
-                if findings:
-                    self._metrics_by_step.pop(step)
-                    refuse_nans(findings, step, strict)
-                    return False
-            if not Coordinator().broadcast("making room", lambda: self._make_room(path, manifest, strict)):
-                return False
-            if self._saver is None:
-                self._saver = _orbax.Saver()
-            self._saver.start(path, packed.tree, _format.to_json(manifest))
-        return True
+        """Does the part that needs the state's arrays. Returns whether there is a write to finish."""
+        stored = None
 
-    def _make_room(self, path: epath.Path, manifest: Manifest, strict: bool) -> bool:
-        """Deals with what is at `path` already. Returns whether the arrays must be written."""
-        if not path.exists():
-            return True
-        if _holds_same_state(path, manifest):
-            if not strict:  # The metrics and the run may still be newer.
-                _paths.write_atomic(_orbax.manifest_file(path), json.dumps(_format.to_json(manifest)).encode())
-                self._prune()
+        def make_room() -> bool:
+            nonlocal stored
+            stored = self._make_room(manifest, strict)
+            return stored is not None
+
+        if not Coordinator().broadcast("making room", make_room):
             return False
-        if strict:
-            raise CheckpointError(f"{path} already holds another state. Use another step or directory.")
-        if _orbax.is_tree(path / _orbax.STATE_ITEM):
-            # Kept until the new one is complete, and put back if that never happens.
-            path.rename(self.directory / f"{manifest.step}.replaced")
-        else:
-            new_path = _directory.move_aside(self.directory, manifest.step)
-            logging.warning("%s is not a checkpoint. It was moved to %s.", path, new_path)
+        # Only the manifest of process 0 is written.
+        self._writer.start(manifest.step, packed.tree, _format.to_json(stored or manifest))
         return True
 
-    def _commit(self, step: int) -> None:
-        assert self._saver is not None
-        with _as_checkpoint_error(step, self.directory):
-            self._saver.wait()
-            if jax.process_index() == 0:
-                self._remove_leftovers()
-                self._prune()
+    def _make_room(self, manifest: Manifest, strict: bool) -> Manifest | None:
+        """Deals with what is in the step's place. Returns the manifest to write, or None if the arrays need not be."""
+        if self._was_taken_away():
+            message = "%s was moved or deleted during the run. It is made again, without the earlier checkpoints."
+            logging.warning(message, self.directory)
+            self._has_written = False
+            self._release_lock()
+            self._pruner.forget_after(-1)
+            self._take_directory()
+        path = self.directory / str(manifest.step)
+        to_write = _replacing.make_room(self._folders, path, manifest, strict)
+        if to_write is None:
+            self._pruner.forget(manifest.step)
+        else:
+            self._pruner.note(manifest.step, Record.of(to_write))
+            self._folders.announce(path)
+        return to_write
 
-    def _prune(self) -> None:
-        """Deletes the steps that are neither among the latest nor the best."""
-        if self._keep is None:
-            return
-        steps = _listing.list_steps(self.directory)
-        kept = set(steps[-self._keep :])
-        best_step = None
-        if self._best is not None:
-            metrics_by_step = {step: self._metrics_by_step.get(step, {}) for step in steps}
-            best_step = _listing.best_of(metrics_by_step, **self._best)
-        for step in steps:
-            if step not in kept and step != best_step:
-                self._delete(step)
-
-    def _delete(self, step: int) -> None:
-        self._metrics_by_step.pop(step, None)
-        path = self.directory / str(step)
-        if _paths.is_local(path):
-            # After the rename, neither a reader nor a restart can meet half of it.
-            path = path.rename(self.directory / f"{step}.deleting")
-        path.rmtree()
-
-    def _remove_leftovers(self) -> None:
-        """Clears away what a save, a deletion or a replacement left when it was cut short."""
-        for path in list(self.directory.iterdir()):
-            replaced = _REPLACED.fullmatch(path.name)
-            if replaced and not (self.directory / replaced[1]).exists():
-                path.rename(self.directory / replaced[1])
-            elif replaced or _LEFTOVER.fullmatch(path.name):
-                path.rmtree()
+    @contextlib.contextmanager
+    def _saving(self, step: int) -> Iterator[None]:
+        try:
+            with Coordinator().saving(), jax.transfer_guard("allow"):
+                yield
+        except Exception as error:
+            self._pruner.forget(step)
+            if isinstance(error, CheckpointError | NonFiniteError | PeerError):
+                raise
+            raise CheckpointError(
+                f"Saving step {step} to {self.directory} failed: {_retry.reason_of(error)}. "
+                "The earlier checkpoints are whole."
+            ) from error
 
 
 def refuse_nans(findings: list[str], step: int, strict: bool) -> None:
@@ -287,29 +306,3 @@ def _checked_ranking(best: Mapping[str, str] | None) -> dict[str, str] | None:
         raise TypeError(f'`best` must be a dict such as {{"metric": "eval/loss", "mode": "min"}}; got {best!r}.')
     _checks.one_of('best["mode"]', best["mode"], ("min", "max"))
     return dict(best)
-
-
-def _holds_same_state(path: epath.Path, manifest: Manifest) -> bool:
-    try:
-        old = _reading.Checkpoint(path).manifest
-    except DamagedCheckpointError:
-        return False
-    return old is not None and _contents(old) == _contents(manifest)
-
-
-def _contents(manifest: Manifest) -> list[_format.StoredLeaf]:
-    """A value is the same whether JAX, NumPy or Python held it."""
-    return [dataclasses.replace(leaf, kind="") for leaf in manifest.leaves]
-
-
-@contextlib.contextmanager
-def _as_checkpoint_error(step: int, directory: epath.Path) -> Iterator[None]:
-    try:
-        yield
-    except (CheckpointError, NonFiniteError, PeerError):
-        raise
-    except Exception as error:
-        reason = str(error).partition("\n")[0][:300]
-        raise CheckpointError(
-            f"Saving step {step} to {directory} failed: {reason}. The earlier checkpoints are whole."
-        ) from error

@@ -40,6 +40,42 @@ def gather(message: bytes) -> list[bytes]:
     return [payload[:length] for payload, length in zip(payloads, lengths, strict=True)]
 
 
+def broadcast(message: bytes, size: int) -> bytes:
+    """Returns the `size` bytes that one process passes. The others pass none, and no device holds more than that."""
+    if jax.process_count() == 1 or not size:
+        return message
+    mesh = _process_mesh()
+    padded_size = max(_FIRST_ROUND_BYTES, 1 << (size - 1).bit_length())
+    with _communicating_on(mesh):
+        total = jax.device_get(_adder(mesh)(_rows_of(message, padded_size)))
+    return total.tobytes()[:size]
+
+
+@functools.cache
+def connect(mesh: Mesh) -> None:
+    """Opens the connections along a mesh's axes now. All processes must call it.
+
+    On CPUs, the first collective of each group of devices waits only 30 seconds, and another process may take longer
+    than that to compile.
+
+    Args:
+        mesh: A mesh that spans the processes.
+    """
+    if not mesh.is_multi_process or mesh.devices.flat[0].platform != "cpu":
+        return
+    mesh = Mesh(mesh.devices, mesh.axis_names)
+    axes = [name for name, size in mesh.shape.items() if size > 1]
+    groups = [group for count in range(len(axes)) for group in itertools.combinations(axes, count + 1)]
+
+    def touch_all() -> list[jax.Array]:
+        return [jax.lax.psum(jax.lax.axis_index(group), group) for group in groups]
+
+    with _communicating_on(mesh):
+        program = jax.jit(jax.shard_map(touch_all, in_specs=(), out_specs=PartitionSpec())).lower().compile()
+        gather(b"compiled")
+        jax.block_until_ready(program())
+
+
 def to_host(array: Any) -> Any:
     """Like `jax.device_get`, but it also fetches an array of which other processes hold a part.
 
@@ -81,13 +117,16 @@ def uncommitted(leaf: Any) -> Any:
 def _all_gather(message: bytes, size: int) -> list[bytes]:
     """Returns the message of each process, padded to `size` bytes."""
     mesh = _process_mesh()
-    words = np.frombuffer(message.ljust(size, b"\0"), np.uint32)
-    shape = (jax.process_count(), len(words))
-    sharding = NamedSharding(mesh, PartitionSpec("processes"))
     with _communicating_on(mesh):
-        rows = jax.make_array_from_callback(shape, sharding, lambda _: words[None])
-        gathered = jax.device_get(_replicator(mesh)(rows))
+        gathered = jax.device_get(_replicator(mesh)(_rows_of(message, size)))
     return [row.tobytes() for row in gathered]
+
+
+def _rows_of(message: bytes, size: int) -> jax.Array:
+    """Returns a global array, in which each process holds its padded message as a row."""
+    words = np.frombuffer(message.ljust(size, b"\0"), np.uint32)
+    sharding = NamedSharding(_process_mesh(), PartitionSpec("processes"))
+    return jax.make_array_from_callback((jax.process_count(), len(words)), sharding, lambda _: words[None])
 
 
 @contextlib.contextmanager
@@ -107,3 +146,8 @@ def _process_mesh() -> Mesh:
 @functools.cache
 def _replicator(mesh: Mesh) -> Callable[[jax.Array], jax.Array]:
     return jax.jit(lambda array: array, out_shardings=NamedSharding(mesh, PartitionSpec()))
+
+
+@functools.cache
+def _adder(mesh: Mesh) -> Callable[[jax.Array], jax.Array]:
+    return jax.jit(lambda rows: rows.sum(0, rows.dtype), out_shardings=NamedSharding(mesh, PartitionSpec()))

@@ -112,11 +112,15 @@ class Coordinator:
                 self.announce(error)
                 raise
 
+    def saving(self) -> contextlib.AbstractContextManager[None]:
+        """Returns a context around a save. After an error, the job waits for that, for up to an hour."""
+        return _failure_state.saving()
+
     def announce(self, error: BaseException) -> bool:
         """Makes the other processes raise at their next exchange. Call it within a `guard`, before cleaning up.
 
-        If the outermost guard has not been left within 15 seconds, this process logs the error and exits. There is no
-        such limit after a signal, or when all processes have failed by themselves.
+        If the outermost guard has not been left within 15 seconds, not counting those spent `saving`, this process logs
+        the error and exits. There is no such limit after a signal, or when all processes have failed by themselves.
 
         Args:
             error: The error. It is sent only once, however often it is announced.

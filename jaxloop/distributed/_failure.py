@@ -15,6 +15,7 @@ import jax
 from absl import logging
 
 _SECONDS_TO_FAIL = 15
+_SECONDS_TO_SAVE = 3600
 _INTERRUPTED_STATUS = 130
 
 
@@ -28,7 +29,8 @@ class FailureState:
     def __init__(self) -> None:
         self._is_cut_off = False
         self._guard_depth = 0
-        self._watchdog: threading.Timer | None = None
+        self._watchdog: threading.Event | None = None
+        self._saves: list[object] = []
 
     @property
     def is_cut_off(self) -> bool:
@@ -52,13 +54,32 @@ class FailureState:
     def start_watchdog(self, error: BaseException) -> None:
         """Starts the watchdog, unless it runs already for an earlier error."""
         if self._watchdog is None:
-            self._watchdog = threading.Timer(_SECONDS_TO_FAIL, _end_job, [error])
-            self._watchdog.start()
+            self._watchdog = threading.Event()
+            threading.Thread(target=self._watch, args=(error, self._watchdog), name="jaxloop-failure").start()
 
     def cancel_watchdog(self) -> None:
         if self._watchdog is not None:
-            self._watchdog.cancel()
+            self._watchdog.set()
             self._watchdog = None
+
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[None]:
+        """Stops the watchdog's clock. Any thread may enter it."""
+        self._saves.append(None)
+        try:
+            yield
+        finally:
+            self._saves.pop()
+
+    def _watch(self, error: BaseException, cancelled: threading.Event) -> None:
+        seconds_idle = 0
+        for _ in range(_SECONDS_TO_SAVE):
+            if cancelled.wait(1):
+                return
+            seconds_idle = 0 if self._saves and not self._is_cut_off else seconds_idle + 1
+            if seconds_idle >= _SECONDS_TO_FAIL:
+                break
+        _end_job(error)
 
 
 @functools.cache

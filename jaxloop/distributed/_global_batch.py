@@ -56,7 +56,7 @@ def global_batch(local: Batch | None, row_axis: RowAxis, structure: PyTreeDef | 
         needs_structure=local is None and structure is None,
     )
     headers = [_Header(*reply) for reply in Coordinator().gather("joining local batches", own_header)]
-    contents = _collectives.gather(b"".join(array.tobytes() for _, array in named))
+    contents = _exchange(b"".join(array.tobytes() for _, array in named), headers)
     batches = {i: _decode_leaves(header, contents[i]) for i, header in enumerate(headers) if header.leaves}
     _check_same_paths(batches)
 
@@ -99,6 +99,15 @@ def refuse_unlike(path: str) -> NoReturn:
         f"{_tree.under('batch', path)} is not split by rows, so it must be the same in all processes, but it "
         "differs. Give it a row for each example."
     )
+
+
+def _exchange(content: bytes, headers: list[_Header]) -> list[bytes]:
+    """Gathering pads every message to the longest, so a batch that only one process has is broadcast."""
+    senders = [header for header in headers if header.leaves]
+    if len(senders) != 1:
+        return _collectives.gather(content)
+    size = sum(math.prod(shape) * jnp.dtype(dtype).itemsize for _, dtype, shape in senders[0].leaves)
+    return [_collectives.broadcast(content, size)] * len(headers)
 
 
 def _encode_containers(batch: Batch) -> Json:

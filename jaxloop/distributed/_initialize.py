@@ -1,8 +1,12 @@
 """Joins a process to its job."""
 
+import math
+import os
+from collections.abc import Mapping
 from typing import Any
 
 import jax
+from absl import logging
 
 from jaxloop.distributed import _failure
 
@@ -29,6 +33,9 @@ def initialize(
         shutdown_timeout_seconds: How long a process that has finished waits for the others.
         **options: Further arguments of `jax.distributed.initialize`.
     """
+    detects_devices = options.get("cluster_detection_method") in (None, "slurm") and not options.get("local_device_ids")
+    if detects_devices:
+        _warn_of_idle_gpus(os.environ)
     # The preemption service swallows SIGTERM, in a handler that Python can neither see nor put back.
     jax.config.update("jax_enable_preemption_service", False)
     jax.distributed.initialize(
@@ -45,3 +52,20 @@ def initialize(
 def is_main() -> bool:
     """Returns whether this is process 0, the one that prints and writes."""
     return jax.process_index() == 0
+
+
+def _warn_of_idle_gpus(environment: Mapping[str, str]) -> None:
+    """Under Slurm, JAX gives each task only the GPU that has the task's number on its node."""
+    names = ("SLURM_GPUS_ON_NODE", "SLURM_NTASKS", "SLURM_STEP_NUM_NODES")
+    if "JAX_LOCAL_DEVICE_IDS" in environment or not all(environment.get(name, "").isdigit() for name in names):
+        return
+    gpus, tasks, nodes = (int(environment[name]) for name in names)
+    tasks_per_node = math.ceil(tasks / nodes)
+    if tasks_per_node < gpus and environment.get("SLURM_LOCALID") == "0":
+        logging.warning(
+            "This node has %d GPUs, but only %d Slurm task(s), and JAX gives each task one GPU. Start the job with "
+            "`--ntasks-per-node=%d`, or pass each task's GPUs as `initialize(local_device_ids=...)`.",
+            gpus,
+            tasks_per_node,
+            gpus,
+        )

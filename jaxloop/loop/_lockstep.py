@@ -61,6 +61,8 @@ class Lockstep:
         has_data = all(offers) if self._trains else any(offers)
         if not steps or not has_data:
             return None, Proposal(0)
+        if self._partitioner is not None and self._partitioner.mesh is not None:
+            distributed.connect(self._partitioner.mesh)
 
         fit_together = all(offers) and all(offer.can_run and offer.layout == offers[0].layout for offer in offers)
         if fit_together or self._partitioner is None:

@@ -135,11 +135,13 @@ class Runner:
         if stream is not None and dataset is stream:
             # What is read past this loop's end stays with the stream, for the next loop.
             return feed.reading(stream, executor, steps=run.left("steps"), examples=run.left("examples"), stream=stream)
-        iterable = _datasets.opened(dataset)
+        with run.timer.timing("input"):  # A signal may break into the wait for input.
+            iterable = _datasets.opened(dataset)
         has_an_end = steps < math.inf or (self._component.trains and (run.limits or run.loop_ends))
         if not has_an_end and getattr(iterable, "is_endless", False) is True:
             raise ValueError("The dataset repeats without end. Give `num_steps`, or use `repeat=False`.")
-        iterator = iter(iterable)
+        with run.timer.timing("input"):
+            iterator = iter(iterable)
         if stream is None:
             return feed.reading(iterator, executor, steps=steps)
         if run.monitors.use_snapshots:

@@ -81,19 +81,21 @@ class Evaluation:
             ask = self._spec.should_eval_fn
             self._was_vetoed = bool(ask and not run.coordinator.broadcast("a decision", lambda: bool(ask(context))))
             if not self._was_vetoed:
-                self._evaluate(state)
+                self._evaluate(run, state)
         self._trigger.done(run.clock)
         run.stage(state)
 
-    def recover_outputs(self, state: State) -> None:
+    def recover_outputs(self, run: RunContext, state: State) -> None:
         """Repeats an evaluation from before a restart, for its outputs alone. Its actions saw it then."""
         if self.outputs is None and not self._was_vetoed:
             with self.loop.as_component().muted():
-                self._evaluate(state)
+                self._evaluate(run, state)
 
-    def _evaluate(self, state: State) -> None:
-        # Always epoch 0, so that a shuffled loader gives the same batches to every evaluation.
-        _, self.outputs = self.loop(state, _datasets.opened(self._spec.dataset, epoch=0), self._spec.num_steps)
+    def _evaluate(self, run: RunContext, state: State) -> None:
+        with run.timer.timing("input"):
+            # Always epoch 0, so that a shuffled loader gives the same batches to every evaluation.
+            dataset = _datasets.opened(self._spec.dataset, epoch=0)
+        _, self.outputs = self.loop(state, dataset, self._spec.num_steps)
 
     def on_train_begin(self) -> None:
         self._trigger.on_train_begin()

@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 from absl import logging
 
-from jaxloop import _compat, checkpoint
+from jaxloop import _compat
 from jaxloop._util import _checks, _datasets, _states
 from jaxloop.checkpoint import CheckpointSpec
 from jaxloop.data import Stream
-from jaxloop.distributed import Coordinator
 from jaxloop.errors import CheckpointError
 from jaxloop.eval_loop import EvalLoop
 from jaxloop.loop import Loop
@@ -254,15 +253,16 @@ def _load(
     saver: Checkpointer, train: Loop, state: State, clock: Clock | None, limits: Mapping[str, float]
 ) -> Snapshot | None:
     if _first_state.is_function(state):
-        if not Coordinator().broadcast("listing checkpoints", lambda: checkpoint.steps(saver.directory)):
+        if not saver.can_load():
             return None
         state = _first_state.shapes_of(state, StepProgram.of(train.step))
     # A call that goes on from the last one may be ahead of every checkpoint.
     min_step = clock.steps if clock else 0
     snapshot = saver.load(like=state, min_step=min_step, donate=train.as_component().donates and clock is None)
     if snapshot and snapshot.clock.steps > limits.get("steps", snapshot.clock.steps):
+        source = "`start_from`" if snapshot.is_fork else saver.directory
         raise CheckpointError(
-            f"{saver.directory} holds step {snapshot.clock.steps}, which is past "
+            f"{source} holds step {snapshot.clock.steps}, which is past "
             f"`train_total_steps={limits['steps']}`. Raise the total; or, to go back to an earlier step, restore it "
             "and train into another directory."
         )
@@ -292,7 +292,7 @@ def _evaluate_last_step(run: RunContext, state: State, evaluations: list[Evaluat
     for evaluation in evaluations:
         evaluation.run_once(run, state, context)
     for evaluation in evaluations:
-        evaluation.recover_outputs(state)
+        evaluation.recover_outputs(run, state)
 
 
 def _result(run: RunContext, last: Outputs | None, name: str, evaluations: list[Evaluation]) -> Outputs:

@@ -130,6 +130,7 @@ class MeshPartitioner(Partitioner):
             traced = self._trace_init(init_fn, batch)
             if self._mesh.is_multi_process:
                 _processes.check_same_state(traced.program.consts)
+                distributed.connect(self._mesh)
             self._sharding = self._placement.state_shardings(traced.placed_shapes())
             with self.mesh_context(), jax.disable_jit(False):
                 return traced.run(self._sharding)

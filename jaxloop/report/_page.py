@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from etils import epath
 
-from jaxloop._util import _config, _extras, _figures, _launches, _paths, _text
+from jaxloop._util import _config, _extras, _figures, _launches, _paths, _storage, _text
 from jaxloop.checkpoint import Checkpoint
 from jaxloop.report import _plot
 from jaxloop.report._html import Markup, collapsed, table, tag
@@ -54,8 +54,8 @@ def write_html(runs: Runs, path: _paths.PathLike) -> None:
         raise ValueError(f"A report is a web page, so its name must end in .html; got {target}.")
     logged_runs = {label: _read_run(run_path) for label, run_path in paths.items()}
     page = "\n".join([_HEAD, *_sections(logged_runs)])
-    _paths.make_directory(target.parent)
-    _paths.write_atomic(target, page.encode(errors="backslashreplace"))
+    _storage.make_directory(target.parent)
+    _storage.write(target, page.encode(errors="backslashreplace"))
 
 
 def _read_run(path: epath.Path) -> _LoggedRun:
@@ -129,7 +129,7 @@ def _is_all_nan(series: Series) -> bool:
 
 def _best_checkpoint(directory: epath.Path) -> _BestStep | None:
     """Looks for ranked checkpoints in `directory`, and in the directories just below it."""
-    subdirectories = sorted(path for path in directory.iterdir() if path.is_dir())
+    subdirectories = [directory / name for name in _storage.names(directory)]
     for candidate in (directory, *subdirectories):
         try:
             manifest = Checkpoint.find(candidate, "best").manifest

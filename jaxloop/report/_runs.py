@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from etils import epath
 
-from jaxloop._util import _paths, _tree
+from jaxloop._util import _paths, _storage, _tree
 
 Runs = _paths.PathLike | Sequence[_paths.PathLike] | Mapping[str, _paths.PathLike]
 _LOG_NAMES = ("metrics.jsonl", "metrics.csv")
@@ -14,13 +14,13 @@ _LOG_NAMES = ("metrics.jsonl", "metrics.csv")
 def find_log(path: _paths.PathLike) -> epath.Path:
     """Returns the log in a run's directory, or `path` itself if it is a file."""
     given = _paths.resolve("path", path)
-    if given.is_dir():
+    if _storage.is_dir(given):
         log = _log_in(given)
         if log is None:
             raise FileNotFoundError(f"{given} has no {' or '.join(_LOG_NAMES)}. {_describe_contents(given)}")
         return log
-    if not given.exists():
-        nearest_parent = next((parent for parent in given.parents if parent.is_dir()), given)
+    if not _storage.exists(given):
+        nearest_parent = next((parent for parent in _parents(given) if _storage.is_dir(parent)), given)
         raise FileNotFoundError(f"There is no {given}. {_describe_contents(nearest_parent)}")
     return given
 
@@ -38,19 +38,23 @@ def label_runs(runs: Runs) -> dict[str, epath.Path]:
     return labelled
 
 
+def _parents(path: epath.Path) -> list[epath.Path]:
+    """Those of a path in a bucket end with the bucket."""
+    return list(path.parents) if _paths.is_local(path) else list(path.parents)[:-2]
+
+
 def _log_in(directory: epath.Path) -> epath.Path | None:
     for name in _LOG_NAMES:
-        if (directory / name).exists():
+        if _storage.exists(directory / name):
             return directory / name
     return None
 
 
 def _describe_contents(directory: epath.Path) -> str:
-    entries = sorted(directory.iterdir())
-    runs = [entry.name for entry in entries if entry.is_dir() and _log_in(entry)]
+    names = _storage.names(directory)
+    runs = [name for name in names if _log_in(directory / name)]
     if runs:
         return f"{directory} has the runs: {_tree.some(runs, 20, ', ')}."
-    names = [entry.name for entry in entries]
     return f"{directory} holds: {_tree.some(names, 20, ', ') or 'nothing'}."
 
 

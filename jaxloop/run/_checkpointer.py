@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import numbers
 import time
 import weakref
@@ -12,19 +13,17 @@ from absl import logging
 from etils import epath
 
 from jaxloop import checkpoint, distributed
-from jaxloop._util import _checks, _hyperparams, _json, _paths, _states
+from jaxloop._util import _checks, _hyperparams, _json, _paths
 from jaxloop.checkpoint import CheckpointSpec, Restored, Store
 from jaxloop.distributed import Coordinator
 from jaxloop.errors import CheckpointError, Preempted
 from jaxloop.outputs import Outputs
-from jaxloop.run import _format
+from jaxloop.run import _format, _limits, _loading
 from jaxloop.run._context import RunContext
 from jaxloop.run._monitor import Request
 from jaxloop.run._snapshot import Snapshot, is_donated
 from jaxloop.schedule import Clock, Every, Interval
 from jaxloop.types import Run, State
-
-_STAYS_STOPPED = ". That was decided earlier; to train on, use `CheckpointSpec(ignore_stop=True)`"
 
 
 class Checkpointer:
@@ -61,6 +60,7 @@ class Checkpointer:
         self._metrics: dict[str, float] = {}
         self._metrics_step: int | None = None
         self._hyperparams: _hyperparams.Record | None = None
+        self._forked_from: str | None = None
         self._run: RunContext | None = None
         self._begin_run(Clock())
 
@@ -88,6 +88,10 @@ class Checkpointer:
         """Whether it saves in this run. That is settled once the actions' `on_run_begin` have been called."""
         return self._saves
 
+    def can_load(self) -> bool:
+        """Whether there is a checkpoint to resume, or a `start_from`."""
+        return self._spec.start_from is not None or bool(_loading.steps(self._directory))
+
     def load(self, like: State, step: int | None = None, *, min_step: int = 0, donate: bool = False) -> Snapshot | None:
         """Returns a saved snapshot, or None if there is none.
 
@@ -97,24 +101,32 @@ class Checkpointer:
             min_step: Return None unless there is a checkpoint of this step or a later one.
             donate: You give up `like`. If it is untrained, its arrays may be freed before the newest step is read.
 
+        While the directory has no checkpoint, the newest is the spec's `start_from`.
         A constant of `optax.inject_hyperparams` that is not what the run began with comes from `like`, with a warning.
         """
         started = time.perf_counter()
         given = _hyperparams.record_of(like)
+        source = None
+        restored: Restored | None
         with self._coordinator.guard(), self._locked():
-            if step is None:
-                restored = self._newest(like, min_step, donate)
-            else:
-                restored = self._exactly(like, _checks.integer("step", step, minimum=0))
+            if step is not None:
+                restored = _loading.exactly(self._directory, like, _checks.integer("step", step, minimum=0))
+            elif self._spec.start_from is not None and not _loading.steps(self._directory):
+                source, restored = _loading.fork(self._spec.start_from, like, min_step, donate)
+            elif restored := _loading.newest(self._directory, like, min_step, donate):
+                self._set_aside_damaged(restored)
         self._load_seconds = time.perf_counter() - started
         if restored is None:
             return None
+        self._forked_from = source or (restored.manifest.forked_from if restored.manifest else None)
         self._metrics = restored.manifest.metrics if restored.manifest else {}
         self._metrics_step = restored.step
         state, self._hyperparams = _hyperparams.reconciled(
             restored.state, given, _hyperparams.recorded_in(restored.manifest)
         )
-        return self._with_stop_explained(_format.decode(restored._replace(state=state)))
+        snapshot = _loading.snapshot_of(restored._replace(state=state), self._spec.ignore_stop, source is not None)
+        self._clock_at_last_save = snapshot.clock
+        return snapshot
 
     def follow(self, like: State) -> Iterator[Snapshot]:
         """Yields each checkpoint of a run in another process, for evaluation, until that run ends. It only reads."""
@@ -134,7 +146,8 @@ class Checkpointer:
                 "For a bare state, use `checkpoint.save`."
             )
         with self._coordinator.guard():
-            self._write(snapshot, dict(metrics or {}), donated=True)
+            self._write(snapshot, dict(metrics or {}), donated=True, saved_as=self._saved_as(snapshot.clock))
+        self._clock_at_last_save = snapshot.clock
 
     def wait(self) -> None:
         """Returns once every save is whole on disk. Raises the error of one that failed."""
@@ -172,17 +185,8 @@ class Checkpointer:
             self._store = Store(self._directory, self._spec.keep, best)
         return self._store
 
-    def _newest(self, like: State, min_step: int, donate: bool) -> Restored | None:
-        given_step = _states.step_of(like) or 0
-        restored = checkpoint.latest_valid(self._directory, like, min_step=min_step, donate=donate and not given_step)
-        if restored is None:
-            return None
-        if given_step > restored.step:
-            raise CheckpointError(
-                f"The state is at step {given_step}, but {self._directory} would put it back to step {restored.step}. "
-                "Pass a newly initialised state to resume, or use another directory to go on with this one."
-            )
-        # Nothing is moved unless a whole checkpoint was found: with none in place, the next launch would start afresh.
+    def _set_aside_damaged(self, restored: Restored) -> None:
+        """Nothing is moved unless a whole checkpoint was found: with none in place, a launch would start afresh."""
         for step, damage in restored.damaged.items():
             moved = ""
             if self._store is None:
@@ -190,21 +194,6 @@ class Checkpointer:
             else:
                 moved = f" It was moved to {self._store.quarantine(step)}."
             logging.warning("%s%s Step %d is used instead.", damage, moved, restored.step)
-        return restored
-
-    def _exactly(self, like: State, step: int) -> Restored:
-        steps = self._coordinator.broadcast("listing checkpoints", lambda: checkpoint.steps(self._directory))
-        if step not in steps:
-            raise CheckpointError(f"{self._directory} holds no step {step}. Its steps are {steps}.")
-        found = checkpoint.Checkpoint(self._directory / str(step), shared=True)
-        return Restored(step, found.restore(like), found.manifest, {})
-
-    def _with_stop_explained(self, snapshot: Snapshot) -> Snapshot:
-        if snapshot.progress is None or snapshot.progress["stop"] is None:
-            return snapshot
-        reason = (snapshot.progress["stop"] or "an action asked").partition(_STAYS_STOPPED)[0]
-        stop = None if self._spec.ignore_stop else reason + _STAYS_STOPPED
-        return dataclasses.replace(snapshot, progress={**snapshot.progress, "stop": stop})
 
     # The monitor.
 
@@ -217,18 +206,25 @@ class Checkpointer:
         self._load_seconds = 0.0
         try:
             self._check_best(run)
+            _limits.check_epochs_are_counted([self._spec.keep_every], run.data)
             if run.restored_step is None:
                 self._hyperparams = _hyperparams.record_of(run.actions.describe().state)
             if self._saves:
                 self._take_directory(run)
             if run.restored_step is not None and distributed.is_main():
-                logging.warning("Resuming from step %d of %s.", run.restored_step, self._directory)
+                self._say_where_from(run.restored_step)
             yield
             if self._store is not None:
                 self._store.mark_stopped(f"{run.stop_reason} at step {run.clock.steps}\n")
         finally:
             self._run = None
             self.close()
+
+    def _say_where_from(self, step: int) -> None:
+        if self._forked_from and not checkpoint.steps(self._directory):
+            logging.warning("Starting from %s, at step %d.", self._forked_from, step)
+        else:
+            logging.warning("Resuming from step %d of %s.", step, self._directory)
 
     def _check_best(self, run: RunContext) -> None:
         best = self._spec.best
@@ -244,7 +240,7 @@ class Checkpointer:
         if run.restored_step is not None:
             store.supersede(run.clock.steps)
             return
-        steps = self._coordinator.broadcast("listing checkpoints", lambda: checkpoint.steps(self._directory))
+        steps = _loading.steps(self._directory)
         if steps and steps[-1] > run.clock.steps:
             raise CheckpointError(
                 f"{self._directory} holds step {steps[-1]}, but the run starts at step {run.clock.steps}. To resume, "
@@ -304,7 +300,13 @@ class Checkpointer:
 
     def deadline(self, clock: Clock) -> Mapping[str, float]:
         """Ends a call where a save is due by the clock."""
-        return self._interval.deadline(clock) if isinstance(self._interval, Every) else {}
+        deadlines: dict[str, float] = {}
+        for every in self._schedules():
+            deadlines[every.unit] = min(every.next_after(clock), deadlines.get(every.unit, math.inf))
+        return deadlines
+
+    def _schedules(self) -> list[Every]:
+        return [every for every in (self._interval, self._spec.keep_every) if isinstance(every, Every)]
 
     def poll(self, clock: Clock) -> Request:
         """Asks for a save when one is due. Raises the error of a save that has failed."""
@@ -316,8 +318,8 @@ class Checkpointer:
             return Request.NONE
         interval = self._interval
         is_due = self._is_requested
-        if isinstance(interval, Every):
-            is_due |= interval.is_due(self._clock_at_last_save, clock)
+        for every in self._schedules():
+            is_due |= every.is_due(self._clock_at_last_save, clock)
         if self._run.monitors.phase == "commit" and self._has_loop_ended:
             if interval is not None and not isinstance(interval, Every):
                 is_due |= self._run.loop_count % interval == 0
@@ -343,23 +345,35 @@ class Checkpointer:
 
     # Saving.
 
-    def _save_run(self, snapshot: Snapshot) -> None:
+    def _save_run(self, snapshot: Snapshot, is_rescue: bool = False) -> None:
         run = self._run
         assert run is not None
         self._is_requested = False
         self._has_loop_ended = False
-        self._clock_at_last_save = run.advance()
+        now = run.advance()
+        clock = dataclasses.replace(snapshot.clock, seconds=now.seconds)
+        saved_as = self._saved_as(clock, is_rescue)
+        self._clock_at_last_save = now
         is_saved = self._last_saved is not None and self._last_saved() is snapshot
-        if all(self._coordinator.gather("comparing saves", is_saved)):
+        if all(self._coordinator.gather("comparing saves", is_saved and saved_as != "milestone")):
             return
-        with run.timer.timing("save"):
-            run.actions.flush()  # A log must never be behind its checkpoint.
-            self._last_saved = weakref.ref(snapshot)
-            clock = dataclasses.replace(snapshot.clock, seconds=run.clock.seconds)
-            donated = bool(run.ownership) or any(loop.donates for loop in run.loops)
-            self._write(dataclasses.replace(snapshot, clock=clock), self._metrics_at(clock.steps), donated)
+        with run.timer.timing("save"), self._coordinator.saving():
+            try:
+                run.actions.flush()  # A log should never be behind its checkpoint.
+            finally:
+                # If the log cannot be written, the training is saved all the same.
+                self._last_saved = weakref.ref(snapshot)
+                donated = bool(run.ownership) or any(loop.donates for loop in run.loops)
+                metrics = self._metrics_at(clock.steps)
+                self._write(dataclasses.replace(snapshot, clock=clock), metrics, donated, saved_as)
 
-    def _write(self, snapshot: Snapshot, metrics: dict[str, float], donated: bool) -> None:
+    def _saved_as(self, clock: Clock, is_rescue: bool = False) -> str | None:
+        keep_every = self._spec.keep_every
+        if keep_every and keep_every.is_due(self._clock_at_last_save, clock):
+            return "milestone"
+        return "rescue" if is_rescue else None
+
+    def _write(self, snapshot: Snapshot, metrics: dict[str, float], donated: bool, saved_as: str | None) -> None:
         is_in_a_loop = bool(snapshot.progress and snapshot.progress["unfinished"])
         point = [snapshot.clock.steps, is_in_a_loop]
         replies = self._coordinator.gather("saving", [point, _format.encode_position(snapshot.position)])
@@ -368,25 +382,39 @@ class Checkpointer:
         encoded = _format.encode(snapshot, [position for _, position in replies])
         if self._hyperparams and self._hyperparams["values"]:
             encoded["hyperparams"] = _json.encode(self._hyperparams, "hyperparams")
+        notes = {"keep": self._spec.keep, "saved_as": saved_as, "forked_from": self._forked_from}
+        encoded.update({key: value for key, value in notes.items() if value is not None})
         self._open().save(snapshot.clock.steps, snapshot.state, metrics=metrics, run=encoded, donated=donated)
 
     def _rescue(self, run: RunContext, error: BaseException) -> None:
         is_signal = isinstance(error, Preempted | KeyboardInterrupt)
         try:
             snapshot = run.snapshot(keep=False)
-            if self._coordinator.any("rescuing the state", is_donated(snapshot.state)):
-                logging.warning("The last good state was overwritten, so the run will resume from its last checkpoint.")
-                return
+            is_lost = self._coordinator.any("rescuing the state", is_donated(snapshot.state))
             # Before any work, a checkpoint would only tie the directory to this state.
             has_new_work = self._coordinator.any("looking for new work", run.has_new_work)
-            if has_new_work:
-                self._save_run(snapshot)
-            self.wait()
+            with contextlib.ExitStack() as stack:
+                stack.callback(self.wait)
+                if has_new_work and not is_lost:
+                    self._save_run(snapshot, is_rescue=not is_signal)
         except Exception as failure:
             if isinstance(error, SystemExit | KeyboardInterrupt):
                 raise  # A silent exit would pass for a saved run.
-            error.add_note(f"The last good state could not be saved either: {failure}")
+            error.add_note(f"Saving the last good state, or flushing the logs, failed too: {failure}")
             return
+        if is_lost:
+            logging.warning("The last good state was overwritten, so the run will resume from its last checkpoint.")
         if is_signal and distributed.is_main():
-            advice = "Run the same command to resume." if has_new_work else "There was no new work to save."
-            logging.warning("Interrupted at step %d. %s", snapshot.clock.steps, advice)
+            self._say_what_was_saved(snapshot.clock.steps, has_new_work)
+
+    def _say_what_was_saved(self, step: int, has_new_work: bool) -> None:
+        saved = checkpoint.steps(self._directory)
+        if not has_new_work:
+            outcome = "There was no new work to save."
+        elif step in saved:
+            outcome = "Run the same command to resume."
+        elif saved:
+            outcome = f"That step was not saved. The last checkpoint is of step {saved[-1]}, where a restart begins."
+        else:
+            outcome = "Nothing was saved, so a restart begins anew."
+        logging.warning("Interrupted at step %d. %s", step, outcome)

@@ -126,6 +126,7 @@ class RunContext:
         self._state: State = None
         self._stop: StopTraining | None = None
         self._stop_reason: str | None = None
+        self._error: BaseException | None = None
         self._is_running = False
 
     # For scripts.
@@ -401,6 +402,7 @@ class RunContext:
             expected_steps=self._expected_steps,
             restored_step=self.restored_step,
             train_loop=self._train_loop.name if self._train_loop else None,
+            error=self._error,
             **fields,
         )
 
@@ -477,6 +479,9 @@ class RunContext:
 
     def _fail(self, error: BaseException) -> None:
         self._stop_reason = None
+        self._error = error
+        if isinstance(error, KeyboardInterrupt):
+            vars(error).setdefault("state", None)
         if not self.coordinator.announce(error):
             return
         instant = self._recorder.instant
@@ -484,6 +489,9 @@ class RunContext:
             self._state = instant.state()
             if isinstance(error, Preempted):
                 error.set_state(self._state)
+            elif isinstance(error, KeyboardInterrupt):
+                # A subclass with a method for this would not end the process as Ctrl-C does.
+                vars(error).update(state=self._state)
         for finish in self.monitors.hooks("finish"):
             finish(error)
 
@@ -491,6 +499,7 @@ class RunContext:
         """The monitors and the actions refer back to the run, which would keep it alive until a garbage collection."""
         self._is_running = False
         self._state = None
+        self._error = None
         self._recorder.forget()
         self.restored_step = None
         del self.monitors, self.actions

@@ -136,7 +136,7 @@ class Recorder:
             loop.reset(snapshot.clock)
         if snapshot.progress is None:
             return Training()
-        self._restore_loops(snapshot.progress)
+        self._restore_loops(snapshot.progress, snapshot.is_fork)
         unfinished = snapshot.progress["unfinished"]
         if not unfinished:
             return Training(had_returned=snapshot.progress["uncommitted"])
@@ -144,7 +144,7 @@ class Recorder:
         accumulator.set_state(unfinished["record"])
         return Training(LoopProgress(Clock.from_dict(unfinished["began"]), accumulator, is_resumed=True))
 
-    def _restore_loops(self, progress: Mapping[str, Any]) -> None:
+    def _restore_loops(self, progress: Mapping[str, Any], is_fork: bool) -> None:
         restored: list[object] = []  # An action may sit on several loops.
         for loop in self._loops:
             entry = progress["loops"].get(loop.name)
@@ -155,7 +155,8 @@ class Recorder:
             for name, action in _resumable_actions(loop).items():
                 if name in entry["actions"] and not any(action is other for other in restored):
                     restored.append(action)
-                    action.set_state(_json.decode(entry["actions"][name]))
+                    restore = action.on_fork if is_fork and hasattr(action, "on_fork") else action.set_state
+                    restore(_json.decode(entry["actions"][name]))
 
 
 def checked_components(components: Mapping[str, Resumable] | None) -> dict[str, Resumable]:

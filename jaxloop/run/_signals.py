@@ -1,6 +1,8 @@
 """Turns SIGTERM, Ctrl-C and SIGUSR1 into requests that are acted on between two compiled calls."""
 
 import contextlib
+import functools
+import os
 import signal
 import sys
 import threading
@@ -17,6 +19,9 @@ from jaxloop.schedule import Clock
 
 _SECONDS_FOR_A_READ = 1.0
 _SECONDS_TO_CATCH_UP = 0.5
+
+# The handlers that each open `SignalHandler` has replaced, the innermost last.
+_entered: list[dict[int, Any]] = []
 
 
 class _CatchUp(NamedTuple):
@@ -75,15 +80,16 @@ class SignalHandler:
             if hasattr(signal, "SIGUSR1"):
                 numbers.append(signal.SIGUSR1)
             self._earlier_handlers = {number: signal.signal(number, self._on_signal) for number in numbers}
+            _spare_forked_children()
+            _entered.append(self._earlier_handlers)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         self._closed.set()
         if self._nudger.is_alive():
             self._nudger.join()
-        while self._earlier_handlers:
-            number, handler = self._earlier_handlers.popitem()
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        _put_back(self._earlier_handlers)
+        _entered[:] = filter(None, _entered)
         if kind is None and self._exit_request:
             raise self._exception()
 
@@ -158,3 +164,31 @@ class SignalHandler:
 
     def _exception(self) -> BaseException:
         return KeyboardInterrupt() if self._exit_request is Request.INTERRUPT else Preempted()
+
+
+def _put_back(handlers: dict[int, Any]) -> None:
+    while handlers:
+        number, handler = handlers.popitem()
+        signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+@functools.cache
+def _spare_forked_children() -> None:
+    """A worker that inherited the handlers would ignore the SIGTERM with which its pool ends it."""
+    if not hasattr(os, "register_at_fork"):
+        return
+    masks: dict[int, set[int | signal.Signals]] = {}
+
+    def hold() -> None:
+        # Python drops a signal that reaches the child before the handlers are back.
+        masks[threading.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+    def release() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, masks.pop(threading.get_ident()))
+
+    def in_child() -> None:
+        while _entered:
+            _put_back(_entered.pop())
+        release()
+
+    os.register_at_fork(before=hold, after_in_parent=release, after_in_child=in_child)

@@ -22,6 +22,7 @@ class Snapshot:
         components: What `get_state()` of each of the run's components returned, by name.
         progress: The loops' counts and schedules, the actions' states, and the outputs of a loop that was under
             way. A `RunContext` writes and reads it; treat it as opaque.
+        is_fork: Whether it is of another run, which this one starts from.
     """
 
     state: State = dataclasses.field(repr=False)
@@ -29,6 +30,7 @@ class Snapshot:
     position: Position | None = None
     components: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     progress: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
+    is_fork: bool = False
 
 
 def is_donated(state: State) -> bool:

@@ -41,6 +41,7 @@ class Run:
             keeps its own checkpoints there, it stops saving on its interval. Unless the action `writes_itself`, the
             result is then a function that makes the run save; otherwise it is None.
         train_loop: The name of the loop that trains, if there is one.
+        error: At the end, the exception that ended the run, if one did.
     """
 
     state: State
@@ -55,3 +56,4 @@ class Run:
     stop_reason: str | None = None
     declare_saves: Callable[[epath.Path, bool], Callable[[], None] | None] = _ignore_saves
     train_loop: str | None = None
+    error: BaseException | None = None

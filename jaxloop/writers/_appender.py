@@ -3,14 +3,14 @@
 import contextlib
 from collections.abc import Iterator
 
-from etils import epath
+from jaxloop._util._log_file import LogFile
 
 
 class Appender:
-    """Opens the file for each write, since another writer or a program may have replaced it in between."""
+    """Writes each line at once, unless it is asked to gather them."""
 
-    def __init__(self, path: epath.Path) -> None:
-        self._path = path
+    def __init__(self, file: LogFile) -> None:
+        self._file = file
         self._is_batching = False
         self._waiting: list[bytes] = []
 
@@ -37,5 +37,4 @@ class Appender:
         content = b"".join(self._waiting)
         self._waiting = []
         if content:
-            with self._path.open("ab") as file:
-                file.write(content)
+            self._file.append(content)

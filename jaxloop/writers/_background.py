@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxloop import distributed
 from jaxloop._util import _checks, _tree, _writers
+from jaxloop.writers._base import Outcome
 from jaxloop.writers._forwarding import ForwardingWriter
 from jaxloop.writers._multi import MultiWriter
 
@@ -63,6 +64,10 @@ class BackgroundWriter(ForwardingWriter):
 
     def rewind(self, step: int) -> None:
         self._submit_and_wait(functools.partial(self._writer.rewind, step), _SECONDS_TO_FLUSH)
+
+    def set_outcome(self, outcome: Outcome) -> None:
+        if self._thread:
+            self._submit(functools.partial(self._writer.set_outcome, outcome), _SECONDS_TO_FLUSH)
 
     def flush(self) -> None:
         if self._thread:

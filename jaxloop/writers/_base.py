@@ -4,16 +4,31 @@ import abc
 import contextlib
 import functools
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from absl import logging
 from jax.typing import ArrayLike
+
+from jaxloop.errors import Preempted, StopTraining
 
 Scalars = Mapping[str, ArrayLike]
 Arrays = Mapping[str, ArrayLike]
 Texts = Mapping[str, str]
 Hparams = Mapping[str, Any]
 BucketCounts = Mapping[str, int]
+Outcome = Literal["finished", "failed", "preempted"]
+
+
+def outcome_of(error: BaseException | None) -> Outcome:
+    """Returns what to tell `Writer.set_outcome`.
+
+    Args:
+        error: The exception that ended the run, if one did.
+    """
+    if isinstance(error, Preempted | KeyboardInterrupt):
+        return "preempted"
+    is_in_good_order = error is None or isinstance(error, StopTraining)
+    return "finished" if is_in_good_order or (isinstance(error, SystemExit) and not error.code) else "failed"
 
 
 class Writer(abc.ABC):
@@ -141,6 +156,13 @@ class Writer(abc.ABC):
             step: The step from which a run with checkpoints starts.
         """
 
+    def set_outcome(self, outcome: Outcome) -> None:  # noqa: B027
+        """Notes how the run has ended. The last call before `close` counts.
+
+        Args:
+            outcome: "finished", "failed", or "preempted" after SIGTERM or Ctrl-C.
+        """
+
     def flush(self) -> None:  # noqa: B027
         """Waits until everything that was written has left this process."""
 
@@ -151,8 +173,11 @@ class Writer(abc.ABC):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, *exception: Any) -> None:
+        with contextlib.closing(self):
+            error = exception[1] if exception else None
+            if error is not None:
+                self.set_outcome(outcome_of(error))
 
     @property
     def _display_name(self) -> str:

@@ -4,7 +4,7 @@ from typing import Any
 
 from jaxloop.writers import _media
 from jaxloop.writers._background import BackgroundWriter
-from jaxloop.writers._base import Arrays, BucketCounts, Hparams, Scalars, Texts
+from jaxloop.writers._base import Arrays, BucketCounts, Hparams, Outcome, Scalars, Texts
 from jaxloop.writers._tracker import Tracker, TrackerRun
 
 
@@ -54,5 +54,6 @@ class _Comet(Tracker):
     def _send_hparams(self, hparams: Hparams) -> None:
         self._run.log_parameters(dict(hparams))
 
-    def _finish_run(self, run: TrackerRun) -> None:
+    def _finish_run(self, run: TrackerRun, outcome: Outcome) -> None:
+        run.log_other("outcome", outcome)  # Comet has no status that a client can set.
         run.end()

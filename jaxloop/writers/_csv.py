@@ -10,7 +10,8 @@ from absl import logging
 from etils import epath
 
 from jaxloop import distributed
-from jaxloop._util import _config, _logs, _paths
+from jaxloop._util import _config, _logs, _paths, _storage
+from jaxloop._util._log_file import LogFile
 from jaxloop.writers._appender import Appender
 from jaxloop.writers._base import Hparams, Scalars, Writer
 from jaxloop.writers._duplicates import DuplicateFilter
@@ -39,10 +40,12 @@ class CsvWriter(Writer):
 
     def __init__(self, directory: _paths.PathLike) -> None:
         self.path = _paths.resolve("directory", directory) / "metrics.csv"
-        _paths.make_directory(self.path.parent)
-        self._appender = Appender(self.path)
+        _storage.prepare(self.path.parent)
+        self._file = LogFile(self.path)
+        self._appender = Appender(self._file)
         self._columns: list[str] = []
         self._expected_size = 0
+        self._has_appended = False
         self._duplicates = DuplicateFilter()
 
     def write_scalars(self, step: int, scalars: Scalars) -> None:
@@ -55,6 +58,7 @@ class CsvWriter(Writer):
             line = _to_csv([_cells(self._columns, int(step), values)])
             self._appender.append(line)
             self._expected_size += len(line)
+            self._has_appended = True
         else:
             self._appender.flush()
             self._rewrite(lambda: itertools.chain(_read_rows(self.path), [(int(step), dict(values))]))
@@ -62,10 +66,15 @@ class CsvWriter(Writer):
     def write_hparams(self, hparams: Hparams) -> None:
         if distributed.is_main():
             content = _to_csv([("name", "value"), *_config.flat(hparams).items()])
-            _paths.write_atomic(self.path.with_name("hparams.csv"), content)
+            _storage.write(self.path.with_name("hparams.csv"), content)
 
     def batched(self) -> contextlib.AbstractContextManager[None]:
         return self._appender.batched()
+
+    def close(self) -> None:
+        """In a bucket, merges the rows that were written as parts into the file."""
+        if self._has_appended:
+            self._file.merge()
 
     def last_step(self, prefix: str) -> int | None:
         return _logs.last_step(_read_rows(self.path), prefix)
@@ -88,7 +97,7 @@ class CsvWriter(Writer):
                 yield from _read_rows(archive)
                 yield from (row for row in _read_rows(self.path) if row[0] > step)
 
-            _write_table(archive, archived)
+            _write_table(archive, LogFile(archive), archived)
             self._rewrite(lambda: (row for row in _read_rows(self.path) if row[0] <= step))
             message = "Cut %s back to step %d; %d row(s) moved to %s."
             logging.warning(message, self.path, step, num_discarded, archive.name)
@@ -100,28 +109,33 @@ class CsvWriter(Writer):
         if self._appender.has_waiting:
             return True
         # A file that another program has saved may have another delimiter, or an incomplete last line.
-        return self.path.exists() and self.path.stat().length == self._expected_size
+        return self._file.size() == self._expected_size
 
     def _rewrite(self, rows: Callable[[], Iterable[_logs.Row]]) -> None:
-        self._columns = _write_table(self.path, rows)
-        self._expected_size = self.path.stat().length
+        self._columns = _write_table(self.path, self._file, rows)
+        self._expected_size = self._file.size()
 
 
 def _read_rows(path: epath.Path) -> Iterable[_logs.Row]:
-    return _logs.rows(path) if path.exists() else ()
+    return _logs.rows(path) if _storage.exists(path) else ()
 
 
 def _cells(columns: list[str], step: int, values: Mapping[str, object]) -> list[object]:
     return [step, *(values.get(name) for name in columns)]
 
 
-def _write_table(path: epath.Path, rows: Callable[[], Iterable[_logs.Row]]) -> list[str]:
+def _write_table(path: epath.Path, file: LogFile, rows: Callable[[], Iterable[_logs.Row]]) -> list[str]:
     """Replaces a log, and returns its metrics' names. The rows are read twice, so that they need not be held."""
     columns = list(dict.fromkeys(name for _, values in rows() for name in values))
     header = _to_csv([["step", *columns]])
     _logs.check_size(path, header, "the header")
-    body = (_to_csv([_cells(columns, step, values)]) for step, values in rows())
-    _paths.write_lines_atomic(path, itertools.chain([header], body))
+
+    def lines() -> Iterator[bytes]:
+        yield header
+        for step, values in rows():
+            yield _to_csv([_cells(columns, step, values)])
+
+    file.replace(lines)
     return columns
 
 

@@ -1,19 +1,24 @@
 """Metrics as JSON lines."""
 
 import contextlib
+import itertools
 import json
 import math
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from absl import logging
 
 from jaxloop import distributed
-from jaxloop._util import _config, _logs, _paths
+from jaxloop._util import _config, _log_file, _logs, _paths, _storage
+from jaxloop._util._log_file import LogFile
 from jaxloop.writers._appender import Appender
 from jaxloop.writers._base import Hparams, Scalars, Texts, Writer
 from jaxloop.writers._duplicates import DuplicateFilter
 from jaxloop.writers._scalars import check_names, to_numbers
+
+_LINES_PER_WRITE = 10_000
 
 
 class JsonlWriter(Writer):
@@ -38,8 +43,9 @@ class JsonlWriter(Writer):
 
     def __init__(self, directory: _paths.PathLike) -> None:
         self.path = _paths.resolve("directory", directory) / "metrics.jsonl"
-        _paths.make_directory(self.path.parent)
-        self._appender = Appender(self.path)
+        _storage.prepare(self.path.parent)
+        self._file = LogFile(self.path)
+        self._appender = Appender(self._file)
         self._has_appended = False
         self._duplicates = DuplicateFilter()
 
@@ -52,10 +58,15 @@ class JsonlWriter(Writer):
     def write_hparams(self, hparams: Hparams) -> None:
         if distributed.is_main():
             content = json.dumps(_config.flat(hparams), indent=1)
-            _paths.write_atomic(self.path.with_name("hparams.json"), content.encode())
+            _storage.write(self.path.with_name("hparams.json"), content.encode())
 
     def batched(self) -> contextlib.AbstractContextManager[None]:
         return self._appender.batched()
+
+    def close(self) -> None:
+        """In a bucket, merges the rows that were written as parts into the file."""
+        if self._has_appended:
+            self._file.merge()
 
     def last_step(self, prefix: str) -> int | None:
         rows = filter(None, map(_parse_row, self._lines()))
@@ -78,10 +89,12 @@ class JsonlWriter(Writer):
                 logged_at_step.extend(row.items())
         if discarded:
             archive = self.path.with_name("metrics.discarded.jsonl")
-            with archive.open("ab") as file:
-                file.writelines(line for index, line in enumerate(self._lines()) if index in discarded)
-            kept = (line for index, line in enumerate(self._lines()) if index not in discarded)
-            _paths.write_lines_atomic(self.path, kept)
+            moved = (line for index, line in enumerate(self._lines()) if index in discarded)
+            archive_file = LogFile(archive)
+            while lines := list(itertools.islice(moved, _LINES_PER_WRITE)):
+                archive_file.append(b"".join(lines))
+            archive_file.merge()
+            self._file.replace(lambda: (line for index, line in enumerate(self._lines()) if index not in discarded))
             message = "Cut %s back to step %d; %d row(s) moved to %s."
             logging.warning(message, self.path, step, len(discarded), archive.name)
         self._duplicates = DuplicateFilter(step, logged_at_step)
@@ -100,18 +113,15 @@ class JsonlWriter(Writer):
 
     def _lines(self) -> Iterator[bytes]:
         """Yields the lines that are not blank, each with its end."""
-        if self.path.exists():
+        if _storage.exists(self.path):
             yield from (line.rstrip("\r\n").encode() + b"\n" for line in _logs.lines(self.path) if line.strip())
 
     def _ends_mid_line(self) -> bool:
         """Whether a killed process left half a line, which would corrupt the next one."""
-        if not self.path.exists():
+        if not self._file.size():
             return False
-        size = self.path.stat().length
-        if size == 0:
-            return False
-        with self.path.open("rb") as file:
-            file.seek(size - 1)
+        with _log_file.opened(self.path) as file:
+            file.seek(-1, os.SEEK_END)
             return bool(file.read(1) != b"\n")
 
 

@@ -5,8 +5,10 @@ import time
 
 from jaxloop.writers import _media
 from jaxloop.writers._background import BackgroundWriter
-from jaxloop.writers._base import Arrays, Hparams, Scalars, Texts
+from jaxloop.writers._base import Arrays, Hparams, Outcome, Scalars, Texts
 from jaxloop.writers._tracker import Tracker, TrackerRun
+
+_STATUSES = {"finished": "FINISHED", "failed": "FAILED", "preempted": "KILLED"}
 
 
 class MlflowWriter(BackgroundWriter):
@@ -87,8 +89,8 @@ class _Mlflow(Tracker):
         params = [self._package.entities.Param(name, text) for name, text in given.items() if name not in stored]
         self._client.log_batch(self._run, params=params)
 
-    def _finish_run(self, run: TrackerRun) -> None:
-        self._client.set_terminated(run)
+    def _finish_run(self, run: TrackerRun, outcome: Outcome) -> None:
+        self._client.set_terminated(run, _STATUSES[outcome])
 
 
 def _sanitize(name: str) -> str:

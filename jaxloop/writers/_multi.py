@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jaxloop._util import _writers
-from jaxloop.writers._base import Writer
+from jaxloop.writers._base import Outcome, Writer
 from jaxloop.writers._forwarding import ForwardingWriter
 
 
@@ -53,6 +53,9 @@ class MultiWriter(ForwardingWriter):
 
     def rewind(self, step: int) -> None:
         self._call_all("rewind", step)
+
+    def set_outcome(self, outcome: Outcome) -> None:
+        self._call_all("set_outcome", outcome)
 
     def flush(self) -> None:
         self._call_all("flush")

@@ -8,7 +8,8 @@ from typing import IO, Any
 
 from etils import epath
 
-from jaxloop._util import _extras, _paths
+from jaxloop._util import _extras, _paths, _storage
+from jaxloop._util._log_file import LogFile
 from jaxloop.writers import _media
 from jaxloop.writers._background import BackgroundWriter
 from jaxloop.writers._base import Arrays, BucketCounts, Hparams, Scalars, Texts, Writer
@@ -19,6 +20,7 @@ _LENGTH = struct.Struct("<Q")
 _CHECKSUM = struct.Struct("<I")
 # tensorboardX rewrites some characters of a tag, so it gets this one, and `_write` puts in the real name.
 _PLACEHOLDER_TAG = "x"
+_SECONDS_PER_UPLOAD = 30
 
 Message = Any
 """A protocol buffer. Their classes belong to tensorboardX, which is optional."""
@@ -46,10 +48,12 @@ class _EventFiles(Writer):
         self._summaries = _extras.require("tensorboardX.summary", "tensorboard", self._display_name)
         self._events = _extras.require("tensorboardX.proto.event_pb2", "tensorboard", self._display_name)
         self._records = _extras.require("tensorboardX.record_writer", "tensorboard", self._display_name)
-        _paths.make_directory(directory)
+        _storage.prepare(directory)
         self._directory = directory
         self._duplicates = DuplicateFilter()
         self._path: epath.Path | None = None
+        self._waiting: list[bytes] = []
+        self._opened_at = 0.0
 
     def write_scalars(self, step: int, scalars: Scalars) -> None:
         make_value = self._summaries.Summary.Value
@@ -107,11 +111,20 @@ class _EventFiles(Writer):
         self._duplicates = DuplicateFilter(step, logged_at_step)
         self._start_session(step + 1)
 
+    def flush(self) -> None:
+        """A file in a bucket cannot grow, so the events since the last flush become a file of their own."""
+        if self._path is not None and self._waiting:
+            _storage.write(self._path, b"".join(self._waiting))
+            self._waiting = []
+            self._path = None
+
     def _write(self, step: int, values: dict[str, Message]) -> None:
         tagged = {name: self._with_tag(value, name) for name, value in values.items()}
         new_values = self._duplicates.drop_logged(step, tagged)
         if new_values:
             self._append_event(step=step, summary=self._summaries.Summary(value=new_values.values()))
+            if time.monotonic() - self._opened_at >= _SECONDS_PER_UPLOAD:
+                self.flush()
 
     def _with_tag(self, value: Message, tag: str) -> Message:
         copy = self._summaries.Summary.Value()
@@ -126,18 +139,22 @@ class _EventFiles(Writer):
         if self._path is None:
             seconds, nanoseconds = divmod(time.time_ns(), 10**9)
             self._path = self._directory / f"events.out.tfevents.{seconds}.{nanoseconds:09}"
+            self._opened_at = time.monotonic()
             self._append_event(file_version="brain.Event:2")
             # TensorBoard ignores the first session start of a run, so spend it on a step that hides nothing.
             self._start_session(2**62)
         data = self._events.Event(wall_time=time.time(), **fields).SerializeToString()
         length = _LENGTH.pack(len(data))
-        with self._path.open("ab") as file:
-            file.write(length + self._checksum(length) + data + self._checksum(data))
+        record = length + self._checksum(length) + data + self._checksum(data)
+        if _paths.is_local(self._path):
+            LogFile(self._path).append(record)
+        else:
+            self._waiting.append(record)
 
     def _read_events(self) -> Iterator[Message]:
-        paths = [path for path in self._directory.iterdir() if "tfevents" in path.name]
-        for path in sorted(paths):
-            with path.open("rb") as file:
+        self.flush()
+        for name in [name for name in _storage.names(self._directory) if "tfevents" in name]:
+            with _storage.opened(self._directory / name) as file:
                 for data in self._read_records(file):
                     yield self._events.Event.FromString(data)
 

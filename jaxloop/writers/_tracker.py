@@ -7,7 +7,7 @@ from typing import Any
 from jax.typing import ArrayLike
 
 from jaxloop._util import _extras
-from jaxloop.writers._base import Hparams, Scalars, Writer
+from jaxloop.writers._base import Hparams, Outcome, Scalars, Writer
 
 TrackerRun = Any
 """A tracker's own handle on a run. Its class belongs to the tracker's package, which is optional."""
@@ -31,6 +31,7 @@ class Tracker(Writer):
         self._package = _extras.require(module, extra, self._display_name)
         self._key = key or uuid.uuid4().hex
         self._run: TrackerRun = None
+        self._outcome: Outcome = "finished"
         self._pending_hparams: dict[str, Any] = {}
         self._last_steps_at_open: dict[str, int] = {}
 
@@ -43,8 +44,8 @@ class Tracker(Writer):
         """Sends hyperparameters to the open run."""
 
     @abc.abstractmethod
-    def _finish_run(self, run: TrackerRun) -> None:
-        """Tells the tracker that `run` has ended."""
+    def _finish_run(self, run: TrackerRun, outcome: Outcome) -> None:
+        """Tells the tracker how `run` has ended."""
 
     def get_state(self) -> dict[str, str]:
         return {"key": self._key}
@@ -58,6 +59,9 @@ class Tracker(Writer):
         self._pending_hparams.update(hparams)
         if self._run is not None:
             self._send_pending_hparams()
+
+    def set_outcome(self, outcome: Outcome) -> None:
+        self._outcome = outcome
 
     def close(self) -> None:
         if self._pending_hparams:
@@ -75,7 +79,8 @@ class Tracker(Writer):
         run = self._run
         self._run = None
         if run is not None:
-            self._finish_run(run)
+            self._finish_run(run, self._outcome)
+        self._outcome = "finished"
 
     def _send_pending_hparams(self) -> None:
         hparams = self._pending_hparams

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxloop.writers import _media
 from jaxloop.writers._background import BackgroundWriter
-from jaxloop.writers._base import Arrays, BucketCounts, Hparams, Scalars, Texts
+from jaxloop.writers._base import Arrays, BucketCounts, Hparams, Outcome, Scalars, Texts
 from jaxloop.writers._tracker import Tracker, TrackerRun
 
 
@@ -69,5 +69,7 @@ class _Wandb(Tracker):
     def _send_hparams(self, hparams: Hparams) -> None:
         self._run.config.update(dict(hparams), allow_val_change=True)
 
-    def _finish_run(self, run: TrackerRun) -> None:
-        run.finish()
+    def _finish_run(self, run: TrackerRun, outcome: Outcome) -> None:
+        if outcome == "preempted":
+            run.mark_preempting()
+        run.finish(exit_code=0 if outcome == "finished" else 1)

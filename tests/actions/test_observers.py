@@ -17,6 +17,7 @@ import pytest
 from absl import flags
 
 import jaxloop as jl
+from jaxloop.actions import _system
 from tests import parts
 
 SCRIPT = """
@@ -130,19 +131,27 @@ def test_a_profile_holds_just_the_chosen_steps(tmp_path, said):
     assert said("no profile from step 999")
 
 
-@pytest.mark.parametrize("gpus", [0, 1])
+@pytest.mark.parametrize("gpus", [None, "2,5", "GPU-a, GPU-b"])
 def test_system_stats(tmp_path, monkeypatch, gpus):
     if gpus:
-        idle = dict.fromkeys(["nvmlInit", "nvmlShutdown", "nvmlDeviceGetHandleByIndex"], lambda *_: None)
-        rates = {"nvmlDeviceGetUtilizationRates": lambda handle: types.SimpleNamespace(gpu=37)}
-        driver = types.SimpleNamespace(**idle, **rates, nvmlDeviceGetCount=lambda: 1, NVMLError=OSError)
+        driver = types.SimpleNamespace(
+            **dict.fromkeys(["nvmlInit", "nvmlShutdown"], lambda: None),
+            **dict.fromkeys(["nvmlDeviceGetHandleByIndex", "nvmlDeviceGetIndex"], lambda index: index),
+            nvmlDeviceGetHandleByUUID={"GPU-a": 2, "GPU-b": 5}.get,
+            nvmlDeviceGetUtilizationRates=lambda handle: types.SimpleNamespace(gpu=32 + handle),
+            NVMLError=OSError,
+        )
+        gpu = types.SimpleNamespace(platform="gpu", local_hardware_id=1, memory_stats=dict)
+        monkeypatch.setattr(_system, "jax", types.SimpleNamespace(local_devices=lambda: [gpu]))
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus)
         monkeypatch.setitem(sys.modules, "pynvml", driver)
     writer = jl.writers.JsonlWriter(tmp_path)
     parts.logged_run(tmp_path, writer, 20, jl.SystemStatsAction(writer))
     log = jl.report.read_metrics(tmp_path)
     assert log["system/cpu_percent"].steps.tolist() == [10, 20]
     assert log["system/process_memory_bytes"].values.min() > 1e7
-    assert not gpus or log["system/gpu0/utilization_percent"].values.tolist() == [37, 37]
+    found = {name: series.values.tolist() for name, series in log.items() if "gpu" in name}
+    assert found == ({"system/gpu5/utilization_percent": [37, 37]} if gpus else {})
 
 
 def test_a_config_shows_what_matters_and_hides_secrets():

@@ -31,9 +31,31 @@ def odd(n):
     }
 
 
+def placed(n):
+    def on(devices, spec, memory_kind="device"):
+        sharding = jax.NamedSharding(jax.sharding.Mesh(devices, ("x",)), spec, memory_kind=memory_kind)
+        return jax.device_put(np.arange(8, dtype=np.float32) + n, sharding)
+
+    devices = jax.devices()[:4]
+    single = jax.sharding.SingleDeviceSharding(devices[1], memory_kind="pinned_host")
+    in_host_memory = [on(devices, spec, "pinned_host") for spec in (jax.P(), jax.P("x"))]
+    return [
+        on(devices, jax.P("x")),
+        on(devices[::-1], jax.P("x")),
+        *in_host_memory,
+        jax.device_put(np.ones(2) * n, single),
+    ]
+
+
 STATES = {
     "odd": odd,
     "dots": lambda n: {"a.b": jnp.full(2, n), "a": {"b": jnp.full(2, -n)}, "a/b": jnp.full(2, 2 * n), "": n, **odd(n)},
+    "tiny": lambda n: [
+        xp.asarray(np.arange(n, n + 5) % 4 - 2).astype(dtype)
+        for xp in (np, jnp)
+        for dtype in (jnp.int2, jnp.uint2, jnp.int4, jnp.uint4, jnp.float4_e2m1fn, jnp.float8_e4m3)
+    ],
+    "placed": placed,
     "bare": lambda n: jnp.full(2, n),
     "nothing": lambda n: {},
     **{name: lambda n, name=name: parts.build(name, seed=n)[2] for name in parts.LIBRARIES},
@@ -47,6 +69,8 @@ def test_any_state_round_trips(make, tmp_path):
     restored = checkpoint.restore(tmp_path, make(0))
     parts.assert_same(restored, make(3))
     assert list(map(type, jax.tree.leaves(restored))) == list(map(type, jax.tree.leaves(make(3))))
+    if make is placed:
+        assert [leaf.sharding for leaf in restored] == [leaf.sharding for leaf in make(0)]
     assert main(["inspect", str(tmp_path), "--verify"]) == 0
 
 

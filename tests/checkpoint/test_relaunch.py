@@ -156,7 +156,12 @@ def test_step_logs_survive_a_signal_in_the_last_evaluation(interval, tmp_path):
 
 def test_files_in_a_steps_place_are_kept(tmp_path):
     outer(tmp_path, actions=[at(2, (tmp_path / "2").mkdir)])(parts.counter(), endless(), 2)
-    assert (saved(tmp_path)["step"], checkpoint.steps(tmp_path / "damaged")) == (2, [2])
+    assert saved(tmp_path)["step"] == 2
+    (tmp_path / "4").mkdir()
+    (tmp_path / "4/notes.txt").write_text("mine")
+    with pytest.raises(jl.errors.CheckpointError, match=r"4 is in its place\. Move that away"):
+        outer(tmp_path)(parts.counter(), endless(), 4)
+    assert (tmp_path / "4/notes.txt").read_text() == "mine"
 
 
 def test_an_interrupt_in_a_blocked_loader_is_raised_once(tmp_path):

@@ -391,7 +391,7 @@ def test_nan_is_never_saved_over_good_checkpoints(mode, tmp_path, said):
 def test_damaged_checkpoints_are_set_aside_unless_all_are(tmp_path, said):
     expected, _ = outer(tmp_path)(parts.counter(), parts.numbers(9), 6, 2)
     (tmp_path / "6/default/manifest.ocdbt").write_bytes(b"junk")
-    (tmp_path / "7").mkdir()
+    (tmp_path / "7/jaxloop").mkdir(parents=True)
     assert outer(tmp_path)(parts.counter(), parts.numbers(9), 6, 2)[0] == expected
     assert len(said("Step 4 is used instead")) == 2
     assert (tmp_path / "damaged/6/default/manifest.ocdbt").read_bytes() == b"junk"

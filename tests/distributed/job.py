@@ -14,6 +14,7 @@ import pytest
 
 import jaxloop as jl
 from jaxloop.checkpoint import _orbax
+from jaxloop.distributed import _collectives, _failure
 from jaxloop.run import _context
 from tests import parts
 
@@ -245,13 +246,63 @@ def damaged(directory):
     fit(directory, 6)
     read = _orbax.read
 
-    def fail_once(*arguments):
-        _orbax.read = read
-        raise OSError("truncated")
+    def truncated(path, wanted):
+        if path.parent.name == "6":
+            raise ValueError("DATA_LOSS: truncated")
+        return read(path, wanted)
 
-    _orbax.read = fail_once if me() else read
+    _orbax.read = truncated if me() else read
     fit(directory, 12)
+    _orbax.read = read
     assert (directory / "ck/damaged/6").is_dir()
+
+
+def slow_save(directory):
+    """The save takes longer than a job with an error is otherwise given."""
+    wait = _orbax.Saver.wait
+
+    def batches():
+        yield from ones(4)
+        if me() == 1:
+            raise OSError("the disk is gone")
+        yield from ones(9)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises((OSError, jl.errors.PeerError)):
+        patch.setattr(_failure, "_SECONDS_TO_FAIL", 5)
+        patch.setattr(_orbax.Saver, "wait", lambda self: time.sleep(7) or wait(self))
+        jl.OuterLoop(jl.TrainLoop(adder()), None, jl.CheckpointSpec(directory))(parts.counter(), batches(), 10)
+    assert jl.checkpoint.steps(directory) == [4]
+
+
+def slow_compiler(directory):
+    """Gloo gives the first collective of a group of devices 30 seconds, so this must be a job's first scenario."""
+
+    def on_event(event, seconds, **details):
+        is_the_step = not any(name in details.get("fun_name", "") for name in ("touch_all", "lambda"))
+        if event.endswith("backend_compile_duration") and is_the_step and delays:
+            time.sleep(delays.pop())
+
+    def step(state, batch):
+        delays[:] = [32] * me()
+        return {**state, "step": state["step"] + 1, "w": state["w"] + batch.T @ (batch @ state["w"])}, None
+
+    delays = []
+    jax.monitoring.register_event_duration_secs_listener(on_event)
+    loop = jl.TrainLoop(jl.FunctionStep(step, jl.DataParallelPartitioner()))
+    jl.OuterLoop(loop, None, jl.CheckpointSpec(directory))({"step": 0, "w": np.ones((4, 4))}, [np.ones((2, 4))] * 4, 4)
+    assert jl.checkpoint.steps(directory) == [4]
+
+
+def initializing_sends_one_batch(directory):
+    sizes, all_gather = [], _collectives._all_gather
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            _collectives, "_all_gather", lambda message, size: sizes.append(size) or all_gather(message, size)
+        )
+        batch = np.random.default_rng(me()).normal(size=(64, 100)).astype(np.float32)
+        state = jl.DataParallelPartitioner().shard_init_fn(lambda batch: {"seen": batch})(batch)
+    assert max(sizes) == 512
+    assert (state["seen"] == np.random.default_rng(0).normal(size=(64, 100)).astype(np.float32)).all()
 
 
 def one_is_stuck(directory):

@@ -44,6 +44,10 @@ def test_signals_and_errors_after_jaxs_own_initialize(tmp_path):
     assert launch(tmp_path, "one_is_signalled", "errors_reach_all", PLAIN_JAX="1").statuses == [0, 0]
 
 
+def test_slow_processes_are_waited_for(tmp_path):
+    assert launch(tmp_path, "slow_compiler", "slow_save", "initializing_sends_one_batch").statuses == [0, 0]
+
+
 def test_partitioners(tmp_path):
     assert launch(tmp_path, "partitioners").statuses == [0, 0]
 

@@ -223,6 +223,7 @@ def test_a_tracker_that_hangs_or_fails_only_warns(monkeypatch, said, tmp_path):
 def test_a_local_log_that_cannot_be_written_raises(kind, tmp_path):
     writer = kind(tmp_path / "log")
     (tmp_path / "log").rmdir()
+    (tmp_path / "log").touch()
     with pytest.raises(OSError), writer:
         parts.logged_run(tmp_path, writer, 20)
 

@@ -8,7 +8,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from jaxloop import writers
+from jaxloop import errors, writers
 from tests import parts
 
 
@@ -91,11 +91,9 @@ def test_comet(tmp_path, said, monkeypatch):
     assert "opt.lr" in str(messages)
 
 
-def test_wandb(tmp_path, said):
+def wandb_records(files):
     from wandb.proto import wandb_internal_pb2
 
-    run_twice(tmp_path, lambda: writers.WandbWriter("test", mode="offline", dir=tmp_path), said)
-    files = list(tmp_path.glob("wandb/offline-run-*/*.wandb"))
     records = []
     for path in files:
         content = path.read_bytes()
@@ -104,6 +102,13 @@ def test_wandb(tmp_path, said):
             size = int.from_bytes(content[start + 4 : start + 6], "little")
             records.append(wandb_internal_pb2.Record.FromString(content[start + 7 : start + 7 + size]))
             start += 7 + size
+    return records
+
+
+def test_wandb(tmp_path, said):
+    run_twice(tmp_path, lambda: writers.WandbWriter("test", mode="offline", dir=tmp_path), said)
+    files = list(tmp_path.glob("wandb/offline-run-*/*.wandb"))
+    records = wandb_records(files)
     rows = [{x.key or x.nested_key[0]: json.loads(x.value_json) for x in record.history.item} for record in records]
     assert (len(files), len({path.name for path in files})) == (2, 1)
     assert {(row["step"], row["train/loss"]) for row in rows if "train/loss" in row} == {
@@ -111,3 +116,44 @@ def test_wandb(tmp_path, said):
     }
     assert {"image", "note", "spread", "sound"} <= {name for row in rows for name in row}
     assert "opt.lr" in str(records)
+
+
+ENDINGS = pytest.mark.parametrize("error", [ValueError, errors.Preempted])
+
+
+def end_with(error, directory, writer):
+    """The writer is closed apart from the error, as it is when the program exits."""
+
+    def fail(state, outputs):
+        raise error
+
+    with pytest.raises(error):
+        parts.logged_run(directory, writer, 20, fail)
+    writer.close()
+
+
+@ENDINGS
+def test_mlflow_is_told_how_the_run_ended(tmp_path, error):
+    import mlflow
+
+    uri = f"sqlite:///{tmp_path}/store.db"
+    end_with(error, tmp_path, writers.MlflowWriter(tracking_uri=uri))
+    (run,) = mlflow.MlflowClient(uri).search_runs(["0"])
+    assert run.info.status == ("FAILED" if error is ValueError else "KILLED")
+
+
+@ENDINGS
+def test_comet_is_told_how_the_run_ended(tmp_path, monkeypatch, error):
+    monkeypatch.setattr("comet_ml.experiment.get_env_cloud_details", lambda: None)
+    end_with(error, tmp_path, writers.CometWriter("test", online=False))
+    with zipfile.ZipFile(next((tmp_path / "comet").glob("*.zip"))) as archive:
+        others = [json.loads(line)["payload"].get("log_other") for line in archive.read("messages.json").splitlines()]
+    assert {"key": "outcome", "val": "failed" if error is ValueError else "preempted"} in others
+
+
+@ENDINGS
+def test_wandb_is_told_how_the_run_ended(tmp_path, error):
+    end_with(error, tmp_path, writers.WandbWriter("test", mode="offline", dir=tmp_path))
+    records = wandb_records(tmp_path.glob("wandb/offline-run-*/*.wandb"))
+    assert [record.exit.exit_code for record in records if record.HasField("exit")] == [1]
+    assert any(record.HasField("preempting") for record in records) == (error is errors.Preempted)

@@ -1,0 +1,134 @@
+"""Moves and deletes the folders of steps, so that a kill at any moment leaves each step whole or not listed.
+
+Where a folder can be renamed, that does it. Elsewhere, a folder counts only while it has its marker, which is written
+last and deleted first. A note beside the folder then says that it is ours to clear away.
+"""
+
+import functools
+import itertools
+import re
+
+from absl import logging
+from etils import epath
+
+from jaxloop._util import _paths, _storage
+from jaxloop.checkpoint import _listing, _orbax
+from jaxloop.checkpoint._orbax import MARKER
+from jaxloop.errors import CheckpointError
+
+_DISCARDED = re.compile(r"\d+\.(deleting|orbax-checkpoint-tmp.*)")
+_UNFINISHED = re.compile(r"(\d+(?:\.replaced)?)\.unfinished")
+_REPLACED = re.compile(r"(\d+)\.replaced")
+
+
+class Folders:
+    """The folders in one checkpoint directory. Only process 0 may use it."""
+
+    def __init__(self, directory: epath.Path) -> None:
+        self._directory = directory
+
+    @functools.cached_property
+    def can_rename(self) -> bool:
+        """A bucket cannot, even one that is mounted as a disk."""
+        if not _paths.is_local(self._directory):
+            return False
+        before = self._directory / ".probe"
+        after = self._directory / ".probe.renamed"
+        _storage.remove_tree(after)
+        _storage.make_directory(before)
+        _storage.write(before / "file", b"")
+        try:
+            _storage.rename(before, after)
+        except OSError:
+            _storage.remove_tree(before)
+            return False
+        _storage.remove_tree(after)
+        return True
+
+    def announce(self, path: epath.Path) -> None:
+        """Call it before a step is written to `path`. `remove_leftovers` ends that."""
+        if not self.can_rename:
+            _storage.write(_listing.unfinished_note(path), b"")
+
+    def move(self, source: epath.Path, target: epath.Path) -> None:
+        _storage.make_directory(target.parent)
+        if self.can_rename or _storage.is_link(source):
+            _storage.rename(source, target)
+            return
+        self.announce(target)
+        copy_step(source, target)
+        _storage.remove(_listing.unfinished_note(target))
+        self.delete(source)
+
+    def move_aside(self, step: int, folder: str) -> epath.Path:
+        """Moves a step into a subdirectory, under a name that is free there. Returns the new path."""
+        target = self._directory / folder / str(step)
+        suffixes = itertools.count(1)
+        while _storage.exists(target) or _storage.is_link(target):
+            target = self._directory / folder / f"{step}.{next(suffixes)}"
+        self.move(self._directory / str(step), target)
+        return target
+
+    def vacate(self, step: int) -> None:
+        """Frees the place of a step, which holds no finished save. It raises if someone else's files are there."""
+        path = self._directory / str(step)
+        if not _storage.is_link(path):
+            if not _storage.exists(path):
+                return
+            if _storage.exists(_listing.unfinished_note(path)) or (_storage.is_dir(path) and not _storage.names(path)):
+                _storage.remove_tree(path)
+                return
+            if _orbax.has_own_files(path):
+                new_path = self.move_aside(step, "damaged")
+                logging.warning("An earlier save of step %d was cut short. It was moved to %s.", step, new_path)
+                return
+        raise CheckpointError(f"Step {step} cannot be saved, since {path} is in its place. Move that away.")
+
+    def hold_back(self, step: int) -> None:
+        """Moves a step out of the way of a new save. `remove_leftovers` puts it back unless that one finishes."""
+        self.move(self._directory / str(step), self._directory / f"{step}.replaced")
+
+    def delete(self, path: epath.Path) -> None:
+        if self.can_rename:
+            discarded = path.with_name(f"{path.name.partition('.')[0]}.deleting")
+            _storage.remove_tree(discarded)
+            _storage.rename(path, discarded)
+            _storage.remove_tree(discarded)
+            return
+        self.announce(path)
+        _storage.remove(path / MARKER)
+        _storage.remove_tree(path)
+        _storage.remove(_listing.unfinished_note(path))
+
+    def remove_leftovers(self) -> None:
+        """Clears away what a save, a deletion or a replacement left. It tries all, and raises the first failure."""
+        failures = []
+        # The notes come first, since they may free the place of a step that was held back.
+        for name in sorted(_storage.names(self._directory), key=lambda name: not _UNFINISHED.fullmatch(name)):
+            try:
+                self._remove_if_leftover(name)
+            except OSError as error:
+                failures.append(error)
+        if failures:
+            raise failures[0]
+
+    def _remove_if_leftover(self, name: str) -> None:
+        if _DISCARDED.fullmatch(name):
+            _storage.remove_tree(self._directory / name)
+        elif match := _UNFINISHED.fullmatch(name):
+            if not _storage.exists(self._directory / match[1] / MARKER):
+                _storage.remove_tree(self._directory / match[1])
+            _storage.remove(self._directory / name)
+        elif (match := _REPLACED.fullmatch(name)) and _storage.exists(self._directory / name):
+            if _listing.is_step(self._directory / match[1]):
+                self.delete(self._directory / name)
+            else:
+                self.move(self._directory / name, self._directory / match[1])
+
+
+def copy_step(source: epath.Path, target: epath.Path) -> None:
+    """Copies a folder, with its marker last."""
+    names = _storage.files(source)
+    _storage.for_each(lambda name: _storage.copy(source / name, target / name), sorted(names.keys() - {MARKER}))
+    if MARKER in names:
+        _storage.copy(source / MARKER, target / MARKER)

@@ -1,0 +1,57 @@
+"""Decides what becomes of an earlier save of the step that is about to be saved."""
+
+import dataclasses
+import json
+
+from absl import logging
+from etils import epath
+
+from jaxloop._util import _storage
+from jaxloop.checkpoint import _format, _listing, _orbax
+from jaxloop.checkpoint._folders import Folders
+from jaxloop.checkpoint._format import Manifest
+from jaxloop.checkpoint._reading import Checkpoint
+from jaxloop.errors import CheckpointError, DamagedCheckpointError
+
+
+def make_room(folders: Folders, path: epath.Path, new: Manifest, strict: bool) -> Manifest | None:
+    """Frees `path` and returns the manifest to write there; or returns None, if what is there stays."""
+    if not _listing.is_step(path):
+        folders.vacate(new.step)
+        return new
+    try:
+        old = Checkpoint(path).manifest
+    except DamagedCheckpointError:
+        old = None
+    is_same = old is not None and _contents(old) == _contents(new)
+    if strict and not is_same:
+        raise CheckpointError(f"{path} already holds another state. Use another step or directory.")
+    is_link = _storage.is_link(path)
+    if strict or (is_same and is_link):
+        return None
+    if old is None or is_link:
+        new_path = folders.move_aside(new.step, "superseded")
+        logging.warning("Step %d is saved anew. What was there was moved to %s.", new.step, new_path)
+        return new
+    if is_same:  # The metrics and the run may still be newer.
+        content = json.dumps(_format.to_json(_with_standing_of(old, new)))
+        _storage.write(_orbax.manifest_file(path), content.encode())
+        return None
+    if new.saved_as == _format.RESCUE and old.saved_as != _format.RESCUE:
+        return None
+    folders.hold_back(new.step)
+    return _with_standing_of(old, new)
+
+
+def _with_standing_of(old: Manifest, new: Manifest) -> Manifest:
+    """Saving a step again takes away no reason to keep it."""
+    if old.best and new.best != old.best and old.best["metric"] in old.metrics:
+        new = dataclasses.replace(new, metrics={**old.metrics, **new.metrics}, best=old.best)
+    if old.saved_as == _format.MILESTONE or new.saved_as == _format.RESCUE:
+        new = dataclasses.replace(new, run={**(new.run or {}), "saved_as": old.saved_as})
+    return new
+
+
+def _contents(manifest: Manifest) -> list[_format.StoredLeaf]:
+    """A value is the same whether JAX, NumPy or Python held it."""
+    return [dataclasses.replace(leaf, kind="") for leaf in manifest.leaves]

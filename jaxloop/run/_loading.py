@@ -1,0 +1,68 @@
+"""Chooses the checkpoint from which a run goes on, and makes a snapshot of it."""
+
+import dataclasses
+
+from absl import logging
+from etils import epath
+
+from jaxloop import checkpoint
+from jaxloop._util import _paths, _states
+from jaxloop.checkpoint import Restored
+from jaxloop.distributed import Coordinator
+from jaxloop.errors import CheckpointError
+from jaxloop.run import _format
+from jaxloop.run._snapshot import Snapshot
+from jaxloop.types import State
+
+_STAYS_STOPPED = ". That was decided earlier; to train on, use `CheckpointSpec(ignore_stop=True)`"
+
+
+def steps(directory: epath.Path) -> list[int]:
+    """Returns process 0's listing in all processes."""
+    return Coordinator().broadcast("listing checkpoints", lambda: checkpoint.steps(directory))
+
+
+def newest(directory: epath.Path, like: State, min_step: int, donate: bool) -> Restored | None:
+    given_step = _states.step_of(like) or 0
+    restored = checkpoint.latest_valid(directory, like, min_step=min_step, donate=donate and not given_step)
+    if restored is not None:
+        _check_not_behind(given_step, restored.step, directory)
+    return restored
+
+
+def fork(start_from: _paths.PathLike, like: State, min_step: int, donate: bool) -> tuple[str, Restored | None]:
+    """Returns the path of another run's step, and what it holds."""
+    given_step = _states.step_of(like) or 0
+    source, restored = checkpoint.fork_point(start_from, like, donate=donate and not given_step)
+    if restored.step < min_step:
+        return str(source), None
+    _check_not_behind(given_step, restored.step, source)
+    for damage in restored.damaged.values():
+        logging.warning("%s Step %d is used instead.", damage, restored.step)
+    return str(source), restored
+
+
+def exactly(directory: epath.Path, like: State, step: int) -> Restored:
+    saved = steps(directory)
+    if step not in saved:
+        raise CheckpointError(f"{directory} holds no step {step}. Its steps are {saved}.")
+    found = checkpoint.Checkpoint(directory / str(step), shared=True)
+    return Restored(step, found.restore(like), found.manifest, {})
+
+
+def snapshot_of(restored: Restored, ignore_stop: bool, is_fork: bool) -> Snapshot:
+    """A decision to stop is dropped, or says how to drop it."""
+    snapshot = dataclasses.replace(_format.decode(restored), is_fork=is_fork)
+    if snapshot.progress is None or snapshot.progress["stop"] is None:
+        return snapshot
+    reason = (snapshot.progress["stop"] or "an action asked").partition(_STAYS_STOPPED)[0]
+    stop = None if ignore_stop else reason + _STAYS_STOPPED
+    return dataclasses.replace(snapshot, progress={**snapshot.progress, "stop": stop})
+
+
+def _check_not_behind(given_step: int, restored_step: int, source: epath.Path) -> None:
+    if given_step > restored_step:
+        raise CheckpointError(
+            f"The state is at step {given_step}, but {source} would put it back to step {restored_step}. "
+            "Pass a newly initialised state to resume, or use another directory to go on with this one."
+        )

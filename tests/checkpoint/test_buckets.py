@@ -1,0 +1,238 @@
+"""S3, on a server of our own; and the protocol of GCS, on a local directory that cannot rename folders."""
+
+import contextlib
+import json
+import random
+import signal
+import sys
+import tempfile
+import types
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from etils import epath
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+
+import jaxloop as jl
+from jaxloop import checkpoint
+from jaxloop._cli import main
+from jaxloop._util import _log_file, _storage
+from jaxloop.checkpoint import _store
+from tests import parts
+from tests.checkpoint.test_faults import fit, refuse_renames, steps
+from tests.checkpoint.test_resume import at
+from tests.fixtures import released_tuning
+from tests.test_release import assert_matches
+
+
+@pytest.fixture(params=["s3", "in place"])
+def directory(request, tmp_path, monkeypatch):
+    if request.param == "s3":
+        return epath.Path(request.getfixturevalue("bucket")) / "a run"
+    refuse_renames(monkeypatch)
+    return epath.Path(tmp_path)
+
+
+def losses(directory):
+    series = jl.report.read_metrics(directory)["train/loss"]
+    return dict(zip(series.steps.tolist(), series.values.tolist(), strict=True)), len(series.steps)
+
+
+def assert_finishes(directory, total, **options):
+    assert fit(directory, total, **options)["total"] == sum(range(total))
+    assert losses(directory) == ({step + 1: step for step in range(total)}, total)
+    assert not [name for name in _storage.names(directory / "ck") if "." in name[1:]]
+
+
+def test_a_whole_run(directory, tmp_path, capsys):
+    options = {"keep": 2, "best": "train/loss"}
+    for total in (3, 5):
+        fit(directory, total, jl.RunInfoAction(directory, {"a": 1}), jl.ExportAction(directory / "out", 9), **options)
+    assert_finishes(directory, 5, **options)
+    assert steps(directory) == [1, 4, 5]
+    assert checkpoint.import_weights(directory / "out/5.safetensors", {"total": jnp.zeros(()), "step": jnp.int32(0)})
+    assert main(["inspect", str(directory / "ck"), "--verify"]) == 0
+    assert main(["report", str(directory), "--out", str(directory / "report.html")]) == 0
+    assert b"its checkpoint is kept" in _storage.read(directory / "report.html")
+    assert "completed at step 5" in capsys.readouterr().out
+    assert fit(tmp_path / "fork", 6, start_from=directory / "ck/4")["total"] == 15
+    with pytest.raises(FileNotFoundError, match="There is no"):
+        jl.report.read_metrics(directory / "mistyped")
+
+
+def test_a_damaged_step_is_set_aside(directory, said):
+    fit(directory, 3)
+    _storage.write(directory / "ck/3/default/manifest.ocdbt", b"junk")
+    assert_finishes(directory, 4)
+    assert (
+        said("Step 2 is used instead") and _storage.read(directory / "ck/damaged/3/default/manifest.ocdbt") == b"junk"
+    )
+
+
+def test_a_follower_sees_new_steps(directory):
+    totals = iter([1, 2])
+
+    def train_on():
+        fit(directory, next(totals))
+        if steps(directory) == [1]:
+            _storage.remove(directory / "ck/STOPPED")
+        return False
+
+    spec = jl.CheckpointSpec(directory / "ck", iterate_interval_secs=0.001, iterate_stop_fn=train_on)
+    assert [restored.step for restored in checkpoint.follow(spec, parts.counter())] == [1, 2]
+
+
+KILLER = """
+import os, signal, sys, pytest
+from etils import epath
+from tests.checkpoint import test_faults
+test_faults.refuse_renames(pytest.MonkeyPatch())
+
+def kill_before_the_marker(event, arguments):
+    is_marker = event == "open" and str(arguments[0]).endswith("/3/commit_success.txt")
+    if is_marker and ("w" in arguments[1]) != sys.argv[1].startswith("s3:"):  # To be uploaded, it is read.
+        os.kill(os.getpid(), signal.SIGKILL)
+
+sys.addaudithook(kill_before_the_marker)
+test_faults.fit(epath.Path(sys.argv[1]), 3)
+"""
+
+
+@pytest.mark.parametrize("by_the_release", [False, True])
+def test_a_save_that_was_killed_before_its_marker_is_written_again(directory, tmp_path, monkeypatch, by_the_release):
+    (tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    assert parts.python("-c", KILLER, directory, check=False).returncode == -signal.SIGKILL
+    assert _storage.exists(directory / "ck/3/default") and steps(directory) == [1, 2]
+    if by_the_release:
+        _storage.remove(directory / "ck/3.unfinished")
+    assert_finishes(directory, 3)
+    assert checkpoint.restore(directory / "ck", parts.counter())["step"] == 3
+    assert not list(tmp_path.glob("tmp/jaxloop-staging*"))
+
+
+class Killed(BaseException):
+    pass
+
+
+@contextlib.contextmanager
+def killed_at(number):
+    """Lets that many changes reach the storage, and no more."""
+    changes = []
+
+    def wrap(operation):
+        def wrapped(*arguments):
+            changes.append(operation)
+            if len(changes) > number:
+                raise Killed
+            return operation(*arguments)
+
+        return wrapped
+
+    with pytest.MonkeyPatch.context() as patch, contextlib.suppress(Killed):
+        for name in ("write_pieces", "create", "copy", "remove", "remove_tree"):
+            patch.setattr(_storage, name, wrap(getattr(_storage, name)))
+        yield changes
+
+
+def test_a_kill_while_a_step_is_replaced_leaves_the_old_one_or_the_new(directory, request):
+    def replace(path, number):
+        checkpoint.save(path, {"w": 1}, 7)
+        with checkpoint.Store(path) as store, killed_at(number) as changes:
+            store.save(7, {"w": 2})
+            store.wait()
+        checkpoint.Store(path).close()
+        assert [name for name in _storage.names(path) if name != ".lock"] == ["7"]
+        return len(changes), checkpoint.restore(path, {"w": 0})["w"]
+
+    total, _ = replace(directory / "whole", np.inf)
+    count = min(total, int(request.config.getoption("draws").rpartition(":")[2]) // 4)
+    found = [replace(directory / f"at {n}", n)[1] for n in np.linspace(0, total - 1, count, dtype=int)]
+    assert found == sorted(found) and set(found) == {1, 2}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_log_in_a_bucket_holds_what_was_written_whenever_it_is_killed(bucket, monkeypatch, seed):
+    monkeypatch.setattr(_log_file, "_LEAST_PARTS_TO_MERGE", 3)
+    rng, path, known = random.Random(seed), epath.Path(bucket) / "log", b"0\n"
+    writers = [_log_file.LogFile(path), _log_file.LogFile(path)]
+    writers[0].append(known)
+    for i in range(25):
+        line, writer = f"{i}\n".encode(), rng.choice(writers)
+        is_cut = rng.random() < 0.15
+        wanted = known[:2] + line if is_cut else known + line
+        before = known
+        with killed_at(rng.choice([1, 2, 3, 4, np.inf, np.inf, np.inf])):
+            writer.replace(lambda: [wanted]) if is_cut else writer.append(line)  # noqa: B023
+            before = wanted
+        with _log_file.opened(path) as log:
+            known = log.read()
+        assert known in (before, wanted)
+        if is_cut:
+            writers = [_log_file.LogFile(path), _log_file.LogFile(path)]
+
+
+@pytest.mark.parametrize("kind", [jl.writers.JsonlWriter, jl.writers.CsvWriter, jl.writers.TensorBoardWriter])
+def test_a_log_in_a_bucket_is_cut_back_and_continued(bucket, tmp_path, kind):
+    for first, last in (0, 20), (10, 30):
+        with kind(bucket) as writer:
+            writer.rewind(first)
+            for step in range(first + 1, last + 1):
+                writer.write_scalars(step, {"loss": step + first})
+    for name in _storage.names(epath.Path(bucket)):
+        _storage.copy(epath.Path(bucket) / name, epath.Path(tmp_path) / name)
+    if kind is jl.writers.TensorBoardWriter:
+        events = EventAccumulator(str(tmp_path)).Reload().Tensors("loss")
+        values = [event.tensor_proto.float_val[0] for event in events]
+    else:
+        values = jl.report.read_metrics(tmp_path)["loss"].values.tolist()
+    assert values == [*range(1, 11), *range(21, 41)]
+
+
+@pytest.mark.parametrize("kind", [jl.writers.JsonlWriter, jl.writers.CsvWriter])
+def test_the_traffic_of_a_log_is_linear(bucket, s3_server, monkeypatch, kind):
+    monkeypatch.setattr(_log_file, "_LEAST_PARTS_TO_MERGE", 1)
+    row = {f"metric {i}": 1 / 3 for i in range(1000)}
+    writer = kind(bucket)
+    before = s3_server.bytes_relayed
+    for step in range(64):
+        writer.write_scalars(step, row)
+    writer.close()
+    # Rewriting the file for each row would upload it 32 times.
+    assert s3_server.bytes_relayed - before < 16 * _storage.entry(writer.path).size
+
+
+def test_a_server_that_is_away_for_a_few_seconds(bucket, s3_server, monkeypatch, said):
+    monkeypatch.setitem(sys.modules["fsspec"].config.conf["s3"], "config_kwargs", {"retries": {"max_attempts": 0}})
+    directory = epath.Path(bucket)
+    fit(directory, 3, at(2, lambda: s3_server.go_away(3)))
+    s3_server.go_away(1)
+    assert_finishes(directory, 4)
+    assert steps(directory) == [2, 3, 4] and not said("damaged")
+
+
+def test_what_cannot_work_is_refused_before_the_first_step(bucket, monkeypatch):
+    seen = parts.Seen()
+    with pytest.raises(FileNotFoundError, match=r"cannot be written.*the bucket's name"):
+        outer = jl.OuterLoop(jl.TrainLoop(parts.adder(), end_actions=[seen]), [], jl.CheckpointSpec(f"{bucket}-no/x"))
+        outer(parts.counter(), parts.numbers(2), 2, 1)
+    assert not seen.steps
+    with pytest.raises(ValueError, match="profiler cannot write"):
+        jl.ProfileAction(bucket, 1, 1)
+    monkeypatch.setattr(_store, "Coordinator", lambda: types.SimpleNamespace(active=True))
+    with pytest.raises(jl.errors.CheckpointError, match="Use a disk that all processes share, or gs://"):
+        checkpoint.Store(bucket)
+    monkeypatch.setitem(sys.modules, "s3fs", None)
+    with pytest.raises(ImportError, match=r"\[s3\]"):
+        jl.CheckpointSpec(bucket)
+
+
+def test_a_directory_of_the_release_goes_on_in_a_bucket(bucket):
+    source = epath.Path(parts.ROOT / "tests/fixtures/release_0.1.0/tuning/checkpoints")
+    for name in _storage.files(source):
+        _storage.copy(source / name, epath.Path(bucket) / name)
+    weights = released_tuning.run(bucket, released_tuning.TOTAL_STEPS)
+    assert_matches(weights, json.loads((source.parent / "unbroken.json").read_text()))
+    assert checkpoint.steps(bucket) == [4, 9]
