@@ -3,7 +3,7 @@ VENV ?= .venv
 PYTEST_FLAGS ?=
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-loaders test-trackers test-install
+.PHONY: demo test test-llama test-loaders test-trackers test-install
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/digits.py
@@ -14,6 +14,9 @@ test: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n 2 --dist worksteal $(PYTEST_FLAGS)
+
+test-llama: $(VENV)/.dev $(VENV)/.transformers
+	$(BIN)/pytest -q -s --optimized tests/llama.py
 
 test-loaders: $(VENV)/.dev $(VENV)/.loaders
 	$(BIN)/pytest -q -n 2 --dist worksteal tests/differential/loaders.py $(PYTEST_FLAGS)

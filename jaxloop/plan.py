@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec
 from jaxloop._jaxpr._recompile import shape_of
 from jaxloop._jaxpr._types import Jaxpr
 from jaxloop._util import _checks, _states, _text, _tree
-from jaxloop._util._arrays import bytes_of, bytes_per_device
+from jaxloop._util._arrays import bytes_of, bytes_per_device, in_device_memory, is_in_host_memory
 from jaxloop.partition import Placement
 from jaxloop.step import Step, StepProgram
 from jaxloop.types import Batch, Output, PyTree, State
@@ -41,6 +41,7 @@ class Leaf:
         spec: How it is split, or None on one device.
         bytes: Its size.
         bytes_per_device: The size of the part that one device holds.
+        on_host: Whether that part is kept in the host's memory.
     """
 
     path: str
@@ -49,6 +50,7 @@ class Leaf:
     spec: PartitionSpec | None
     bytes: int
     bytes_per_device: int
+    on_host: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +64,7 @@ class Plan:
             are the state that you pass to a loop, which stays valid, and recent states, if they are not large.
         collectives: For each kind, how many the program has, and the bytes of their results on one device.
         platform: The platform whose compiler estimated the temporaries and chose the collectives.
+        memory: The bytes that one device has, if they were given.
     """
 
     mesh: dict[str, int]
@@ -69,6 +72,37 @@ class Plan:
     bytes_per_device: dict[str, int]
     collectives: dict[str, tuple[int, int]]
     platform: str
+    memory: int | None = None
+
+    @property
+    def fits(self) -> bool | None:
+        """Whether the total on one device is within `memory`; None without that."""
+        return None if self.memory is None else sum(self.bytes_per_device.values()) <= self.memory
+
+    @property
+    def host_bytes_per_device(self) -> int:
+        """The state that is kept in the host's memory, for each device."""
+        return sum(leaf.bytes_per_device for leaf in self.leaves if leaf.on_host)
+
+    @property
+    def savings(self) -> list[tuple[str, int]]:
+        """What could be changed, each with the most bytes that it would free on one device, the largest first."""
+        devices = math.prod(self.mesh.values())
+        held = self.bytes_per_device
+
+        def if_split(category: str) -> int:
+            leaves = [leaf for leaf in self.leaves if _category(leaf) == category and not leaf.on_host]
+            return sum(leaf.bytes_per_device - math.ceil(leaf.bytes / devices) for leaf in leaves)
+
+        options = {
+            "Give the train loop `donate=True`": held["copies"],
+            "Split the optimizer's state over all devices, as with `shard_params=False`": if_split("optimizer"),
+            "Split the parameters over all devices: `FSDPPartitioner()`, without `shard_axis`": if_split("parameters"),
+            "Keep the optimizer's state in the host's memory, with `opt_state_spec`": held["optimizer"],
+            "Use more `microbatches`, or `jax.checkpoint`": held["temporaries"],
+        }
+        worthwhile = [(change, size) for change, size in options.items() if size >= sum(held.values()) / 100]
+        return sorted(worthwhile, key=lambda option: option[1], reverse=True)
 
     @property
     def replicated(self) -> list[Leaf]:
@@ -87,12 +121,16 @@ class Plan:
         memory = {**self.bytes_per_device, "total": sum(self.bytes_per_device.values())}
 
         param_rows = [_param_row(leaf) for leaf in params]
+        optimizer_rows = self._optimizer_rows()
         memory_rows = [[name, _text.size(size)] for name, size in memory.items()]
+        if self.host_bytes_per_device:
+            memory_rows.append(["and in the host's memory", _text.size(self.host_bytes_per_device)])
         collective_rows = [[kind, f"{count:,}", _text.size(size)] for kind, (count, size) in self.collectives.items()]
         replicated_rows = [[leaf.path, _text.size(leaf.bytes)] for leaf in self.replicated]
         lines = [
             f"{param_count:,} parameters on {device_count} device(s): {axes}",
             *_table(["Parameter", "Shape", "Sharding", "Per device"], param_rows),
+            *_table(["Optimizer state", "Arrays", "Per device"], optimizer_rows),
             *_table(["Memory", "Per device"], memory_rows),
             f"Temporaries are the {self.platform.upper()} compiler's estimate; another backend's will differ.",
             "The copies are the state that you pass in and, up to 128 MiB, recent ones. `donate=True` holds none. Nor "
@@ -101,11 +139,33 @@ class Plan:
             *_table(["Collective", "Count", "Results per device"], collective_rows),
             "That compiler chose them. One inside a loop counts once.",
             *_table(["Big and replicated", "Per device"], replicated_rows),
+            *self._verdict(),
         ]
         return "\n".join(map(_text.printable, lines))
 
+    def _optimizer_rows(self) -> list[list[str]]:
+        sizes = collections.defaultdict(list)
+        for leaf in self.leaves:
+            if _category(leaf) == "optimizer" and leaf.shape:
+                parts = leaf.bytes // max(leaf.bytes_per_device, 1)
+                layout = f"split in {parts}" if parts > 1 else "replicated"
+                sizes[layout + ", in the host's memory" * leaf.on_host].append(leaf.bytes_per_device)
+        return [[layout, f"{len(each):,}", _text.size(sum(each))] for layout, each in sizes.items()]
 
-def dry_run(build: Callable[[], tuple[Step, PyTree]], devices: int | None = None) -> Plan:
+    def _verdict(self) -> list[str]:
+        if self.memory is None:
+            return []
+        spare = self.memory - sum(self.bytes_per_device.values())
+        if self.fits:
+            return ["", f"It fits into {_text.size(self.memory)}, with {_text.size(spare)} to spare."]
+        rows = [[change, _text.size(size)] for change, size in self.savings]
+        verdict = f"It does not fit into {_text.size(self.memory)}: {_text.size(-spare)} too much."
+        return ["", f"{verdict} Use more devices, or:", *_table(["Change", "Frees at most"], rows)]
+
+
+def dry_run(
+    build: Callable[[], tuple[Step, PyTree]], devices: int | None = None, *, memory: float | None = None
+) -> Plan:
     """Traces and compiles a step, and reports its layout, memory and collectives. Only a batch is allocated.
 
     Args:
@@ -113,6 +173,8 @@ def dry_run(build: Callable[[], tuple[Step, PyTree]], devices: int | None = None
             model in `models.Lazy`, or its weights are allocated.
         devices: How many devices to simulate on the CPU. That works only before JAX's first use in the process. By
             default, the real devices are used.
+        memory: The bytes that one device has, such as `16e9`. The plan then says whether the run fits, and what to
+            change if not.
 
     Example:
         >>> import flax.linen as nn, jax, optax
@@ -123,6 +185,7 @@ def dry_run(build: Callable[[], tuple[Step, PyTree]], devices: int | None = None
         >>> jl.plan.dry_run(build).bytes_per_device["parameters"]
         64
     """
+    available = None if memory is None else int(_checks.positive("memory", memory))
     if devices is not None:
         _simulate(_checks.integer("devices", devices))
     built = build()
@@ -134,19 +197,20 @@ def dry_run(build: Callable[[], tuple[Step, PyTree]], devices: int | None = None
         compiled = traced.lower().compile()
 
     leaves = [_describe_leaf(path, leaf) for path, leaf in _tree.named_leaves(state)]
-    memory = dict.fromkeys([*_CATEGORIES.values(), _OTHER_STATE], 0)
+    held = dict.fromkeys([*_CATEGORIES.values(), _OTHER_STATE], 0)
     for leaf in leaves:
-        memory[_category(leaf)] += leaf.bytes_per_device
-    memory["batch"] = sum(map(bytes_per_device, jax.tree.leaves(batch)))
-    memory["temporaries"] = compiled.memory_analysis().temp_size_in_bytes
-    memory["copies"] = _copied_bytes(leaves, traced.jaxpr.jaxpr)
+        held[_category(leaf)] += 0 if leaf.on_host else leaf.bytes_per_device
+    held["batch"] = sum(map(bytes_per_device, jax.tree.leaves(batch)))
+    held["temporaries"] = compiled.memory_analysis().temp_size_in_bytes
+    held["copies"] = _copied_bytes(leaves, traced.jaxpr.jaxpr)
     mesh = step.partitioner.mesh
     return Plan(
         mesh={} if mesh is None else dict(mesh.shape),
         leaves=leaves,
-        bytes_per_device=memory,
+        bytes_per_device=held,
         collectives=_count_collectives(compiled.as_text()),
         platform=jax.default_backend(),
+        memory=available,
     )
 
 
@@ -173,6 +237,7 @@ def _trace(step: Step, spec: PyTree) -> tuple[State, Batch, jax.stages.Traced]:
     batch = _abstract_batch(program, placement, example)
 
     def run(state: State, batch: Batch) -> tuple[State, Output | None]:
+        state = in_device_memory(state)
         if placement is not None:
             batch = placement.constrain(batch, True)
         if program.fn is None:  # The step overrides `__call__`, which cannot be traced.
@@ -187,10 +252,12 @@ def _trace(step: Step, spec: PyTree) -> tuple[State, Batch, jax.stages.Traced]:
 
 def _copied_bytes(leaves: list[Leaf], jaxpr: Jaxpr) -> int:
     """Returns the most that a run with default settings holds of earlier states. Frozen weights are never copied."""
-    rewritten = sum(leaf.bytes_per_device for i, leaf in enumerate(leaves) if jaxpr.outvars[i] is not jaxpr.invars[i])
+    changed = [leaf for i, leaf in enumerate(leaves) if jaxpr.outvars[i] is not jaxpr.invars[i]]
+    rewritten = sum(leaf.bytes_per_device for leaf in changed)
+    on_device = sum(leaf.bytes_per_device for leaf in changed if not leaf.on_host)
     if rewritten > _states.LARGE_STATE_BYTES:
-        return rewritten
-    return rewritten * (_COPIES_OF_MEDIUM_STATE if rewritten > _states.SMALL_STATE_BYTES else _COPIES_OF_SMALL_STATE)
+        return on_device
+    return on_device * (_COPIES_OF_MEDIUM_STATE if rewritten > _states.SMALL_STATE_BYTES else _COPIES_OF_SMALL_STATE)
 
 
 def _abstract_batch(program: StepProgram, placement: Placement | None, example: Batch) -> Batch:
@@ -214,6 +281,7 @@ def _describe_leaf(path: str, leaf: jax.ShapeDtypeStruct) -> Leaf:
         spec=getattr(leaf.sharding, "spec", None),
         bytes=bytes_of(leaf),
         bytes_per_device=bytes_per_device(leaf),
+        on_host=is_in_host_memory(leaf),
     )
 
 

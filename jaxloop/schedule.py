@@ -9,33 +9,35 @@ from jaxloop._util import _checks
 __all__ = ["Clock", "Every", "Interval", "Trigger", "check_interval"]
 
 # Checkpoints hold a clock under these names.
-_UNITS = ("steps", "examples", "epochs", "seconds")
+_UNITS = ("steps", "examples", "epochs", "seconds", "tokens")
 
 
 @dataclasses.dataclass(frozen=True)
 class Clock:
-    """How far training has come. All four are totals over restarts.
+    """How far training has come. All are totals over restarts.
 
     Attributes:
         steps: Training steps.
         examples: The examples in those steps, over all processes.
         epochs: Complete passes through the training data.
         seconds: Wall time within runs.
+        tokens: The tokens in those steps, over all processes, if the step has a `count_tokens`.
     """
 
     steps: int = 0
     examples: int = 0
     epochs: int = 0
     seconds: float = 0.0
+    tokens: int = 0
 
     def to_dict(self) -> dict[str, float]:
         """Returns the readings by unit."""
-        return {"steps": self.steps, "examples": self.examples, "epochs": self.epochs, "seconds": self.seconds}
+        return dict(vars(self))
 
     @classmethod
     def from_dict(cls, readings: Mapping[str, Any]) -> Self:
         """Undoes `to_dict`."""
-        return cls(readings["steps"], readings["examples"], readings["epochs"], readings["seconds"])
+        return cls(**{unit: readings[unit] for unit in _UNITS if unit in readings})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,12 +49,14 @@ class Every:
         examples: A number of training examples.
         epochs: A number of epochs.
         seconds: A length of time.
+        tokens: A number of training tokens.
     """
 
     steps: int | None = None
     examples: int | None = None
     epochs: int | None = None
     seconds: float | None = None
+    tokens: int | None = None
 
     def __post_init__(self) -> None:
         given = [unit for unit in _UNITS if getattr(self, unit) is not None]

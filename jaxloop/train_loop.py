@@ -25,7 +25,7 @@ class TrainLoop(Loop):
             infinite, or if at the loop's end a parameter is NaN or a running statistic has overflowed,
             before any end action sees that state.
             "warn" goes on.
-        peak_flops: The most FLOP/s of one device, from which the run's summary gives the utilisation.
+        peak_flops: The most FLOP/s of one device, for the MFU. The usual TPUs and GPUs are known.
 
     Example:
         >>> import numpy as np

@@ -1,9 +1,9 @@
-import collections
 import gzip
 import json
-import pydoc_data.topics
 import re
+import string
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -85,37 +85,44 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
-def test_language_model_is_preempted_and_goes_on(tmp_path):
+def test_nanogpt_is_preempted_and_goes_on(tmp_path):
     (tmp_path / "text").write_text("\ufeff" + "déjà vu, again\r\n" * 100, encoding="utf-8")
-    arguments = ["--text", tmp_path / "text", "--workdir", tmp_path, "--steps=130"]
-    preempted = parts.python("-c", PREEMPT_AT_FIRST_LINE, "examples/language_model.py", *arguments, check=False)
+    arguments = ["--text", tmp_path / "text", "--workdir", tmp_path, "--steps=110"]
+    preempted = parts.python("-c", PREEMPT_AT_FIRST_LINE, "examples/nanogpt.py", *arguments, check=False)
     assert preempted.returncode == 143, preempted.stderr
     assert preempted.stdout.startswith("step 100")
-    assert jl.checkpoint.steps(tmp_path / "checkpoints")[-1] < 130
-    assert numbers("language_model", *arguments)[0] < 0.1
-    assert {"step": 130, "sample": "déjà vu, again"} in parts.read_log(tmp_path)
+    assert jl.checkpoint.steps(tmp_path / "checkpoints")[-1] < 110
+    assert numbers("nanogpt", *arguments)[0] < 0.2
+    log = parts.read_log(tmp_path)
+    assert [row["train/total_tokens"] for row in log if "train/loss" in row] == [100 * 768, 110 * 768]
+    assert "déjà vu, again\n" in next(row["sample"] for row in log if "sample" in row)
 
 
-def test_finetune_gpt2_on_a_tiny_one(tmp_path):
-    words = collections.Counter(" ".join(pydoc_data.topics.topics.values()).split()).most_common(63)
-    vocabulary = {word: i for i, word in enumerate(["?", *dict(words)])}
-    model = {"type": "WordLevel", "vocab": vocabulary, "unk_token": "?"}
-    (tmp_path / "tokenizer.json").write_text(json.dumps({"model": model, "pre_tokenizer": {"type": "WhitespaceSplit"}}))
-    (tmp_path / "config.json").write_text('{"n_layer": 1, "n_head": 2}')
-    shapes = {"wte": (64, 8), "wpe": (128, 8), "ln_f": (8,), "h.0.ln_1": (8,), "h.0.ln_2": (8,)}
-    shapes |= {
-        "h.0.attn.c_attn": (8, 24),
-        "h.0.attn.c_proj": (8, 8),
-        "h.0.mlp.c_fc": (8, 32),
-        "h.0.mlp.c_proj": (32, 8),
-    }
+def write_tiny_llama(folder):
+    vocabulary = {word: i for i, word in enumerate(["?", *string.ascii_letters])}
+    tokenizer = {"type": "WordLevel", "vocab": vocabulary, "unk_token": "?"}
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = {"model_type": "llama", "vocab_size": 53, "num_key_value_heads": 2, "rms_norm_eps": 1e-5, **sizes}
+    shapes = {"model.embed_tokens": (53, 16), "lm_head": (53, 16), "model.norm": (16,)}
+    layer = {"input_layernorm": (16,), "post_attention_layernorm": (16,), "mlp.down_proj": (16, 24)}
+    layer |= {f"self_attn.{name}_proj": (8 if name in "kv" else 16, 16) for name in "qkvo"}
+    layer |= {f"mlp.{name}_proj": (24, 16) for name in ("gate", "up")}
+    shapes |= {f"model.layers.{i}.{name}": shape for i in range(2) for name, shape in layer.items()}
     rng = np.random.default_rng(0)
-    weights = {f"{name}.weight": rng.normal(size=shape).astype("f4") / 3 for name, shape in shapes.items()}
-    weights |= {f"{name}.bias": np.zeros(shape[-1], "f4") for name, shape in shapes.items()}
-    jl.checkpoint.export_weights(tmp_path / "model.safetensors", weights)
-    out = parts.python("examples/finetune_gpt2.py", "--model", tmp_path, "--workdir", tmp_path / "out").stdout
-    before, after = map(float, re.findall(r": (\d+\.\d)", out))
-    assert after < before
+    weights = {f"{name}.weight": (rng.normal(size=shape) / 3).astype(jnp.bfloat16) for name, shape in shapes.items()}
+    jl.checkpoint.export_weights(folder, weights, max_shard_bytes=4000)
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "tokenizer.json").write_text(
+        json.dumps({"model": tokenizer, "pre_tokenizer": {"type": "WhitespaceSplit"}})
+    )
+
+
+def test_finetune_llama_on_a_tiny_one(tmp_path):
+    write_tiny_llama(tmp_path / "tiny")
+    out = parts.python("examples/finetune_llama.py", "--model", tmp_path / "tiny", "--workdir", tmp_path).stdout
+    (before, after), (untuned, tuned) = [map(float, pair) for pair in re.findall(r"loss: (.*) -> (.*)", out)]
+    assert after < before and tuned < untuned == 0.693
+    assert jl.checkpoint.weight_shapes(tmp_path / "merged") == jl.checkpoint.weight_shapes(tmp_path / "tiny", "float32")
 
 
 def test_equinox_task(tmp_path):

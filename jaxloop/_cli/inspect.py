@@ -52,11 +52,13 @@ def _checkpoint_paths(directory: epath.Path) -> list[epath.Path]:
 def _reasons_for(checkpoint: Checkpoint, directory: epath.Path, reasons: dict[int, list[str]]) -> list[str]:
     if checkpoint.path == directory:
         return []
+    if _storage.is_link(checkpoint.path):
+        return ["a link, never deleted"]
     return reasons.get(int(checkpoint.path.name)) or ["to be deleted"]
 
 
 def _summary(checkpoint: Checkpoint, reasons: list[str], is_verified: bool) -> str:
-    total_bytes = sum(leaf.nbytes for leaf in checkpoint.leaves.values())
+    total_bytes = sum(leaf.nbytes for leaf in checkpoint.leaves.values() if not leaf.is_left_out)
     size = f"{_text.size(total_bytes):>9}"
     manifest = checkpoint.manifest
     if manifest is None:
@@ -85,7 +87,7 @@ def _print_shapes(checkpoint: Checkpoint) -> None:
     _print(f"Step {checkpoint.path.name}:")
     width = max((len(path) for path in checkpoint.leaves), default=0)
     for path, leaf in checkpoint.leaves.items():
-        _print(f"  {path:<{width}}  {leaf!s:<24}{_text.size(leaf.nbytes):>9}")
+        _print(f"  {path:<{width}}  {leaf!s:<24}{'left out' if leaf.is_left_out else _text.size(leaf.nbytes):>9}")
 
 
 def _print(line: str) -> None:

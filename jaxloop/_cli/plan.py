@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import runpy
 import sys
 import traceback
@@ -18,6 +19,7 @@ _SCRIPT_MODULE = "jaxloop_plan"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", metavar="script.py:function", help="the function returns (step, batch spec)")
     parser.add_argument("--devices", type=int, help="how many to simulate; by default, use those of this machine")
+    parser.add_argument("--memory", type=_size, help="that of one device, such as 16GB or 80GiB; says whether it fits")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -28,13 +30,21 @@ def run(options: argparse.Namespace) -> int:
         return _load_function(script, name)()
 
     try:
-        print(plan.dry_run(build, options.devices))
+        print(plan.dry_run(build, options.devices, memory=options.memory))
     except Exception as error:
         location = _location_in(script, error)
         if isinstance(error, ValueError | OSError) and not location:
             raise
         raise ValueError(f"{location}{type(error).__name__}: {error}") from error
     return 0
+
+
+def _size(text: str) -> float:
+    match = re.fullmatch(r"(\d+\.?\d*) *([kmgt])(i?)b?", text.strip().lower())
+    if not match:
+        raise argparse.ArgumentTypeError(f"give a size with its unit, such as 16GB or 80GiB; got {text!r}")
+    number, prefix, is_binary = match.groups()
+    return float(number) * (1024 if is_binary else 1000) ** ("kmgt".index(prefix) + 1)
 
 
 def _parse_target(target: str) -> tuple[str, str]:

@@ -35,7 +35,8 @@ class Cost:
     """The totals of a traced program, over all devices. Work whose result is not used is left out.
 
     Attributes:
-        totals: The counts of "flop", "mac" (multiply-accumulates) and "bytes".
+        totals: The counts of "flop", "mac" (multiply-accumulates) and "bytes"; and "recomputed", the FLOPs that
+            `jax.checkpoint` repeats.
         doubts: Why those may be too low.
     """
 
@@ -48,7 +49,10 @@ class Cost:
     def _count_jaxpr(self, jaxpr: core.Jaxpr) -> Totals:
         totals = Totals()
         for equation in jaxpr.eqns:
-            totals.update(self._count_equation(equation))
+            counts = dict(self._count_equation(equation))
+            if "rematted_computation" in str(equation.source_info.name_stack):
+                counts["recomputed"] = counts.get("flop", 0)
+            totals.update(counts)
         return totals
 
     def _count_equation(self, equation: core.JaxprEqn) -> dict[str, int]:
@@ -91,6 +95,10 @@ class Work:
         except Exception as error:
             logging.warning("The step's FLOPs cannot be counted: %.200r", error)
             return 0
+
+    @property
+    def recomputed_flops(self) -> int:
+        return self.cost.totals["recomputed"] if self.flops else 0
 
 
 def _repeats(name: str, params: Params) -> int:

@@ -82,3 +82,20 @@ def committed_alike(leaves: list[jax.Array], others: Sequence[object] = ()) -> l
     committed = [leaf for leaf in (*leaves, *others) if isinstance(leaf, jax.Array) and leaf.committed]
     devices = {device for leaf in committed for device in leaf.devices()}
     return jax.device_put(leaves, devices.pop()) if len(devices) == 1 else leaves
+
+
+def is_in_host_memory(leaf: Leaf) -> bool:
+    """Whether an array, or its shape, has a sharding that keeps it in the memory of its devices' host."""
+    return getattr(getattr(leaf, "sharding", None), "memory_kind", None) == "pinned_host"
+
+
+def in_device_memory(tree: PyTree) -> PyTree:
+    """Fetches the arrays that are in the host's memory, also under a trace. JAX computes on none of those."""
+
+    def fetched(leaf: Leaf) -> Leaf:
+        if isinstance(leaf, jax.core.Tracer):
+            is_on_host = getattr(jax.typeof(leaf), "memory_space", None) is jax.memory.Space.Host
+            return jax.device_put(leaf, jax.memory.Space.Device) if is_on_host else leaf
+        return jax.device_put(leaf, leaf.sharding.with_memory_kind("device")) if is_in_host_memory(leaf) else leaf
+
+    return jax.tree.map(fetched, tree)

@@ -71,6 +71,7 @@ def _by_test(arrays: list[Watched]) -> tuple[list[Leaf], list[Leaf]]:
 
 
 def _flags(params: list[jax.Array], others: list[jax.Array]) -> jax.Array:
+    params, others = _arrays.in_device_memory((params, others))
     flags = [jnp.isnan(leaf).any() for leaf in params] + [has_overflowed(leaf).any() for leaf in others]
     return jnp.array(flags, bool)
 

@@ -9,6 +9,8 @@ import contextlib
 import functools
 import shutil
 import tempfile
+import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO
 
@@ -22,15 +24,19 @@ _SHARE_TO_MERGE = 0.25
 _LEAST_PARTS_TO_MERGE = 16
 _PIECE_BYTES = 2**20
 
+# Two writers of one log may each have a thread.
+_locks: "weakref.WeakValueDictionary[str, threading.RLock]" = weakref.WeakValueDictionary()
+
 
 class LogFile:
     """The writing side. Another writer or a program may replace the file between two writes."""
 
     def __init__(self, path: epath.Path) -> None:
         self._path = path
-        self._file_size: int | None = None
+        self._file_size: int | None = None  # The size at which the parts were last listed; None to list them again.
         self._size = 0
         self._num_parts = 0
+        self._lock = _locks.setdefault(str(path), threading.RLock())
 
     def size(self) -> int:
         found = _storage.entry(self._path)
@@ -50,35 +56,46 @@ class LogFile:
         if _paths.is_local(self._path):
             _append_locally(self._path, content)
             return
-        while size := self.size():
-            if _storage.create(_folder_of(self._path) / _part_name(size), content):
-                break
-            self._file_size = None  # Another writer was first.
-        else:
-            self.replace(lambda: [content])
+        with self._lock:
+            while not self._add_part(content):
+                self._file_size = None  # Another writer was first.
+
+    def replace(self, pieces: Callable[[], Iterable[bytes]]) -> None:
+        """Writes the whole log anew. `pieces` may read the old one."""
+        with self._lock:
+            self.merge()
+            _storage.write_pieces(self._path, pieces)
+            self._file_size = None
+
+    def merge(self) -> None:
+        """Makes the file hold the whole log. Parts that do not fit on are set aside."""
+        if _paths.is_local(self._path):
             return
+        folder = _folder_of(self._path)
+        with self._lock:
+            parts = _storage.files(folder)
+            if parts and _storage.exists(self._path):
+                _storage.write_pieces(self._path, self._pieces)
+                self._file_size = None
+                size = self.size()
+                for name in [name for name in parts if not name.isdigit() or int(name) > size]:
+                    _storage.copy(folder / name, folder.with_suffix(".unmerged") / name)
+            _storage.for_each(lambda name: _storage.remove(folder / name), parts)
+            self._file_size = None
+
+    def _add_part(self, content: bytes) -> bool:
+        size = self.size()
+        if not size:
+            self.replace(lambda: [content])
+            return True
+        if not _storage.create(_folder_of(self._path) / _part_name(size), content):
+            return False
         self._size += len(content)
         self._num_parts += 1
         assert self._file_size is not None
         if self._num_parts >= _LEAST_PARTS_TO_MERGE and self._size >= (1 + _SHARE_TO_MERGE) * self._file_size:
             self.merge()
-
-    def replace(self, pieces: Callable[[], Iterable[bytes]]) -> None:
-        """Writes the whole log anew. `pieces` may read the old one."""
-        self.merge()
-        _storage.write_pieces(self._path, pieces)
-        self._file_size = None
-
-    def merge(self) -> None:
-        """Makes the file hold the whole log."""
-        if _paths.is_local(self._path):
-            return
-        folder = _folder_of(self._path)
-        parts = _storage.files(folder)
-        if parts and _storage.exists(self._path):
-            _storage.write_pieces(self._path, self._pieces)
-        _storage.for_each(lambda name: _storage.remove(folder / name), parts)
-        self._file_size = None
+        return True
 
     def _pieces(self) -> Iterator[bytes]:
         with opened(self._path) as log:

@@ -32,6 +32,8 @@ def resolve(name: str, path: PathLike) -> epath.Path:
         raise TypeError(f"`{name}` must be a path; got {path!r}.")
     text = os.fspath(path)
     kind = scheme(text)
+    if re.match("(gs|s3):/[^/]", text):
+        raise ValueError(f"`{name}` is {text}: `pathlib` drops a slash from a URL. Pass a string, or an `epath.Path`.")
     if kind is None:
         return _local(text)
     if kind == "file":

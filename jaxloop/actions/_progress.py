@@ -5,6 +5,7 @@ import datetime
 import numbers
 import sys
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, TextIO
 
 from jaxloop import distributed
@@ -13,7 +14,7 @@ from jaxloop.actions._base import Action
 from jaxloop.actions._speed import SpeedEstimator
 from jaxloop.outputs import Outputs
 from jaxloop.schedule import Clock
-from jaxloop.types import Run, State
+from jaxloop.types import Run, State, Usage
 
 if TYPE_CHECKING:
     from jaxloop.actions._bar import Bar
@@ -51,6 +52,7 @@ class ProgressAction(Action):
         self._outputs_by_loop: dict[str, Outputs] = {}
         self._speed = SpeedEstimator(Clock(), limits={})
         self._next_display_time = 0.0
+        self._read_usage: Callable[[], Usage] | None = None
 
     def on_run_begin(self, run: Run) -> None:
         """Starts the bar, if there is a terminal."""
@@ -58,6 +60,7 @@ class ProgressAction(Action):
         if run.expected_steps is not None:
             limits["steps"] = run.expected_steps
         self._speed = SpeedEstimator(run.clock, limits)
+        self._read_usage = run.usage
         self._outputs_by_loop = {}
         self._next_display_time = time.monotonic() + _SECONDS_PER_LINE
         if self._stream.isatty() and distributed.is_main():
@@ -91,6 +94,7 @@ class ProgressAction(Action):
             if self._bar:
                 self._bar.close()
             self._bar = None
+            self._read_usage = None
             self._outputs_by_loop = {}
         if distributed.is_main():
             usage = run.usage()
@@ -105,8 +109,14 @@ class ProgressAction(Action):
     def _is_display_due(self) -> bool:
         return time.monotonic() >= self._next_display_time
 
+    def _mfu_of_a_step_a_second(self) -> float | None:
+        usage = self._read_usage() if self._read_usage else None
+        if usage is None or not (usage.peak_flops and usage.steps):
+            return None
+        return (usage.flops - usage.recomputed_flops) / usage.steps / usage.peak_flops
+
     def _display(self, stop_reason: str | None = None) -> None:
-        status = _format_status(self._speed, stop_reason)
+        status = _format_status(self._speed, stop_reason, self._mfu_of_a_step_a_second())
         metrics = [_format_metrics(outputs) for outputs in self._outputs_by_loop.values()]
         if self._bar:
             fraction = 1.0 if stop_reason == "completed" else self._speed.fraction_done()
@@ -124,17 +134,21 @@ def _format_metrics(outputs: Outputs) -> str:
     return _text.pairs(scalars)
 
 
-def _format_status(speed: SpeedEstimator, stop_reason: str | None) -> str:
+def _format_status(speed: SpeedEstimator, stop_reason: str | None, mfu_per_step: float | None) -> str:
     position = f"step {speed.clock.steps:,}"
     if "steps" in speed.limits:
         position += f"/{speed.limits['steps']:,}"
     if stop_reason:
-        rate = _format_rate(speed.overall_rate("steps"))
         outlook = f"{stop_reason.replace('_', ' ')} after {_text.duration(speed.clock.seconds)}"
     else:
-        rate = _format_rate(speed.recent_rate("steps"))
         outlook = _format_finish_time(speed.seconds_left())
-    return "  ".join(part for part in (position, rate, outlook) if part)
+    rate_of = speed.overall_rate if stop_reason else speed.recent_rate
+    parts = [position, _format_rate(rate_of("steps"))]
+    if rate_of("tokens"):
+        parts.append(f"{rate_of('tokens'):,.0f} tokens/s")
+    if mfu_per_step and rate_of("steps"):
+        parts.append(f"MFU {mfu_per_step * rate_of('steps'):.1%}")
+    return "  ".join(part for part in (*parts, outlook) if part)
 
 
 def _format_rate(steps_per_second: float) -> str:

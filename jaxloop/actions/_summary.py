@@ -1,5 +1,6 @@
 """Sends outputs to a writer."""
 
+import collections
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from absl import logging
 from jaxloop import distributed
 from jaxloop._util import _writers
 from jaxloop.actions._base import Action, needs_outputs
+from jaxloop.actions._throughput import Throughput
 from jaxloop.outputs import Outputs, Totals
 from jaxloop.schedule import Interval
 from jaxloop.types import MetricType, MetricWithMetadata, Run, State
@@ -39,6 +41,8 @@ class SummaryAction(Action):
         per_step: At a train loop's end, write the scalars of each of its steps in place of their summary. The steps
             stay fused. A save within the loop writes the steps so far, as they are before any `end` hook. An
             evaluation is still written as its summary.
+        stats: Also write a train loop's `steps_per_sec`, `examples_per_sec` and `total_examples`; and, where they are
+            known, `tokens_per_sec`, `total_tokens` and `mfu`. The rates cover the loops since the last write.
 
     Example:
         >>> import numpy as np
@@ -54,13 +58,22 @@ class SummaryAction(Action):
     run_at_end = True
 
     def __init__(
-        self, summary_writer: object, interval: Interval = 1, flush_each_call: bool = False, *, per_step: bool = False
+        self,
+        summary_writer: object,
+        interval: Interval = 1,
+        flush_each_call: bool = False,
+        *,
+        stats: bool = False,
+        per_step: bool = False,
     ) -> None:
         super().__init__(interval)
         _writers.check_writer("SummaryAction", summary_writer)
         self._writer = MultiWriter(summary_writer)  # It skips the methods that the writer lacks.
         self._flush_each_call = flush_each_call
         self._per_step = per_step
+        self._stats = stats
+        self._last_outcome = "finished"
+        self._throughput: dict[str, Throughput] = collections.defaultdict(Throughput)
         self._logged_step = 0
         self._unwritten: dict[str, _Unwritten] = {}
         self._written_until: dict[str, int] = {}
@@ -83,14 +96,18 @@ class SummaryAction(Action):
             self._writer.rewind(run.clock.steps)
 
     def on_run_end(self, run: Run) -> None:
-        """Tells the writer how the run ended."""
-        if distributed.is_main():
-            self._writer.set_outcome(outcome_of(run.error))
+        """Tells the writer how the run ended, unless it and the one before have finished."""
+        outcome = outcome_of(run.error)
+        if distributed.is_main() and not outcome == self._last_outcome == "finished":
+            self._writer.set_outcome(outcome)
+        self._last_outcome = outcome
 
     def on_skip(self, outputs: Outputs) -> None:
         """Keeps the totals of a train loop for the next write."""
         if not outputs.trains:
             return
+        if self._stats:
+            self._throughput[outputs.name].add(outputs)
         unwritten = self._unwritten.get(outputs.name)
         if unwritten is not None and unwritten.step == outputs.step:
             return  # A run's last loop is skipped, and then written after all.
@@ -107,6 +124,7 @@ class SummaryAction(Action):
         outputs = needs_outputs(self, outputs)
         prefix = _prefix_of(outputs)
         summary = self._take_totals(outputs).summary(prefix)
+        stats = self._take_stats(outputs) if self._stats and outputs.trains else {}
         if outputs.name in self._written_until:
             self._written_until[outputs.name] = outputs.step
         if not distributed.is_main():
@@ -114,7 +132,7 @@ class SummaryAction(Action):
         if self._per_step and outputs.trains:
             written = self._write_steps(outputs)
             summary = {name: value for name, value in summary.items() if name not in written}
-        self._write_summary(outputs.step, summary)
+        self._write_summary(outputs.step, {**{prefix + name: value for name, value in stats.items()}, **summary})
         for name, value in outputs.items():
             if isinstance(value, list) and value:
                 value = value[-1]
@@ -151,6 +169,15 @@ class SummaryAction(Action):
         self.on_skip(outputs)
         unwritten = self._unwritten[outputs.name]
         return self._unwritten.pop(outputs.name).totals if unwritten.step == outputs.step else outputs
+
+    def _take_stats(self, outputs: Outputs) -> dict[str, float]:
+        self._throughput[outputs.name].add(outputs)
+        stats = self._throughput.pop(outputs.name).rates()
+        if outputs.clock is not None:
+            stats["total_examples"] = outputs.clock.examples
+            if "tokens_per_sec" in outputs.stats:
+                stats["total_tokens"] = outputs.clock.tokens
+        return stats
 
     def _repeats_steps(self, loop_name: str, start: int) -> bool:
         """A loop that is used alone begins a run with each call, so the log is read only the first time."""

@@ -79,6 +79,7 @@ def reasons_to_keep(directory: _paths.PathLike) -> dict[int, list[str]]:
     if not manifests:
         return {}
     last = manifests[max(manifests)]
-    keep = last.run.get("keep") if isinstance(last.run, dict) else None
+    options = last.run if isinstance(last.run, dict) else {}
+    policy = _retention.Policy(options.get("keep"), last.best, options.get("keep_period"))
     records = {step: _retention.Record.of(manifest) for step, manifest in manifests.items()}
-    return _retention.reasons_to_keep(records, keep, last.best)
+    return _retention.reasons_to_keep(records, policy)

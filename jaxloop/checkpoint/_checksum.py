@@ -46,7 +46,7 @@ def start(arrays: list[Leaf]) -> Callable[[], list[tuple[int, int]]]:
             group = indices[start : start + _ARRAYS_PER_CALL]
             if len(pending) >= _arrays.MOST_CALLS_IN_FLIGHT:
                 pending[-_arrays.MOST_CALLS_IN_FLIGHT][1].block_until_ready()
-            pending.append((group, _on_device([_in_device_memory(arrays[index]) for index in group])))
+            pending.append((group, _on_device(_arrays.in_device_memory([arrays[index] for index in group]))))
 
     def finish() -> list[tuple[int, int]]:
         from_devices: dict[int, np.ndarray] = {}
@@ -64,12 +64,6 @@ def start(arrays: list[Leaf]) -> Callable[[], list[tuple[int, int]]]:
 def _device_order(array: jax.Array) -> Hashable:
     sharding = array.sharding
     return tuple(sharding.mesh.devices.flat) if isinstance(sharding, NamedSharding) else frozenset(array.devices())
-
-
-def _in_device_memory(array: jax.Array) -> jax.Array:
-    if array.sharding.memory_kind != "pinned_host":
-        return array
-    return jax.device_put(array, array.sharding.with_memory_kind("device"))
 
 
 @_arrays.jit

@@ -52,7 +52,7 @@ def _twice(path: epath.Path, read: Callable[[], _T]) -> _T:
     except Exception as error:
         if _is_storages_fault(error):
             raise
-    # Orbax takes a file that it fails to look up for one that is missing.
+    # Orbax takes a file that it fails to look up for one that is missing. Here, such a failure is raised as it is.
     for name, size in _storage.files(path).items():
         if size:
             _storage.read(path / name, most_bytes=1)

@@ -4,6 +4,7 @@ Where a folder can be renamed, that does it. Elsewhere, a folder counts only whi
 last and deleted first. A note beside the folder then says that it is ours to clear away.
 """
 
+import errno
 import functools
 import itertools
 import re
@@ -100,6 +101,9 @@ class Folders:
         _storage.remove_tree(path)
         _storage.remove(_listing.unfinished_note(path))
 
+    def has_held_back(self) -> bool:
+        return any(map(_REPLACED.fullmatch, _storage.names(self._directory)))
+
     def remove_leftovers(self) -> None:
         """Clears away what a save, a deletion or a replacement left. It tries all, and raises the first failure."""
         failures = []
@@ -127,8 +131,13 @@ class Folders:
 
 
 def copy_step(source: epath.Path, target: epath.Path) -> None:
-    """Copies a folder, with its marker last."""
-    names = _storage.files(source)
-    _storage.for_each(lambda name: _storage.copy(source / name, target / name), sorted(names.keys() - {MARKER}))
-    if MARKER in names:
+    """Copies a folder, with its marker last. It raises if another process has removed files from either meanwhile."""
+    sizes = _storage.files(source)
+    if not sizes:
+        raise FileNotFoundError(errno.ENOENT, "There is nothing to copy", str(source))
+    names = sorted(sizes.keys() - {MARKER})
+    _storage.for_each(lambda name: _storage.copy(source / name, target / name), names)
+    if not _storage.files(target).keys() >= set(names):
+        raise OSError(errno.EIO, "Files vanished while they were copied. Is another run writing there?", str(target))
+    if MARKER in sizes:
         _storage.copy(source / MARKER, target / MARKER)

@@ -18,6 +18,8 @@ from jaxloop.errors import CheckpointError
 from jaxloop.types import PyTree
 
 FORMAT = 1
+# A checkpoint that leaves frozen weights out has this version. All others stay readable for release 0.1.0.
+FORMAT_WITHOUT_FROZEN = 2
 
 MILESTONE = "milestone"
 RESCUE = "rescue"
@@ -32,11 +34,11 @@ class StoredLeaf:
 
     Attributes:
         path: Its name for users, such as "params/Dense_0/kernel".
-        keys: Where Orbax keeps it; None for an empty array or a string, which the manifest alone holds.
+        keys: Where Orbax keeps it; None for an empty array, a string, or a frozen weight that was left out.
         kind: "jax", "numpy", "python" for a number, or "text".
         shape: Its shape.
         dtype: The name of its dtype.
-        checksum: None where Orbax keeps nothing, or if jaxloop did not write it.
+        checksum: None for an empty array or a string, or if jaxloop did not write it.
         text: The value, if it is a string.
     """
 
@@ -52,6 +54,11 @@ class StoredLeaf:
     def is_key(self) -> bool:
         """Whether it is a typed random key."""
         return self.dtype.startswith("key")
+
+    @property
+    def is_left_out(self) -> bool:
+        """Whether only its checksum is stored, so that the state which is restored into must hold it."""
+        return self.keys is None and self.checksum is not None
 
     @property
     def nbytes(self) -> int:
@@ -96,7 +103,7 @@ class Manifest:
 
 def to_json(manifest: Manifest) -> dict[str, Json]:
     body = {
-        "format": FORMAT,
+        "format": FORMAT_WITHOUT_FROZEN if any(leaf.is_left_out for leaf in manifest.leaves) else FORMAT,
         "step": manifest.step,
         "leaves": [vars(leaf) for leaf in manifest.leaves],
         "metrics": _json.encode(manifest.metrics, "metrics"),
@@ -112,10 +119,10 @@ def from_json(stored: dict[str, Json]) -> Manifest:
     if crc != _crc(body):
         raise ValueError("its manifest does not match its checksum")
     version = body.pop("format")
-    if version != FORMAT:
+    if version not in (FORMAT, FORMAT_WITHOUT_FROZEN):
         raise CheckpointError(
             f"The checkpoint of step {body.get('step')} has format {version}, but this jaxloop reads only "
-            f"format {FORMAT}. Upgrade jaxloop."
+            f"formats {FORMAT} and {FORMAT_WITHOUT_FROZEN}. Upgrade jaxloop."
         )
     body["leaves"] = [StoredLeaf(**leaf) for leaf in body["leaves"]]
     body["metrics"] = _json.decode(body["metrics"])

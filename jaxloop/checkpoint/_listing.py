@@ -30,6 +30,14 @@ def is_step(path: epath.Path) -> bool:
     return _paths.is_local(path) and not _storage.exists(unfinished_note(path)) and _orbax.has_own_files(path)
 
 
+def hint(directory: epath.Path) -> str:
+    """Returns a sentence that names a subdirectory with checkpoints, for one who gave a run's directory; or nothing."""
+    for name in _storage.names(directory):
+        if list_steps(directory / name):
+            return f" Did you mean {directory / name}?"
+    return ""
+
+
 def unfinished_note(path: epath.Path) -> epath.Path:
     return path.with_name(path.name + UNFINISHED)
 

@@ -1,6 +1,7 @@
 """Brings a state into a form that Orbax stores faithfully."""
 
 import dataclasses
+from collections.abc import Collection, Mapping
 
 import jax
 import numpy as np
@@ -28,9 +29,11 @@ class Packed:
         is_flat: Whether `tree` had to give up the state's structure, because Orbax would confuse its keys.
     """
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, leave_out: Mapping[str, int] | None = None) -> None:
         named = unique_paths(state)
-        values = [_storable(path, leaf) for path, leaf in named]
+        found = checksums(state, leave_out or ())
+        left_out = {path: checksum for path, checksum in found.items() if checksum == (leave_out or {})[path]}
+        values = [None if path in left_out else _storable(path, leaf) for path, leaf in named]
         arrays = [value for value in values if value is not None]
         self.is_flat = not _orbax.can_name(state)
         self.tree: PyTree
@@ -50,7 +53,8 @@ class Packed:
         self.leaves = []
         for (path, leaf), leaf_keys, value in zip(named, keys, values, strict=True):
             if not is_static(leaf):
-                self.leaves.append(_describe(path, leaf, None if value is None else leaf_keys))
+                described = _describe(path, leaf, None if value is None else leaf_keys)
+                self.leaves.append(dataclasses.replace(described, checksum=left_out.get(path)))
         self._wait_for_checksums = _checksum.start(arrays)
 
     def detach(self) -> None:
@@ -76,6 +80,23 @@ class Packed:
             if faults & self._faults_to_refuse[leaf.path]:
                 findings.append(f"{'NaN' if faults & _checksum.NAN else 'infinity'} in {leaf.path}")
         return findings
+
+
+def checksums(state: State, paths: Collection[str] | None = None) -> dict[str, int]:
+    """Returns the checksums that a checkpoint would record for a state's arrays, by path. All processes must call it.
+
+    Args:
+        state: Any pytree. Leaves that are only shapes have none.
+        paths: Only these, such as `"params/Dense_0/kernel"`.
+    """
+    wanted = None if paths is None else set(paths)
+    arrays = {}
+    for path, leaf in unique_paths(state) if wanted is None or wanted else ():
+        if (wanted is None or path in wanted) and _tree.is_array(leaf) and leaf.size:
+            arrays[path] = leaf
+    with jax.transfer_guard("allow"):
+        results = _checksum.start(list(arrays.values()))()
+    return {path: checksum for path, (checksum, _) in zip(arrays, results, strict=True)}
 
 
 def _storable(path: str, leaf: Leaf) -> Leaf:

@@ -7,18 +7,18 @@ from jaxloop._util import _retry, _storage
 from jaxloop.checkpoint import _listing, _retention
 from jaxloop.checkpoint._folders import Folders
 from jaxloop.checkpoint._reading import Checkpoint
-from jaxloop.checkpoint._retention import Ranking, Record
+from jaxloop.checkpoint._retention import Policy, Record
 from jaxloop.errors import CheckpointError
 
 
 class Pruner:
     """Knows the steps of one directory. It reads each manifest once."""
 
-    def __init__(self, directory: epath.Path, folders: Folders, keep: int | None, ranking: Ranking | None) -> None:
+    def __init__(self, directory: epath.Path, folders: Folders, policy: Policy) -> None:
         self._directory = directory
         self._folders = folders
-        self._keep = keep
-        self._ranking = ranking
+        self._policy = policy
+        self._ranking = policy.ranking
         self._records: dict[int, Record] = {}
         self._foreign: set[int] = set()
         self._has_read = False
@@ -54,14 +54,14 @@ class Pruner:
         except OSError as error:
             self._say(f"What a save left in {self._directory} could not be cleared: {_retry.reason_of(error)}.")
         try:
-            if prune and self._keep is not None:
+            if prune and self._policy.keep is not None:
                 self._prune()
         except OSError as error:
             self._say(f"Old steps in {self._directory} could not be deleted: {_retry.reason_of(error)}.")
 
     def _prune(self) -> None:
         records = self._read_records()
-        reasons = _retention.reasons_to_keep(records, self._keep, self._ranking)
+        reasons = _retention.reasons_to_keep(records, self._policy)
         for step, metric in _retention.earlier_bests(records, self._ranking).items():
             if len(reasons[step]) == 1:
                 self._say(f"Step {step} is kept, because an earlier launch found it the best by {metric}.")

@@ -12,7 +12,18 @@ from etils import epath
 
 from jaxloop._util import _checks, _paths, _states, _storage, _tree
 from jaxloop._util._tree import Leaf
-from jaxloop.checkpoint import _checksum, _damage, _folders, _format, _leaves, _listing, _orbax, _retention, _staging
+from jaxloop.checkpoint import (
+    _checksum,
+    _damage,
+    _folders,
+    _format,
+    _leaves,
+    _listing,
+    _orbax,
+    _packed,
+    _retention,
+    _staging,
+)
 from jaxloop.checkpoint._format import Manifest, StoredLeaf
 from jaxloop.distributed import Coordinator
 from jaxloop.errors import CheckpointError, DamagedCheckpointError
@@ -104,6 +115,8 @@ class Checkpoint:
             for path in [path for path in targets if _COUNT.fullmatch(path) and path not in self.leaves]:
                 values[path] = _tree.placed_like(self._number_of_updates(path), targets.pop(path))
         self._check_fit(targets, optional)
+        values.update(self._taken_from(targets))
+        targets = {path: leaf for path, leaf in targets.items() if path not in values}
         if donate:
             self._free_replaced(targets)
         # What passes through the host is held twice for a moment, so it is read in parts.
@@ -115,8 +128,27 @@ class Checkpoint:
 
     def verify(self) -> None:
         """Reads every leaf, about a gigabyte at a time, and checks its checksum."""
-        for group in self._in_groups(self.leaves, _VERIFY_GROUP_BYTES):
+        stored = [path for path, leaf in self.leaves.items() if not leaf.is_left_out]
+        for group in self._in_groups(stored, _VERIFY_GROUP_BYTES):
             self._read(dict.fromkeys(group))
+
+    def _taken_from(self, targets: Mapping[str, Leaf]) -> dict[str, Leaf]:
+        """Returns the targets that stand in for the weights that were left out, if they are those weights."""
+        given = {path: leaf for path, leaf in targets.items() if self.leaves[path].is_left_out}
+        if not given:
+            return {}
+        found = _packed.checksums(list(given.values()))
+        problem = None
+        if len(found) < len(given):
+            problem = "the state has only their shapes. Pass one that holds them, and keep `save_frozen=False`"
+        elif differing := [
+            path for path, checksum in zip(given, found.values(), strict=True) if checksum != self.leaves[path].checksum
+        ]:
+            names = _tree.some(differing, separator=", ")
+            problem = f"the state has other values for {names}. Load the weights that the run began with into it"
+        if problem:
+            raise CheckpointError(f"The checkpoint {self.path} leaves out the frozen weights, and {problem}.")
+        return given
 
     def _read_metadata(self) -> tuple[Manifest | None, list[StoredLeaf]]:
         if not _orbax.had_manifest(self.path):
@@ -259,7 +291,7 @@ def best_step(directory: epath.Path) -> int | None:
 def _choose_step(directory: epath.Path, step: int | str | None) -> int:
     steps = _listing.list_steps(directory)
     if not steps:
-        raise FileNotFoundError(f"There is no checkpoint in {directory}.")
+        raise FileNotFoundError(f"There is no checkpoint in {directory}.{_listing.hint(directory)}")
     if step is None:
         return steps[-1]
     if isinstance(step, str):

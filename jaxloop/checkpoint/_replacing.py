@@ -34,24 +34,32 @@ def make_room(folders: Folders, path: epath.Path, new: Manifest, strict: bool) -
         logging.warning("Step %d is saved anew. What was there was moved to %s.", new.step, new_path)
         return new
     if is_same:  # The metrics and the run may still be newer.
-        content = json.dumps(_format.to_json(_with_standing_of(old, new)))
+        content = json.dumps(_format.to_json(_updated(old, new)))
         _storage.write(_orbax.manifest_file(path), content.encode())
         return None
     if new.saved_as == _format.RESCUE and old.saved_as != _format.RESCUE:
-        return None
+        return None  # A save on an error replaces no other kind.
     folders.hold_back(new.step)
-    return _with_standing_of(old, new)
+    return _tagged(new, _format.MILESTONE) if old.saved_as == _format.MILESTONE else new
 
 
-def _with_standing_of(old: Manifest, new: Manifest) -> Manifest:
-    """Saving a step again takes away no reason to keep it."""
-    if old.best and new.best != old.best and old.best["metric"] in old.metrics:
-        new = dataclasses.replace(new, metrics={**old.metrics, **new.metrics}, best=old.best)
-    if old.saved_as == _format.MILESTONE or new.saved_as == _format.RESCUE:
-        new = dataclasses.replace(new, run={**(new.run or {}), "saved_as": old.saved_as})
-    return new
+def _updated(old: Manifest, new: Manifest) -> Manifest:
+    """Returns the manifest of a state that is saved again. It keeps its metrics, and its standing."""
+    was_ranked = old.best is not None and old.best["metric"] in old.metrics
+    # A restart saves the step of a rescue again, which makes that state no healthier.
+    saved_as = _format.MILESTONE if new.saved_as == _format.MILESTONE else old.saved_as
+    updated = dataclasses.replace(
+        new, metrics={**old.metrics, **new.metrics}, best=old.best if was_ranked else new.best
+    )
+    return _tagged(updated, saved_as)
+
+
+def _tagged(manifest: Manifest, saved_as: str | None) -> Manifest:
+    if manifest.saved_as == saved_as:
+        return manifest
+    return dataclasses.replace(manifest, run={**(manifest.run or {}), "saved_as": saved_as})
 
 
 def _contents(manifest: Manifest) -> list[_format.StoredLeaf]:
     """A value is the same whether JAX, NumPy or Python held it."""
-    return [dataclasses.replace(leaf, kind="") for leaf in manifest.leaves]
+    return [dataclasses.replace(leaf, kind="", keys=None) for leaf in manifest.leaves]

@@ -11,7 +11,7 @@ from etils import epath
 from jaxloop._util import _paths, _states, _storage, _tree
 from jaxloop.checkpoint._directory import STOPPED
 from jaxloop.checkpoint._format import Manifest
-from jaxloop.checkpoint._listing import agreed_steps, is_step, list_steps, numbers
+from jaxloop.checkpoint._listing import agreed_steps, hint, is_step, list_steps, numbers
 from jaxloop.checkpoint._reading import Checkpoint
 from jaxloop.checkpoint._spec import CheckpointSpec
 from jaxloop.distributed import Coordinator
@@ -95,8 +95,8 @@ def fork_point(source: _paths.PathLike, like: State, *, donate: bool = False) ->
         steps = [int(path.name)]
     if not steps:
         near = list_steps(path.parent)
-        hint = f"{path.parent} has the steps {_tree.some(map(str, near), 20, ', ')}." if near else "Check the path."
-        raise FileNotFoundError(f"`start_from` is {path}, which holds no checkpoint. {hint}")
+        advice = f" {path.parent} has the steps {_tree.some(map(str, near), 20, ', ')}." if near else hint(path)
+        raise FileNotFoundError(f"`start_from` is {path}, which holds no checkpoint.{advice}")
     restored = _first_valid(directory, steps, lambda found: found.restore(like, donate=donate, any_schedule=True))
     return directory / str(steps[-1 - len(restored.damaged)]), restored
 

@@ -22,19 +22,29 @@ class Record(NamedTuple):
         return cls(manifest.metrics, manifest.best, manifest.saved_as)
 
 
-def reasons_to_keep(records: Mapping[int, Record], keep: int | None, ranking: Ranking | None) -> dict[int, list[str]]:
+class Policy(NamedTuple):
+    """The `keep`, the `best` and the `keep_period` of a `Store`."""
+
+    keep: int | None
+    ranking: Ranking | None
+    period: int | None
+
+
+def reasons_to_keep(records: Mapping[int, Record], policy: Policy) -> dict[int, list[str]]:
     """Returns the reasons for each step. One that has none may be deleted."""
     steps = sorted(records)
+    keep = policy.keep or len(steps)
+    ranking = policy.ranking
     reasons: dict[int, list[str]] = {step: [] for step in steps}
     # A save on an error may hold a run that has gone wrong, so it takes no other step's place.
     healthy = [step for step in steps if records[step].saved_as != RESCUE]
-    for step in healthy[-(keep or 0) :]:
+    for step in healthy[-keep:]:
         reasons[step].append("latest" if step == healthy[-1] else "recent")
-    for step in steps[-(keep or 0) :]:
+    for step in steps[-keep:]:
         if records[step].saved_as == RESCUE:
             reasons[step].append("saved on an error")
     for step in steps:
-        if records[step].saved_as == MILESTONE:
+        if records[step].saved_as == MILESTONE or (policy.period and step % policy.period == 0):
             reasons[step].append("milestone")
     if ranking and (best := best_of(records, ranking)) is not None:
         reasons[best].append(f"best {ranking['metric']}")

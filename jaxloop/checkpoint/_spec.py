@@ -19,6 +19,8 @@ class CheckpointSpec:
         keep_every: Also save whenever this is due, and never delete those steps.
         start_from: While the directory is empty, start from another run's step: its state, clock and data position.
             It is a step's directory, or a checkpoint directory for its latest step. Nothing is written there.
+        save_frozen: With False, the weights that the step never trains are left out, and only their checksums are
+            stored. A resume takes them from the state that it is given, and refuses one that differs.
         best: A metric, such as "eval/loss". The step at which it is best is saved, and kept as well.
         best_mode: Whether the best value is the "min" or the "max".
         fast_forward: On resuming, skip batches to bring an iterator that has no `get_state` to its position.
@@ -45,6 +47,7 @@ class CheckpointSpec:
     iterate_stop_fn: Callable[[], bool] | None = None
     keep_every: Every | None = None
     start_from: _paths.PathLike | None = None
+    save_frozen: bool = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "checkpoint_dir", _paths.resolve("checkpoint_dir", self.checkpoint_dir))

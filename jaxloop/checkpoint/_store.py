@@ -17,7 +17,7 @@ from jaxloop.checkpoint._format import Manifest
 from jaxloop.checkpoint._lock import Lock
 from jaxloop.checkpoint._packed import Packed
 from jaxloop.checkpoint._pruning import Pruner
-from jaxloop.checkpoint._retention import Record
+from jaxloop.checkpoint._retention import Policy, Record
 from jaxloop.checkpoint._writing import StepWriter
 from jaxloop.distributed import Coordinator
 from jaxloop.errors import CheckpointError, NonFiniteError, PeerError
@@ -42,6 +42,7 @@ class Store(_directory.WritableDirectory):
         keep: How many of the latest checkpoints to keep; None keeps all.
         best: How to rank the checkpoints, such as `{"metric": "eval/loss", "mode": "min"}`. The best one is kept
             in addition to the latest.
+        keep_period: Never delete a step that is a multiple of this.
 
     Attributes:
         directory: The directory, as an absolute path.
@@ -57,11 +58,19 @@ class Store(_directory.WritableDirectory):
     """
 
     def __init__(
-        self, directory: _paths.PathLike, keep: int | None = None, best: Mapping[str, str] | None = None
+        self,
+        directory: _paths.PathLike,
+        keep: int | None = None,
+        best: Mapping[str, str] | None = None,
+        *,
+        keep_period: int | None = None,
     ) -> None:
         super().__init__(directory)
         self._best = _checked_ranking(best)
-        self._pruner = Pruner(self.directory, self._folders, _checks.optional_integer("keep", keep), self._best)
+        policy = Policy(
+            _checks.optional_integer("keep", keep), self._best, _checks.optional_integer("keep_period", keep_period)
+        )
+        self._pruner = Pruner(self.directory, self._folders, policy)
         self._lock: Lock | None = None
         self._pending: concurrent.futures.Future[None] | None = None
         self._latest_step: int | None = None
@@ -94,6 +103,7 @@ class Store(_directory.WritableDirectory):
         run: Json = None,
         donated: bool = False,
         strict: bool = False,
+        leave_out: Mapping[str, int] | None = None,
     ) -> None:
         """Starts a save, after waiting for the one before. The latest step may be saved again.
 
@@ -107,6 +117,8 @@ class Store(_directory.WritableDirectory):
             donated: Whether the state's arrays may be overwritten once this returns.
             strict: Make NaN parameters, or another state at the same step, an error. By default, the first is
                 skipped with a warning, and the second is replaced.
+            leave_out: The `checksums` of arrays that a restore will be given anyway. They are not stored, unless
+                they have changed.
         """
         if self._closed:
             raise ValueError(f"The store of {self.directory} is closed, and no longer locks it. Make a new `Store`.")
@@ -117,7 +129,7 @@ class Store(_directory.WritableDirectory):
         self._latest_step = step
         is_distributed = Coordinator().active
         with jax.transfer_guard("allow"):
-            packed = Packed(state)
+            packed = Packed(state, leave_out)
             if donated and not is_distributed:
                 packed.detach()
         # `packed.finish()` fills in the checksums of this very list.
@@ -189,7 +201,9 @@ class Store(_directory.WritableDirectory):
         """Returns whether folders can be renamed there."""
         _storage.prepare(self.directory)
         self._lock = Lock(self.directory)
-        self._pruner.tidy(prune=False)
+        # A bucket has no lock, so what looks left over may be another run's save. The first save here clears it away.
+        if _paths.is_local(self.directory) or self._folders.has_held_back():
+            self._pruner.tidy(prune=False)
         return self._folders.can_rename
 
     def _was_taken_away(self) -> bool:
@@ -212,6 +226,7 @@ class Store(_directory.WritableDirectory):
                 with contextlib.suppress(Exception):
                     self._writer.close()
                 if _retry.code_of(error) in _retry.MISSING and self._was_taken_away():
+                    # This kind of failure is retried, and the next attempt makes the directory again.
                     raise OSError(errno.ESTALE, "The directory is gone") from error
                 self._pruner.tidy(prune=False)
                 raise

@@ -1,7 +1,6 @@
 """Loads some of a checkpoint's parameters into another model."""
 
-import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
@@ -11,14 +10,12 @@ from flax.training import train_state
 from jaxloop._jaxpr import _optimizer_state
 from jaxloop._util import _paths, _select, _states, _tree
 from jaxloop._util._tree import Leaf
-from jaxloop.checkpoint import _format, _leaves
+from jaxloop.checkpoint import _format, _leaves, _renaming
 from jaxloop.checkpoint._reading import Checkpoint
 from jaxloop.errors import CheckpointError
 from jaxloop.types import State
 
 _COLLECTIONS = ("params", "batch_stats", "model_state")
-
-_Rename = Mapping[str, str] | Callable[[str], str]
 
 
 class _Variable(NamedTuple):
@@ -32,7 +29,7 @@ def warm_start(
     directory: _paths.PathLike,
     like: State,
     where: _select.Where = None,
-    rename: _Rename | None = None,
+    rename: _renaming.Rename | None = None,
     *,
     step: int | str | None = None,
 ) -> State:
@@ -47,7 +44,7 @@ def warm_start(
         like: A state, or a tree of parameters.
         where: Which of the paths of `like` to load; each must then be in the checkpoint. By default, all that are.
         rename: From the checkpoint's paths to those of `like`: a function, or a dict from regular expressions
-            to their replacements.
+            to their replacements. The first that matches applies, and None drops a path.
         step: A step, "best", or None for the latest.
 
     Example:
@@ -71,7 +68,9 @@ def warm_start(
     matches = _match(checkpoint, stored_paths, own_paths, where)
     targets = {stored_path: leaves[path] for stored_path, path in matches.items()}
     _check_fit(checkpoint, targets)
-    for stored_path, value in checkpoint._read(targets).items():
+    given = checkpoint._taken_from(targets)
+    to_read = {path: leaf for path, leaf in targets.items() if path not in given}
+    for stored_path, value in checkpoint._read(to_read).items():
         leaves[matches[stored_path]] = value
 
     _log_result(checkpoint, stored_paths, own_paths, matches)
@@ -136,12 +135,15 @@ def _check_fit(checkpoint: Checkpoint, targets: dict[str, Leaf]) -> None:
         raise CheckpointError(f"{checkpoint.path} does not fit: {_tree.some(problems)}. Leave those out with `where`.")
 
 
-def _renamed(stored_paths: dict[_Variable, str], rename: _Rename) -> dict[_Variable, str]:
-    new_name = rename if callable(rename) else _renamer(dict(rename), stored_paths)
+def _renamed(stored_paths: dict[_Variable, str], rename: _renaming.Rename) -> dict[_Variable, str]:
+    new_name = _renaming.renamer(rename, [variable.name for variable in stored_paths], "the checkpoint")
     unchanged = {}
     moved: dict[_Variable, str] = {}
     for variable, path in stored_paths.items():
-        new = _Variable(variable.collection, new_name(variable.name))
+        name = new_name(variable.name)
+        if name is None:
+            continue
+        new = _Variable(variable.collection, name)
         if new == variable:
             unchanged[variable] = path
         elif new in moved:
@@ -150,23 +152,6 @@ def _renamed(stored_paths: dict[_Variable, str], rename: _Rename) -> dict[_Varia
             moved[new] = path
     # A leaf that was renamed takes the place of one that had the name already.
     return {**unchanged, **moved}
-
-
-def _renamer(rules: dict[str, str], stored_paths: dict[_Variable, str]) -> Callable[[str], str]:
-    """Returns a function that applies the first rule that matches. A rule that matches nothing is an error."""
-    for pattern in rules:
-        if not any(re.search(pattern, variable.name) for variable in stored_paths):
-            raise ValueError(
-                f"`rename` has {pattern!r}, which matches nothing in the checkpoint. It has: {_names(stored_paths)}."
-            )
-
-    def new_name(name: str) -> str:
-        for pattern, replacement in rules.items():
-            if re.search(pattern, name):
-                return re.sub(pattern, replacement, name)
-        return name
-
-    return new_name
 
 
 def _log_result(

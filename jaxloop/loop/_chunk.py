@@ -1,5 +1,8 @@
 """Consecutive batches, stacked by shape so that they reach the device in few transfers."""
 
+import bisect
+import itertools
+import math
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -134,6 +137,7 @@ class Chunk:
         size: How many it holds.
         cursor: How many of them have been run.
         counts: Each batch's number of examples.
+        tokens: Each batch's number of tokens, if the step counts them.
         positions: The place in the stream after each batch, if they come from one.
         is_global: In a job of several processes, whether it holds the rows of all.
     """
@@ -142,6 +146,7 @@ class Chunk:
         self.is_global = is_global
         self.cursor = 0
         self.counts: list[int] = []
+        self.tokens: list[int] = []
         self.positions: list[Position] = []
         self._local: Chunk | None = None
         self._start_with(block)
@@ -167,16 +172,27 @@ class Chunk:
         if self._local is not None:
             self._local.advance(steps)
 
-    def stand_for(self, local: "Chunk | None", counts: list[int], positions: list[Position]) -> None:
+    def steps_to_reach(self, examples: float = math.inf, tokens: float = math.inf) -> float:
+        """Returns after how many of the batches that are left either amount is reached; more than all if neither is."""
+        steps = math.inf
+        for counts, amount in (self.counts, examples), (self.tokens, tokens):
+            if counts and amount < math.inf:
+                totals = list(itertools.accumulate(counts[self.cursor :]))
+                steps = min(steps, bisect.bisect_left(totals, amount) + 1)
+        return steps
+
+    def stand_for(self, local: "Chunk | None", counts: list[int], tokens: list[int], positions: list[Position]) -> None:
         """Makes this the chunk of all processes, which advances this process's own."""
         self._local = local
         self.counts = counts
+        self.tokens = tokens
         self.positions = positions
 
     def restack(self, signature: BatchSignature | None, capacity: int) -> None:
         """Moves the batches that are left, which must have one signature, to the front of a new block."""
         first, *others = [self.batch(row) for row in range(self.cursor, self.size)]
         self.counts = self.counts[self.cursor :]
+        self.tokens = self.tokens[self.cursor :]
         self.positions = self.positions[self.cursor :]
         self.cursor = 0
         self._start_with(Block(signature, capacity, first))

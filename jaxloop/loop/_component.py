@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from absl import logging
@@ -39,6 +39,7 @@ class Component:
     ) -> None:
         self.name = name
         self.trains = trains
+        self.counts_tokens = program.count_tokens is not None
         self.donates = donate is True
         self.updater = Updater(name, donate if trains else donate is True)
         self.begin_actions = begin_actions
@@ -86,6 +87,9 @@ class Component:
     def spans_processes(self, state: State) -> bool:
         partitioner = self._program.partitioner
         return (partitioner is not None and partitioner.spans_processes()) or _batches.is_global(state)
+
+    def frozen_paths(self, state: State) -> Collection[str]:
+        return self._program.frozen_paths(state)
 
     def set_count(self, count: int) -> None:
         self.count = count

@@ -87,6 +87,7 @@ class Executor(abc.ABC):
     def __init__(self, program: StepProgram) -> None:
         self.program = program
         self.preprocess = program.preprocess
+        self.count_tokens = program.count_tokens
         self.counts_by_shape = program.counts_by_shape
         self.compile_seconds = 0.0
         self.pace = Pace()

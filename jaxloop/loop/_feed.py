@@ -28,6 +28,7 @@ class Feed:
         self._stream: Stream | None = None
         self._steps_left: float = 0
         self._examples_left: float = 0
+        self._tokens_left: float = 0
 
     @contextlib.contextmanager
     def reading(
@@ -37,6 +38,7 @@ class Feed:
         *,
         steps: float,
         examples: float = math.inf,
+        tokens: float = math.inf,
         stream: Stream | None = None,
     ) -> Iterator[None]:
         """Reads from `iterator` within a `with` block. What was read and not run stays for the next block.
@@ -44,6 +46,7 @@ class Feed:
         Args:
             steps: The most batches to have read, those that are waiting included.
             examples: The same, in examples.
+            tokens: The same, in tokens.
             stream: The stream that `iterator` is, or reads from.
         """
         self._iterator = iterator
@@ -51,6 +54,7 @@ class Feed:
         self._stream = stream
         self._steps_left = steps - self.num_waiting
         self._examples_left = examples - sum(sum(chunk.counts[chunk.cursor :]) for chunk in self._chunks())
+        self._tokens_left = tokens - sum(sum(chunk.tokens[chunk.cursor :]) for chunk in self._chunks())
         try:
             yield
         finally:
@@ -131,8 +135,11 @@ class Feed:
 
         The body of the loop runs once for every step, so it keeps to local names.
         """
+        if self._tokens_left <= 0:
+            return
         stream = self._stream
         chunk = self._filling
+        count_tokens = self._executor.count_tokens
         preprocess = self._executor.preprocess
         counts_by_shape = self._executor.counts_by_shape
         iterator = self._iterator
@@ -149,6 +156,7 @@ class Feed:
             is_cut = False
             try:
                 prepared = preprocess(batch) if preprocess else batch
+                tokens = count_tokens(prepared) if count_tokens else 0
                 if counts_by_shape and chunk is not None and (block := chunk.add(prepared)):
                     count = chunk.counts[block.first]
                 else:
@@ -170,6 +178,10 @@ class Feed:
                 chunk.positions.append(stream.read_position)
             self._steps_left -= 1
             self._examples_left -= count
+            if count_tokens:
+                chunk.tokens.append(tokens)
+                self._tokens_left -= tokens
+                is_cut |= self._tokens_left <= 0
             if is_cut or now() > deadline:
                 break
 

@@ -102,6 +102,7 @@ class FusedExecutor(Executor):
             self._platform = self._placement.platform(leaves)
             self._bytes_per_device = list(map(_arrays.bytes_per_device, leaves))
             self._is_small = sum(self._bytes_per_device) <= _states.SMALL_STATE_BYTES
+            self._is_offloaded = any(map(_arrays.is_in_host_memory, leaves))
             self._buffer_indices = set()
             self.rewritten_bytes = 0
         return leaves
@@ -261,6 +262,8 @@ class FusedExecutor(Executor):
             i for i in traced.partly_changed if self._bytes_per_device[i] > _states.SMALL_STATE_BYTES
         )
         capacity = self._steps_per_call
+        if capacity is None and self._is_offloaded:
+            capacity = 1  # What is in the host's memory would stay on the devices for the whole of a call.
         if capacity is None:
             capacity = traced.steps_per_call(self._platform, self._bytes_per_device, placement.shards)
         return _Plan(traced, spec, [path for path, _ in _tree.named_leaves(spec)], capacity)

@@ -9,6 +9,7 @@ from jaxloop.data import Position, Stream
 from jaxloop.loop._component import Component
 from jaxloop.run import RunContext
 from jaxloop.schedule import Clock
+from jaxloop.step import StepProgram
 from jaxloop.types import Batch
 
 
@@ -17,10 +18,14 @@ class HookData:
 
     Attributes:
         counts: The examples in each batch that was taken.
+        tokens: The tokens in all of them.
     """
 
-    def __init__(self, run: RunContext, stream: Stream, began: Clock) -> None:
+    def __init__(self, run: RunContext, stream: Stream, began: Clock, program: StepProgram) -> None:
         self.counts: list[int] = []
+        self.tokens = 0
+        self._program = program
+        self._most_tokens = run.left("tokens")
         self._run = run
         self._stream = stream
         self._end_epoch = min((every.next_after(began) for every in run.loop_ends if every.epochs), default=math.inf)
@@ -53,10 +58,13 @@ class HookData:
             count = sum(run.coordinator.gather("counting examples", count))
         self.counts.append(count)
         self._examples_left -= count
+        if self._program.count_tokens and not is_read_by_feed:
+            prepared = self._program.preprocess(batch) if self._program.preprocess else batch
+            self.tokens += sum(run.coordinator.gather("counting tokens", self._program.count_tokens(prepared)))
         return batch
 
     def _is_over(self) -> bool:
-        if self.counts and (self._examples_left <= 0 or self._run.left("seconds") <= 0):
+        if self.counts and min(self._examples_left, self._most_tokens - self.tokens, self._run.left("seconds")) <= 0:
             return True
         return not self._stream.has_next() or self._stream.read_position.epochs >= self._end_epoch
 

@@ -159,6 +159,12 @@ class Updater:
         )
 
 
-@_arrays.jit
 def _copy(array: jax.Array) -> jax.Array:
+    if _arrays.is_in_host_memory(array):
+        return jax.device_put(array, array.sharding, may_alias=False)
+    return _compiled_copy(array)
+
+
+@_arrays.jit
+def _compiled_copy(array: jax.Array) -> jax.Array:
     return array.copy()

@@ -1,8 +1,6 @@
 """Makes the processes of a job run the same steps, on chunks that they have each read for themselves."""
 
-import bisect
 import copy
-import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -22,11 +20,13 @@ class Proposal(NamedTuple):
     Attributes:
         steps: The most steps for the next call; 0 ends the loop.
         examples: The number of examples after which the call must end.
+        tokens: The same, in tokens.
         request: What its monitors ask for first.
     """
 
     steps: int
     examples: float = math.inf
+    tokens: float = math.inf
     request: Request = Request.NONE
 
 
@@ -38,6 +38,7 @@ class _Offer(NamedTuple):
     can_run: bool
     cursor: int
     examples: int
+    tokens: int
 
 
 class Lockstep:
@@ -54,8 +55,9 @@ class Lockstep:
 
     def agree(self, chunk: Chunk | None, proposal: Proposal) -> tuple[Chunk | None, Proposal]:
         """Returns the chunk to run, with the examples of all processes in its counts, and what all will do."""
-        own = [proposal.steps, proposal.examples, proposal.request.value, chunk and self._offer(chunk)]
-        all_steps, all_examples, requests, replies = zip(*self._coordinator.gather("the next steps", own), strict=True)
+        own = [proposal.steps, proposal.examples, proposal.tokens, proposal.request.value, chunk and self._offer(chunk)]
+        proposals = self._coordinator.gather("the next steps", own)
+        all_steps, all_examples, all_tokens, requests, replies = zip(*proposals, strict=True)
         offers = [reply and _Offer(*reply) for reply in replies]
         steps = min(all_steps)
         has_data = all(offers) if self._trains else any(offers)
@@ -72,8 +74,7 @@ class Lockstep:
         else:
             agreed_chunk = self._joined(chunk, [offer for offer in offers if offer])
             steps = 1
-        totals = list(itertools.accumulate(agreed_chunk.counts[agreed_chunk.cursor :]))
-        steps = min(steps, bisect.bisect_left(totals, min(all_examples)) + 1)
+        steps = int(min(steps, agreed_chunk.steps_to_reach(min(all_examples), min(all_tokens))))
         request = Request.NONE
         for value in requests:
             request |= Request(value)
@@ -83,7 +84,9 @@ class Lockstep:
         batch = chunk.batch(chunk.cursor)
         self._structure = jax.tree.structure(batch)
         layout = [_tree.form_of(batch), chunk.capacity, chunk.is_global]
-        return _Offer(layout, chunk.is_global, self._executor.can_run(chunk), chunk.cursor, chunk.counts[chunk.cursor])
+        row = chunk.cursor
+        tokens = chunk.tokens[row] if chunk.tokens else 0
+        return _Offer(layout, chunk.is_global, self._executor.can_run(chunk), row, chunk.counts[row], tokens)
 
     def _in_place(self, chunk: Chunk, offers: list[_Offer], steps: int) -> Chunk:
         """Each process keeps its own rows, and the device arrays span them."""
@@ -95,13 +98,18 @@ class Lockstep:
             counts = [[offer.examples] * steps for offer in offers]
         else:
             counts = self._coordinator.gather("counting examples", chunk.counts[rows.start : rows.stop])
-        if chunk.is_global:
-            totals = counts[0]
-        else:
+        tokens = [chunk.tokens[rows.start : rows.stop]]
+        if chunk.tokens:
+            tokens = self._coordinator.gather("counting tokens", tokens[0])
+        if not chunk.is_global:
             self._check_unsplit_leaves(chunk, rows)
-            totals = [sum(step_counts) for step_counts in zip(*counts, strict=True)]
         agreed = copy.copy(chunk)
-        agreed.stand_for(chunk, chunk.counts[: rows.start] + totals, chunk.positions)
+        agreed.stand_for(
+            chunk,
+            chunk.counts[: rows.start] + _totals(counts, chunk.is_global),
+            chunk.tokens[: rows.start] + _totals(tokens, chunk.is_global),
+            chunk.positions,
+        )
         return agreed
 
     def _check_unsplit_leaves(self, chunk: Chunk, rows: range) -> None:
@@ -123,5 +131,11 @@ class Lockstep:
             raise ValueError("A batch has no rows in any process. Filter empty batches out of the dataset.")
         positions = chunk.positions[chunk.cursor : chunk.cursor + 1] if chunk else []
         agreed = self._executor.open_chunk(batch, is_global=True)
-        agreed.stand_for(chunk, [sum(offer.examples for offer in offers)], positions)
+        examples = sum(offer.examples for offer in offers)
+        agreed.stand_for(chunk, [examples], [sum(offer.tokens for offer in offers)], positions)
         return agreed
+
+
+def _totals(counts: list[list[int]], is_global: bool) -> list[int]:
+    """Adds up each step's counts over the processes, unless each has counted the whole batch."""
+    return counts[0] if is_global else [sum(of_step) for of_step in zip(*counts, strict=True)]

@@ -88,8 +88,7 @@ class Loop:
         if _checks.one_of("on_nonfinite", on_nonfinite, ("raise", "warn", "ignore")) != "ignore":
             self._guard = NonFiniteGuard(warn=on_nonfinite == "warn")
         if peak_flops is not None:
-            mesh = program.partitioner.mesh if program.partitioner else None
-            peak_flops = _checks.positive("peak_flops", peak_flops) * (1 if mesh is None else mesh.size)
+            peak_flops = _checks.positive("peak_flops", peak_flops)
         self._component = Component(
             name or "loop",
             program,
@@ -206,7 +205,7 @@ class Loop:
         trains = self._component.trains
         for listed in self._component.action_lists:
             for every in listed.schedules():
-                if every.unit == "epochs" or (every.unit == "examples" and not trains):
+                if every.unit == "epochs" or (every.unit in ("examples", "tokens") and not trains):
                     raise ValueError(
                         f"{every} needs the clock of an `OuterLoop` or a `RunContext`. Here, use an integer interval."
                     )
@@ -230,7 +229,7 @@ class Loop:
         steps_before_restart = run.clock.steps - progress.began.steps
         steps = max(0, min(lengths) - steps_before_restart) if lengths else None
         if run.data is not None and dataset is run.data and _compat.overrides(self, Loop, "begin", "run"):
-            dataset = HookData(run, run.data, progress.began)
+            dataset = HookData(run, run.data, progress.began, StepProgram.of(self._step))
         with self._runner.continuing(run, progress):
             state, outputs = self._with_hooks(run, state, dataset, steps, progress.is_resumed)
 
@@ -262,7 +261,7 @@ class Loop:
         self, run: RunContext, state: State, dataset: Dataset, steps: int | None, is_resumed: bool = False
     ) -> tuple[State, Outputs]:
         component = self._component
-        stats = LoopStats(run.timer, component.trains)
+        stats = LoopStats(run, component.trains, component.counts_tokens)
         given_state = state
         given_dataset = dataset
         self._show_state_to_hooks(run)
@@ -285,6 +284,7 @@ class Loop:
             return given_state, outputs
 
         outputs.trains = component.trains
+        outputs.clock = run.clock
         stats.write_to(outputs)
         ended_state, entries = _results.pair(self.end(state, outputs), "`end`", "(state, outputs)")
         if entries is not outputs:
@@ -310,9 +310,10 @@ class Loop:
         before = run.clock.steps
         state, result = _results.pair(self.run(state, dataset, steps), "`run`", "(state, outputs)")
         counts = given_dataset.counts if isinstance(given_dataset, HookData) else []
+        tokens = given_dataset.tokens if isinstance(given_dataset, HookData) else 0
         is_manual = self._component.trains and run.clock.steps == before and _compat.overrides(self, Loop, "run")
         if is_manual:
-            _catch_up_with(run, state, counts)
+            _catch_up_with(run, state, counts, tokens)
         outputs = result
         if not isinstance(result, Outputs):
             outputs = Outputs(
@@ -322,6 +323,7 @@ class Loop:
                 num_steps=run.clock.steps - before,
                 num_examples=sum(counts),
                 counts=counts or None,
+                num_tokens=tokens,
             )
         if is_manual and self._guard:
             self._guard.check_outputs(outputs, before)
@@ -329,14 +331,14 @@ class Loop:
         return state, outputs
 
 
-def _catch_up_with(run: RunContext, state: State, counts: list[int]) -> None:
+def _catch_up_with(run: RunContext, state: State, counts: list[int], tokens: int) -> None:
     """Brings the run to where a hook that took the steps by itself has got to."""
     epochs = None
     if run.data is not None:
         run.data.consume(run.data.read_position)
         epochs = run.data.position.epochs
     step = _states.step_of(state)
-    run.advance(len(counts) if step is None else step - run.clock.steps, sum(counts), epochs)
+    run.advance(len(counts) if step is None else step - run.clock.steps, sum(counts), epochs, tokens=tokens)
     alarms = run.actions.alarms
     request = alarms.poll(run.clock)
     if request:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import jax
 
-from jaxloop._util import _states
+from jaxloop._util import _interrupts, _states
 from jaxloop.data import Position
 from jaxloop.errors import NonFiniteError
 from jaxloop.loop import _postmortem
@@ -62,6 +62,7 @@ class Pipeline:
 
     Attributes:
         steps_done: How many steps have been dispatched.
+        tokens_done: The tokens in those.
     """
 
     def __init__(
@@ -79,6 +80,7 @@ class Pipeline:
         peak_flops: float | None,
     ) -> None:
         self.steps_done = 0
+        self.tokens_done = 0
         self._executor = executor
         self._feed = feed
         self._run = run
@@ -106,8 +108,7 @@ class Pipeline:
             self._guard.begin(state, self._executor.program)
         began = self._run.clock.steps
         try:
-            self._make_calls(steps)
-            return self._finish(steps)
+            return self._make_calls(steps)
         except NonFiniteError as error:
             if error.finding is None or self._executor.program.fn is None or not self._retired:
                 raise
@@ -115,13 +116,16 @@ class Pipeline:
             explained = _postmortem.explained(error, self._executor, self._updater, self._retired, began, directory)
         raise explained
 
-    def _make_calls(self, steps: float) -> None:
+    def _make_calls(self, steps: float) -> State:
         try:
             while self._advance(steps - self.steps_done):
                 pass
+            return self._finish(steps)
         except BaseException:
             # The calls in flight are good work, which a checkpoint should hold. The first error is the one to report.
-            needs_them = self._trains and (self._run.monitors.use_snapshots or self._run.ownership)
+            needs_them = self._trains and (
+                self._run.monitors.use_snapshots or self._updater.overwrites(self._executor, self._run)
+            )
             with contextlib.suppress(Exception):
                 while needs_them and self._pending:
                     self._retire()
@@ -211,10 +215,10 @@ class Pipeline:
             return Proposal(int(min(most_steps, sys.maxsize)), request=self._poll())
         early = self._executor.early
         wanted = early.steps if early else self._executor.pace.steps_per_call()
-        steps, examples = self._until_deadline(chunk, min(most_steps, wanted))
+        steps, amounts = self._until_deadline(chunk, min(most_steps, wanted))
         # First, so that a signal that comes during the wait is not kept waiting for another call.
         self._make_room(steps)
-        return Proposal(steps, examples, self._poll())
+        return Proposal(steps, request=self._poll(), **amounts)
 
     def _poll(self) -> Request:
         clock = self._run.clock
@@ -223,17 +227,17 @@ class Pipeline:
             request |= monitor.poll(clock)
         return request
 
-    def _until_deadline(self, chunk: Chunk, most_steps: float) -> tuple[int, float]:
-        """Returns how many of the chunk's steps may run in one call, and after how many examples it must end."""
+    def _until_deadline(self, chunk: Chunk, most_steps: float) -> tuple[int, dict[str, float]]:
+        """Returns how many of the chunk's steps may run in one call, and the examples and tokens that end it."""
         clock = self._run.clock
         steps = min(most_steps, chunk.left, self._executor.most_steps)
-        examples = math.inf
+        amounts = {"examples": math.inf, "tokens": math.inf}
         for monitor in self._all_monitors:
             for unit, reading in monitor.deadline(clock).items():
                 steps = min(steps, _steps_until(unit, reading, clock, chunk, self._executor.pace))
-                if unit == "examples":
-                    examples = min(examples, reading - clock.examples)
-        return max(1, int(steps)), examples
+                if unit in amounts:
+                    amounts[unit] = min(amounts[unit], reading - getattr(clock, unit))
+        return max(1, int(steps)), amounts
 
     # Reading.
 
@@ -255,7 +259,7 @@ class Pipeline:
         with self._reading():
             if self._executor.reads_ahead:
                 self._feed.read_ahead()
-            if self._stream is not None and self._run.left("steps") > 0 and self._run.left("examples") > 0:
+            if self._stream is not None and min(map(self._run.left, ("steps", "examples", "tokens"))) > 0:
                 self._feed.find_end_of_epoch()
         self._run.advance(epochs=None if self._stream is None else self._stream.position.epochs)
 
@@ -278,9 +282,20 @@ class Pipeline:
 
     def _dispatch(self, chunk: Chunk, steps: int) -> None:
         executor = self._executor
-        run = self._run
-        overwrites = self._updater.overwrites(executor, run)
+        overwrites = self._updater.overwrites(executor, self._run)
         self._forget_retired(overwrites)
+        # Until the call is noted, nothing leads to the only copy of the state.
+        with _interrupts.deferred() if overwrites else contextlib.nullcontext():
+            self._start_call(chunk, steps, overwrites)
+        self._read_ahead()
+        if executor.pace.seconds is None or self._lockstep:
+            self._drain(executor.state(self._carry))
+        if self._lockstep:
+            self._run.synchronize()
+
+    def _start_call(self, chunk: Chunk, steps: int, overwrites: bool) -> None:
+        executor = self._executor
+        run = self._run
         inputs = CallInputs(self._carry, chunk, chunk.cursor, steps, run.clock.steps)
         call = executor.take_early(self._carry, chunk, steps)
         if call is None:
@@ -292,24 +307,20 @@ class Pipeline:
         self._carry = call.carry
 
         counts = chunk.counts[chunk.cursor : chunk.cursor + steps]
+        tokens = sum(chunk.tokens[chunk.cursor : chunk.cursor + steps])
+        self.tokens_done += tokens
         chunk.advance(steps)
         self._feed.consume(chunk)
         self.steps_done += steps
         if executor.program.fn is not None:
             executor.program.counters.add_calls(steps)
         if self._trains:
-            run.advance(steps, sum(counts))
+            run.advance(steps, sum(counts), tokens=tokens)
             for work, count in call.work:
                 run.timer.count_work(work, count, self._peak_flops)
         self._pending.append(
             _PendingCall(call, inputs, counts, executor.freeze(call.carry), run.clock, self._position())
         )
-
-        self._read_ahead()
-        if executor.pace.seconds is None or self._lockstep:
-            self._drain(executor.state(self._carry))
-        if self._lockstep:
-            run.synchronize()
 
     def _forget_retired(self, overwrites: bool) -> None:
         """A bad gradient shows only in a later loss, so some calls before a failure are kept, as memory allows."""
@@ -398,8 +409,9 @@ def _steps_until(unit: str, reading: float, clock: Clock, chunk: Chunk, pace: Pa
     if unit == "seconds":
         return pace.steps_in(max(SECONDS_PER_CALL, reading - clock.seconds))
     if unit == "examples":
-        totals = list(itertools.accumulate(chunk.counts[chunk.cursor :]))
-        return bisect.bisect_left(totals, reading - clock.examples) + 1
+        return chunk.steps_to_reach(examples=reading - clock.examples)
+    if unit == "tokens":
+        return chunk.steps_to_reach(tokens=reading - clock.tokens)
     if unit == "epochs" and chunk.positions:
         row = bisect.bisect_left(chunk.positions, reading, chunk.cursor, key=lambda position: position.epochs)
         return row - chunk.cursor + 1

@@ -5,7 +5,9 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 
-from jaxloop._util import _datasets, _settings
+import jax
+
+from jaxloop._util import _datasets, _peaks, _settings
 from jaxloop.loop._component import Component
 from jaxloop.loop._executor import Executor
 from jaxloop.loop._feed import Feed
@@ -68,6 +70,7 @@ class Runner:
         progress = self._next_progress or LoopProgress(run.clock, Accumulator())
         self._next_progress = None
         steps = math.inf if num_steps is None else num_steps
+        tokens = 0
         if steps:
             executor = self._executor()
             if executor.program.has_host_hooks:
@@ -84,10 +87,11 @@ class Runner:
                 trains=component.trains,
                 lockstep=lockstep,
                 guard=self._guard,
-                peak_flops=self._peak_flops,
+                peak_flops=self._peak_of_all_devices,
             )
             with run.coordinator.guard(), self._reading(feed, run, dataset, executor, steps):
                 state = pipeline.run(state, steps)
+            tokens = pipeline.tokens_done
             if run.keeps_state and pipeline.steps_done and component.trains:
                 run.ownership.release()
             if component.trains and pipeline.steps_done and executor.program.end_actions.actions:
@@ -96,7 +100,18 @@ class Runner:
                 )
             if not (component.trains and (run.stop_request or run.data is not None)):
                 self._check_length(run, pipeline.steps_done, num_steps)
-        return state, progress.accumulator.outputs(component.name, run.clock.steps)
+        outputs = progress.accumulator.outputs(component.name, run.clock.steps)
+        # A train loop may have begun before a restart.
+        outputs.num_tokens = run.clock.tokens - progress.began.tokens if component.trains else tokens
+        return state, outputs
+
+    @functools.cached_property
+    def _peak_of_all_devices(self) -> float | None:
+        partitioner = StepProgram.of(self._step).partitioner
+        mesh = partitioner.mesh if partitioner else None
+        devices = [jax.local_devices()[0]] if mesh is None else list(mesh.devices.flat)
+        peak = self._peak_flops or _peaks.flops_of(devices[0].device_kind)
+        return peak and peak * len(devices)
 
     def _executor(self) -> Executor:
         """Returns the executor of the last call, unless the step or the debug settings have changed."""
@@ -134,7 +149,7 @@ class Runner:
         stream = run.data if self._component.trains else None
         if stream is not None and dataset is stream:
             # What is read past this loop's end stays with the stream, for the next loop.
-            return feed.reading(stream, executor, steps=run.left("steps"), examples=run.left("examples"), stream=stream)
+            return feed.reading(stream, executor, steps=run.left("steps"), stream=stream, **_amounts_left(run))
         with run.timer.timing("input"):  # A signal may break into the wait for input.
             iterable = _datasets.opened(dataset)
         has_an_end = steps < math.inf or (self._component.trains and (run.limits or run.loop_ends))
@@ -147,7 +162,7 @@ class Runner:
         if run.monitors.use_snapshots:
             before = stream.read_position if feed.has_waiting else stream.position
             iterator = watched(iterator, stream, before, self._component)
-        return feed.reading(iterator, executor, steps=steps, examples=run.left("examples"), stream=stream)
+        return feed.reading(iterator, executor, steps=steps, stream=stream, **_amounts_left(run))
 
     def _check_length(self, run: RunContext, done: int, asked: int | None) -> None:
         if not done:
@@ -159,3 +174,7 @@ class Runner:
         has_other_ends = self._component.trains and (run.limits or run.loop_ends)
         if asked is not None and done < asked and not has_other_ends:
             self._component.warn_once("The data of the loop %r ended after %d of %d steps.", done, asked)
+
+
+def _amounts_left(run: RunContext) -> dict[str, float]:
+    return {unit: run.left(unit) for unit in ("examples", "tokens")}

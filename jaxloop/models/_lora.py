@@ -1,6 +1,7 @@
 """Low-rank adapters."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -71,8 +72,21 @@ class LoRA(Reparametrized):
         self._has_warned_of_rounding = False
         super().__init__(model, self._make_factors, where)
 
+    def init(self, ctx: Context, use: Use) -> Variables:
+        """Initialises the inner model, which is its own base model so far. See `Model.init`."""
+
+        def use_as_both(model: UserModel, ctx: Context) -> Any:
+            with_base = dataclasses.replace(ctx, make_base_model=lambda: model)
+            result = use(model, with_base)
+            if with_base.updated:
+                ctx.update(with_base.model_state)
+            return result
+
+        return super().init(ctx, use_as_both)
+
     def apply(self, variables: Variables, ctx: Context, use: Use) -> tuple[Any, Variables]:
         """Traces the inner model on the base weights, and runs the trace with the factors. See `Model.apply`."""
+        ctx = dataclasses.replace(ctx, make_base_model=functools.partial(self._base_model, variables))
         if _settings.jit_is_off():  # Tracing would hide the values from a breakpoint.
             sums = self._map_derived(lambda weight: weight.summed(), variables.params)
             result, updated = self.inner.apply(variables._replace(params=sums), ctx, use)
@@ -113,6 +127,15 @@ class LoRA(Reparametrized):
         result, updated, penalties = jax.tree.unflatten(jax.tree.structure(shapes), leaves)
         ctx.penalties.extend(penalties)
         return result, updated
+
+    def _base_model(self, variables: Variables) -> UserModel:
+        if self._also_train is not None:
+            raise ValueError(
+                "`ctx.base_model` would change during training, since it shares the weights that `also_train` trains. "
+                "Drop `also_train`, or keep a frozen copy of the model as the reference."
+            )
+        bases = self._replace_derived(lambda node: node.base, variables.params)
+        return self.inner.bind(variables._replace(params=bases))
 
     def _rounded(self, weight: LowRank) -> jax.Array:
         summed = weight.summed()

@@ -78,6 +78,7 @@ class OuterLoop:
         train_epochs: int | None = None,
         train_total_examples: int | None = None,
         train_total_seconds: float | None = None,
+        train_total_tokens: int | None = None,
         log_num_flops: bool = False,
     ) -> tuple[State, Outputs]:
         """Trains until the first limit is met, the data ends, or an action stops the run.
@@ -93,12 +94,13 @@ class OuterLoop:
             train_epochs: How often to go through `train_dataset`.
             train_total_examples: End with the step that reaches this many examples.
             train_total_seconds: End once this much time has passed.
+            train_total_tokens: End with the step that reaches this many tokens, by the step's `count_tokens`.
             log_num_flops: Log the FLOPs of a train step, at the end.
 
         Returns:
             The last state, and the last train loop's outputs with `evals`, `stop_reason` and `usage` set.
         """
-        limits = _limits(train_total_steps, train_epochs, train_total_examples, train_total_seconds)
+        limits = _limits(train_total_steps, train_epochs, train_total_examples, train_total_seconds, train_total_tokens)
         loop_steps = _checks.optional_integer("train_loop_steps", train_loop_steps)
         if self._train_loop is not None:
             _datasets.check("train_dataset", train_dataset)
@@ -224,11 +226,14 @@ class OuterLoop:
     STOP_LOOP = STOP_LOOP
 
 
-def _limits(steps: int | None, epochs: int | None, examples: int | None, seconds: float | None) -> dict[str, float]:
+def _limits(
+    steps: int | None, epochs: int | None, examples: int | None, seconds: float | None, tokens: int | None
+) -> dict[str, float]:
     given = {
         "steps": _checks.optional_integer("train_total_steps", steps, minimum=0),
         "epochs": _checks.optional_integer("train_epochs", epochs, minimum=0),
         "examples": _checks.optional_integer("train_total_examples", examples, minimum=0),
+        "tokens": _checks.optional_integer("train_total_tokens", tokens, minimum=0),
         "seconds": None if seconds is None else _checks.positive("train_total_seconds", seconds),
     }
     return {unit: limit for unit, limit in given.items() if limit is not None}
@@ -252,13 +257,15 @@ def _may_keep_results(loop: Loop) -> bool:
 def _load(
     saver: Checkpointer, train: Loop, state: State, clock: Clock | None, limits: Mapping[str, float]
 ) -> Snapshot | None:
-    if _first_state.is_function(state):
+    is_ours = _first_state.is_function(state)
+    if is_ours:
         if not saver.can_load():
             return None
-        state = _first_state.shapes_of(state, StepProgram.of(train.step))
+        state = state() if saver.needs_frozen else _first_state.shapes_of(state, StepProgram.of(train.step))
     # A call that goes on from the last one may be ahead of every checkpoint.
     min_step = clock.steps if clock else 0
-    snapshot = saver.load(like=state, min_step=min_step, donate=train.as_component().donates and clock is None)
+    donate = (is_ours and saver.needs_frozen) or (train.as_component().donates and clock is None)
+    snapshot = saver.load(like=state, min_step=min_step, donate=donate)
     if snapshot and snapshot.clock.steps > limits.get("steps", snapshot.clock.steps):
         source = "`start_from`" if snapshot.is_fork else saver.directory
         raise CheckpointError(

@@ -10,6 +10,7 @@ from jaxloop._util import _json, _tree
 from jaxloop.outputs import _series
 from jaxloop.outputs._series import Series
 from jaxloop.outputs._values import Value
+from jaxloop.schedule import Clock
 from jaxloop.types import Usage
 
 STOP_LOOP = "stop_loop"
@@ -29,15 +30,19 @@ class Outputs(dict[str, Value]):
         num_steps: How many steps the loop ran.
         num_examples: How many examples they saw; by default, the sum of `counts`.
         counts: The examples in each step, by which `summary` weights scalars.
+        num_tokens: How many tokens they saw.
 
     Attributes:
         name: The loop's name.
         step: The global step at the loop's end.
         num_steps: How many steps the loop ran.
         num_examples: How many examples they saw.
+        num_tokens: How many tokens a loop's steps saw, if the step counts them.
+        clock: The run's clock at the loop's end, with the totals; None for a step's actions.
         trains: Whether they were train steps, which advanced the global step.
         stats: `steps_per_sec`, `examples_per_sec`, `seconds`, and the parts of that time:
-            `input_seconds`, `compile_seconds`, `action_seconds` and `save_seconds`.
+            `input_seconds`, `compile_seconds`, `action_seconds` and `save_seconds`. Where they are known, also
+            `tokens_per_sec` and `mfu`.
         metrics: The merged metric behind each output that was one, such as a `Confusion` with its `matrix`.
             Editing entries does not change it.
         evals: From `OuterLoop` only: the last outputs of each eval loop, by name.
@@ -60,12 +65,15 @@ class Outputs(dict[str, Value]):
         num_steps: int = 0,
         num_examples: int = 0,
         counts: Sequence[int] | None = None,
+        num_tokens: int = 0,
     ) -> None:
         super().__init__(entries or {})
         self.name = name
         self.step = step
         self.num_steps = num_steps
         self.num_examples = num_examples
+        self.num_tokens = num_tokens
+        self.clock: Clock | None = None
         self.trains = False
         self.stats: dict[str, float] = {}
         self.metrics: dict[str, Value] = {}
@@ -162,6 +170,7 @@ class Outputs(dict[str, Value]):
             "step": self.step,
             "num_steps": self.num_steps,
             "num_examples": self.num_examples,
+            "num_tokens": self.num_tokens,
             "stats": self.stats,
             "scalars": scalars,
         }
@@ -179,6 +188,7 @@ class Outputs(dict[str, Value]):
             name=saved["name"], step=saved["step"], num_steps=saved["num_steps"], num_examples=saved["num_examples"]
         )
         outputs.stats = saved["stats"]
+        outputs.num_tokens = saved.get("num_tokens", 0)
         for name, (entries, summary) in saved["scalars"].items():
             size = len(entries)
             outputs._put(

@@ -11,7 +11,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxloop import _compat, distributed
 from jaxloop._jaxpr._recompile import shape_of
-from jaxloop._util import _states, _tree
+from jaxloop._util import _arrays, _states, _tree
 from jaxloop.partition import _processes, _specs
 from jaxloop.partition._base import Partitioner, with_shardings
 from jaxloop.partition._init import InitFn, TracedInit
@@ -111,6 +111,18 @@ class MeshPartitioner(Partitioner):
         """
         return PartitionSpec()
 
+    def opt_state_spec(self, path: str, leaf: jax.ShapeDtypeStruct) -> PartitionSpec | NamedSharding | None:
+        """Returns how to split an array of the optimizer's state. With None, the default, it follows its parameter.
+
+        A `NamedSharding` with `memory_kind="pinned_host"` keeps it in the host's memory between updates. This is never
+        called for a scalar.
+
+        Args:
+            path: Its path in `opt_state`, such as `"0/mu/Dense_0/kernel"`.
+            leaf: Its shape and dtype.
+        """
+        return None
+
     def batch_spec(self, path: str, leaf: jax.ShapeDtypeStruct) -> PartitionSpec | None:
         """Returns how to split an array of a batch. It is never called for a scalar.
 
@@ -149,7 +161,7 @@ class MeshPartitioner(Partitioner):
         compiled: dict[Hashable, Callable[..., Any]] = {}
 
         def constrained(state: State, batch: Batch) -> tuple[State, PyTree]:
-            return fn(state, placement.constrain(batch))
+            return fn(_arrays.in_device_memory(state), placement.constrain(batch))
 
         def call(state: State, batch: Batch) -> tuple[State, PyTree]:
             leaves, structure = jax.tree.flatten(_states.as_arrays(state))
@@ -227,6 +239,9 @@ class MeshPartitioner(Partitioner):
 
         shardings = []
         for index, (path, leaf) in enumerate(_tree.named_leaves(state)):
+            if leaf.shape and path.startswith("opt_state/") and (chosen := self._opt_state_sharding(path, leaf)):
+                shardings.append(chosen)
+                continue
             if index in variables:
                 entries = variable_entries[index]
             elif path == "step":
@@ -236,6 +251,15 @@ class MeshPartitioner(Partitioner):
                 entries = self._default_entries(leaf) if inherited is None else inherited
             shardings.append(NamedSharding(self._mesh, _specs.spec_of(entries)))
         return shardings
+
+    def _opt_state_sharding(self, path: str, leaf: jax.ShapeDtypeStruct) -> NamedSharding | None:
+        chosen = self.opt_state_spec(path.removeprefix("opt_state/"), shape_of(leaf))
+        if chosen is None:
+            return None
+        spec = chosen.spec if isinstance(chosen, NamedSharding) else chosen
+        entries = _specs.entries_of(self._mesh, path, leaf, spec)
+        _specs.check_divisible(self._mesh, path, leaf, entries)
+        return NamedSharding(self._mesh, _specs.spec_of(entries), memory_kind=getattr(chosen, "memory_kind", None))
 
     def _variable_entries(self, variable: Variable) -> list[Entry]:
         if not variable.leaf.shape:

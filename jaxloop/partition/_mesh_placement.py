@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from jaxloop import distributed
 from jaxloop._jaxpr._recompile import shape_of
-from jaxloop._util import _batches, _settings, _tree
+from jaxloop._util import _arrays, _batches, _settings, _tree
 from jaxloop.partition import _processes, _specs
 from jaxloop.partition._placement import Column, Placement
 from jaxloop.partition._specs import Entry, Shaped
@@ -74,7 +74,12 @@ class MeshPlacement(Placement):
 
     def jit(self, fn: Callable[..., Any], state: list[jax.Array], **options: Any) -> Callable[..., Any]:
         shardings = [leaf.sharding for leaf in state]
-        return jax.jit(fn, out_shardings=(shardings, self.replicated), **options)
+
+        @functools.wraps(fn)
+        def on_devices(*arguments: Any) -> Any:
+            return fn(*_arrays.in_device_memory(arguments))
+
+        return jax.jit(on_devices, out_shardings=(shardings, self.replicated), **options)
 
     def state_shardings(self, state: State) -> State:
         """Returns a tree of shardings for a state, or for its shapes."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import flax.linen as nn
 import jax
 from absl import logging
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxloop._util import _tree
 from jaxloop.partition import _specs
@@ -42,6 +42,9 @@ class FSDPPartitioner(MeshPartitioner):
     Args:
         mesh: The devices. None means all devices along `data_axis`.
         data_axis: The axis, or a tuple of them, over which rows and the state are split.
+        shard_axis: Split the state over this axis alone, and copy it along the others: hybrid sharding. Rows are
+            split over it too.
+        shard_params: With False, only the optimizer's state is split, and each device holds the model.
 
     Example:
         >>> import jax
@@ -51,24 +54,49 @@ class FSDPPartitioner(MeshPartitioner):
         (None, 'data')
     """
 
+    def __init__(
+        self,
+        mesh: Mesh | None = None,
+        data_axis: str | tuple[str, ...] = "data",
+        *,
+        shard_axis: str | tuple[str, ...] | None = None,
+        shard_params: bool = True,
+    ) -> None:
+        further_axes = [axis for axis in _specs.axes_of(shard_axis) if axis not in _specs.axes_of(data_axis)]
+        if further_axes:
+            if not isinstance(mesh, Mesh):
+                raise ValueError(f"`shard_axis={shard_axis!r}` needs a mesh with that axis. Use `make_mesh`.")
+            _specs.check_axes(mesh, "`shard_axis`", [shard_axis])
+            data_axis = (*_specs.axes_of(data_axis), *further_axes)
+        super().__init__(mesh, data_axis)
+        self._shard_axis = shard_axis
+        self._shard_params = shard_params
+
     def param_spec(self, path: str, leaf: jax.ShapeDtypeStruct) -> PartitionSpec:
+        return self._split(path, leaf) if self._shard_params else PartitionSpec()
+
+    def opt_state_spec(self, path: str, leaf: jax.ShapeDtypeStruct) -> PartitionSpec | NamedSharding | None:
+        return None if self._shard_params else self._split(f"opt_state/{path}", leaf)
+
+    def _split(self, path: str, leaf: jax.ShapeDtypeStruct) -> PartitionSpec:
         entries = self._default_entries(leaf)
         if not any(entries) and leaf.size >= _LARGE_LEAF_SIZE and _tree.is_inexact(leaf):
             logging.warning(
                 "%s is %s, of which no dimension splits over %d devices, so each keeps all of it. Pad a dimension.",
                 path,
                 _tree.describe(leaf),
-                self.count_data_shards(),
+                _specs.count_shards(self.mesh, self._shard_axis or self.data_axis),
             )
         return PartitionSpec(*entries)
 
     def _default_entries(self, leaf: jax.ShapeDtypeStruct) -> list[Entry]:
+        axis = self._shard_axis or self.data_axis
         longest = None
         if _tree.is_inexact(leaf):
-            shards = self.count_data_shards()
+            shards = _specs.count_shards(self.mesh, axis)
             divisible = [dimension for dimension, size in enumerate(leaf.shape) if size and size % shards == 0]
             longest = max(divisible, key=lambda dimension: leaf.shape[dimension], default=None)
-        return _specs.only_at(longest, self.data_axis, len(leaf.shape))
+        return _specs.only_at(longest, axis, len(leaf.shape))
 
 
 class SPMDPartitioner(MeshPartitioner):

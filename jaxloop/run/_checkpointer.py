@@ -13,7 +13,7 @@ from absl import logging
 from etils import epath
 
 from jaxloop import checkpoint, distributed
-from jaxloop._util import _checks, _hyperparams, _json, _paths
+from jaxloop._util import _checks, _hyperparams, _json, _paths, _storage
 from jaxloop.checkpoint import CheckpointSpec, Restored, Store
 from jaxloop.distributed import Coordinator
 from jaxloop.errors import CheckpointError, Preempted
@@ -61,6 +61,8 @@ class Checkpointer:
         self._metrics_step: int | None = None
         self._hyperparams: _hyperparams.Record | None = None
         self._forked_from: str | None = None
+        self._given_checksums: dict[str, int] | None = None
+        self._leave_out: dict[str, int] = {}
         self._run: RunContext | None = None
         self._begin_run(Clock())
 
@@ -88,9 +90,15 @@ class Checkpointer:
         """Whether it saves in this run. That is settled once the actions' `on_run_begin` have been called."""
         return self._saves
 
+    @property
+    def needs_frozen(self) -> bool:
+        """Whether `load` needs a state that holds the frozen weights, and not only their shapes."""
+        return not self._spec.save_frozen
+
     def can_load(self) -> bool:
         """Whether there is a checkpoint to resume, or a `start_from`."""
-        return self._spec.start_from is not None or bool(_loading.steps(self._directory))
+        with self._coordinator.guard(), self._locked():  # That puts back a step whose replacement was cut short.
+            return self._spec.start_from is not None or bool(_loading.steps(self._directory))
 
     def load(self, like: State, step: int | None = None, *, min_step: int = 0, donate: bool = False) -> Snapshot | None:
         """Returns a saved snapshot, or None if there is none.
@@ -106,6 +114,8 @@ class Checkpointer:
         """
         started = time.perf_counter()
         given = _hyperparams.record_of(like)
+        if self.needs_frozen:
+            self._given_checksums = checkpoint.checksums(like)
         source = None
         restored: Restored | None
         with self._coordinator.guard(), self._locked():
@@ -182,8 +192,13 @@ class Checkpointer:
     def _open(self) -> Store:
         if self._store is None:
             best = {"metric": self._spec.best, "mode": self._spec.best_mode} if self._spec.best else None
-            self._store = Store(self._directory, self._spec.keep, best)
+            self._store = Store(self._directory, self._spec.keep, best, keep_period=self._keep_period)
         return self._store
+
+    @property
+    def _keep_period(self) -> int | None:
+        """It protects steps that were saved before the spec had its `keep_every`."""
+        return self._spec.keep_every.steps if self._spec.keep_every else None
 
     def _set_aside_damaged(self, restored: Restored) -> None:
         """Nothing is moved unless a whole checkpoint was found: with none in place, a launch would start afresh."""
@@ -206,9 +221,11 @@ class Checkpointer:
         self._load_seconds = 0.0
         try:
             self._check_best(run)
-            _limits.check_epochs_are_counted([self._spec.keep_every], run.data)
+            _limits.check_units_are_counted([self._spec.keep_every], run.data, run.loops)
             if run.restored_step is None:
                 self._hyperparams = _hyperparams.record_of(run.actions.describe().state)
+            if self.needs_frozen:
+                self._choose_frozen(run)
             if self._saves:
                 self._take_directory(run)
             if run.restored_step is not None and distributed.is_main():
@@ -220,11 +237,24 @@ class Checkpointer:
             self._run = None
             self.close()
 
+    def _choose_frozen(self, run: RunContext) -> None:
+        """What may be left out is what the script gave, which a restart will give again."""
+        state = run.actions.describe().state
+        paths = [path for loop in run.loops if loop.trains for path in loop.frozen_paths(state)]
+        if not paths:
+            logging.warning("`save_frozen=False` leaves nothing out: the step has no `models.Frozen` or `models.LoRA`.")
+        if run.restored_step is None or self._given_checksums is None:
+            self._given_checksums = checkpoint.checksums(state, paths)
+        self._leave_out = {path: self._given_checksums[path] for path in paths if path in self._given_checksums}
+
     def _say_where_from(self, step: int) -> None:
         if self._forked_from and not checkpoint.steps(self._directory):
             logging.warning("Starting from %s, at step %d.", self._forked_from, step)
         else:
             logging.warning("Resuming from step %d of %s.", step, self._directory)
+        start_from = self._spec.start_from
+        if start_from and not f"{self._forked_from}/".startswith(f"{start_from}/"):
+            logging.warning("`start_from` is ignored: the run there began at %s.", self._forked_from or "step 0")
 
     def _check_best(self, run: RunContext) -> None:
         best = self._spec.best
@@ -237,6 +267,7 @@ class Checkpointer:
         while self._damaged_steps:
             step = self._damaged_steps.pop()
             logging.warning("The damaged step %d was moved to %s.", step, store.quarantine(step))
+        self._warn_of_folders_in_the_way(run)
         if run.restored_step is not None:
             store.supersede(run.clock.steps)
             return
@@ -247,10 +278,23 @@ class Checkpointer:
                 "call `state = run.restore(checkpointer.load(like=state))` first; or use another directory."
             )
 
+    def _warn_of_folders_in_the_way(self, run: RunContext) -> None:
+        last_step = run.actions.describe().expected_steps or 0
+        names = _storage.names(self._directory) if distributed.is_main() else []
+        ahead = {int(name) for name in names if name.isdecimal() and run.clock.steps < int(name) <= last_step}
+        for step in sorted(ahead and ahead - set(checkpoint.steps(self._directory))):
+            if f"{step}.unfinished" not in names and _storage.names(self._directory / str(step)):
+                logging.warning(
+                    "%s is no checkpoint. If that step is to be saved, move it.", self._directory / str(step)
+                )
+
     def describe(self, run: Run) -> Run:
         """Tells actions of the directory, and lets them ask for saves."""
 
         def declare_saves(directory: epath.Path, writes_itself: bool) -> Callable[[], None] | None:
+            source = self._spec.start_from and _paths.resolve("start_from", self._spec.start_from)
+            if source and directory in (source, source.parent if source.name.isdigit() else None):
+                raise ValueError(f"An action saves to {directory}, which `start_from` reads. Give it a new directory.")
             if directory != self._directory:
                 return run.declare_saves(directory, writes_itself)
             self._hand_over_schedule(writes_itself)
@@ -265,6 +309,10 @@ class Checkpointer:
 
     def _hand_over_schedule(self, writes_itself: bool) -> None:
         assert self._run is not None
+        if writes_itself and self._spec.keep_every:
+            raise ValueError(
+                "An Orbax manager decides what is kept. Drop `keep_every`, or give the action a directory."
+            )
         if self._store is None:
             self._take_directory(self._run)
         self._interval = None
@@ -362,10 +410,10 @@ class Checkpointer:
                 run.actions.flush()  # A log should never be behind its checkpoint.
             finally:
                 # If the log cannot be written, the training is saved all the same.
-                self._last_saved = weakref.ref(snapshot)
                 donated = bool(run.ownership) or any(loop.donates for loop in run.loops)
                 metrics = self._metrics_at(clock.steps)
                 self._write(dataclasses.replace(snapshot, clock=clock), metrics, donated, saved_as)
+                self._last_saved = weakref.ref(snapshot)
 
     def _saved_as(self, clock: Clock, is_rescue: bool = False) -> str | None:
         keep_every = self._spec.keep_every
@@ -382,9 +430,21 @@ class Checkpointer:
         encoded = _format.encode(snapshot, [position for _, position in replies])
         if self._hyperparams and self._hyperparams["values"]:
             encoded["hyperparams"] = _json.encode(self._hyperparams, "hyperparams")
-        notes = {"keep": self._spec.keep, "saved_as": saved_as, "forked_from": self._forked_from}
+        notes = {
+            "keep": self._spec.keep,
+            "keep_period": self._keep_period,
+            "saved_as": saved_as,
+            "forked_from": self._forked_from,
+        }
         encoded.update({key: value for key, value in notes.items() if value is not None})
-        self._open().save(snapshot.clock.steps, snapshot.state, metrics=metrics, run=encoded, donated=donated)
+        self._open().save(
+            snapshot.clock.steps,
+            snapshot.state,
+            metrics=metrics,
+            run=encoded,
+            donated=donated,
+            leave_out=self._leave_out,
+        )
 
     def _rescue(self, run: RunContext, error: BaseException) -> None:
         is_signal = isinstance(error, Preempted | KeyboardInterrupt)

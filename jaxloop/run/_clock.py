@@ -22,16 +22,18 @@ class ClockKeeper:
         self._origin = now() - clock.seconds
         self._local_epochs = clock.epochs
 
-    def advance(self, steps: int = 0, examples: int = 0, epochs: int | None = None) -> Clock:
-        """Adds steps and examples, takes `epochs` as the new total, and reads the time."""
+    def advance(self, steps: int = 0, examples: int = 0, epochs: int | None = None, tokens: int = 0) -> Clock:
+        """Adds steps, examples and tokens, takes `epochs` as the new total, and reads the time."""
         old = self.clock
         if epochs is None:
             epochs = old.epochs
         if self._is_shared:
             self._local_epochs = max(self._local_epochs, epochs)
-            self.clock = Clock(old.steps + steps, old.examples + examples, old.epochs, old.seconds)
+            epochs = old.epochs
+            seconds = old.seconds
         else:
-            self.clock = Clock(old.steps + steps, old.examples + examples, epochs, self._now() - self._origin)
+            seconds = self._now() - self._origin
+        self.clock = Clock(old.steps + steps, old.examples + examples, epochs, seconds, old.tokens + tokens)
         return self.clock
 
     def local_reading(self) -> tuple[float, int]:

@@ -116,7 +116,7 @@ class RunContext:
         self._components = checked_components(components)
         if data is not None and "epochs" in self.limits:
             data.limit_epochs(int(self.limits["epochs"]))
-        self._check_epochs_are_counted()
+        self._check_units_are_counted()
         self._expected_steps = expected_steps or _limits.expected_steps(self.limits, data)
         self._shared = shared
         self._now = now or time.monotonic
@@ -240,7 +240,8 @@ class RunContext:
         if self._clock is None:
             return Usage()
         first = self._clock.first
-        return self.timer.usage(self.clock.steps - first.steps, self.clock.examples - first.examples)
+        clock = self.clock
+        return self.timer.usage(clock.steps - first.steps, clock.examples - first.examples, clock.tokens - first.tokens)
 
     def snapshot(self, *, keep: bool = True) -> Snapshot:
         """Returns the latest instant from which the run could go on. It takes a monitor that uses snapshots.
@@ -284,10 +285,10 @@ class RunContext:
         end = min([self.limits.get("steps", math.inf), *ends])
         return None if end == math.inf else max(0, int(end) - began.steps)
 
-    def advance(self, steps: int = 0, examples: int = 0, epochs: int | None = None) -> Clock:
-        """Adds steps and examples to the clock, takes `epochs` as the new total, reads the time, and returns it."""
+    def advance(self, steps: int = 0, examples: int = 0, epochs: int | None = None, *, tokens: int = 0) -> Clock:
+        """Adds the counts to the clock, takes `epochs` as the new total, reads the time, and returns the clock."""
         assert self._clock is not None
-        return self._clock.advance(steps, examples, epochs)
+        return self._clock.advance(steps, examples, epochs, tokens)
 
     def synchronize(self, flag: bool = False) -> bool:
         """Makes all processes adopt process 0's time and the most epochs, and stop if any was asked to.
@@ -356,15 +357,14 @@ class RunContext:
 
     # Starting.
 
-    def _check_epochs_are_counted(self) -> None:
+    def _check_units_are_counted(self) -> None:
         if self._train_loop is None:
             return
         intervals = [getattr(part, "interval", None) for part in (*self._given_monitors, *self._components.values())]
         intervals += [every for loop in self.loops for every in loop.schedules()]
         intervals += self.loop_ends
-        if "epochs" in self.limits:
-            intervals.append(Every(epochs=1))
-        _limits.check_epochs_are_counted(intervals, self.data)
+        intervals += [Every(**{unit: 1}) for unit in self.limits]
+        _limits.check_units_are_counted(intervals, self.data, self.loops)
 
     def _coordinator_for(self, state: State) -> Coordinator:
         if self._shared is not None or not Coordinator().active:
@@ -390,6 +390,7 @@ class RunContext:
             self.ownership.claim(leaves, range(len(leaves)))
         if self._train_loop is not None:
             _limits.check_position(self.data, clock, is_restored=self.restored_step is not None)
+            _limits.check_tokens(self.limits, clock)
             if self.data is not None and self.data.is_at_start:
                 self.data.seek(Position(epoch=clock.epochs))
 

@@ -8,9 +8,10 @@ from absl import logging
 from jaxloop._util import _checks, _datasets
 from jaxloop.data import Stream
 from jaxloop.errors import StopTraining
+from jaxloop.run._loops import LoopComponent
 from jaxloop.schedule import Clock, Every
 
-_COUNTED_UNITS = ("steps", "epochs", "examples")
+_COUNTED_UNITS = ("steps", "epochs", "examples", "tokens")
 
 
 def checked(limits: Mapping[str, float] | None) -> dict[str, float]:
@@ -35,9 +36,14 @@ def checked_schedules(loop_ends: Sequence[Every] | None) -> list[Every]:
     return schedules
 
 
-def check_epochs_are_counted(intervals: Sequence[object], data: Stream | None) -> None:
-    by_epochs = any(isinstance(interval, Every) and interval.unit == "epochs" for interval in intervals)
-    if by_epochs and not (data is not None and data.counts_epochs):
+def check_units_are_counted(intervals: Sequence[object], data: Stream | None, loops: Sequence[LoopComponent]) -> None:
+    units = {interval.unit for interval in intervals if isinstance(interval, Every)}
+    if "tokens" in units and not any(loop.trains and loop.counts_tokens for loop in loops):
+        raise ValueError(
+            "A limit or an interval in tokens needs a train step that counts them, such as "
+            '`Step(..., count_tokens=lambda batch: batch["mask"].sum())`.'
+        )
+    if "epochs" in units and not (data is not None and data.counts_epochs):
         raise ValueError(
             "`Every(epochs=...)` needs `train_epochs` or `Stream(epochs=...)`, or a dataset that marks its epochs, "
             "as `ArrayLoader` does."
@@ -103,3 +109,8 @@ def check_position(data: Stream | None, clock: Clock, is_restored: bool) -> None
             "comes from a checkpoint that holds" if is_restored else "comes with",
             "" if clock.seconds else ", and epochs, examples and seconds count from zero",
         )
+
+
+def check_tokens(limits: Mapping[str, float], clock: Clock) -> None:
+    if "tokens" in limits and clock.steps and not clock.tokens:
+        logging.warning("No tokens were counted up to step %d, so the limit in tokens counts from there.", clock.steps)

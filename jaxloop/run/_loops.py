@@ -1,6 +1,7 @@
 """What a run and its loops know of each other."""
 
 import contextlib
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from jaxloop.outputs import Accumulator, Outputs
@@ -44,6 +45,11 @@ class LoopComponent(Protocol):
         ...
 
     @property
+    def counts_tokens(self) -> bool:
+        """Whether its step has a `count_tokens`."""
+        ...
+
+    @property
     def count(self) -> int:
         """How often it has run."""
         ...
@@ -68,6 +74,10 @@ class LoopComponent(Protocol):
 
     def spans_processes(self, state: State) -> bool:
         """Whether the other processes of a job run it too."""
+        ...
+
+    def frozen_paths(self, state: State) -> Collection[str]:
+        """Returns the paths of the leaves that its step never trains."""
         ...
 
     def attach(self, run: "RunContext") -> contextlib.AbstractContextManager[None]:

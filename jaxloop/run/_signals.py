@@ -89,7 +89,7 @@ class SignalHandler:
         if self._nudger.is_alive():
             self._nudger.join()
         _put_back(self._earlier_handlers)
-        _entered[:] = filter(None, _entered)
+        _entered[:] = [handlers for handlers in _entered if handlers is not self._earlier_handlers]
         if kind is None and self._exit_request:
             raise self._exception()
 

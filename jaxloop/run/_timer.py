@@ -109,10 +109,18 @@ class Timer:
         self._switch(self._purpose)
         return {purpose: max(seconds, 0.0) for purpose, seconds in self._spent.items()}
 
-    def usage(self, steps: int, examples: int) -> Usage:
-        """Returns the summary of a run that has trained on that many steps and examples."""
+    def seconds_at_peak(self) -> float | None:
+        """Returns how long the steps so far would take at the devices' peak, without recomputation; or None."""
+        if not self._peak_flops:
+            return None
+        needed = sum((work.flops - work.recomputed_flops) * count for work, count in self._steps_by_work.items())
+        return needed / self._peak_flops
+
+    def usage(self, steps: int, examples: int, tokens: int = 0) -> Usage:
+        """Returns the summary of a run that has trained on that many steps, examples and tokens."""
         flops = sum(work.flops * count for work, count in self._steps_by_work.items())
-        return Usage(self.read(), steps, examples, flops, self._peak_flops)
+        recomputed = sum(work.recomputed_flops * count for work, count in self._steps_by_work.items())
+        return Usage(self.read(), steps, examples, flops, self._peak_flops, tokens, recomputed)
 
     def _switch(self, purpose: str) -> str:
         now = self._now()

@@ -5,8 +5,8 @@ import contextvars
 import dataclasses
 import functools
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, SupportsInt
 
 import jax
 
@@ -25,6 +25,8 @@ from jaxloop.step._program import StepProgram, call_as_it_is
 from jaxloop.step._weights import Nested, Shown
 from jaxloop.types import Batch, Output, State
 
+Count = Callable[[Batch], SupportsInt]
+
 # `run` takes only a state and a batch, so the batch's place in an evaluation reaches it this way.
 batch_index: contextvars.ContextVar[int | jax.Array] = contextvars.ContextVar("batch_index", default=0)
 
@@ -37,6 +39,8 @@ class BaseStep(abc.ABC):
         train: Whether the step updates the state.
         begin_actions: Called before a step.
         end_actions: Called after a step, with its outputs.
+        count_examples: Returns the examples in a preprocessed batch on the host; by default, its number of rows.
+        count_tokens: Returns the tokens in such a batch. They move the run's clock, and weight nothing.
     """
 
     def __init_subclass__(cls) -> None:
@@ -49,6 +53,9 @@ class BaseStep(abc.ABC):
         train: bool,
         begin_actions: Sequence[ActionLike] | None = (),
         end_actions: Sequence[ActionLike] | None = (),
+        *,
+        count_examples: Count | None = None,
+        count_tokens: Count | None = None,
     ) -> None:
         if not isinstance(partitioner, Partitioner | None):
             raise TypeError(f"`partitioner` must be an instance of `Partitioner`; got {partitioner!r}.")
@@ -60,11 +67,14 @@ class BaseStep(abc.ABC):
         self._end_actions = ActionList("end_actions", end_actions)
         self._kind = "train" if train else "eval"
         self._counters = StepCounters(f"The {self._kind} step")
-        self._example_counter = _batches.Counter()
+        self._counts_rows = count_examples is None
+        self._example_counter = _checked_count("count_examples", count_examples) or _batches.Counter()
+        self._count_tokens = _checked_count("count_tokens", count_tokens)
         self._type_keeper = _weights.TypeKeeper()
         self._compiled_step: CompiledStep | None = None
         # The clock of a step that is called without a loop.
         self._examples_seen = 0
+        self._tokens_seen = 0
         self._first_call_time: float | None = None
 
     @property
@@ -127,7 +137,7 @@ class BaseStep(abc.ABC):
         return state, outputs
 
     def count_examples(self, batch: Batch) -> int:
-        """Returns the number of examples in a batch: the leading size that its arrays share.
+        """Returns the number of examples in a batch: by default, the leading size that its arrays share.
 
         Args:
             batch: A preprocessed batch.
@@ -154,7 +164,9 @@ class BaseStep(abc.ABC):
             trains=self.train,
             preprocess=self.preprocess_batch if _compat.overrides(self, BaseStep, "preprocess_batch") else None,
             count_examples=lambda batch: int(self.count_examples(batch)),
-            counts_by_shape=not _compat.overrides(self, BaseStep, "count_examples"),
+            counts_by_shape=self._counts_rows and not _compat.overrides(self, BaseStep, "count_examples"),
+            count_tokens=self._count_tokens,
+            frozen_paths=self._frozen_paths,
             begin_actions=self._begin_actions,
             end_actions=self._end_actions,
             jit_options=compiled.jit_options,
@@ -223,6 +235,7 @@ class BaseStep(abc.ABC):
         state, outputs, shown = self._call_with_hooks(state, batch)
         self._counters.add_calls(1)
         self._examples_seen += examples
+        self._tokens_seen += self._count_tokens(batch) if self._count_tokens else 0
 
         clock = self._clock(state)
         if self._end_actions.any_due(count, clock):
@@ -241,7 +254,7 @@ class BaseStep(abc.ABC):
             steps = self._counters.calls
         if self._first_call_time is None:
             self._first_call_time = time.monotonic()
-        return Clock(steps, self._examples_seen, 0, time.monotonic() - self._first_call_time)
+        return Clock(steps, self._examples_seen, 0, time.monotonic() - self._first_call_time, self._tokens_seen)
 
     def _call_for_loop(
         self, state: State, batch: Batch, *, index: int = 0, donate: bool = False, is_global: bool = False
@@ -303,6 +316,26 @@ class BaseStep(abc.ABC):
     def _state_shapes_for(self, batch: Batch | None) -> State | None:
         """Returns the shapes of this step's state, if it can tell them without having run."""
         return None
+
+    def _frozen_paths(self, state: State) -> Collection[str]:
+        return ()
+
+
+def _checked_count(name: str, count: Count | None) -> Callable[[Batch], int] | None:
+    if count is None:
+        return None
+    if not callable(count):
+        raise TypeError(f"`{name}` must be a function of a batch, such as `lambda batch: batch.size`; got {count!r}.")
+
+    def checked(batch: Batch) -> int:
+        value: Any = count(batch)
+        is_number = isinstance(value, int | float) or getattr(value, "ndim", None) == 0
+        if not (is_number and value >= 0 and value % 1 == 0):
+            found = repr(value) if is_number else _tree.describe(value)
+            raise ValueError(f"`{name}` must return one whole number of 0 or more; it returned {found}.")
+        return int(value)
+
+    return checked
 
 
 def _raise_if_asked(stop: StopTraining | None, state: State, outputs: Nested) -> None:

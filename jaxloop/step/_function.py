@@ -7,7 +7,7 @@ import jax
 
 from jaxloop.actions import ActionLike
 from jaxloop.partition import Partitioner
-from jaxloop.step._base import BaseStep
+from jaxloop.step._base import BaseStep, Count
 from jaxloop.types import Batch, Output, State
 
 
@@ -21,6 +21,8 @@ class FunctionStep(BaseStep):
         train: Whether `fn` trains.
         begin_actions: Called before a step.
         end_actions: Called after a step, with its outputs.
+        count_examples: Returns the examples in a preprocessed batch on the host; by default, its number of rows.
+        count_tokens: Returns the tokens in such a batch. They move the run's clock, and weight nothing.
 
     Example:
         >>> import jaxloop as jl
@@ -40,8 +42,12 @@ class FunctionStep(BaseStep):
         *,
         begin_actions: Sequence[ActionLike] = (),
         end_actions: Sequence[ActionLike] = (),
+        count_examples: Count | None = None,
+        count_tokens: Count | None = None,
     ) -> None:
-        super().__init__(partitioner, train, begin_actions, end_actions)
+        super().__init__(
+            partitioner, train, begin_actions, end_actions, count_examples=count_examples, count_tokens=count_tokens
+        )
         if not callable(fn):
             raise TypeError(f"`fn` must be a function of a state and a batch; got {fn!r}.")
         self._fn = fn

@@ -60,12 +60,16 @@ def of_microbatches(
 ) -> Gradients:
     """Adds up the gradients of the microbatches' totals, and divides once by the weight of them all."""
 
-    def add_microbatch(sums: _Sums, batch: Batch, index: jax.Array, rows: int) -> tuple[_Sums, Output]:
+    def add_microbatch(
+        whole: Output | None, sums: _Sums, batch: Batch, index: jax.Array, rows: int
+    ) -> tuple[_Sums, Output]:
         def scaled_total(params: PyTree, mutables: Mutables) -> tuple[jax.Array, Mutables, PyTree]:
             outputs, new_mutables = forward(params, mutables, batch, index)
             total, weight = _total_and_weight(outputs["loss"], rows)
             weight = _without_gradient(weight)
             weight_so_far = sums.weight + weight.astype(sums.weight.dtype)
+            if whole is not None:
+                total += _added_totals(outputs, rows, whole, microbatches.rows)
             if _loss.PENALTY in outputs:
                 # It joins the last microbatch, which knows what the sum will be divided by.
                 is_last = index == microbatches.count - 1
@@ -79,7 +83,11 @@ def of_microbatches(
         return _Sums(summed, weight, new_mutables), outputs
 
     zeros = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, jnp.promote_types(leaf.dtype, "float32")), params)
-    sums, outputs = microbatches.scan(add_microbatch, _Sums(zeros, jnp.zeros((), float), mutables))
+    start = _Sums(zeros, jnp.zeros((), float), mutables)
+    sums, outputs = microbatches.scan(functools.partial(add_microbatch, None), start)
+    if _loss.added_keys(outputs):
+        # Each loss is divided by a weight of its own. Of the first pass, the compiler keeps only what gives those.
+        sums, outputs = microbatches.scan(functools.partial(add_microbatch, outputs), start)
     value = _loss.objective(outputs)
     grads = _divided(sums.grads, _loss.nonzero(sums.weight), like=params)
     return Gradients(value, grads, outputs, sums.mutables)
@@ -105,6 +113,18 @@ def _differentiate(
     # For a complex weight, the direction of steepest ascent is the conjugate of what JAX returns.
     grads = jax.tree.map(lambda grad: grad.conj() if jnp.iscomplexobj(grad) else grad, grads)
     return grads, with_scales(new_mutables, new_scales), others
+
+
+def _added_totals(outputs: Output, rows: int, whole: Output, all_rows: int) -> jax.Array:
+    """Returns a microbatch's part of the added losses, scaled for the division by the weight of the main loss."""
+    _, divisor = _total_and_weight(whole["loss"], all_rows)
+    result = jnp.zeros(())
+    for key in _loss.added_keys(outputs):
+        total, own_weight = _total_and_weight(outputs[key], rows)
+        _without_gradient(own_weight)
+        _, weight = _total_and_weight(whole[key], all_rows)
+        result += total * (_loss.nonzero(divisor) / _loss.nonzero(weight))
+    return result
 
 
 def _total_and_weight(loss: _loss.Loss, rows: int) -> tuple[jax.Array, jax.Array]:

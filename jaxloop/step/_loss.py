@@ -1,5 +1,7 @@
 """Reads what a `loss_fn` returned."""
 
+import collections
+import functools
 from typing import Any, TypeAlias
 
 import jax
@@ -17,6 +19,8 @@ Loss: TypeAlias = jax.Array | metrics.Mean | metrics.Sum
 
 # The key of the model's penalties. No `loss_fn` can use it, whereas one may well have an output "penalty".
 PENALTY = "\0penalty"
+# Likewise, what goes before the name of a loss from `ctx.add_loss`.
+_ADDED = "\0added/"
 
 
 def outputs_of(result: object, train: bool, has_loss_fn: bool) -> Output:
@@ -51,14 +55,49 @@ def warn_if_prediction(result: object) -> bool:
     return is_doubtful
 
 
+def added_outputs(added: list[tuple[str, Any]]) -> Output:
+    """Returns the losses from `ctx.add_loss`. Several of one name are numbered, until `with_step_outputs`."""
+    outputs = {}
+    for index, (name, value) in enumerate(added):
+        if not (isinstance(name, str) and name and name != "loss"):
+            raise ValueError(f'`ctx.add_loss` needs a name other than "loss", such as "z_loss"; got {name!r:.60}.')
+        if not _is_loss(value, train=True):
+            raise TypeError(
+                f"The loss {name!r} is {_tree.describe(value)}, but it must be a float scalar or array, a "
+                "`metrics.Mean` or a `metrics.Sum`."
+            )
+        outputs[f"{_ADDED}{index}/{name}"] = _as_output(name, value)
+    return outputs
+
+
+def added_keys(outputs: Output) -> list[str]:
+    return [key for key in outputs if key.startswith(_ADDED)]
+
+
 def objective(outputs: Output) -> jax.Array:
-    """Returns the scalar to differentiate: the loss and the penalties. A loss that is wholly masked is zero."""
-    loss = outputs["loss"]
+    """Returns the scalar to differentiate: all losses and the penalties."""
+    total = _value_of(outputs["loss"])
+    for key in added_keys(outputs):
+        total += _value_of(outputs[key])
+    return total + outputs[PENALTY] if PENALTY in outputs else total
+
+
+def _value_of(loss: Loss) -> jax.Array:
+    """A loss that is wholly masked is zero."""
     if isinstance(loss, metrics.Mean):
-        loss = jnp.where(loss.weight != 0, loss.total / nonzero(loss.weight), 0.0)
-    elif isinstance(loss, metrics.Sum):
-        loss = loss.total
-    return loss + outputs[PENALTY] if PENALTY in outputs else loss
+        return jnp.where(loss.weight != 0, loss.total / nonzero(loss.weight), 0.0)
+    return loss.total if isinstance(loss, metrics.Sum) else loss
+
+
+def _sum_of(losses: list[Loss]) -> Loss:
+    """Returns several losses of one name, such as those of all layers, as one. It has the weight of the first."""
+    first = losses[0]
+    if len(losses) == 1:
+        return first
+    total = functools.reduce(jnp.add, map(_value_of, losses))
+    if isinstance(first, metrics.Mean):
+        return metrics.Mean.from_fields(total=total * first.weight, weight=first.weight)
+    return metrics.Sum(total) if isinstance(first, metrics.Sum) else total
 
 
 def nonzero(weight: jax.Array) -> jax.Array:
@@ -71,6 +110,10 @@ def with_step_outputs(outputs: Output, of_step: Output) -> Output:
     outputs = dict(outputs)
     if PENALTY in outputs:
         of_step = {"penalty": outputs.pop(PENALTY), **of_step}
+    added = collections.defaultdict(list)
+    for key in added_keys(outputs):
+        added[key.split("/", 2)[2]].append(outputs.pop(key))
+    of_step = {**of_step, **{name: _sum_of(losses) for name, losses in added.items()}}
     # A user who reports the learning rate knows best which one is meant.
     clashes = sorted((of_step.keys() & outputs.keys()) - {"learning_rate"})
     if clashes:

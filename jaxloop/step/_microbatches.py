@@ -34,6 +34,7 @@ class Microbatches:
 
     Attributes:
         count: The number of microbatches: as asked, unless a device has fewer rows than that.
+        rows: The rows of the whole batch.
     """
 
     def __init__(self, batch: Batch, count: int, partitioner: Partitioner) -> None:
@@ -45,7 +46,7 @@ class Microbatches:
         if len(sizes) != 1:
             found = _tree.some(f"{_tree.under('batch', path)} is {_tree.describe(leaf)}" for path, leaf in named)
             raise ValueError(f"`microbatches` needs arrays with one number of rows, but {found}. Move the others out.")
-        rows = sizes.pop()
+        rows = self.rows = sizes.pop()
         shards = partitioner.count_data_shards()
         self._shards = 1 if rows % shards else shards
         self._groups = _groups(rows // self._shards, count)

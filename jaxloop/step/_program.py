@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, Protocol
 
 import jax.extend.core
@@ -45,6 +45,8 @@ class StepProgram:
         preprocess: The step's `preprocess_batch`, if that is overridden.
         count_examples: Returns the number of examples in a preprocessed batch.
         counts_by_shape: Whether that number follows from the batch's shapes alone.
+        count_tokens: Returns the number of tokens in a preprocessed batch, if the step counts them.
+        frozen_paths: Returns the paths in a state of the leaves that the step is known never to train.
         begin_actions: The step's actions, for the loop to call before a step.
         end_actions: Those to call after a step.
         jit_options: What `step.compile()` was given.
@@ -73,6 +75,8 @@ class StepProgram:
     preprocess: Callable[[Batch], Batch] | None = None
     count_examples: Callable[[Batch], int]
     counts_by_shape: bool = True
+    count_tokens: Callable[[Batch], int] | None = None
+    frozen_paths: Callable[[State], Collection[str]] = lambda state: ()
     begin_actions: ActionList = dataclasses.field(default_factory=lambda: ActionList("begin_actions", ()))
     end_actions: ActionList = dataclasses.field(default_factory=lambda: ActionList("end_actions", ()))
     jit_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)

@@ -11,7 +11,9 @@ import optax
 from jaxloop._jaxpr import _inspect, _optimizer_state
 from jaxloop._util import _checks, _finite, _tree
 from jaxloop.outputs import Skipped
+from jaxloop.step import _norms
 from jaxloop.step._gradients import Gradients, Mutables
+from jaxloop.step._norms import GroupOf
 from jaxloop.types import Output, PyTree, TrainState
 
 _FIRST_LOSS_SCALE = 2.0**15
@@ -54,13 +56,13 @@ class Recipe:
     skip_nonfinite: bool
     ema_decay: float | None
     use_ema: bool
-    log_norms: bool
+    log_norms: bool | GroupOf
     scales_loss: bool
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "microbatches", _checks.integer("microbatches", self.microbatches))
         for name, value in self._switches().items():
-            if not isinstance(value, bool):
+            if not (isinstance(value, bool) or (name == "log_norms" and callable(value))):
                 raise TypeError(f"`{name}` must be True or False; got {value!r}.")
         decay = self.ema_decay
         if decay is not None and not (isinstance(decay, numbers.Real) and 0 <= decay < 1):
@@ -115,8 +117,8 @@ class Recipe:
                 ema = _select(is_accumulating, old.extras["ema"], ema)
             new = _with_extra(new, "ema", ema)
         if self.log_norms:
-            outputs["grad_norm"] = _norm(gradients.grads)
-            outputs["update_norm"] = _norm(recorder.updates)
+            group_of = self.log_norms if callable(self.log_norms) else None
+            outputs.update(_norms.outputs_of(group_of, gradients.grads, recorder.updates, new.params))
         if self.skip_nonfinite or self.scales_loss:
             is_finite = _is_finite(gradients) & ~_has_overflowed(state, gradients.mutables)
             new = _select(is_finite, new, old).replace(step=new.step)
@@ -126,7 +128,7 @@ class Recipe:
                 new = _with_extra(new, "loss_scale", _next_loss_scale(is_finite, **state.extras["loss_scale"]))
         return new.replace(params=trainable.merge(state.params, new.params), tx=state.tx), outputs
 
-    def _switches(self) -> dict[str, bool]:
+    def _switches(self) -> dict[str, object]:
         return {"skip_nonfinite": self.skip_nonfinite, "use_ema": self.use_ema, "log_norms": self.log_norms}
 
 
@@ -226,10 +228,6 @@ def _next_loss_scale(is_finite: jax.Array, scale: jax.Array, good_steps: jax.Arr
 
 def _at_least_float32(leaf: jax.Array) -> jnp.dtype:
     return jnp.promote_types(leaf.dtype, "float32")
-
-
-def _norm(tree: PyTree) -> jax.Array:
-    return optax.tree.norm(jax.tree.map(lambda leaf: leaf.astype(_at_least_float32(leaf)), tree))
 
 
 def _learning_rates(opt_state: PyTree) -> Output:

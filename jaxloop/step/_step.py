@@ -16,10 +16,11 @@ from jaxloop._util import _batches, _hyperparams, _paths, _settings, _states, _t
 from jaxloop.actions import ActionLike
 from jaxloop.partition import Partitioner
 from jaxloop.step import _gradients, _keys, _loss, _optimizer, _recipe, _weights
-from jaxloop.step._base import BaseStep, batch_index
+from jaxloop.step._base import BaseStep, Count, batch_index
 from jaxloop.step._gradients import Mutables
 from jaxloop.step._keys import Keys
 from jaxloop.step._microbatches import Microbatches
+from jaxloop.step._norms import GroupOf
 from jaxloop.types import Batch, Context, LossFn, Output, PyTree, TrainState
 
 
@@ -42,9 +43,12 @@ class Step(BaseStep):
         ema_decay: Keep an exponential moving average of the weights, in `state.extras["ema"]`. It waits while
             the optimizer only accumulates, as `optax.MultiSteps` does.
         use_ema: Evaluate and `bind` with that average.
-        log_norms: Add the outputs `grad_norm` and `update_norm`.
+        log_norms: Add the outputs `grad_norm` and `update_norm`. A function from a parameter's path to the name of a
+            group also adds those, and `weight_norm`, for each group: `grad_norm/<group>`.
         begin_actions: Called before a step.
         end_actions: Called after a step, with its outputs.
+        count_examples: Returns the examples in a preprocessed batch on the host; by default, its number of rows.
+        count_tokens: Returns the tokens in such a batch. They move the run's clock, and weight nothing.
 
     Example:
         >>> import jax
@@ -73,11 +77,15 @@ class Step(BaseStep):
         skip_nonfinite: bool = False,
         ema_decay: float | None = None,
         use_ema: bool = False,
-        log_norms: bool = False,
+        log_norms: bool | GroupOf = False,
         begin_actions: Sequence[ActionLike] | None = (),
         end_actions: Sequence[ActionLike] | None = (),
+        count_examples: Count | None = None,
+        count_tokens: Count | None = None,
     ) -> None:
-        super().__init__(partitioner, train, begin_actions, end_actions)
+        super().__init__(
+            partitioner, train, begin_actions, end_actions, count_examples=count_examples, count_tokens=count_tokens
+        )
         _check_optimizer(optimizer, train)
         _check_loss_fn(loss_fn)
         self._base_prng = _keys.checked(base_prng)
@@ -247,6 +255,10 @@ class Step(BaseStep):
             return jax.eval_shape(lambda batch: self._first_state(batch, None, None, {}), batch)
         return self._state_shapes
 
+    def _frozen_paths(self, state: TrainState) -> list[str]:
+        mask = _tree.named_leaves(self._adapter.trainable_mask(state.params))
+        return [_tree.under("params", path) for path, is_trained in mask if not is_trained]
+
     def _first_state(
         self,
         batch: Batch,
@@ -319,14 +331,14 @@ class Step(BaseStep):
         forward = functools.partial(self._forward, state.step, variables.params, _mutables(variables))
         if microbatches is None:
             outputs, _ = forward(batch, None)
-            return state, outputs
+            return state, _loss.with_step_outputs(outputs, {})
 
         def evaluate(carry: None, microbatch: Batch, index: jax.Array, rows: int) -> tuple[None, Output]:
             outputs, _ = forward(microbatch, index)
             return carry, outputs
 
         _, outputs = microbatches.scan(evaluate, None)
-        return state, outputs
+        return state, _loss.with_step_outputs(outputs, {})
 
     def _microbatches(self, batch: Batch) -> Microbatches | None:
         count = self._recipe.microbatches
@@ -369,10 +381,12 @@ class Step(BaseStep):
         self, step: int | jax.Array, params: PyTree, mutables: Mutables, batch: Batch, microbatch: jax.Array | None
     ) -> tuple[Output, Mutables]:
         def run_model(model: Any, ctx: Context) -> Output:
+            ctx.added_losses.clear()  # A model may be traced twice.
             result = self._loss_fn(model, batch, ctx) if self._loss_fn else _call_model(model, batch)
             if self._loss_fn is None and not self._has_doubted_loss:
                 self._has_doubted_loss = _loss.warn_if_prediction(result)
-            return _loss.outputs_of(result, self.train, has_loss_fn=self._loss_fn is not None)
+            outputs = _loss.outputs_of(result, self.train, has_loss_fn=self._loss_fn is not None)
+            return {**outputs, **_loss.added_outputs(ctx.added_losses)}
 
         keys = self.prng_key(step)
         if microbatch is not None:

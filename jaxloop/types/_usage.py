@@ -38,7 +38,9 @@ class Usage:
         steps: The number of training steps.
         examples: The number of examples in those steps.
         flops: Their floating-point operations, as `stats.flop` counts them; 0 if unknown.
-        peak_flops: The peak FLOP/s of all devices together, if the train loop was given `peak_flops`.
+        peak_flops: The peak FLOP/s of all devices together, if they are known or the train loop was given it.
+        tokens: The number of tokens in those steps, if the step counts them.
+        recomputed_flops: The part of `flops` that `jax.checkpoint` repeats.
 
     Example:
         >>> from jaxloop.types import Usage
@@ -54,6 +56,8 @@ class Usage:
     examples: int = 0
     flops: float = 0
     peak_flops: float | None = None
+    tokens: int = 0
+    recomputed_flops: float = 0
 
     @property
     def wall_seconds(self) -> float:
@@ -72,6 +76,13 @@ class Usage:
         if not self.peak_flops:
             return None
         return self.flops_per_sec / self.peak_flops
+
+    @property
+    def mfu(self) -> float | None:
+        """The model FLOPs utilisation: `utilization` without recomputation."""
+        if self.utilization is None or not self.flops:
+            return None
+        return self.utilization * (1 - self.recomputed_flops / self.flops)
 
     @property
     def verdict(self) -> str | None:
@@ -98,14 +109,19 @@ class Usage:
             examples=self.examples + other.examples,
             flops=self.flops + other.flops,
             peak_flops=other.peak_flops or self.peak_flops,
+            tokens=self.tokens + other.tokens,
+            recomputed_flops=self.recomputed_flops + other.recomputed_flops,
         )
 
     def __str__(self) -> str:
-        work = f"{self.steps:,} steps and {self.examples:,} examples in {_text.duration(self.wall_seconds)}"
+        amount = f"{self.tokens:,} tokens" if self.tokens else f"{self.examples:,} examples"
+        work = f"{self.steps:,} steps and {amount} in {_text.duration(self.wall_seconds)}"
         if self.flops:
             work += f"; {_text.scaled(self.flops_per_sec)}FLOP/s"
             if self.utilization is not None:
                 work += f", {self.utilization:.1%} of the peak"
+            if self.mfu is not None and self.recomputed_flops:
+                work += f", or an MFU of {self.mfu:.1%} without recomputation"
         fractions = ", ".join(f"{_SHORT_LABELS[purpose]} {self._fraction(purpose):.0%}" for purpose in self.seconds)
         lines = [f"{work}.", f"Time: {fractions}."]
         if self.verdict:

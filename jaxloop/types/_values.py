@@ -85,8 +85,8 @@ class TrainState(train_state.TrainState):
 class Context:
     """What a `loss_fn` gets besides the model and the batch.
 
-    The last five attributes pass between a step and a `models.Model`; a `loss_fn` does not need them. To change
-    a context for an inner model, use `dataclasses.replace`, which keeps them.
+    The attributes from `linen_variables` on pass between a step and a `models.Model`; a `loss_fn` does not need them.
+    To change a context for an inner model, use `dataclasses.replace`, which keeps them.
 
     Attributes:
         key: A random key, new for every step and every evaluation batch.
@@ -100,6 +100,8 @@ class Context:
         penalties: Scalars that a train step adds to what it differentiates. A model may append to them.
         requirements: What the wrappers that have run need from the step; see `models.check_requirements`.
         frozen_paths: The parameters that `models.Frozen` has named. Layers among them may stay in inference mode.
+        added_losses: The name and the value of each call of `add_loss`.
+        make_base_model: Returns `base_model`. `models.LoRA` sets it.
     """
 
     key: jax.Array
@@ -113,6 +115,24 @@ class Context:
     penalties: list[jax.Array] = dataclasses.field(default_factory=list)
     requirements: list[Any] = dataclasses.field(default_factory=list)
     frozen_paths: frozenset[str] = frozenset()
+    added_losses: list[tuple[str, Any]] = dataclasses.field(default_factory=list)
+    make_base_model: Callable[[], Any] | None = None
+
+    @property
+    def base_model(self) -> Any:
+        """Under `models.LoRA`, the model without its adapters, as `Step.bind` gives one. It shares the weights."""
+        if self.make_base_model is None:
+            raise ValueError("`ctx.base_model` exists only if the step's model is wrapped in `models.LoRA`.")
+        return self.make_base_model()
+
+    def add_loss(self, name: str, value: Any) -> None:
+        """Adds a loss to what a train step differentiates. It is reported under its name, and is not part of "loss".
+
+        Args:
+            name: Such as "z_loss". Losses of one name are added up.
+            value: As for the main loss: a scalar, an array to average, a `metrics.Mean` or a `metrics.Sum`.
+        """
+        self.added_losses.append((name, value))
 
     @property
     def variables(self) -> PyTree:

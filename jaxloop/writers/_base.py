@@ -157,7 +157,7 @@ class Writer(abc.ABC):
         """
 
     def set_outcome(self, outcome: Outcome) -> None:  # noqa: B027
-        """Notes how the run has ended. The last call before `close` counts.
+        """Notes how the run has ended. The last call before `close` counts; without any, it has finished.
 
         Args:
             outcome: "finished", "failed", or "preempted" after SIGTERM or Ctrl-C.

@@ -144,8 +144,10 @@ def test_a_kill_while_a_step_is_replaced_leaves_the_old_one_or_the_new(directory
             store.save(7, {"w": 2})
             store.wait()
         checkpoint.Store(path).close()
-        assert [name for name in _storage.names(path) if name != ".lock"] == ["7"]
-        return len(changes), checkpoint.restore(path, {"w": 0})["w"]
+        found = checkpoint.restore(path, {"w": 0}, 7)["w"]
+        checkpoint.save(path, {"w": 3}, 8)
+        assert [name for name in _storage.names(path) if name != ".lock"] == ["7", "8"]
+        return len(changes), found
 
     total, _ = replace(directory / "whole", np.inf)
     count = min(total, int(request.config.getoption("draws").rpartition(":")[2]) // 4)
@@ -236,3 +238,32 @@ def test_a_directory_of_the_release_goes_on_in_a_bucket(bucket):
     weights = released_tuning.run(bucket, released_tuning.TOTAL_STEPS)
     assert_matches(weights, json.loads((source.parent / "unbroken.json").read_text()))
     assert checkpoint.steps(bucket) == [4, 9]
+
+
+@pytest.mark.parametrize("intruder", ["load", "remove"])
+def test_an_upload_outlasts_what_others_do_meanwhile(bucket, monkeypatch, intruder):
+    directory, files, pending = epath.Path(bucket), _storage.files, [intruder]
+    checkpoint.save(directory, {"w": 1}, 1)
+
+    def files_after_an_intruder(path):
+        if path == directory / "2" and pending:
+            if pending.pop() == "load":
+                jl.Checkpointer(jl.CheckpointSpec(directory)).load({"w": 0})
+            else:
+                _storage.remove_tree(path)
+        return files(path)
+
+    monkeypatch.setattr(_storage, "files", files_after_an_intruder)
+    with checkpoint.Store(directory, keep=1) as store:
+        store.save(2, {"w": 2})
+    assert not pending and checkpoint.restore(directory, {"w": 0}) == {"w": 2}
+
+
+def test_two_writers_in_threads_share_a_log(bucket, monkeypatch):
+    monkeypatch.setattr(_log_file, "_LEAST_PARTS_TO_MERGE", 2)
+    first, second = (jl.writers.BackgroundWriter(jl.writers.JsonlWriter(bucket)) for _ in range(2))
+    with first, second:
+        for step in range(25):
+            first.write_scalars(step, {"a": step})
+            second.write_scalars(step, {"b": step})
+    assert [series.steps.tolist() for series in jl.report.read_metrics(bucket).values()] == [list(range(25))] * 2

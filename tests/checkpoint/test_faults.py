@@ -21,6 +21,7 @@ from jaxloop._cli import main
 from jaxloop._util import _paths, _retry
 from jaxloop.checkpoint import _orbax
 from jaxloop.errors import CheckpointError, DamagedCheckpointError
+from jaxloop.loop import _in_place
 from tests import parts
 from tests.checkpoint.test_resume import at, terminate
 
@@ -296,3 +297,54 @@ def test_sigterm_says_what_was_not_saved(tmp_path, said, interval, message):
             {"step": 0, "params": 0.0}, parts.numbers(9), 9, 2
         )
     assert said(message) and not said("Run the same command")
+
+
+def test_a_restart_does_not_make_a_rescue_a_scheduled_save(tmp_path):
+    for step in (4, 5, 6):
+        with pytest.raises(Crash):
+            fit(tmp_path, 99, step=parts.adder(end_actions=[at(step, crash)]), keep=1)
+    assert steps(tmp_path) == [3, 6]
+
+
+def test_the_best_step_may_be_saved_again_without_metrics(tmp_path):
+    with checkpoint.Store(tmp_path, keep=1, best={"metric": "loss", "mode": "min"}) as store:
+        for step, metrics in (2, {"loss": 0.1}), (2, None), (3, {"loss": 0.9}):
+            store.save(step, {"w": step}, metrics=metrics)
+    assert checkpoint.steps(tmp_path) == [2, 3]
+
+
+def test_a_failed_save_is_followed_by_a_rescue(tmp_path, monkeypatch):
+    start = _orbax.Saver.start
+
+    def refusing_step_2(self, path, *arguments):
+        if path.name == "2":
+            time.sleep(0.2)
+            raise OSError(errno.ENOSPC, "No space left")
+        start(self, path, *arguments)
+
+    monkeypatch.setattr(_orbax.Saver, "start", refusing_step_2)
+    with pytest.raises(CheckpointError, match="Saving step 2"):
+        fit(tmp_path, 9)
+    assert steps(tmp_path) == [1, 3]
+
+
+def test_a_function_resumes_from_a_step_that_was_held_back(tmp_path, said):
+    fit(tmp_path, 3, keep=1)
+    (tmp_path / "ck/3").rename(tmp_path / "ck/3.replaced")
+    (tmp_path / "ck/4/mine").mkdir(parents=True)
+    assert fit(tmp_path, 5, state=parts.counter, interval=5)["total"] == 10
+    assert said("Resuming from step 3") and said("4 is no checkpoint")
+
+
+def test_ctrl_c_does_not_come_between_a_call_and_its_record(monkeypatch):
+    call = _in_place.Updater.call
+
+    def interrupted(*arguments):
+        result = call(*arguments)
+        signal.raise_signal(signal.SIGINT)
+        return result
+
+    monkeypatch.setattr(_in_place.Updater, "call", interrupted)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        jl.OuterLoop(jl.TrainLoop(STEP, donate=True, steps_per_call=1))(parts.counter, parts.numbers(9, 5), 9)
+    assert caught.value.state == {"step": 1, "total": 5}

@@ -233,7 +233,7 @@ def test_format_1_keeps_opening(tmp_path):
 def test_a_later_format_is_refused_and_not_taken_for_damage(tmp_path):
     checkpoint.save(tmp_path, {"step": 1})
     file = tmp_path / "1/jaxloop/metadata"
-    body = {key: value for key, value in json.loads(file.read_text()).items() if key != "crc32"} | {"format": 2}
+    body = {key: value for key, value in json.loads(file.read_text()).items() if key != "crc32"} | {"format": 3}
     file.write_text(json.dumps({**body, "crc32": _format._crc(body)}))
     with pytest.raises(CheckpointError, match="Upgrade") as caught:
         checkpoint.restore(tmp_path, {"step": 0})

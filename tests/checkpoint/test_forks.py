@@ -106,7 +106,7 @@ def test_mistakes(tmp_path):
         ({"keep_every": jl.Every(steps=2), "interval": None}, "never saves"),
         ({"start_from": tmp_path / "ck/2"}, "Give the fork a new one"),
         ({"start_from": tmp_path / "main/ck/9"}, "has the steps 1, 2, 3"),
-        ({"start_from": tmp_path / "main"}, "holds no checkpoint"),
+        ({"start_from": tmp_path / "main"}, "holds no checkpoint. Did you mean .*main/ck"),
         ({"start_from": tmp_path / "main/ck/3"}, "`start_from` holds step 3, which is past"),
     ]:
         with pytest.raises((TypeError, ValueError, FileNotFoundError), match=message):
@@ -132,4 +132,19 @@ def test_a_writer_is_told_how_the_run_ended(tmp_path, error, outcome):
     outcomes = []
     with jl.writers.BackgroundWriter(Listener()) as writer, contextlib.suppress(Crash, jl.Preempted):
         fit(tmp_path, 3, jl.SummaryAction(writer), at(2, end))
-    assert outcomes == [outcome]
+    assert ["finished", *outcomes][-1] == outcome
+
+
+def test_keep_every_protects_steps_that_were_saved_without_it(tmp_path):
+    fit(tmp_path, 4, keep=None)
+    fit(tmp_path, 5, keep=1, keep_every=jl.Every(steps=2))
+    assert checkpoint.reasons_to_keep(tmp_path / "ck") == {2: ["milestone"], 4: ["milestone"], 5: ["latest"]}
+
+
+def test_a_fork_may_not_save_into_its_source_and_says_if_that_has_changed(tmp_path, said):
+    fit(tmp_path / "main", 3)
+    with pytest.raises(ValueError, match="which `start_from` reads"):
+        fit(tmp_path, 5, jl.CheckpointAction(tmp_path / "main/ck"), start_from=tmp_path / "main/ck/1")
+    for step in (1, 1, 2):
+        fit(tmp_path, 5, start_from=tmp_path / f"main/ck/{step}")
+    assert steps(tmp_path / "main") == [1, 2, 3] and len(said("`start_from` is ignored")) == 1

@@ -91,6 +91,18 @@ def slow_loader(directory):
     assert (outputs["loss"], state["total"]) == (list(range(30)), 4 * sum(range(30)))
 
 
+def tokens_of_all_processes(directory):
+    lengths = np.random.default_rng(0).integers(0, 3, (2, 40))
+    totals = lengths.sum(0).cumsum()
+    for rows in (2, 2 + 2 * me()):
+        batches = [(np.arange(rows) < length).astype(np.float32) for length in lengths[me()]]
+        seen = parts.Seen(jl.Every(tokens=20))
+        outer = jl.OuterLoop(jl.TrainLoop(adder(count_tokens=np.sum, end_actions=[seen])))
+        state, outputs = outer(parts.counter(), batches, None, 7, train_total_tokens=60)
+        assert seen.steps == (np.searchsorted(totals, [20, 40, 60]) + 1).tolist()
+        assert outputs.clock.tokens == state["total"] == totals[seen.steps[-1] - 1]
+
+
 def clocks_disagree(directory):
     now, real, evaluated = [0.0], _context.time, parts.Seen()
 

@@ -35,7 +35,7 @@ def launch(root, *scenarios, check=True, hang_seconds=900, **variables):
 
 def test_data_and_decisions(tmp_path):
     scenarios = "uneven_shards random_shards slow_loader clocks_disagree one_process_has_actions epochs_and_own_loops"
-    done = launch(tmp_path, *scenarios.split(), "only_process_0_speaks", "single_devices")
+    done = launch(tmp_path, *scenarios.split(), "tokens_of_all_processes", "only_process_0_speaks", "single_devices")
     assert ["train/loss" in out for out in done.outs] == [True, False]
     assert all("a step runs on a single device" in err for err in done.errs)
 
