@@ -50,12 +50,12 @@ from jaxloop.partition import (
 )
 from jaxloop.run import Checkpointer, RunContext, SignalHandler
 from jaxloop.schedule import Every
-from jaxloop.step import FunctionStep, Step
+from jaxloop.step import FunctionStep, MultiStep, Step, VmapStep
 from jaxloop.train_loop import TrainLoop
 from jaxloop.types import TrainState
 
 if _TYPE_CHECKING:
-    from jaxloop import debug, harvest, nn, plan, report, stats, testing
+    from jaxloop import debug, harvest, nn, optim, plan, report, stats, testing
 
 __all__ = [
     "Action",
@@ -73,6 +73,7 @@ __all__ = [
     "FunctionStep",
     "Loop",
     "MeshPartitioner",
+    "MultiStep",
     "NonFiniteError",
     "OuterLoop",
     "Outputs",
@@ -91,6 +92,7 @@ __all__ = [
     "SystemStatsAction",
     "TrainLoop",
     "TrainState",
+    "VmapStep",
     "actions",
     "checkpoint",
     "data",
@@ -103,6 +105,7 @@ __all__ = [
     "metrics",
     "models",
     "nn",
+    "optim",
     "outer_loop",
     "outputs",
     "partition",

@@ -1,11 +1,14 @@
 """The loop that evaluates or predicts."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
+from jaxloop._util import _batches, _datasets, _states
 from jaxloop.loop import Loop
-from jaxloop.step import BaseStep
-from jaxloop.types import ActionLike, Batch, Output, State
+from jaxloop.outputs import Accumulator, Outputs, stack_outputs
+from jaxloop.step import BaseStep, StepProgram
+from jaxloop.types import ActionLike, Batch, Dataset, Output, State
 
 __all__ = ["EvalLoop"]
 
@@ -51,3 +54,55 @@ class EvalLoop(Loop):
             donate=donate,
             evaluates=True,
         )
+
+    def stream(self, state: State, dataset: Dataset) -> Iterator[tuple[Batch, Outputs]]:
+        """Yields each batch with its own outputs, and keeps nothing, so that the data may be of any length.
+
+        Strings in a batch, such as names and identifiers, stay on the host: the step gets None in their place. No
+        action is called, and no hook of the loop. With several processes, each needs equally many batches.
+
+        Args:
+            state: The state to evaluate.
+            dataset: An iterable of batches, or a function that returns one.
+
+        Yields:
+            The batch as the dataset gave it, and values in place of lists. Return predictions as a `metrics.Collect`.
+
+        Example:
+            >>> import numpy as np
+            >>> import jaxloop as jl
+            >>> double = jl.FunctionStep(lambda _, batch: {"y": jl.metrics.Collect(2 * batch["x"])}, train=False)
+            >>> for batch, outputs in jl.EvalLoop(double).stream({}, [{"id": ["a", "b"], "x": np.arange(2)}]):
+            ...     print(dict(zip(batch["id"], outputs["y"].tolist())))
+            {'a': 0, 'b': 2}
+        """
+        _datasets.check("dataset", dataset)
+        return self._streamed(StepProgram.of(self.step), state, dataset)
+
+    def _streamed(self, program: StepProgram, state: State, dataset: Dataset) -> Iterator[tuple[Batch, Outputs]]:
+        step = _states.step_of(state) or 0
+
+        def start(index: int, batch: Batch) -> tuple[Batch, Output, int]:
+            batch = _batches.detached(batch)
+            numbers = _batches.without_text(program.preprocess(batch) if program.preprocess else batch)
+            _, outputs = program.call(_states.frozen(state)(), numbers, index=index)
+            return batch, outputs, program.count_examples(numbers)
+
+        def finish(batch: Batch, outputs: Output, examples: int) -> tuple[Batch, Outputs]:
+            accumulator = Accumulator()
+            accumulator.add(stack_outputs(outputs), [examples])
+            result = accumulator.last_step(self.name, step)
+            result.num_members = program.num_members
+            return batch, result
+
+        pending = []
+        try:
+            for index, batch in enumerate(_datasets.opened(dataset)):
+                # The device works on this batch while the caller deals with the one before.
+                pending.append(start(index, batch))
+                if len(pending) > 1:
+                    yield finish(*pending.pop(0))
+        except Exception:
+            yield from itertools.starmap(finish, pending)
+            raise
+        yield from itertools.starmap(finish, pending)

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -107,6 +108,19 @@ def rows_of(batch: PyTree) -> int | None:
     """Returns the leading size that the arrays share, if they share one."""
     sizes = _leading_sizes(raw_leaves(batch))
     return int(sizes.pop()) if len(sizes) == 1 else None
+
+
+def without_text(batch: PyTree) -> PyTree:
+    """Puts None in place of strings and paths, and of lists and arrays of them."""
+
+    def is_text(node: PyTree) -> bool:
+        if isinstance(node, np.ndarray):
+            return node.dtype.kind in "USOT"
+        if type(node) in (list, tuple):
+            return bool(node) and all(isinstance(item, str | bytes | os.PathLike) for item in node)
+        return isinstance(node, str | bytes | os.PathLike)
+
+    return jax.tree.map(lambda node: None if is_text(node) else node, batch, is_leaf=is_text)
 
 
 def copied(tree: PyTree) -> PyTree:

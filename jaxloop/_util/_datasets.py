@@ -27,7 +27,7 @@ def check(name: str, dataset: object) -> None:
         found = "None" if dataset is None else f"a {type(dataset).__name__}"
         raise TypeError(
             f"`{name}` must be an iterable of batches, or a function that returns one; got {found}. "
-            "For arrays, use `data.ArrayLoader(arrays, batch_size)`."
+            "For arrays, use `data.ArrayLoader(arrays, batch_size)`; for no data at all, `data.NoData()`."
         )
 
 

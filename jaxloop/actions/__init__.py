@@ -1,6 +1,6 @@
 """Actions observe a run, on a schedule. Any callable `(state, outputs)` is one."""
 
-from jaxloop.actions._base import Action, ActionList
+from jaxloop.actions._base import Action, ActionList, needs_outputs
 from jaxloop.actions._early_stopping import EarlyStoppingAction
 from jaxloop.actions._profile import ProfileAction
 from jaxloop.actions._progress import ProgressAction
@@ -22,4 +22,5 @@ __all__ = [
     "RunInfoAction",
     "SummaryAction",
     "SystemStatsAction",
+    "needs_outputs",
 ]

@@ -6,7 +6,7 @@ from typing import Any
 from jaxloop._util import _checks
 from jaxloop.actions._base import Action, needs_outputs
 from jaxloop.errors import StopTraining
-from jaxloop.outputs import Outputs
+from jaxloop.outputs import Outputs, by_member
 from jaxloop.types import Run, State
 
 
@@ -99,18 +99,8 @@ class EarlyStoppingAction(Action):
         self._loop_name = outputs.name
 
     def _monitored_value(self, outputs: Outputs) -> float | None:
-        prefixed = outputs.summary(f"{outputs.name}/")
-        values = {**prefixed, **outputs.summary()}
-        if self._monitor not in values:
-            if outputs.lacks_weight(self._monitor) or outputs.lacks_weight(
-                self._monitor.removeprefix(f"{outputs.name}/")
-            ):
-                return None
-            raise ValueError(
-                f"EarlyStoppingAction monitors {self._monitor!r}, but the loop that it is attached to "
-                f"reports only: {', '.join(prefixed) or 'nothing'}."
-            )
-        return float(values[self._monitor])
+        value = outputs.value_of(self._monitor)
+        return None if value is None else float(by_member({"value": value}, outputs.num_members)["value"])
 
     def _is_improvement(self, value: float) -> bool:
         if math.isnan(value):

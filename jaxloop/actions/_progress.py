@@ -12,7 +12,7 @@ from jaxloop import distributed
 from jaxloop._util import _text
 from jaxloop.actions._base import Action
 from jaxloop.actions._speed import SpeedEstimator
-from jaxloop.outputs import Outputs
+from jaxloop.outputs import Outputs, by_member
 from jaxloop.schedule import Clock
 from jaxloop.types import Run, State, Usage
 
@@ -130,7 +130,8 @@ class ProgressAction(Action):
 
 def _format_metrics(outputs: Outputs) -> str:
     summary = outputs.summary(f"{outputs.name}/")
-    scalars = {name: value for name, value in summary.items() if isinstance(value, numbers.Number)}
+    medians = by_member(summary, outputs.num_members)
+    scalars = {name: medians[name] for name in summary if isinstance(medians[name], numbers.Number)}
     return _text.pairs(scalars)
 
 

@@ -7,7 +7,7 @@ import jax
 from absl import logging
 
 from jaxloop import checkpoint
-from jaxloop._util import _checks, _extras, _paths, _states, _storage, _tree
+from jaxloop._util import _checks, _eval_weights, _extras, _paths, _states, _storage, _tree
 from jaxloop.actions._base import Action
 from jaxloop.checkpoint import ManagerStore, Store
 from jaxloop.outputs import Outputs
@@ -131,6 +131,11 @@ def _warn_unless_params_are_whole(state: State) -> None:
         logging.warning(
             "ExportAction writes the base weights under their own names, and the adapters beside them, so the file "
             "would load as the untuned model. For the tuned one, pass `select=model.merge`."
+        )
+    if _eval_weights.nodes_in(_states.field(state, "opt_state")):
+        logging.warning(
+            "ExportAction writes the weights that the optimizer trains, which are not those that it evaluates. "
+            "Pass `select=step.eval_params`."
         )
     for name in ("batch_stats", "model_state"):
         if any(map(_tree.is_inexact, jax.tree.leaves(_states.field(state, name)))):

@@ -11,7 +11,7 @@ from jaxloop import distributed
 from jaxloop._util import _writers
 from jaxloop.actions._base import Action, needs_outputs
 from jaxloop.actions._throughput import Throughput
-from jaxloop.outputs import Outputs, Totals
+from jaxloop.outputs import Outputs, Totals, by_member
 from jaxloop.schedule import Interval
 from jaxloop.types import MetricType, MetricWithMetadata, Run, State
 from jaxloop.writers import MultiWriter, outcome_of
@@ -123,7 +123,7 @@ class SummaryAction(Action):
     def __call__(self, state: State, outputs: Outputs | None) -> None:
         outputs = needs_outputs(self, outputs)
         prefix = _prefix_of(outputs)
-        summary = self._take_totals(outputs).summary(prefix)
+        summary = by_member(self._take_totals(outputs).summary(prefix), outputs.num_members)
         stats = self._take_stats(outputs) if self._stats and outputs.trains else {}
         if outputs.name in self._written_until:
             self._written_until[outputs.name] = outputs.step

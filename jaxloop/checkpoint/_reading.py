@@ -8,9 +8,10 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import jax
 import numpy as np
+from absl import logging
 from etils import epath
 
-from jaxloop._util import _checks, _paths, _states, _storage, _tree
+from jaxloop._util import _checks, _eval_weights, _paths, _states, _storage, _tree
 from jaxloop._util._tree import Leaf
 from jaxloop.checkpoint import (
     _checksum,
@@ -27,7 +28,7 @@ from jaxloop.checkpoint import (
 from jaxloop.checkpoint._format import Manifest, StoredLeaf
 from jaxloop.distributed import Coordinator
 from jaxloop.errors import CheckpointError, DamagedCheckpointError
-from jaxloop.types import State
+from jaxloop.types import State, TrainState
 
 _VERIFY_GROUP_BYTES = 2**30
 _GROUPS = 16
@@ -99,16 +100,14 @@ class Checkpoint:
             any_schedule: Allow an optimizer that has a schedule where the stored one had a constant, or the reverse.
                 A new schedule's count starts at the number of updates so far.
         """
-        for_evaluation = for_evaluation or _states.field(like, "opt_state", ()) is None
-        unread_fields = ("opt_state",) if for_evaluation else ()
-        optional_fields = ("opt_state", "extras") if for_evaluation else ()
         named = _format.unique_paths(like)
-        targets = {
-            self._stored_path(path): leaf
-            for path, leaf in named
-            if not _format.is_static(leaf) and _format.top_field(path) not in unread_fields
-        }
-        optional = {path for path in self.leaves if _format.top_field(path) in optional_fields}
+        targets = {self._stored_path(path): leaf for path, leaf in named if not _format.is_static(leaf)}
+        optional: set[str] = set()
+        for prefix in _evaluated_states(like, for_evaluation):
+            optional.update(
+                path for path in self.leaves if f"{path}/".startswith((f"{prefix}opt_state/", f"{prefix}extras/"))
+            )
+            targets = self._without_optimizer(targets, f"{prefix}opt_state/")
         values: dict[str, Leaf] = {}
         if any_schedule:
             optional.update(filter(_COUNT.fullmatch, self.leaves))
@@ -131,6 +130,18 @@ class Checkpoint:
         stored = [path for path, leaf in self.leaves.items() if not leaf.is_left_out]
         for group in self._in_groups(stored, _VERIFY_GROUP_BYTES):
             self._read(dict.fromkeys(group))
+
+    def _without_optimizer(self, targets: dict[str, Leaf], prefix: str) -> dict[str, Leaf]:
+        """Leaves in what the weights for evaluation are computed from."""
+        needed = {path for path in _eval_weights.stored_paths(self.leaves) if path.startswith(prefix)}
+        if not needed <= targets.keys():
+            needed = set()
+            logging.warning(
+                "The optimizer of %s keeps the weights for evaluation in its own state, which this state lacks. To "
+                "evaluate those, restore into a state from the train step's `initialize_model`.",
+                self.path,
+            )
+        return {path: leaf for path, leaf in targets.items() if path in needed or not f"{path}/".startswith(prefix)}
 
     def _taken_from(self, targets: Mapping[str, Leaf]) -> dict[str, Leaf]:
         """Returns the targets that stand in for the weights that were left out, if they are those weights."""
@@ -258,6 +269,16 @@ class Checkpoint:
             if checksum != stored.checksum or not _leaves.is_as_described(stored, arrays[path]):
                 mismatched.append(path)
         return _tree.some(mismatched, separator=", ")
+
+
+def _evaluated_states(like: State, for_evaluation: bool) -> list[str]:
+    """Returns the prefixes of the states whose optimizer is not read: the whole, or entries of a dict of states."""
+    states = {"": like}
+    if isinstance(like, Mapping):
+        states.update({f"{name}/": entry for name, entry in like.items() if isinstance(entry, TrainState)})
+    return [
+        prefix for prefix, state in states.items() if for_evaluation or _states.field(state, "opt_state", ()) is None
+    ]
 
 
 def is_one_checkpoint(path: epath.Path) -> bool:

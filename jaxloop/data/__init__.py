@@ -1,8 +1,9 @@
 """Batches from arrays in memory, a thread for slow loaders, and a stream that knows its place in any dataset."""
 
 from jaxloop.data._loader import ArrayLoader, random_split
+from jaxloop.data._no_data import NoData
 from jaxloop.data._position import Position
 from jaxloop.data._prefetch import prefetch
 from jaxloop.data._stream import Stream
 
-__all__ = ["ArrayLoader", "Position", "Stream", "prefetch", "random_split"]
+__all__ = ["ArrayLoader", "NoData", "Position", "Stream", "prefetch", "random_split"]

@@ -40,6 +40,7 @@ class Component:
         self.name = name
         self.trains = trains
         self.counts_tokens = program.count_tokens is not None
+        self.num_members = program.num_members
         self.donates = donate is True
         self.updater = Updater(name, donate if trains else donate is True)
         self.begin_actions = begin_actions

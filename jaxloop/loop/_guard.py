@@ -1,5 +1,6 @@
 """Checks on training: that its numbers stay finite, and that the state counts its steps."""
 
+import collections
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -27,28 +28,28 @@ class NonFiniteGuard:
 
     def __init__(self, warn: bool) -> None:
         self._warn = warn
-        self._skips_in_a_row = 0
+        self._skips = collections.Counter[str]()
         self._has_warned = False
         self._loop_is_healthy = True
         self._found_good: dict[str, weakref.ref[jax.Array]] = {}
         self._tolerated: set[str] | None = None
         self._last_full_search: int | None = None
 
-    def check_losses(self, stacked: Output, steps_before: int) -> None:
-        """Looks at the stacked outputs of the steps after `steps_before`."""
+    def check_losses(self, stacked: Output, steps_before: int, owner: str = "") -> None:
+        """Looks at the stacked outputs of the steps after `steps_before`. `owner` names one of several models."""
         losses = [leaf for leaf in jax.tree.leaves(stacked.get("loss")) if leaf.dtype.kind in "fcV"]
         finite = [np.isfinite(loss) for loss in losses]
         skipped = stacked.get("skipped")
         if isinstance(skipped, Skipped):
             is_skipped = np.asarray(skipped.total) != 0
-            self._count_skips(is_skipped, steps_before)
+            self._count_skips(is_skipped, steps_before, owner)
             finite = [(flags.T | is_skipped).T for flags in finite]
         bad_rows = [int(np.argwhere(~flags)[0][0]) for flags in finite if not flags.all()]
         if bad_rows:
             row = min(bad_rows)
             step = steps_before + row + 1
             kind = "NaN" if any(np.isnan(loss[row]).any() for loss in losses) else "infinite"
-            self._report(f"The loss is {kind} at step {step}.", step)
+            self._report(f"The loss{owner and f' of {owner}'} is {kind} at step {step}.", step)
 
     def check_outputs(self, outputs: Outputs, steps_before: int) -> None:
         """Looks at the lists that a loop's own `run` returned. There, any true "skipped" exempts its step."""
@@ -60,11 +61,11 @@ class NonFiniteGuard:
                 step_outputs["skipped"] = Skipped(np.asarray(skipped[row]))
             self.check_losses(stack_outputs(step_outputs), steps_before + row)
 
-    def _count_skips(self, is_skipped: np.ndarray, steps_before: int) -> None:
+    def _count_skips(self, is_skipped: np.ndarray, steps_before: int, owner: str) -> None:
         for step, flag in enumerate(is_skipped.tolist(), steps_before + 1):
-            self._skips_in_a_row = self._skips_in_a_row + 1 if flag else 0
-            if self._skips_in_a_row == _MOST_SKIPS:
-                self._skips_in_a_row = 0
+            self._skips[owner] = self._skips[owner] + 1 if flag else 0
+            if self._skips[owner] == _MOST_SKIPS:
+                self._skips[owner] = 0
                 first = step - _MOST_SKIPS + 1
                 raise NonFiniteError(
                     f"{_MOST_SKIPS} steps in a row, from step {first} on, were skipped for a loss or a gradient that "

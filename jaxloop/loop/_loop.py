@@ -285,6 +285,7 @@ class Loop:
 
         outputs.trains = component.trains
         outputs.clock = run.clock
+        outputs.num_members = component.num_members
         stats.write_to(outputs)
         ended_state, entries = _results.pair(self.end(state, outputs), "`end`", "(state, outputs)")
         if entries is not outputs:

@@ -163,6 +163,7 @@ class StepEndActions(_StepActions):
         now = snapshot()
         accumulator = self._progress.accumulator
         outputs = accumulator.last_step(self._component.name, now.clock.steps)
+        outputs.num_members = self._component.num_members
         self._run_due(now, outputs, self._count())
         changes, removed = accumulator.changes_in(outputs)
         if changes or removed:

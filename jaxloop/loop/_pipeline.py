@@ -392,7 +392,9 @@ class Pipeline:
         try:
             stacked = pending.call.fetch()
             if self._guard:
-                self._guard.check_losses(stacked, pending.inputs.steps_before)
+                steps_before = pending.inputs.steps_before
+                for owner, outputs in self._executor.program.losses_of(stacked, steps_before).items():
+                    self._guard.check_losses(outputs, steps_before, owner)
         except Exception:
             self._pending.clear()  # The later calls built on this one.
             raise

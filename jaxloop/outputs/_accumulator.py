@@ -182,12 +182,13 @@ def _as_entry(value: Value) -> Value:
     return value.item() if value.ndim == 0 else np.array(value)
 
 
-def _not_skipped(record: Record) -> np.ndarray:
-    """Returns for each step whether it counts in the summaries."""
+def _not_skipped(record: Record, name: str) -> np.ndarray:
+    """Returns for each step whether it counts in an output's summary. "critic/skipped" covers "critic/loss"."""
     included = np.ones(len(record.counts), bool)
-    for stack in record.stacks.get("skipped", ()):
-        if isinstance(stack.value, Skipped):
-            included[stack.start : stack.stop] = stack.value.total == 0
+    for source in {"skipped", f"{name.partition('/')[0]}/skipped"} - {name}:
+        for stack in record.stacks.get(source, ()):
+            if isinstance(stack.value, Skipped):
+                included[stack.start : stack.stop] &= stack.value.total == 0
     return included
 
 
@@ -206,14 +207,13 @@ def _plain_scalars(record: Record) -> Output:
 def _fill(outputs: Outputs, record: Record) -> dict[str, _series.Series]:
     """Puts the record's entries and merged metrics into `outputs`, the loss first. Returns their series."""
     counts = np.array(record.counts)
-    not_skipped = _not_skipped(record)
     filled = {}
     for name in _loss_first(record.stacks):
         stacks = _stored.rebuilt(record.stacks[name])
         if stacks is None:
             logging.warning("The output %r of the loop that was interrupted could not be rebuilt.", name)
             continue
-        included = np.ones_like(not_skipped) if name == "skipped" else not_skipped
+        included = _not_skipped(record, name)
         by_name, merged = _merging.merge(name, stacks, included)
         if merged is not None:
             outputs.metrics[name] = merged

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxloop._util import _json, _tree
 from jaxloop.outputs import _series
+from jaxloop.outputs._members import by_member
 from jaxloop.outputs._series import Series
 from jaxloop.outputs._values import Value
 from jaxloop.schedule import Clock
@@ -39,6 +40,7 @@ class Outputs(dict[str, Value]):
         num_examples: How many examples they saw.
         num_tokens: How many tokens a loop's steps saw, if the step counts them.
         clock: The run's clock at the loop's end, with the totals; None for a step's actions.
+        num_members: From a `VmapStep`, the length of each entry and of each summary; otherwise None.
         trains: Whether they were train steps, which advanced the global step.
         stats: `steps_per_sec`, `examples_per_sec`, `seconds`, and the parts of that time:
             `input_seconds`, `compile_seconds`, `action_seconds` and `save_seconds`. Where they are known, also
@@ -74,6 +76,7 @@ class Outputs(dict[str, Value]):
         self.num_examples = num_examples
         self.num_tokens = num_tokens
         self.clock: Clock | None = None
+        self.num_members: int | None = None
         self.trains = False
         self.stats: dict[str, float] = {}
         self.metrics: dict[str, Value] = {}
@@ -100,6 +103,46 @@ class Outputs(dict[str, Value]):
         """
         values = {name: self._summary_of(name) for name in self if name != STOP_LOOP}
         return {prefix + name: value for name, value in values.items() if value is not None}
+
+    def value_of(self, metric: str) -> Value:
+        """Returns one value of the summary; None for an average of nothing. An unknown name is a `ValueError`.
+
+        Args:
+            metric: Its name, with or without the loop's before it: `"loss"` or `"eval/loss"`.
+        """
+        name = metric if metric in self else metric.removeprefix(f"{self.name}/")
+        value = self._summary_of(name) if name in self else None
+        if value is None and not self.lacks_weight(name):
+            known = ", ".join(self.summary(f"{self.name}/")) or "nothing"
+            raise ValueError(
+                f"An action monitors {metric!r}, but the loop that it is attached to reports only: {known}."
+            )
+        return value
+
+    def member(self, index: int) -> "Outputs":
+        """Returns the outputs of one member of a `VmapStep`.
+
+        Args:
+            index: The member's number.
+        """
+        if self.num_members is None:
+            raise ValueError("These are not the outputs of a `VmapStep`, so they have no members.")
+        if not 0 <= index < self.num_members:
+            raise IndexError(f"There is no member {index}; they count from 0 to {self.num_members - 1}.")
+        other = self.with_entries({})
+        other.num_members = None
+        other.metrics = {}
+        other._series = {}
+        other._collected = {}
+        for name in self:
+            series = self._series_of(name)
+            if name in self._collected:
+                entries = [entry[:, index] for entry in self._entries_of(name)]
+                nothing = np.zeros(0)
+                other._put(name, Series(entries, nothing, nothing, nothing), is_collected=True)
+            elif series is not None and np.shape(series.exact)[:1] == (self.num_members,):
+                other._put(name, series.of_member(index))
+        return other
 
     def lacks_weight(self, name: str) -> bool:
         """Whether this is an average of nothing, which `summary` leaves out.
@@ -128,8 +171,11 @@ class Outputs(dict[str, Value]):
                 key = prefix + name
                 weightless = () if series is None else series.weightless_steps()
                 for place, entry in zip(places, entries, strict=True):
-                    is_absent = place in weightless and entry != entry
-                    if not is_absent and (type(entry) is float or _series.is_scalar(entry)):
+                    if self.num_members and np.shape(entry) == (self.num_members,):
+                        rows[place].update(by_member({key: entry}, self.num_members))
+                    elif not (place in weightless and entry != entry) and (
+                        type(entry) is float or _series.is_scalar(entry)
+                    ):
                         rows[place][key] = entry
         return rows
 

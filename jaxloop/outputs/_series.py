@@ -73,6 +73,12 @@ class Series:
         kept = [entries[step] for step in steps]
         return Series(kept, np.array(steps), weights[steps], some_or_all(included[steps]), self.reduction)
 
+    def of_member(self, index: int) -> "Series":
+        """Returns one member's part of a series of vectors."""
+        entries = _picked(np.stack(self.entries)[:, index])
+        weights = self.weights[:, index] if self.weights.ndim > 1 else self.weights
+        return dataclasses.replace(self, entries=entries, weights=weights, exact=_picked(self.exact)[index])
+
     def is_exact_for(self, entries: list[Value]) -> bool:
         """Whether `exact` is the summary of these entries."""
         if self.exact is None:
@@ -85,6 +91,10 @@ class Series:
     def _has_no_value(self, summary: Value) -> bool:
         is_nan = isinstance(summary, float) and summary != summary
         return is_nan and not self.weights[self.included].any()
+
+
+def _picked(array: np.ndarray) -> list[Value]:
+    return array.tolist() if array.ndim == 1 else list(array)
 
 
 def some_or_all(included: np.ndarray) -> np.ndarray:

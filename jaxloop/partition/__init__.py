@@ -1,6 +1,7 @@
 """Partitioners say where the state and the batches live."""
 
 from jaxloop.partition._base import Partitioner
+from jaxloop.partition._combined import combine
 from jaxloop.partition._make_mesh import make_mesh
 from jaxloop.partition._mesh import MeshPartitioner
 from jaxloop.partition._placement import Placement
@@ -15,5 +16,6 @@ __all__ = [
     "Placement",
     "SPMDPartitioner",
     "SingleDevicePartitioner",
+    "combine",
     "make_mesh",
 ]

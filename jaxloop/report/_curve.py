@@ -1,5 +1,6 @@
 """Draws one metric's curve."""
 
+import functools
 import math
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -34,6 +35,19 @@ def draw_curve(axes: "Axes", series: Series, smooth: float, style: LineStyle) ->
     marker = "." if len(series.steps) <= _MAX_POINTS_WITH_MARKERS else None
     (line,) = axes.plot(*_points_to_draw(series), linewidth=1.4, marker=marker, **style._asdict())
     return line
+
+
+def draw_spread(axes: "Axes", members: list[Series], color: str) -> None:
+    """Shades the range of a population's members, and their middle half. Values that are not finite are left out."""
+    steps = functools.reduce(np.intersect1d, [member.steps for member in members])
+    steps = steps[:: math.ceil(len(steps) / _MAX_POINTS) or 1]
+    values = np.stack([each.values[np.intersect1d(each.steps, steps, return_indices=True)[1]] for each in members])
+    values[~(np.abs(values) < _MAX_MAGNITUDE)] = np.nan
+    has_value = ~np.isnan(values).all(0)
+    if has_value.any():
+        for bounds in ((0, 100), (25, 75)):
+            lower, upper = np.nanpercentile(values[:, has_value], bounds, axis=0)
+            axes.fill_between(steps[has_value], lower, upper, color=color, alpha=0.15, linewidth=0)
 
 
 def _draw_crosses(axes: "Axes", steps: np.ndarray, color: str) -> None:

@@ -29,6 +29,12 @@ class Series(NamedTuple):
 Metrics = dict[str, Series]
 
 
+def median_of(name: str, metrics: Metrics) -> str | None:
+    """Returns "train/loss" for "train/loss/member_3" from a `VmapStep`, and None for any other name."""
+    median, _, last = name.rpartition("/")
+    return median if median in metrics and re.fullmatch(r"member_\d+", last) else None
+
+
 def read_metrics(path: _paths.PathLike) -> dict[str, Series]:
     """Reads the numbers in a run's log. A number in quotes counts, and other text is skipped.
 

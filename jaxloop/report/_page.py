@@ -11,7 +11,7 @@ from jaxloop._util import _config, _extras, _figures, _launches, _paths, _storag
 from jaxloop.checkpoint import Checkpoint
 from jaxloop.report import _plot
 from jaxloop.report._html import Markup, collapsed, table, tag
-from jaxloop.report._metrics import Metrics, Series, read_metrics
+from jaxloop.report._metrics import Metrics, Series, median_of, read_metrics
 from jaxloop.report._runs import Runs, find_log, label_runs
 from jaxloop.types import Usage
 
@@ -110,7 +110,8 @@ def _results(run: _LoggedRun) -> Iterator[Markup]:
     best = _best_checkpoint(run.directory) or _lowest_loss(run.metrics)
     if best:
         yield tag("p", tag("b", f"Best step: {best.step:,}"), f", by {best.criterion}.")
-    rows = [[name, *_last_lowest_highest(series)] for name, series in run.metrics.items()]
+    names = [name for name in run.metrics if not median_of(name, run.metrics)]
+    rows = [[name, *_last_lowest_highest(run.metrics[name])] for name in names]
     yield table(rows, header=["Metric", "Last", "Lowest", "Highest"])
 
 

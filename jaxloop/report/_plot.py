@@ -10,8 +10,8 @@ import numpy as np
 from absl import logging
 
 from jaxloop._util import _extras, _figures, _text, _tree
-from jaxloop.report._curve import LineStyle, draw_curve
-from jaxloop.report._metrics import Metrics, read_metrics
+from jaxloop.report._curve import LineStyle, draw_curve, draw_spread
+from jaxloop.report._metrics import Metrics, median_of, read_metrics
 from jaxloop.report._runs import Runs, label_runs
 
 if TYPE_CHECKING:
@@ -85,7 +85,8 @@ def _choose_panels(logs: dict[str, Metrics], requested: Sequence[str]) -> dict[s
         raise ValueError(f"There are no numbers yet in the log of {', '.join(logs)}.")
     if requested:
         return _group_by_metric(_select(names, requested))
-    system_last = sorted(names, key=lambda name: name.startswith("system/"))
+    members = {name for metrics in logs.values() for name in metrics if median_of(name, metrics)}
+    system_last = sorted((name for name in names if name not in members), key=lambda name: name.startswith("system/"))
     panels = _group_by_metric(system_last)
     if len(panels) > _MAX_PANELS:
         logging.warning("Only the first %d of %d metrics are drawn. Ask for others by name.", _MAX_PANELS, len(panels))
@@ -134,6 +135,10 @@ def _draw_panel(
                 style = LineStyle(f"C{loops.index(loop)}")
                 label = loop or name
             line = draw_curve(axes, metrics[name], smooth, style)
+            members = [series for other, series in metrics.items() if median_of(other, metrics) == name]
+            if members:
+                draw_spread(axes, members, style.color)
+                label += f": median, quartiles and range of {len(members)}"
             legend[line] = _wrap(label)
     return legend
 

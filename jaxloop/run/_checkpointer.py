@@ -17,7 +17,7 @@ from jaxloop._util import _checks, _hyperparams, _json, _paths, _storage
 from jaxloop.checkpoint import CheckpointSpec, Restored, Store
 from jaxloop.distributed import Coordinator
 from jaxloop.errors import CheckpointError, Preempted
-from jaxloop.outputs import Outputs
+from jaxloop.outputs import Outputs, by_member
 from jaxloop.run import _format, _limits, _loading
 from jaxloop.run._context import RunContext
 from jaxloop.run._monitor import Request
@@ -326,8 +326,13 @@ class Checkpointer:
         if not self._saves:
             return
         summary = outputs.summary(f"{outputs.name}/")
-        scalars = {name: float(value) for name, value in summary.items() if isinstance(value, numbers.Real)}
         best = self._spec.best
+        values = by_member(summary, outputs.num_members).items()
+        scalars = {
+            name: float(value)
+            for name, value in values
+            if isinstance(value, numbers.Real) and (name in summary or name == best)
+        }
         is_missing = best and best.startswith(f"{outputs.name}/") and best not in scalars
         if best and is_missing and not outputs.lacks_weight(best.removeprefix(f"{outputs.name}/")):
             raise ValueError(f"`best={best!r}` is not a metric of that loop. It has: {', '.join(scalars)}.")

@@ -3,9 +3,22 @@
 from jaxloop.step._base import BaseStep
 from jaxloop.step._counters import StepCounters
 from jaxloop.step._function import FunctionStep
+from jaxloop.step._multi import MultiStep
 from jaxloop.step._program import StepProgram
 from jaxloop.step._step import Step
+from jaxloop.step._vmap import VmapStep
 from jaxloop.types import Batch, Output
 from jaxloop.types import TrainState as State
 
-__all__ = ["BaseStep", "Batch", "FunctionStep", "Output", "State", "Step", "StepCounters", "StepProgram"]
+__all__ = [
+    "BaseStep",
+    "Batch",
+    "FunctionStep",
+    "MultiStep",
+    "Output",
+    "State",
+    "Step",
+    "StepCounters",
+    "StepProgram",
+    "VmapStep",
+]

@@ -35,6 +35,45 @@ class _FrozenWeight:
         return int(np.prod(self.shape))
 
 
+def probed_state(optimizer: optax.GradientTransformation | None) -> PyTree:
+    """Returns the shapes of the optimizer's state for some weights; None if its masks need the real ones."""
+    weights = jax.ShapeDtypeStruct((2, 2), np.float32)
+    try:
+        # Any optimizer takes these for a pytree, and lookahead warns of anything else.
+        return optimizer and jax.eval_shape(optimizer.init, optax.LookaheadParams(weights, weights))
+    except Exception:
+        return None
+
+
+def check_usable(opt_state: PyTree) -> None:
+    """Refuses the optimizers that a step's gradient does not suit."""
+    kinds = (optax.contrib.DifferentiallyPrivateAggregateState, optax.LookaheadState)
+    for node in jax.tree.leaves(opt_state, lambda node: isinstance(node, kinds)):
+        if isinstance(node, optax.contrib.DifferentiallyPrivateAggregateState):
+            raise ValueError(
+                "`dpsgd` and `differentially_private_aggregate` need a gradient for each example, but a step has that "
+                "of the batch. Override `run`, and compute them with `jax.vmap(jax.grad(...))`."
+            )
+        if isinstance(node, optax.LookaheadState) and node is not opt_state:
+            raise ValueError("`optax.lookahead` must be outermost. Write `optax.lookahead(optax.chain(...), ...)`.")
+
+
+def with_slow_weights(lookahead: optax.GradientTransformation) -> optax.GradientTransformation:
+    """Returns an optimizer of the fast weights alone, which keeps the slow ones in its state."""
+
+    def init(params: PyTree) -> PyTree:
+        slow = jax.tree.map(jnp.copy, params)
+        return lookahead.init(optax.LookaheadParams(params, slow)), optax.LookaheadParams(None, slow)
+
+    def update(grads: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
+        inner_state, (_, slow) = state
+        updates: PyTree
+        updates, inner_state = lookahead.update(grads, inner_state, optax.LookaheadParams(params, slow))
+        return updates.fast, (inner_state, optax.LookaheadParams(None, optax.apply_updates(slow, updates.slow)))
+
+    return optax.GradientTransformation(init, update)
+
+
 def fitted(
     optimizer: optax.GradientTransformation, model: models.Model, trainable: Trainable, params: PyTree
 ) -> optax.GradientTransformation:
@@ -67,7 +106,10 @@ def with_lasting_dtypes(optimizer: optax.GradientTransformation, params: PyTree,
     if all(jnp.result_type(leaf).itemsize >= 4 for leaf in jax.tree.leaves(params)):
         return opt_state
     update = functools.partial(optax.with_extra_args_support(optimizer).update, value=jnp.zeros(()))
-    _, later = jax.eval_shape(update, params, opt_state, params)
+    try:
+        _, later = jax.eval_shape(update, params, opt_state, params)
+    except (TypeError, ValueError):  # It takes other arguments.
+        return opt_state
     return jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), opt_state, later)
 
 

@@ -47,6 +47,9 @@ class StepProgram:
         counts_by_shape: Whether that number follows from the batch's shapes alone.
         count_tokens: Returns the number of tokens in a preprocessed batch, if the step counts them.
         frozen_paths: Returns the paths in a state of the leaves that the step is known never to train.
+        losses_of: Gets the stacked outputs of some train steps, and the number of steps before them. It returns what
+            must be finite: for each name, a "loss" and perhaps a "skipped".
+        num_members: For a population, the size of the first axis of its metrics.
         begin_actions: The step's actions, for the loop to call before a step.
         end_actions: Those to call after a step.
         jit_options: What `step.compile()` was given.
@@ -77,6 +80,8 @@ class StepProgram:
     counts_by_shape: bool = True
     count_tokens: Callable[[Batch], int] | None = None
     frozen_paths: Callable[[State], Collection[str]] = lambda state: ()
+    losses_of: Callable[[Output, int], Mapping[str, Output]] = lambda stacked, steps_before: {"": stacked}
+    num_members: int | None = None
     begin_actions: ActionList = dataclasses.field(default_factory=lambda: ActionList("begin_actions", ()))
     end_actions: ActionList = dataclasses.field(default_factory=lambda: ActionList("end_actions", ()))
     jit_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)

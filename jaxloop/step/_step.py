@@ -1,5 +1,6 @@
 """A step made of a model, a loss and an optimizer."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -10,12 +11,12 @@ import jax.numpy as jnp
 import optax
 from absl import logging
 
-from jaxloop import _compat, checkpoint, models
+from jaxloop import _compat, checkpoint, distributed, models
 from jaxloop._jaxpr._recompile import shape_of
-from jaxloop._util import _batches, _hyperparams, _paths, _settings, _states, _tree
+from jaxloop._util import _arrays, _batches, _eval_weights, _hyperparams, _paths, _settings, _states, _tree
 from jaxloop.actions import ActionLike
-from jaxloop.partition import Partitioner
-from jaxloop.step import _gradients, _keys, _loss, _optimizer, _recipe, _weights
+from jaxloop.partition import Partitioner, SingleDevicePartitioner
+from jaxloop.step import _adopting, _extra_args, _gradients, _keys, _loss, _optimizer, _others, _recipe, _weights
 from jaxloop.step._base import BaseStep, Count, batch_index
 from jaxloop.step._gradients import Mutables
 from jaxloop.step._keys import Keys
@@ -92,6 +93,8 @@ class Step(BaseStep):
         self._model = model
         self._adapter = models.as_model(model)
         self._optimizer = optimizer
+        self._probed_state = None if _compat.overrides(self, Step, "run") else _optimizer.probed_state(optimizer)
+        _optimizer.check_usable(self._probed_state)
         self._loss_fn = loss_fn
         self._recipe = _recipe.Recipe(
             train=train,
@@ -207,6 +210,54 @@ class Step(BaseStep):
         given = _hyperparams.record_of(state)
         return _hyperparams.reconciled(restored, given, _hyperparams.recorded_in(found.manifest))[0]
 
+    def adopt(self, state: TrainState, spec: PyTree = None) -> TrainState:
+        """Returns the state of another step, made fit for this one, as for unfreezing or for another optimizer.
+
+        The weights, the step count, and the optimizer's leaves that mean the same in both are kept. The rest is
+        initialised, and so are injected hyperparameters.
+
+        Args:
+            state: The other step's state. It stays valid.
+            spec: As for `initialize_model`. It is needed only if this model has further weights, as under `LoRA`.
+        """
+        init, batch = (None, None) if spec is None else self.initializer(spec)
+
+        def adopted(old: TrainState) -> TrainState:
+            variables = _variables(old)
+            if init is not None:
+                fresh = _variables(init(batch))._asdict()
+                variables = models.Variables(
+                    **{name: _adopting.with_weights_of(old, fresh[name], name) for name in fresh}
+                )
+            try:
+                jax.eval_shape(self._adapter.merge_params, variables.params)
+            except ValueError as error:
+                raise ValueError("This step's model has weights that the state lacks. Pass `spec` too.") from error
+            return _adopting.with_progress_of(old, self._state_of(variables))
+
+        state = _states.as_arrays(state)
+        shardings = None
+        if self.partitioner.mesh is not None:
+            shapes = self.partitioner.abstract_state(lambda _: adopted(state), None)
+            shardings = jax.tree.map(lambda leaf: leaf.sharding, shapes)
+            state = jax.tree.map(
+                lambda leaf: leaf if _is_on(leaf, self.partitioner) else distributed.uncommitted(leaf), state
+            )
+        with self.program().context():
+            result = jax.jit(lambda old: adopted(_arrays.in_device_memory(old)), out_shardings=shardings)(state)
+        self._state_shapes = jax.tree.map(shape_of, result)
+        return result
+
+    def eval_params(self, state: TrainState) -> PyTree:
+        """Returns the parameters that `bind` and evaluation use.
+
+        They are the average with `use_ema`, a schedule-free optimizer's own, or the slow ones of lookahead.
+
+        Args:
+            state: The train step's state.
+        """
+        return self._variables_for_inference(state).params
+
     def bind(self, state: TrainState) -> Any:
         """Returns your kind of model with the weights of `state`, ready for inference.
 
@@ -227,9 +278,7 @@ class Step(BaseStep):
             an override returns under the same name has the weight of that array.
         """
         state, outputs = self._compute(state, batch)
-        scalars = _weights.as_scalars(outputs)
-        _weights.announce(_weights.pair_up(scalars, _weights.typed_entries(outputs)))
-        return state, scalars
+        return state, _weights.shown_as_scalars(outputs)
 
     def _run_with_types(self, state: TrainState, batch: Batch) -> tuple[TrainState, Output | None]:
         if not _compat.overrides(self, Step, "run"):
@@ -266,12 +315,14 @@ class Step(BaseStep):
         model_state: PyTree,
         model_kwargs: dict[str, Any],
     ) -> TrainState:
-        variables = self._first_variables(batch, init_fn, model_state, model_kwargs)
+        return self._state_of(self._first_variables(batch, init_fn, model_state, model_kwargs))
+
+    def _state_of(self, variables: models.Variables) -> TrainState:
         trainable = self._trainable(variables.params)
         trained = trainable.select(variables.params)
         if self.train and jax.tree.leaves(variables.params) and not jax.tree.leaves(trained):
             raise ValueError("Every parameter is frozen, so there is nothing to train. Narrow `where`.")
-        optimizer = self._optimizer and _optimizer.fitted(self._optimizer, self._adapter, trainable, variables.params)
+        optimizer = self._optimizer and self._fitted_optimizer(trainable, variables.params)
         # Only the trained parameters get optimizer state.
         state = TrainState.create(
             params=trained,
@@ -283,6 +334,27 @@ class Step(BaseStep):
         if optimizer and not _compat.overrides(self, Step, "run"):
             state = state.replace(opt_state=_optimizer.with_lasting_dtypes(optimizer, trained, state.opt_state))
         return state.replace(params=variables.params, tx=self._optimizer)
+
+    def _fitted_optimizer(self, trainable: _recipe.Trainable, params: PyTree) -> optax.GradientTransformation:
+        assert self._optimizer is not None
+        optimizer = self._optimizer
+        if self._probed_state is None and not _compat.overrides(self, Step, "run"):
+            fitted = _optimizer.fitted(optimizer, self._adapter, trainable, params)
+            self._probed_state = jax.eval_shape(fitted.init, trainable.select(params))
+            _optimizer.check_usable(self._probed_state)
+        if isinstance(self._probed_state, optax.LookaheadState):
+            optimizer = _optimizer.with_slow_weights(optimizer)
+        return _optimizer.fitted(optimizer, self._adapter, trainable, params)
+
+    def _has_own_loss(self) -> bool:
+        return self._loss_fn is not None or _compat.overrides(self, Step, "run")
+
+    def _as_member(self, index: jax.Array) -> "Step":
+        """Returns this step as one member of a `VmapStep` runs it."""
+        member = copy.copy(self)
+        member._base_prng = _keys.fold_in(self._base_prng, index)
+        member._partitioner = SingleDevicePartitioner()
+        return member
 
     def _first_variables(
         self,
@@ -299,7 +371,9 @@ class Step(BaseStep):
 
         def run_model(model: Any, ctx: Context) -> object:
             if self._loss_fn:
-                return self._loss_fn(model, batch, ctx)
+                with _others.current.get().as_far_as_possible():
+                    return self._loss_fn(model, batch, ctx)
+                return None
             unused.difference_update(model_kwargs)
             return _call_model(model, batch, **model_kwargs)
 
@@ -310,6 +384,7 @@ class Step(BaseStep):
             train=self.train,
             step=jnp.zeros((), jnp.int32),
             model_state=model_state,
+            models=_others.current.get(),
             linen_variables=init_fn(self._base_prng, batch) if init_fn else None,
         )
         variables = self._adapter.init(ctx, run_model)
@@ -359,7 +434,6 @@ class Step(BaseStep):
     ) -> tuple[TrainState, Output]:
         if state.tx is None:
             raise ValueError("The state has no optimizer state. Make it with the train step's `initialize_model`.")
-        assert self._optimizer is not None
         trainable = self._trainable(state.params)
         trained = trainable.select(state.params)
         loss_scale = self._recipe.loss_scale(state)
@@ -369,11 +443,13 @@ class Step(BaseStep):
         ) -> tuple[Output, Mutables]:
             return self._forward(state.step, trainable.merge(state.params, trained), mutables, batch, microbatch)
 
-        if microbatches is None:
-            gradients = _gradients.of_batch(forward, trained, mutables, batch, loss_scale)
-        else:
-            gradients = _gradients.of_microbatches(forward, trained, mutables, microbatches, loss_scale)
-        optimizer = _optimizer.fitted(self._optimizer, self._adapter, trainable, state.params)
+        def gradients_at(trained: PyTree) -> _gradients.Gradients:
+            if microbatches is None:
+                return _gradients.of_batch(forward, trained, mutables, batch, loss_scale)
+            return _gradients.of_microbatches(forward, trained, mutables, microbatches, loss_scale)
+
+        gradients = gradients_at(trained)
+        optimizer = _extra_args.supplied(self._fitted_optimizer(trainable, state.params), gradients, gradients_at)
         new_state, of_step = self._recipe.update(state, optimizer, trainable, gradients)
         return new_state, _loss.with_step_outputs(gradients.outputs, of_step)
 
@@ -392,7 +468,9 @@ class Step(BaseStep):
         if microbatch is not None:
             keys = _keys.fold_in(keys, microbatch)
         key, rngs = _keys.for_context(keys)
-        ctx = Context(key=key, rngs=rngs, train=self.train, step=step, batch_index=batch_index.get())
+        ctx = Context(
+            key=key, rngs=rngs, train=self.train, step=step, batch_index=batch_index.get(), models=_others.current.get()
+        )
         outputs, variables = self._adapter.apply(models.Variables(params, **mutables), ctx, run_model)
         models.check_requirements(self._adapter, params, ctx)
         if self.train and ctx.penalties:
@@ -410,11 +488,15 @@ class Step(BaseStep):
     def _variables_for_inference(self, state: TrainState) -> models.Variables:
         variables = _variables(state)
         if not self._recipe.use_ema:
-            return variables
+            return variables._replace(params=_eval_weights.of(state.params, state.opt_state, state.step))
         trainable = self._trainable(state.params)
         trained = trainable.select(state.params)
         averaged = optax.tree.cast_like(_recipe.moving_average(state, trained), trained)
         return variables._replace(params=trainable.merge(state.params, averaged))
+
+
+def _is_on(array: jax.Array, partitioner: Partitioner) -> bool:
+    return getattr(array.sharding, "mesh", None) == partitioner.mesh
 
 
 def _call_model(model: Any, batch: Batch, /, **kwargs: Any) -> object:

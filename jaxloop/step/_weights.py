@@ -64,6 +64,13 @@ def as_scalars(outputs: Nested) -> Nested:
     return _map_entries(lambda name, value: _as_scalar(value), outputs)
 
 
+def shown_as_scalars(outputs: Nested) -> Nested:
+    """Returns what a public `run` gives its caller, and announces that."""
+    scalars = as_scalars(outputs)
+    announce(pair_up(scalars, typed_entries(outputs)))
+    return scalars
+
+
 def for_loops(outputs: Nested) -> Nested:
     """Drops the static weights, so that the outputs of batches of any size can be stacked."""
 

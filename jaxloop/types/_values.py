@@ -95,6 +95,7 @@ class Context:
         step: The number of updates made before this one.
         batch_index: The batch's index in an evaluation; 0 outside an `EvalLoop`.
         model_state: State that the model cannot hold itself: an Equinox `State`, or that of a plain pytree.
+        models: Within a `MultiStep`, all its models by name, with their latest weights and no gradient.
         linen_variables: What `variables` returns. During initialisation, the result of `init_fn`, if there is one.
         updated: Whether `update` has been called.
         penalties: Scalars that a train step adds to what it differentiates. A model may append to them.
@@ -110,6 +111,7 @@ class Context:
     step: int | jax.Array = 0
     batch_index: int | jax.Array = 0
     model_state: PyTree = None
+    models: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     linen_variables: PyTree = None
     updated: bool = False
     penalties: list[jax.Array] = dataclasses.field(default_factory=list)
