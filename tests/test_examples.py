@@ -132,11 +132,55 @@ def test_equinox_task(tmp_path):
     assert json.loads((tmp_path / "usage.json").read_text())["ending"] == "time_limit"
 
 
-def test_gan():
-    radius, spread, _, emptiest = numbers("gan")
+TERMINATE_AFTER_LOGGING = """
+import runpy, signal, sys, jaxloop as jl
+log, last = jl.SummaryAction.__call__, int(sys.argv[1])
+def log_and_terminate(self, state, outputs):
+    log(self, state, outputs)
+    if outputs.step == last:
+        signal.raise_signal(signal.SIGTERM)
+jl.SummaryAction.__call__ = log_and_terminate
+del sys.argv[:2]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def straight_and_cut(tmp_path, example, cut, picture, *arguments):
+    """Returns what the example prints, having checked that a run that is terminated at step `cut` ends the same."""
+    command = [f"examples/{example}.py", *arguments, "--workdir"]
+    printed = parts.python(*command, tmp_path / "straight").stdout
+    assert parts.python("-c", TERMINATE_AFTER_LOGGING, cut, *command, tmp_path / "cut", check=False).returncode == 143
+    assert parts.python(*command, tmp_path / "cut").stdout == printed
+    for straight in (tmp_path / "straight").rglob("checkpoints"):
+        resumed = tmp_path / "cut" / straight.relative_to(tmp_path / "straight")
+        assert parts.read_log(resumed.parent) == parts.read_log(straight.parent)
+        assert (
+            jl.checkpoint.Checkpoint.find(resumed).manifest.leaves
+            == jl.checkpoint.Checkpoint.find(straight).manifest.leaves
+        )
+    assert (tmp_path / "straight" / picture).stat().st_size > 5000
+    return list(map(float, re.findall(r"\d+\.\d+", printed)))
+
+
+def test_gan(tmp_path):
+    radius, spread, emptiest = straight_and_cut(tmp_path, "gan", 2500, "samples.png")
     assert abs(radius - 2) < 0.2
     assert spread < 0.4
     assert emptiest > 0.04
+
+
+def test_ppo(tmp_path):
+    assert straight_and_cut(tmp_path, "ppo", 20, "return.png")[0] >= 475
+
+
+def test_pinn(tmp_path):
+    after_adam, after_lbfgs = straight_and_cut(tmp_path, "pinn", 1250, "solution.png")
+    assert after_lbfgs <= 1e-3 < after_adam
+
+
+def test_mnist1d_sweep(tmp_path):
+    medians = straight_and_cut(tmp_path, "mnist1d_sweep", 500, "accuracy.png", "--seeds=1")[::3]
+    assert medians == pytest.approx([31.5, 65.1, 92.3], abs=3)
 
 
 def test_embed_step():
@@ -149,18 +193,6 @@ def test_embed_step():
 def test_plain_functions():
     epoch, *_, accuracy = numbers("plain_functions")
     assert (epoch, accuracy > 0.93) == (10, True)
-
-
-TERMINATE_AT_STEP_500 = """
-import runpy, signal, jaxloop as jl
-log = jl.SummaryAction.__call__
-def log_and_terminate(self, state, outputs):
-    log(self, state, outputs)
-    if outputs.step == 500:
-        signal.raise_signal(signal.SIGTERM)
-jl.SummaryAction.__call__ = log_and_terminate
-runpy.run_path("examples/own_outer_loop.py", run_name="__main__")
-"""
 
 
 def test_own_outer_loop(tmp_path):
@@ -176,7 +208,9 @@ def test_own_outer_loop(tmp_path):
     assert re.fullmatch(r"step 1000: test loss 0\.\d+, test accuracy 0\.9[6789]\d\d", expected)
     assert jl.checkpoint.steps(tmp_path / "straight/checkpoints") == [450, 900, 1000]
 
-    assert launch("cut", "-c", TERMINATE_AT_STEP_500, check=False).returncode == 143
+    assert (
+        launch("cut", "-c", TERMINATE_AFTER_LOGGING, 500, "examples/own_outer_loop.py", check=False).returncode == 143
+    )
     assert jl.checkpoint.steps(tmp_path / "cut/checkpoints") == [450, 500]
     assert launch("cut", "examples/own_outer_loop.py").stdout.splitlines()[-1] == expected
     assert parts.read_log(tmp_path / "cut") == parts.read_log(tmp_path / "straight")

@@ -128,7 +128,6 @@ def test_batches_of_any_kind_and_no_hidden_transfers():
     [
         ({"x": "cat"}, "batch/x is a str"),
         ({"x": np.array(["cat"])}, r"batch/x is <U3\[1\]"),
-        ({"x": None}, "batch/x is None"),
         (np.array([2**40]), "does not fit"),
         (np.zeros(0), "no rows"),
     ],

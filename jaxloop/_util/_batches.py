@@ -17,7 +17,7 @@ from jaxloop._util._tree import Leaf, PyTree
 
 def as_arrays(batch: PyTree) -> PyTree:
     """Returns the batch with JAX's dtypes. Host leaves are copied, so a loader may reuse its buffers."""
-    for path, leaf in _tree.named_leaves(batch, is_leaf=lambda node: node is None):
+    for path, leaf in _tree.named_leaves(batch):
         if not isinstance(leaf, jax.Array) and not _is_numeric(np.asarray(leaf).dtype):
             raise TypeError(
                 f"{_tree.under('batch', path)} is {_tree.describe(leaf)}, but a batch can hold only numbers and arrays "

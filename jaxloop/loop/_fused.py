@@ -243,7 +243,8 @@ class FusedExecutor(Executor):
             spec = jax.tree.map(shape_of, _batches.as_arrays(batch))
             if not signature.is_global:
                 spec = self._placement.global_spec(spec)
-            self._plans[signature] = None if spec is None else self._new_plan(spec, signature.is_global)
+            must_be_joined = spec is None and batch is not None
+            self._plans[signature] = None if must_be_joined else self._new_plan(spec, signature.is_global)
             self.compile_seconds += time.perf_counter() - started
         return self._plans[signature]
 

@@ -138,7 +138,7 @@ def _draw_panel(
             members = [series for other, series in metrics.items() if median_of(other, metrics) == name]
             if members:
                 draw_spread(axes, members, style.color)
-                label += f": median, quartiles and range of {len(members)}"
+                label += f", median of {len(members)}"
             legend[line] = _wrap(label)
     return legend
 

@@ -230,9 +230,14 @@ class Step(BaseStep):
                     **{name: _adopting.with_weights_of(old, fresh[name], name) for name in fresh}
                 )
             try:
-                jax.eval_shape(self._adapter.merge_params, variables.params)
+                merged = jax.eval_shape(self._adapter.merge_params, variables.params)
             except ValueError as error:
                 raise ValueError("This step's model has weights that the state lacks. Pass `spec` too.") from error
+            if _tree.has_unnamed_keys(merged):
+                raise ValueError(
+                    "The state has adapters, such as LoRA's, which this step's model lacks. Adopt "
+                    "`state.replace(params=model.merge(state))`."
+                )
             return _adopting.with_progress_of(old, self._state_of(variables))
 
         state = _states.as_arrays(state)

@@ -62,7 +62,7 @@ def by_hand(first):
     return params, losses
 
 
-@pytest.mark.parametrize("options", [{}, {"microbatches": 2, "ema": 0.9}])
+@pytest.mark.parametrize("options", [{}, {"microbatches": 2, "ema_decay": 0.9}])
 def test_it_equals_the_hand_loop(options):
     step = gan(**options)
     params, losses = by_hand(step.initialize_model(parts.arrays(8)))
@@ -74,8 +74,8 @@ def test_it_equals_the_hand_loop(options):
 
 
 def test_each_keeps_its_sharding_and_its_precision():
-    mesh = jl.partition.make_mesh({"data": 8})
-    partitioners = jl.DataParallelPartitioner(mesh), jl.FSDPPartitioner(mesh, min_size=1)
+    mesh = jl.partition.make_mesh(data=8)
+    partitioners = jl.DataParallelPartitioner(mesh), jl.FSDPPartitioner(mesh)
     state, outputs = fit(gan(partitioners), gan(partitioners, train=False))
     expected, expected_outputs = fit(gan(), gan(train=False))
     parts.assert_close((state, outputs.evals["eval"].summary()), (expected, expected_outputs.evals["eval"].summary()))
@@ -120,7 +120,7 @@ def test_a_teacher_is_frozen_and_in_inference_mode(library):
     x = parts.arrays(8)["x"]
     expected = ((student.bind(first["student"])(x) - teacher.bind(teacher_state)(x)) ** 2).sum(-1).mean()
     assert list(outputs) == ["student/loss"]
-    assert outputs["student/loss"][-1] < outputs["student/loss"][0] == pytest.approx(expected, rel=1e-5)
+    assert outputs["student/loss"][-1] < outputs["student/loss"][0] == pytest.approx(float(expected), rel=1e-5)
     parts.assert_same(state["teacher"], teacher_state)
 
 

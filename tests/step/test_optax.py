@@ -91,6 +91,8 @@ def optax_loop(name, frozen):
             extra.update(grad=grad, value_fn=value_fn)
         elif name == "sam":
             extra = {"grad_fn": lambda params, _: jax.grad(value_fn)(params)}
+        elif name == "sam_transparent":
+            extra = {}
         elif name == "sophia":
             extra = {"obj_fn": value_fn}
         updates, state = optimizer.update(grad, state, params, **extra)
@@ -104,13 +106,13 @@ def optax_loop(name, frozen):
 
 
 def check(name, frozen=(), **options):
-    model = jl.models.Frozen(PARAMS, list(frozen)) if frozen else PARAMS
+    model = jl.models.Frozen(PARAMS, "|".join(frozen)) if frozen else PARAMS
     step = jl.Step(KEY, model, OPTIMIZERS[name](), train=True, loss_fn=loss, **options)
     state, _ = jl.TrainLoop(step)(step.initialize_model(BATCHES[0]), BATCHES)
     trained, evaluated = optax_loop(name, frozen)
     parts.assert_close((state.params, step.bind(state)), (trained, evaluated), 2e-3 if "lbfgs" in name else 1e-4)
     _, outputs = jl.EvalLoop(jl.Step(KEY, model, loss_fn=loss))(state, BATCHES[:1])
-    assert outputs.summary()["loss"] == pytest.approx(loss(evaluated, BATCHES[0]).mean(), rel=2e-3)
+    assert outputs.summary()["loss"] == pytest.approx(float(loss(evaluated, BATCHES[0]).mean()), rel=2e-3)
     return step, state
 
 
@@ -148,7 +150,7 @@ def test_an_evaluation_of_a_checkpoint_has_the_right_weights_or_says_so(name, tm
 
 def test_a_plateau_is_driven_by_the_evaluation_and_resumes(tmp_path):
     def on_plateau():
-        return contrib.reduce_on_plateau(factor=0.5, patience=1, rtol=0.05)
+        return contrib.reduce_on_plateau(factor=0.5, patience=1, rtol=0.2)
 
     def fit(name, total):
         plateau = jl.optim.PlateauAction("eval/loss", on_plateau())

@@ -26,12 +26,14 @@ def trained(step):
 
 def test_unfreezing_keeps_the_moments_that_there_are():
     old = trained(step_of(jl.models.Frozen(parts.LinenNet(), "Dense_0"), optax.adam(0.01)))
-    step = step_of(parts.LinenNet(), optax.adam(0.01), ema=0.9)
+    step = step_of(parts.LinenNet(), optax.adam(0.01), ema_decay=0.9)
     new = step.adopt(old)
     parts.assert_same((new.step, new.params, new.batch_stats), (old.step, old.params, old.batch_stats))
     parts.assert_same(new.opt_state[0].mu["Dense_1"], old.opt_state[0].mu["Dense_1"])
     assert not new.opt_state[0].mu["Dense_0"]["kernel"].any()
-    parts.assert_close(step_of(parts.LinenNet(), optax.adam(0.01), ema=0.9, use_ema=True).eval_params(new), old.params)
+    parts.assert_close(
+        step_of(parts.LinenNet(), optax.adam(0.01), ema_decay=0.9, use_ema=True).eval_params(new), old.params
+    )
     later, _ = jl.TrainLoop(step)(new, parts.loader(24))
     assert (later.params["Dense_0"]["kernel"] != old.params["Dense_0"]["kernel"]).all()
 
@@ -40,7 +42,7 @@ def test_another_optimizer_starts_afresh_and_may_be_sharded():
     old = trained(step_of(parts.LinenNet(), optax.adam(0.01)))
     new = step_of(parts.LinenNet(), optax.lbfgs()).adopt(old)
     parts.assert_same(new.opt_state, jax.jit(optax.lbfgs().init)(old.params))
-    sharded = step_of(parts.LinenNet(), optax.adam(0.01), jl.FSDPPartitioner(min_size=1)).adopt(old)
+    sharded = step_of(parts.LinenNet(), optax.adam(0.01), jl.FSDPPartitioner()).adopt(old)
     parts.assert_same(sharded, old)
     assert not sharded.params["Dense_0"]["kernel"].is_fully_replicated
 
@@ -48,7 +50,7 @@ def test_another_optimizer_starts_afresh_and_may_be_sharded():
 def test_lora_needs_a_spec_and_is_left_by_merging():
     plain = step_of(parts.LinenNet(), optax.adam(0.01))
     old = trained(plain)
-    model = jl.models.LoRA(parts.LinenNet(), rank=2)
+    model = jl.models.LoRA(parts.LinenNet(), 2, "kernel")
     step = step_of(model, optax.adam(0.01))
     with pytest.raises(ValueError, match="Pass `spec`"):
         step.adopt(old)
@@ -137,7 +139,7 @@ def test_a_stream_gives_what_an_evaluation_collects(partitioner):
 
     pairs = list(jl.EvalLoop(step).stream(state, named))
     _, expected = jl.EvalLoop(step)(state, parts.loader(21))
-    parts.assert_close(np.concatenate([outputs["logits"] for _, outputs in pairs]), expected["logits"])
+    parts.assert_close(np.concatenate([outputs["logits"] for _, outputs in pairs]), expected.concatenate("logits"))
     assert pairs[-1][0]["id"] == ["2.0", "2.1", "2.2", "2.3", "2.4"]
 
 

@@ -35,7 +35,8 @@ def fit(train, evaluate, total=12, directory=None, actions=(), **spec):
 
 
 @pytest.mark.parametrize(
-    ("library", "options"), [("linen", {}), ("nnx", {}), ("equinox", {}), ("linen", {"microbatches": 2, "ema": 0.9})]
+    ("library", "options"),
+    [("linen", {}), ("nnx", {}), ("equinox", {}), ("linen", {"microbatches": 2, "ema_decay": 0.9})],
 )
 def test_a_member_equals_a_run_of_its_own(library, options):
     train, evaluate = sweep(library, **options)
@@ -61,7 +62,7 @@ def test_a_resume_is_exact_and_each_member_is_logged(tmp_path):
     assert log[-1]["eval/loss"] == np.median(losses)
 
     figure = jl.report.plot(tmp_path / "a")
-    assert [axes.get_title("left") for axes in figure.axes] == ["loss", "accuracy", "diverged"]
+    assert [axes.get_title("left") for axes in figure.axes] == ["loss", "accuracy", "diverged", "learning_rate"]
     assert len(figure.axes[0].collections) == 4
     assert len(jl.report.plot(tmp_path / "a", "eval/loss/member_2").axes[0].lines) == 1
     jl.report.write_html(tmp_path / "a", tmp_path / "report.html")
