@@ -31,11 +31,13 @@ from jaxloop.actions import (
     ProfileAction,
     ProgressAction,
     RunInfoAction,
+    SpikeAction,
     SummaryAction,
     SystemStatsAction,
+    WatchdogAction,
 )
 from jaxloop.checkpoint import CheckpointSpec
-from jaxloop.errors import NonFiniteError, Preempted, StopTraining
+from jaxloop.errors import NonFiniteError, Preempted, Rollback, StopTraining
 from jaxloop.eval_loop import EvalLoop
 from jaxloop.loop import Loop
 from jaxloop.outer_loop import EvalContext, EvalSpec, OuterLoop
@@ -81,11 +83,13 @@ __all__ = [
     "Preempted",
     "ProfileAction",
     "ProgressAction",
+    "Rollback",
     "RunContext",
     "RunInfoAction",
     "SPMDPartitioner",
     "SignalHandler",
     "SingleDevicePartitioner",
+    "SpikeAction",
     "Step",
     "StopTraining",
     "SummaryAction",
@@ -93,6 +97,7 @@ __all__ = [
     "TrainLoop",
     "TrainState",
     "VmapStep",
+    "WatchdogAction",
     "actions",
     "checkpoint",
     "data",

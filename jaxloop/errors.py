@@ -1,8 +1,18 @@
-"""The exceptions that jaxloop raises, and the one that actions raise to end a run."""
+"""The exceptions that jaxloop raises, and those that actions raise to end a run or to take it back."""
 
 from typing import Any, Self
 
-__all__ = ["CheckpointError", "DamagedCheckpointError", "NonFiniteError", "PeerError", "Preempted", "StopTraining"]
+from jaxloop._util import _checks
+
+__all__ = [
+    "CheckpointError",
+    "DamagedCheckpointError",
+    "NonFiniteError",
+    "PeerError",
+    "Preempted",
+    "Rollback",
+    "StopTraining",
+]
 
 
 class NonFiniteError(FloatingPointError):
@@ -55,6 +65,31 @@ class Preempted(SystemExit):
     def set_state(self, state: Any) -> None:
         """Sets `state`."""
         self.state = state
+
+
+class Rollback(Exception):
+    """Raised by an action to have the run go back to before a bad step, and go on without that step's batch.
+
+    An `OuterLoop` deals with it. In a loop of your own, catch it outside `running`, and call `RunContext.roll_back`.
+    An action that may raise it should have the attribute `rolls_back = True`. The run then checks at its start that
+    it could go back, and keeps a checkpoint from before the loop that is under way.
+
+    Args:
+        step: The first bad step, counted from 1.
+        skip_batches: How many batches to leave out, from that step's on.
+        reason: What was wrong, for the log.
+        max_rollbacks: If the run has had that many, it stops with the state before `step` instead.
+    """
+
+    def __init__(self, step: int, skip_batches: int = 1, *, reason: str = "", max_rollbacks: int = 5) -> None:
+        self.step = _checks.integer("step", step)
+        self.skip_batches = _checks.integer("skip_batches", skip_batches)
+        self.reason = reason or "an action asked"
+        self.max_rollbacks = _checks.integer("max_rollbacks", max_rollbacks, minimum=0)
+        super().__init__(self.step, self.skip_batches)
+
+    def __str__(self) -> str:
+        return f"Step {self.step} is bad: {self.reason}. An `OuterLoop` would go back; so does `RunContext.roll_back`."
 
 
 class StopTraining(Exception):

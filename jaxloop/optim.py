@@ -1,19 +1,82 @@
 """Optimizers that react to how a run goes. They are optax transformations."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxloop._util import _states, _tree
+from jaxloop._util import _checks, _spikes, _states, _tree
 from jaxloop.actions import Action, needs_outputs
 from jaxloop.outputs import Outputs
 from jaxloop.types import PyTree, State
 
-__all__ = ["PlateauAction"]
+__all__ = ["PlateauAction", "SkipSpikesState", "skip_spikes"]
 
 _PLATEAU = "plateau"
+
+
+class SkipSpikesState(NamedTuple):
+    """The state of `skip_spikes`.
+
+    Attributes:
+        recent: The latest gradient norms and losses, as two rows.
+        seen: How many finite pairs of those there have been.
+        skipped: How many updates were left out.
+        inner_state: That of the optimizer.
+    """
+
+    recent: jax.Array
+    seen: jax.Array
+    skipped: jax.Array
+    inner_state: optax.OptState
+
+
+def skip_spikes(
+    optimizer: optax.GradientTransformation, window: int = 128, sigmas: float = 6.0
+) -> optax.GradientTransformationExtraArgs:
+    """Leaves out an update whose gradient norm or loss is a spike, by the rule of `SpikeAction`, or is not finite.
+
+    The weights and the optimizer's state then stay as they are. A spike still enters the window, so that a lasting
+    shift becomes the new level. A `Step` passes the loss; with plain optax, pass it as `value=` if you want it watched.
+
+    Args:
+        optimizer: Any optax optimizer.
+        window: How many updates before to compare with.
+        sigmas: How many standard deviations above their mean a spike lies.
+
+    Example:
+        >>> import optax
+        >>> import jaxloop as jl
+        >>> optimizer = jl.optim.skip_spikes(optax.sgd(1.0), window=4)
+        >>> state = optimizer.init(0.0)
+        >>> for gradient in [1.0, 2.0, 1e6]:
+        ...     update, state = optimizer.update(gradient, state)
+        >>> float(update), int(state.skipped)
+        (0.0, 1)
+    """
+    window = _checks.integer("window", window, minimum=4)
+    sigmas = _checks.positive("sigmas", sigmas)
+    inner = optax.with_extra_args_support(optimizer)
+
+    def init(params: PyTree) -> SkipSpikesState:
+        counts = [jnp.zeros((), jnp.int32) for _ in range(2)]
+        return SkipSpikesState(jnp.zeros((2, window), jnp.float32), counts[0], counts[1], inner.init(params))
+
+    def update(grads: PyTree, state: Any, params: PyTree = None, **extra: Any) -> tuple[PyTree, SkipSpikesState]:
+        squares = [jnp.sum(jnp.abs(leaf).astype(jnp.float32) ** 2) for leaf in jax.tree.leaves(grads)]
+        values = jnp.array([jnp.sqrt(sum(squares)), extra.get("value", 0)], jnp.float32)
+        is_finite = jnp.isfinite(values).all()
+        known = jnp.where(jnp.arange(window) < state.seen, state.recent, jnp.nan)
+        is_bad = ~is_finite | _spikes.is_spike(values, known, sigmas).any()
+
+        updates, inner_state = inner.update(grads, state.inner_state, params, **extra)
+        updates = jax.tree.map(lambda update: jnp.where(is_bad, 0, update), updates)
+        inner_state = jax.tree.map(lambda old, new: jnp.where(is_bad, old, new), state.inner_state, inner_state)
+        recent = jnp.where(is_finite, state.recent.at[:, state.seen % window].set(values), state.recent)
+        return updates, SkipSpikesState(recent, state.seen + is_finite, state.skipped + is_bad, inner_state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 class PlateauAction(Action):

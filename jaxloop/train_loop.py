@@ -24,8 +24,9 @@ class TrainLoop(Loop):
         on_nonfinite: "raise" ends the run with `errors.NonFiniteError` if the output "loss" is NaN or
             infinite, or if at the loop's end a parameter is NaN or a running statistic has overflowed,
             before any end action sees that state.
-            "warn" goes on.
+            "warn" goes on. "rollback" goes back, and leaves out the batch of the first bad step.
         peak_flops: The most FLOP/s of one device, for the MFU. The usual TPUs and GPUs are known.
+        max_rollbacks: With "rollback": after that many in the whole run, the next bad step ends it.
 
     Example:
         >>> import numpy as np
@@ -46,10 +47,11 @@ class TrainLoop(Loop):
         name: str | None = None,
         steps_per_call: int | Literal["auto"] = "auto",
         donate: bool | Literal["auto"] = "auto",
-        on_nonfinite: Literal["raise", "warn"] = "raise",
+        on_nonfinite: Literal["raise", "warn", "rollback"] = "raise",
         peak_flops: float | None = None,
+        max_rollbacks: int = 5,
     ) -> None:
-        _checks.one_of("on_nonfinite", on_nonfinite, ("raise", "warn"))
+        _checks.one_of("on_nonfinite", on_nonfinite, ("raise", "warn", "rollback"))
         super().__init__(
             step,
             begin_actions,
@@ -59,6 +61,7 @@ class TrainLoop(Loop):
             donate=donate,
             on_nonfinite=on_nonfinite,
             peak_flops=peak_flops,
+            max_rollbacks=max_rollbacks,
         )
         if not self.as_component().trains:
             raise ValueError("`TrainLoop` got a step that does not train. Make the step with `train=True`.")

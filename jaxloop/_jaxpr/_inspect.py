@@ -1,6 +1,9 @@
 """Questions about what a traced program does."""
 
+import zlib
+
 import jax.extend.core as core
+import numpy as np
 from jax.sharding import Sharding
 
 from jaxloop._jaxpr._types import ClosedJaxpr, Jaxpr
@@ -57,3 +60,15 @@ def only_conjugated(jaxpr: Jaxpr) -> list[int]:
             if isinstance(operand, core.Var) and operand in uses:
                 uses[operand].add(conjugates(equation))
     return [i for i, argument in enumerate(jaxpr.invars) if uses[argument] == {True}]
+
+
+def checksum(jaxpr: Jaxpr) -> int:
+    """Returns a number that stands for the operations, their shapes and the numbers written into them."""
+    parts: list[object] = []
+    for equation in jaxpr.eqns:
+        parts.append(equation.primitive.name)
+        parts.extend(getattr(result.aval, "shape", None) for result in equation.outvars)
+        literals = [operand.val for operand in equation.invars if isinstance(operand, core.Literal)]
+        parts.extend(literal for literal in literals if not np.ndim(literal))
+        parts.extend(map(checksum, core.jaxprs_in_params(equation.params)))
+    return zlib.crc32(ascii(parts).encode())

@@ -6,8 +6,10 @@ from jaxloop.actions._profile import ProfileAction
 from jaxloop.actions._progress import ProgressAction
 from jaxloop.actions._run_info import RunInfoAction
 from jaxloop.actions._saving import CheckpointAction, ExportAction
+from jaxloop.actions._spikes import SpikeAction
 from jaxloop.actions._summary import SummaryAction
 from jaxloop.actions._system import SystemStatsAction
+from jaxloop.actions._watchdog import WatchdogAction
 from jaxloop.types import ActionLike
 
 __all__ = [
@@ -20,7 +22,9 @@ __all__ = [
     "ProfileAction",
     "ProgressAction",
     "RunInfoAction",
+    "SpikeAction",
     "SummaryAction",
     "SystemStatsAction",
+    "WatchdogAction",
     "needs_outputs",
 ]

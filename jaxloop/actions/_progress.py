@@ -12,6 +12,7 @@ from jaxloop import distributed
 from jaxloop._util import _text
 from jaxloop.actions._base import Action
 from jaxloop.actions._speed import SpeedEstimator
+from jaxloop.errors import Rollback
 from jaxloop.outputs import Outputs, by_member
 from jaxloop.schedule import Clock
 from jaxloop.types import Run, State, Usage
@@ -27,7 +28,8 @@ class ProgressAction(Action):
     """Shows progress, speed, finish time, and the latest metrics of each loop that it is attached to.
 
     On a terminal it draws a bar, which also moves within a loop. Elsewhere it prints a plain line after the first
-    loop, every ten seconds, and at the end. When the run ends, it prints where the time went.
+    loop, every ten seconds, and at the end. When the run ends, it prints where the time went and, after a restart or
+    a rollback, the goodput.
 
     Args:
         file: Where to print; by default, standard error.
@@ -88,18 +90,21 @@ class ProgressAction(Action):
     def on_run_end(self, run: Run) -> None:
         """Shows the final figures, and where the time went."""
         self._speed.update(run.clock)
+        is_rollback = isinstance(run.error, Rollback)
         try:
-            self._display(stop_reason=run.stop_reason or "interrupted")
+            self._display(stop_reason="rolled_back" if is_rollback else run.stop_reason or "interrupted")
         finally:
             if self._bar:
                 self._bar.close()
             self._bar = None
             self._read_usage = None
             self._outputs_by_loop = {}
-        if distributed.is_main():
+        if distributed.is_main() and not is_rollback:
             usage = run.usage()
             if usage.steps:
                 print(usage, file=self._stream, flush=True)
+                if len((history := run.history()).attempts) > 1:
+                    print(history, file=self._stream, flush=True)
 
     @property
     def _stream(self) -> TextIO:

@@ -56,7 +56,7 @@ class CheckpointAction(Action):
             return
         store = self._manager or Store(self.directory, self._keep)
         try:
-            if run.checkpoint_dir is None:
+            if run.checkpoint_dir is None and run.restored_step is None:
                 store.check_not_behind(run.clock.steps)
             else:
                 store.supersede(run.clock.steps)

@@ -16,10 +16,12 @@ class Record(NamedTuple):
     metrics: Mapping[str, float]
     ranking: Ranking | None
     saved_as: str | None
+    checked_until: int | None = None
 
     @classmethod
     def of(cls, manifest: Manifest) -> Self:
-        return cls(manifest.metrics, manifest.best, manifest.saved_as)
+        checked_until = manifest.run.get("checked_until") if isinstance(manifest.run, dict) else None
+        return cls(manifest.metrics, manifest.best, manifest.saved_as, checked_until)
 
 
 class Policy(NamedTuple):
@@ -46,6 +48,10 @@ def reasons_to_keep(records: Mapping[int, Record], policy: Policy) -> dict[int, 
     for step in steps:
         if records[step].saved_as == MILESTONE or (policy.period and step % policy.period == 0):
             reasons[step].append("milestone")
+    # The actions have yet to see the steps of a loop that is under way.
+    if steps and (checked_until := records[steps[-1]].checked_until) is not None:
+        for step in [step for step in steps if step <= checked_until][-1:]:
+            reasons[step].append("for a rollback")
     if ranking and (best := best_of(records, ranking)) is not None:
         reasons[best].append(f"best {ranking['metric']}")
     for step, metric in earlier_bests(records, ranking).items():

@@ -152,6 +152,8 @@ class EpochReader:
             return True
         iterable = self._opened(position.epochs, epochs)
         self._open(iterable)
+        if not position.taken and position.holder == "iterator" and isinstance(self._dataset, Iterator):
+            _set_state(self._iterator, position.state)
         can_be_told = type(self._dataset) in (list, tuple) or self._holder or _datasets.epoch_setters(iterable)
         if position.taken and position.landmarks and not can_be_told:
             self._check_next_epoch(position, position.landmarks)

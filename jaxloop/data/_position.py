@@ -20,6 +20,7 @@ class Position:
         processes: If this is process 0's place in a job with another number of processes, that number.
         serial: How many batches the stream had read since it was last positioned. It is not saved.
         landmarks: What a resume compares the batches with, to notice that they have changed.
+        passed: How many batches were left out after the last one that was used. The place is after those.
     """
 
     epoch: int = 0
@@ -30,6 +31,7 @@ class Position:
     processes: int | None = None
     serial: int = 0
     landmarks: Mapping[str, Any] | None = dataclasses.field(default=None, compare=False, repr=False)
+    passed: int = 0
 
     @property
     def epochs(self) -> int:
@@ -40,6 +42,11 @@ class Position:
         """Notes that the batch has turned out to be the last of its epoch."""
         self.last = True
 
+    def follow_on(self, used: "Position") -> None:
+        """Notes that the batch is left out, and that `used` is the place before it."""
+        self.serial = used.serial
+        self.passed = used.passed + 1
+
     def to_dict(self) -> dict[str, Any]:
         """Returns the position as plain data. Checkpoints hold these keys."""
         saved = {
@@ -49,11 +56,15 @@ class Position:
             "holder": self.holder,
             "state": self.state,
         }
-        return {**saved, "landmarks": dict(self.landmarks)} if self.landmarks else saved
+        if self.landmarks:
+            saved["landmarks"] = dict(self.landmarks)
+        if self.passed:
+            saved["passed"] = self.passed
+        return saved
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any], processes: int | None = None) -> Self:
         """Undoes `to_dict`."""
         fields = {name: saved[name] for name in ("epoch", "taken", "last", "holder", "state")}
         landmarks = saved.get("landmarks") if processes is None else None
-        return cls(**fields, processes=processes, landmarks=landmarks)
+        return cls(**fields, processes=processes, landmarks=landmarks, passed=saved.get("passed", 0))

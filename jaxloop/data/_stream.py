@@ -63,10 +63,16 @@ class Stream:
         self._track_state = track_state
         self._is_lent = False
         self._is_at_start = True
+        self._first_position = Position()
+        if track_state and isinstance(dataset, Iterator) and (accessors := _datasets.accessors(dataset)):
+            self._first_position = Position(holder="iterator", state=_datasets.snapshot(accessors[0]()))
+        self._gaps: dict[int, int] = {}
+        self._show_left_out: Callable[[Batch, Position], None] = lambda batch, position: None
         self._reopen(Position())
         self.limit_epochs(epochs)
 
     def _reopen(self, position: Position) -> None:
+        self._gaps = {serial - position.serial: count for serial, count in self._gaps.items()}
         position = dataclasses.replace(position, serial=0)
         self._reader = EpochReader(
             self._dataset, position, track_state=self._track_state, fast_forward=self._fast_forward
@@ -104,6 +110,11 @@ class Stream:
         return self._position
 
     @property
+    def first_position(self) -> Position:
+        """The place before the first batch."""
+        return self._first_position
+
+    @property
     def is_at_start(self) -> bool:
         """Whether it has neither been read nor positioned."""
         return self._is_at_start and not self._reader.has_started
@@ -125,6 +136,8 @@ class Stream:
     def __next__(self) -> Batch:
         if not self._is_lent and self._read_position is not self._position:
             self._go_back()
+        if self._gaps and self._read_position.serial + 1 in self._gaps:
+            self.has_next()
         batch = self._reader.read(self._epochs) if self._peeked is END else self._peeked
         if batch is END:
             raise StopIteration
@@ -139,7 +152,42 @@ class Stream:
         if self._peeked is END:
             # Before it is used, an evaluation may have the same loader refill its buffers.
             self._peeked = _batches.detached(self._reader.read(self._epochs))
+        if self._gaps:
+            self._pass_gap()
         return self._peeked is not END
+
+    def leave_out(self, gaps: Mapping[int, int], show: Callable[[Batch, Position], None]) -> None:
+        """Has batches passed over, as if the dataset lacked them, until the next `seek` or call of this.
+
+        Args:
+            gaps: How many to pass over once so many more have been used. `{0: 2}` leaves out the next two, or what
+                is left of them by `position.passed`.
+            show: Is called with each such batch, and the place after it.
+        """
+        here = self._position.serial
+        self._show_left_out = show
+        gaps = {here + distance: count for distance, count in gaps.items() if distance >= 0}
+        if gaps == {serial: count for serial, count in self._gaps.items() if serial >= here}:
+            return
+        self._gaps = gaps
+        if self._reader.newest is not self._position:
+            self._go_back()
+        if self._position.serial in self._gaps:
+            self._pass_gap()
+            self._position = self._reader.newest
+            self._read_position = self._position
+            self.has_next()  # This shows whether an epoch has ended with them.
+
+    def check_can_go_back(self) -> None:
+        """Raises a `ValueError` unless it can return to a position that it has been at."""
+        if isinstance(self._dataset, Iterator) and self._first_position.holder is None:
+            raise ValueError(
+                f"A rollback reads the training data again, but a {type(unwrapped(self._dataset)).__name__} can be "
+                "read only once. Pass a list, a loader, or a function that returns a new iterator."
+            )
+        has_state = _datasets.accessors(self._dataset) or getattr(self._dataset, "position_is_global", False)
+        if not (self._fast_forward or has_state):
+            raise ValueError("A rollback reads the training data again, which `fast_forward=False` rules out.")
 
     def check_state(self) -> None:
         """Raises a `TypeError` if a checkpoint could not hold the dataset's state as it was last read."""
@@ -160,6 +208,7 @@ class Stream:
         if position is self._position or (is_there and self._reader.has_started and position.holder is None):
             return
         self._check_can_reach(position)
+        self._gaps = {}
         self._reopen(position)
 
     # For a loop, which reads batches before it trains on them.
@@ -210,6 +259,15 @@ class Stream:
     def consume(self, position: Position) -> None:
         """Counts the batches up to a `read_position` as used."""
         self._position = position
+
+    def _pass_gap(self) -> None:
+        """Reads past the batches that are left out after the newest. The place after them stands for that batch's."""
+        while (used := self._reader.newest).passed < self._gaps.get(used.serial, 0):
+            batch = self._reader.read(self._epochs)
+            if batch is END:
+                return
+            self._reader.newest.follow_on(used)
+            self._show_left_out(batch, self._reader.newest)
 
     def _go_back(self) -> None:
         self._check_can_reach(self._position)

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 
 from jaxloop.distributed import _collectives, _failure
-from jaxloop.errors import PeerError, Preempted
+from jaxloop.errors import PeerError, Preempted, Rollback
 
 _T = TypeVar("_T")
 Json = Any
 
 _FAILED = "failed"
+_ROLLBACK = "a rollback"
 _MAX_ERROR_LENGTH = 2000
 # An error may pass through several guards. This note keeps all but the first from sending it again.
 _SHARED_NOTE = "This error is shared with the other processes of the job."
@@ -66,7 +67,7 @@ class Coordinator:
 
         Raises:
             PeerError: Another process has failed, or is at another topic. If it was preempted or interrupted,
-                `Preempted` or `KeyboardInterrupt` is raised instead.
+                `Preempted` or `KeyboardInterrupt` is raised instead; and so is its `Rollback`.
         """
         if not self.active:
             return [value]
@@ -153,12 +154,16 @@ def _share(error: BaseException) -> None:
     """Sends an error in place of whatever the others expect next."""
     error.add_note(_SHARED_NOTE)
     _failure_state.start_watchdog(error)
+    described: list[Json] = [type(error).__name__, str(error)[:_MAX_ERROR_LENGTH]]
+    if isinstance(error, Rollback):
+        fields = ("step", "skip_batches", "reason", "max_rollbacks")
+        described = [_ROLLBACK, {name: getattr(error, name) for name in fields}]
     try:
-        messages = _exchange(_Message(_FAILED, [type(error).__name__, str(error)[:_MAX_ERROR_LENGTH]]))
+        messages = _exchange(_Message(_FAILED, described))
     except Exception:
         return  # The first error is the one to report, and the watchdog keeps running.
-    is_signal = isinstance(error, Preempted | KeyboardInterrupt)
-    if is_signal or all(message.topic == _FAILED for message in messages):
+    is_passed_on = isinstance(error, Preempted | KeyboardInterrupt | Rollback)
+    if is_passed_on or all(message.topic == _FAILED for message in messages):
         _failure_state.cancel_watchdog()  # Nobody is left behind, so a last save may take its time.
 
 
@@ -167,6 +172,8 @@ def _error_of_others(topic: str, messages: list[_Message]) -> BaseException | No
     for index, message in enumerate(messages):
         if message.topic == _FAILED:
             kind, text = message.value
+            if kind == _ROLLBACK:
+                return Rollback(**text)
             if kind == "Preempted":
                 return Preempted()
             if kind == "KeyboardInterrupt":

@@ -36,9 +36,11 @@ class Component:
         *,
         trains: bool,
         donate: Donate,
+        rolls_back: bool = False,
     ) -> None:
         self.name = name
         self.trains = trains
+        self.rolls_back = rolls_back
         self.counts_tokens = program.count_tokens is not None
         self.num_members = program.num_members
         self.donates = donate is True

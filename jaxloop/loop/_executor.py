@@ -73,6 +73,7 @@ class Executor(abc.ABC):
         rewritten_bytes: How much of the state on one device a step replaces, as far as is known.
         can_donate: Whether the loop may decide by itself to have a call overwrite the state.
         is_pure: Whether a call can be made again, to the same result and with no other effect.
+        checksums: One for each program that it has traced.
         early: The call that was started for the next train loop, if one was.
     """
 
@@ -91,6 +92,7 @@ class Executor(abc.ABC):
         self.counts_by_shape = program.counts_by_shape
         self.compile_seconds = 0.0
         self.pace = Pace()
+        self.checksums: set[int] = set()
         self._has_peers = Coordinator().active
 
     def count_examples(self, batch: Batch) -> int:

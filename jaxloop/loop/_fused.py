@@ -257,6 +257,7 @@ class FusedExecutor(Executor):
             with placement.context():
                 cache[key] = TracedStep(self.program, state, spec, lambda batch: placement.constrain(batch, is_global))
         traced = cache[key]
+        self.checksums.add(traced.checksum)
         self.is_pure = self.is_pure and traced.is_pure
         self.rewritten_bytes = max(self.rewritten_bytes, sum(self._bytes_per_device[i] for i in traced.changed))
         self._buffer_indices.update(

@@ -1,9 +1,10 @@
 """Checks on training: that its numbers stay finite, and that the state counts its steps."""
 
 import collections
+import contextlib
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
@@ -12,7 +13,7 @@ from absl import logging
 from jaxloop import distributed
 from jaxloop._util import _arrays, _finite, _states, _tree
 from jaxloop._util._finite import Role, Watched
-from jaxloop.errors import NonFiniteError
+from jaxloop.errors import NonFiniteError, Rollback
 from jaxloop.outputs import Outputs, Skipped, stack_outputs
 from jaxloop.step import StepProgram
 from jaxloop.types import Output, State
@@ -26,14 +27,29 @@ _STEPS_BETWEEN_FULL_SEARCHES = 100
 class NonFiniteGuard:
     """Raises or, with `warn`, says so once for each stretch of bad steps. A step that was skipped is exempt."""
 
-    def __init__(self, warn: bool) -> None:
+    def __init__(self, warn: bool, max_rollbacks: int | None = None) -> None:
         self._warn = warn
+        self._max_rollbacks = max_rollbacks
+        self.rolls_back = max_rollbacks is not None
         self._skips = collections.Counter[str]()
         self._has_warned = False
         self._loop_is_healthy = True
         self._found_good: dict[str, weakref.ref[jax.Array]] = {}
         self._tolerated: set[str] | None = None
         self._last_full_search: int | None = None
+
+    @contextlib.contextmanager
+    def rolling_back(self) -> Iterator[None]:
+        """Turns a `NonFiniteError` into a `Rollback`, if that was asked for and can help."""
+        try:
+            yield
+        except NonFiniteError as error:
+            if self._max_rollbacks is None or error.cause == "parameters":
+                raise
+            self._skips.clear()
+            finding = str(error).partition(". ")[0].removeprefix(f"Step {error.step} is the first bad one: ")
+            reason = finding[0].lower() + finding[1:]
+            raise Rollback(error.step, reason=reason, max_rollbacks=self._max_rollbacks) from error
 
     def check_losses(self, stacked: Output, steps_before: int, owner: str = "") -> None:
         """Looks at the stacked outputs of the steps after `steps_before`. `owner` names one of several models."""

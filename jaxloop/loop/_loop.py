@@ -1,5 +1,6 @@
 """The loop that runs a step N times."""
 
+import contextlib
 import dataclasses
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -37,6 +38,7 @@ class Loop:
         evaluates: Return the state that was given, and leave the run's clock alone, as `EvalLoop` does.
         on_nonfinite: "ignore", or as for `TrainLoop`.
         peak_flops: As for `TrainLoop`.
+        max_rollbacks: As for `TrainLoop`.
 
     Example:
         >>> import numpy as np
@@ -61,8 +63,9 @@ class Loop:
         steps_per_call: int | Literal["auto"] = "auto",
         donate: bool | Literal["auto"] = "auto",
         evaluates: bool = False,
-        on_nonfinite: Literal["raise", "warn", "ignore"] = "ignore",
+        on_nonfinite: Literal["raise", "warn", "rollback", "ignore"] = "ignore",
         peak_flops: float | None = None,
+        max_rollbacks: int = 5,
     ) -> None:
         if not callable(step) or isinstance(step, type):
             raise TypeError(f"`step` must be a step, or a function of a state and a batch; got {step!r:.80}.")
@@ -85,8 +88,9 @@ class Loop:
         else:
             most_steps_per_call = _checks.integer("steps_per_call", steps_per_call)
         self._guard = None
-        if _checks.one_of("on_nonfinite", on_nonfinite, ("raise", "warn", "ignore")) != "ignore":
-            self._guard = NonFiniteGuard(warn=on_nonfinite == "warn")
+        if _checks.one_of("on_nonfinite", on_nonfinite, ("raise", "warn", "rollback", "ignore")) != "ignore":
+            most = _checks.integer("max_rollbacks", max_rollbacks, minimum=0)
+            self._guard = NonFiniteGuard(on_nonfinite == "warn", most if on_nonfinite == "rollback" else None)
         if peak_flops is not None:
             peak_flops = _checks.positive("peak_flops", peak_flops)
         self._component = Component(
@@ -96,6 +100,7 @@ class Loop:
             ActionList("end_actions", end_actions),
             trains=program.trains and not evaluates,
             donate=donate,
+            rolls_back=on_nonfinite == "rollback",
         )
         self._runner = Runner(
             step, self._component, steps_per_call=most_steps_per_call, guard=self._guard, peak_flops=peak_flops
@@ -276,7 +281,8 @@ class Loop:
                 return state, Outputs(name=self.name, step=run.clock.steps)
             state, dataset = _results.pair(self.begin(state, dataset), "`begin`", "(state, dataset)")
 
-        with run.timer.timing("steps" if component.trains else "eval"):
+        rolling_back = self._guard.rolling_back() if self._guard else contextlib.nullcontext()
+        with run.timer.timing("steps" if component.trains else "eval"), rolling_back:
             state, outputs = self._call_run_hook(run, state, dataset, steps, given_dataset)
         run.synchronize()
         if component.trains and run.stop_request and not outputs.num_steps:

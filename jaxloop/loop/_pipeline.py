@@ -112,7 +112,7 @@ class Pipeline:
         except NonFiniteError as error:
             if error.finding is None or self._executor.program.fn is None or not self._retired:
                 raise
-            directory = self._run.actions.save_dir
+            directory = None if self._guard and self._guard.rolls_back else self._run.actions.save_dir
             explained = _postmortem.explained(error, self._executor, self._updater, self._retired, began, directory)
         raise explained
 
@@ -316,6 +316,7 @@ class Pipeline:
             executor.program.counters.add_calls(steps)
         if self._trains:
             run.advance(steps, sum(counts), tokens=tokens)
+            run.journal.note_programs(executor.checksums)
             for work, count in call.work:
                 run.timer.count_work(work, count, self._peak_flops)
         self._pending.append(

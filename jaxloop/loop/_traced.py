@@ -40,6 +40,7 @@ class TracedStep:
         row_bytes: The size of one step's batch and outputs.
         is_pure: Whether running it has no effect but its results: no print, no callback.
         work: The work in one step.
+        checksum: Differs once the step has been changed.
     """
 
     def __init__(self, program: StepProgram, state: State, batch: Batch, constrain: Callable[[Batch], Batch]) -> None:
@@ -59,6 +60,7 @@ class TracedStep:
         self._batch_bytes = _arrays.bytes_of(batch)
         self.row_bytes = self._batch_bytes + _arrays.bytes_of(self._outputs)
         self.work = program.counters.note_work(Work(lambda: traced))
+        self.checksum = _inspect.checksum(traced.jaxpr)
         self.is_pure = not traced.jaxpr.effects
         self.changed: list[int] = []
         self.unchanged: list[int] = []

@@ -71,6 +71,9 @@ class Evaluation:
         self._trigger = Trigger(self.interval, start=start)
         self._was_vetoed = False
 
+    def start_at(self, clock: Clock) -> None:
+        self._trigger = Trigger(self.interval, start=clock)
+
     def run_if_due(self, run: RunContext, state: State, context: EvalContext) -> None:
         if self._trigger.is_due(run.clock, context.loop_count):
             self.run_once(run, state, context)
@@ -108,4 +111,5 @@ class Evaluation:
 
     def set_state(self, saved: Mapping[str, Any]) -> None:
         self._trigger.set_state(saved)
+        self.outputs = None
         self._was_vetoed = not saved.get("ran", True)

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import inspect
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from jaxloop import _compat
 from jaxloop._util import _checks, _datasets, _states
 from jaxloop.checkpoint import CheckpointSpec
 from jaxloop.data import Stream
-from jaxloop.errors import CheckpointError
+from jaxloop.errors import CheckpointError, Rollback
 from jaxloop.eval_loop import EvalLoop
 from jaxloop.loop import Loop
 from jaxloop.outer_loop import _first_state, _wiring
@@ -21,7 +22,7 @@ from jaxloop.outputs import STOP_LOOP, Outputs
 from jaxloop.run import Checkpointer, RunContext, SignalHandler, Snapshot
 from jaxloop.schedule import Clock, Every
 from jaxloop.step import StepProgram
-from jaxloop.types import Dataset, State
+from jaxloop.types import Dataset, State, Usage
 
 # A run that is one loop would never come to a number of loops.
 _SAVES_WITHIN_ONE_LOOP = Every(seconds=300)
@@ -98,7 +99,7 @@ class OuterLoop:
             log_num_flops: Log the FLOPs of a train step, at the end.
 
         Returns:
-            The last state, and the last train loop's outputs with `evals`, `stop_reason` and `usage` set.
+            The last state, and the last train loop's outputs with `evals`, `stop_reason`, `usage` and `history` set.
         """
         limits = _limits(train_total_steps, train_epochs, train_total_examples, train_total_seconds, train_total_tokens)
         loop_steps = _checks.optional_integer("train_loop_steps", train_loop_steps)
@@ -129,6 +130,7 @@ class OuterLoop:
     ) -> tuple[State, Outputs]:
         saver = self._checkpointer(loop_ends)
         is_ours = _first_state.is_function(state)
+        make_first_state = state if is_ours else _states.frozen(state)
         clock = None if is_ours else self._clock_to_continue(state)
         snapshot = _load(saver, train, state, clock, limits) if saver else None
         if snapshot is None:
@@ -140,8 +142,8 @@ class OuterLoop:
                 snapshot = None  # A bare state holds less than this object knows.
         self._last_call = None
 
+        start = clock or Clock(steps=0 if _first_state.is_function(state) else _states.step_of(state) or 0)
         data = self._stream_of(dataset, limits, continues)
-        start = snapshot.clock if snapshot else clock or Clock(steps=_states.step_of(state) or 0)
         evaluations = [Evaluation(loop, spec, start) for loop, spec in zip(self._eval_loops, specs, strict=True)]
         run = RunContext(
             [train, *self._eval_loops],
@@ -153,30 +155,38 @@ class OuterLoop:
             clock=clock,
             keeps_state=any(map(_may_keep_results, (train, *self._eval_loops))),
         )
+        if run.rolls_back and train.as_component().donates and not is_ours:
+            raise ValueError("A rollback may need the first state, which `donate=True` gives away. Pass a function.")
+        donate = is_ours
         if snapshot:
             restored = run.restore(snapshot)
+            for evaluation in evaluations:
+                if evaluation.loop.name not in snapshot.components:
+                    evaluation.start_at(snapshot.clock)
             if not continues:  # Otherwise the caller's state stands, with what was changed in it since.
                 state = restored
-                is_ours = True
+                donate = True
             del restored, snapshot  # They would hold a state for the length of the run.
 
-        with run.running(state, donate=is_ours and not run.keeps_state):
-            if saver and saver.uses_snapshots:
-                run.add_monitor(SignalHandler())
-            while True:
-                context = EvalContext(run.clock.steps, run.loop_count)
-                for evaluation in evaluations:
-                    evaluation.run_if_due(run, state, context)
-                run.commit(state)
-                if run.stop_reason:
-                    break
-                state, _ = train(state, data, run.loop_length())
-            train.as_component().finish(state)
-            run.stage(state)
-            _evaluate_last_step(run, state, evaluations, context)
+        earlier_usage = Usage()
+        while True:
+            try:
+                with run.running(state, donate=donate and not run.keeps_state):
+                    if saver and saver.uses_snapshots:
+                        run.add_monitor(SignalHandler())
+                    while not _evaluate_and_commit(run, state, evaluations):
+                        state, _ = train(state, data, run.loop_length())
+                    _finish(run, train, state, evaluations)
+                break
+            except Rollback as rollback:
+                traceback.clear_frames(rollback.__traceback__)  # They hold the bad state.
+                del state
+                earlier_usage += run.usage()
+                state = run.roll_back(rollback, make_first_state())
+                donate = is_ours
 
         self._last_call = _LastCall(run.clock, _states.recognizer(state))
-        return state, _result(run, train.as_component().last_outputs, train.name, evaluations)
+        return state, _result(run, train.as_component().last_outputs, train.name, evaluations, earlier_usage)
 
     def _evaluate_only(self, state: State, specs: list[EvalSpec]) -> tuple[State, Outputs]:
         start = Clock(steps=_states.step_of(state) or 0)
@@ -188,7 +198,7 @@ class OuterLoop:
                 state, context = _follow(run, self._spec, state, evaluations)
             if context is not None:
                 _evaluate_last_step(run, state, evaluations, context)
-        return state, _result(run, None, "train", evaluations)
+        return state, _result(run, None, "train", evaluations, Usage())
 
     def _checkpointer(self, loop_ends: list[Every]) -> Checkpointer | None:
         spec = self._spec
@@ -217,8 +227,12 @@ class OuterLoop:
             stream.limit_epochs(epochs)
             return stream
         fast_forward = self._spec is None or self._spec.fast_forward
-        self._stream = Stream(dataset, epochs, fast_forward=fast_forward, track_state=self._spec is not None)
+        track_state = self._spec is not None or (isinstance(dataset, Iterator) and self._rolls_back())
+        self._stream = Stream(dataset, epochs, fast_forward=fast_forward, track_state=track_state)
         return self._stream
+
+    def _rolls_back(self) -> bool:
+        return RunContext([loop for loop in (self._train_loop, *self._eval_loops) if loop]).rolls_back
 
     # For scripts in which an instance named `outer_loop` hides the module.
     CheckpointSpec = CheckpointSpec
@@ -295,6 +309,21 @@ def _follow(
     return state, context
 
 
+def _evaluate_and_commit(run: RunContext, state: State, evaluations: list[Evaluation]) -> bool:
+    """Returns whether training is over."""
+    context = EvalContext(run.clock.steps, run.loop_count)
+    for evaluation in evaluations:
+        evaluation.run_if_due(run, state, context)
+    run.commit(state)
+    return run.stop_reason is not None
+
+
+def _finish(run: RunContext, train: Loop, state: State, evaluations: list[Evaluation]) -> None:
+    train.as_component().finish(state)
+    run.stage(state)
+    _evaluate_last_step(run, state, evaluations, EvalContext(run.clock.steps, run.loop_count))
+
+
 def _evaluate_last_step(run: RunContext, state: State, evaluations: list[Evaluation], context: EvalContext) -> None:
     for evaluation in evaluations:
         evaluation.run_once(run, state, context)
@@ -302,11 +331,12 @@ def _evaluate_last_step(run: RunContext, state: State, evaluations: list[Evaluat
         evaluation.recover_outputs(run, state)
 
 
-def _result(run: RunContext, last: Outputs | None, name: str, evaluations: list[Evaluation]) -> Outputs:
+def _result(run: RunContext, last: Outputs | None, name: str, evaluations: list[Evaluation], earlier: Usage) -> Outputs:
     outputs = copy.copy(Outputs(name=name, step=run.clock.steps) if last is None else last)
     outputs.evals = {e.loop.name: e.outputs for e in evaluations if e.outputs is not None}
     outputs.stop_reason = run.stop_reason
-    outputs.usage = run.usage()
+    outputs.usage = earlier + run.usage()
+    outputs.history = run.journal.history()
     return outputs
 
 

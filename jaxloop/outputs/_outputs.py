@@ -12,7 +12,7 @@ from jaxloop.outputs._members import by_member
 from jaxloop.outputs._series import Series
 from jaxloop.outputs._values import Value
 from jaxloop.schedule import Clock
-from jaxloop.types import Usage
+from jaxloop.types import History, Usage
 
 STOP_LOOP = "stop_loop"
 """The output by which a loop asks `OuterLoop` to end the run."""
@@ -50,6 +50,7 @@ class Outputs(dict[str, Value]):
         evals: From `OuterLoop` only: the last outputs of each eval loop, by name.
         stop_reason: From `OuterLoop` only: "completed", "data_exhausted", "time_limit" or "stopped".
         usage: From `OuterLoop` only: where the time of the whole call went.
+        history: From `OuterLoop` only: the attempts and the rollbacks of the run, over all restarts.
 
     Example:
         >>> from jaxloop import Outputs
@@ -83,6 +84,7 @@ class Outputs(dict[str, Value]):
         self.evals: dict[str, Outputs] = {}
         self.stop_reason: str | None = None
         self.usage: Usage | None = None
+        self.history: History | None = None
         self._counts = None if counts is None else np.array(counts)
         if self._counts is not None and not num_examples:
             self.num_examples = int(self._counts.sum())

@@ -1,6 +1,7 @@
 """A self-contained HTML page about one or more runs."""
 
 import base64
+import datetime
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from jaxloop.report import _plot
 from jaxloop.report._html import Markup, collapsed, table, tag
 from jaxloop.report._metrics import Metrics, Series, median_of, read_metrics
 from jaxloop.report._runs import Runs, find_log, label_runs
-from jaxloop.types import Usage
+from jaxloop.types import History, Usage
 
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
@@ -23,6 +24,7 @@ h1, h2, td, th, p { overflow-wrap: anywhere } h2 { margin-top: 1.6em; border-bot
 img { max-width: 100% } table { border-collapse: collapse; font-variant-numeric: tabular-nums; margin: .6em 0 }
 td, th { padding: .15em 1.4em .15em 0; text-align: left; vertical-align: top; border-bottom: 1px solid #eee }
 td:first-child { min-width: 7em } meter { width: 16em } summary { cursor: pointer }
+.track { width: 16em; margin-top: .4em; background: #eee } .track div { height: .7em; background: #1f77b4 }
 pre { background: #f6f6f6; padding: .8em; overflow: auto; font-size: 13px }
 </style>"""
 
@@ -41,7 +43,7 @@ def write_html(runs: Runs, path: _paths.PathLike) -> None:
     """Writes a report as one HTML file. It needs the extra `plot`.
 
     The page shows the curves, the differences between the runs' configs, and for each run its best step, where its
-    time went, and what `RunInfoAction` recorded.
+    time went, its restarts and rollbacks, and what `RunInfoAction` recorded.
 
     Args:
         runs: A run's directory or log, a list of them, or a dict from labels to them. They may still be going.
@@ -85,6 +87,7 @@ def _sections(runs: dict[str, _LoggedRun]) -> Iterator[Markup]:
         yield tag("h2", label)
         yield from _results(run)
         yield from _usage(run.directory)
+        yield from _goodput(run.directory)
         yield from _records(run.directory)
 
 
@@ -166,6 +169,31 @@ def _usage(directory: epath.Path) -> Iterator[Markup]:
         bar = Markup(f'<meter value="{fraction:.4f}"></meter>')
         rows.append([Usage.describe(purpose), _text.duration(seconds), f"{fraction:.0%}", bar])
     yield table(rows)
+
+
+def _goodput(directory: epath.Path) -> Iterator[Markup]:
+    """Looks for a history in `directory`, and in the directories just below it."""
+    candidates = [directory, *(directory / name for name in _storage.names(directory))]
+    histories = (History.read(candidate) for candidate in candidates if _storage.is_dir(candidate))
+    history = next((each for each in histories if len(each.attempts) > 1), None)
+    if history is None:
+        return
+    yield tag("h3", "Restarts and rollbacks")
+    yield tag("p", str(history).splitlines()[0])
+    first = min(attempt.first_step for attempt in history.attempts)
+    span = max(1, max(attempt.last_step for attempt in history.attempts) - first)
+    rows = []
+    for attempt, ending in history.events():
+        started = datetime.datetime.fromtimestamp(attempt.started, datetime.UTC)
+        left = (attempt.first_step - first) / span
+        width = (attempt.last_step - attempt.first_step) / span
+        bar = Markup(f'<div class="track"><div style="margin-left: {left:.2%}; width: {width:.2%}"></div></div>')
+        steps = f"{attempt.first_step:,} to {attempt.last_step:,}"
+        rows.append([f"{started:%Y-%m-%d %H:%M:%S}", _text.duration(sum(attempt.seconds.values())), steps, bar, ending])
+    yield table(rows, header=["Began (UTC)", "Took", "Steps", "", "Ending"])
+    if history.rollbacks:
+        repairs = [[f"{each.step:,}", each.skip_batches, each.reason] for each in history.rollbacks]
+        yield table(repairs, header=["Bad step", "Batches left out", "Reason"])
 
 
 def _status(usage_record: Mapping[str, Any]) -> str:

@@ -3,6 +3,7 @@
 from jaxloop.run._checkpointer import Checkpointer
 from jaxloop.run._context import RunContext
 from jaxloop.run._group import MonitorGroup
+from jaxloop.run._journal import Journal
 from jaxloop.run._lifecycle import ActionLifecycle
 from jaxloop.run._loops import LoopComponent, LoopProgress
 from jaxloop.run._monitor import Monitor, Request
@@ -14,6 +15,7 @@ from jaxloop.run._timer import Timer
 __all__ = [
     "ActionLifecycle",
     "Checkpointer",
+    "Journal",
     "LoopComponent",
     "LoopProgress",
     "Monitor",

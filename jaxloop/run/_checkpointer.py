@@ -16,7 +16,7 @@ from jaxloop import checkpoint, distributed
 from jaxloop._util import _checks, _hyperparams, _json, _paths, _storage
 from jaxloop.checkpoint import CheckpointSpec, Restored, Store
 from jaxloop.distributed import Coordinator
-from jaxloop.errors import CheckpointError, Preempted
+from jaxloop.errors import CheckpointError, Preempted, Rollback
 from jaxloop.outputs import Outputs, by_member
 from jaxloop.run import _format, _limits, _loading
 from jaxloop.run._context import RunContext
@@ -138,6 +138,10 @@ class Checkpointer:
         self._clock_at_last_save = snapshot.clock
         return snapshot
 
+    def go_back(self, like: State) -> Snapshot | None:
+        """Returns the newest snapshot before the step of the latest rollback. `RunContext.roll_back` calls this."""
+        return self.load(like)
+
     def follow(self, like: State) -> Iterator[Snapshot]:
         """Yields each checkpoint of a run in another process, for evaluation, until that run ends. It only reads."""
         for restored in checkpoint.follow(self._spec, like):
@@ -182,11 +186,13 @@ class Checkpointer:
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
         """Holds the directory during a load that may repair it."""
-        if self._store is not None or self._spec.interval is None:
+        if self._store is not None:
             yield
             return
         with self:
-            self._open()
+            if self._spec.interval is not None:
+                self._open()
+            _loading.finish_rollback(self._directory, self._open)
             yield
 
     def _open(self) -> Store:
@@ -248,6 +254,8 @@ class Checkpointer:
         self._leave_out = {path: self._given_checksums[path] for path in paths if path in self._given_checksums}
 
     def _say_where_from(self, step: int) -> None:
+        if self._run is not None and self._run.has_rolled_back:
+            return
         if self._forked_from and not checkpoint.steps(self._directory):
             logging.warning("Starting from %s, at step %d.", self._forked_from, step)
         else:
@@ -268,6 +276,10 @@ class Checkpointer:
             step = self._damaged_steps.pop()
             logging.warning("The damaged step %d was moved to %s.", step, store.quarantine(step))
         self._warn_of_folders_in_the_way(run)
+        history = _loading.history(self._directory)
+        if run.restored_step is None and (skipped := sum(repair.skip_batches for repair in history.rollbacks)):
+            logging.warning("%d batch(es) stay left out, as history.json in %s records.", skipped, self._directory)
+        run.journal.keep_in(self._directory, history, self._hyperparams)
         if run.restored_step is not None:
             store.supersede(run.clock.steps)
             return
@@ -305,10 +317,13 @@ class Checkpointer:
             checkpoint_dir=self._directory,
             request_save=self._request if self._saves else None,
             declare_saves=declare_saves,
+            rescue=self._rescue_from_hang,
         )
 
     def _hand_over_schedule(self, writes_itself: bool) -> None:
         assert self._run is not None
+        if writes_itself and self._run.rolls_back:
+            raise ValueError("A rollback needs the data's position, which an Orbax manager does not save. Drop that.")
         if writes_itself and self._spec.keep_every:
             raise ValueError(
                 "An Orbax manager decides what is kept. Drop `keep_every`, or give the action a directory."
@@ -367,6 +382,7 @@ class Checkpointer:
             return Request.NONE
         assert self._run is not None and self._store is not None
         self._store.check()
+        self._run.journal.update()
         if self._run.monitors.phase == "other":
             return Request.NONE
         interval = self._interval
@@ -389,6 +405,8 @@ class Checkpointer:
         if not self._saves:
             return
         assert self._run is not None
+        if isinstance(error, Rollback):
+            return
         if error is not None:
             self._rescue(self._run, error)
             return
@@ -441,6 +459,8 @@ class Checkpointer:
             "saved_as": saved_as,
             "forked_from": self._forked_from,
         }
+        if is_in_a_loop and snapshot.progress and self._run is not None and self._run.rolls_back:
+            notes["checked_until"] = snapshot.progress["unfinished"]["began"]["steps"]
         encoded.update({key: value for key, value in notes.items() if value is not None})
         self._open().save(
             snapshot.clock.steps,
@@ -471,6 +491,18 @@ class Checkpointer:
             logging.warning("The last good state was overwritten, so the run will resume from its last checkpoint.")
         if is_signal and distributed.is_main():
             self._say_what_was_saved(snapshot.clock.steps, has_new_work)
+
+    def _rescue_from_hang(self) -> None:
+        run = self._run
+        if run is None:
+            return
+        run.journal.end("hung")
+        if self._saves and run.has_new_work and not self._coordinator.active:
+            snapshot = run.snapshot(keep=False)
+            if not is_donated(snapshot.state):
+                self._save_run(snapshot, is_rescue=True)
+            self.wait()
+            self._say_what_was_saved(snapshot.clock.steps, has_new_work=True)
 
     def _say_what_was_saved(self, step: int, has_new_work: bool) -> None:
         saved = checkpoint.steps(self._directory)

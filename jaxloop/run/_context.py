@@ -1,6 +1,7 @@
 """What the loops of one run share: the clock, the limits, the monitors and the actions' life cycle."""
 
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,11 +15,12 @@ from jaxloop import distributed
 from jaxloop._util import _checks, _states
 from jaxloop.data import Position, Stream
 from jaxloop.distributed import Coordinator
-from jaxloop.errors import Preempted, StopTraining
+from jaxloop.errors import Preempted, Rollback, StopTraining
 from jaxloop.outputs import STOP_LOOP, Outputs
-from jaxloop.run import _limits
+from jaxloop.run import _limits, _rollback
 from jaxloop.run._clock import ClockKeeper
 from jaxloop.run._group import MonitorGroup, checked_monitor, hooks_of
+from jaxloop.run._journal import Journal
 from jaxloop.run._lifecycle import ActionLifecycle
 from jaxloop.run._loops import LoopProgress, RunnableLoop, components_of
 from jaxloop.run._monitor import Monitor
@@ -63,6 +65,9 @@ class RunContext:
         timer: While running: where the time goes.
         monitors: While running: the monitors, as one.
         actions: While running: the actions of all the loops.
+        journal: Keeps the history of attempts and rollbacks.
+        rolls_back: Whether a loop or an action has declared that it may raise `errors.Rollback`.
+        has_rolled_back: Whether the run goes on from a `roll_back`.
         restored_step: The step of the snapshot that the run was restored from, if any.
         has_new_work: Whether the latest snapshot holds any work since `running` was entered.
 
@@ -128,6 +133,13 @@ class RunContext:
         self._stop_reason: str | None = None
         self._error: BaseException | None = None
         self._is_running = False
+        self.journal = Journal()
+        parts = [part for loop in self.loops for part in (loop, *loop.actions)]
+        self.rolls_back = any(getattr(part, "rolls_back", False) is True for part in parts)
+        self.has_rolled_back = False
+        self._origin: Snapshot | None = None
+        self._has_begun = False
+        self._give_up: Monitor | None = None
 
     # For scripts.
 
@@ -159,6 +171,10 @@ class RunContext:
             )
         if self._is_running:
             raise RuntimeError("`restore` cannot be called within `running`. Leave that block, restore, and enter it.")
+        if not self._has_begun and self.data is not None:
+            for loop in self.loops:
+                loop.reset(Clock())
+            self._note_origin(Clock(), self.data.first_position)
         with self._coordinator_for(snapshot.state).guard():
             self._training = self._recorder.restore(snapshot)
             if self.data is not None and snapshot.position is not None:
@@ -168,6 +184,33 @@ class RunContext:
         self._clock = ClockKeeper(snapshot.clock, self._now)
         self.restored_step = snapshot.clock.steps
         return snapshot.state
+
+    def roll_back(self, rollback: Rollback, first_state: State) -> State:
+        """Goes back to before a bad step, and returns the state with which to enter `running` again.
+
+        That is the newest checkpoint before the step, or else the start. From then on, the run leaves out the bad
+        batches. If it has had too many rollbacks, it stops before that step instead.
+
+        Args:
+            rollback: The exception that ended `running`.
+            first_state: The state that the run was first launched with.
+        """
+        if self._is_running or self.data is None:
+            raise RuntimeError("`roll_back` takes a run with a `Stream`, and is called after leaving `running`.")
+        with self.coordinator.guard():
+            self.data.check_can_go_back()
+            earlier = self.journal.history()
+            repair = _rollback.agreed_repair(rollback, earlier.rollbacks, self.coordinator)
+            _rollback.check_step(repair.step, earlier, self.clock)
+            self.journal.note_rollback(repair)
+            snapshots = (go_back(first_state) for go_back in hooks_of(self._given_monitors, "go_back"))
+            snapshot = next(filter(None, snapshots), None)
+            state = self.restore(_rollback.target(snapshot, self._origin, first_state, repair.step))
+        self.has_rolled_back = True
+        if not repair.skip_batches:
+            self._give_up = _rollback.GiveUp(repair, rollback.max_rollbacks, self.stop)
+        _rollback.announce(repair, self.clock)
+        return state
 
     @contextlib.contextmanager
     def running(self, state: State, *, donate: bool = False) -> Iterator[Self]:
@@ -189,6 +232,8 @@ class RunContext:
             stack.callback(self._release)
             for monitor in self._given_monitors:
                 self.monitors.add(monitor)
+            if self._give_up is not None:
+                self.monitors.add(self._give_up)
             with self.actions.begun(), self._finishing():
                 yield self
 
@@ -325,6 +370,7 @@ class RunContext:
         if self._stop_reason is not None:
             return None
         progress = self._training.begin(self.clock)
+        self.journal.begin(self.clock.steps - self.usage().steps, self.usage)
         self._notify("on_train_begin")
         return progress
 
@@ -393,6 +439,31 @@ class RunContext:
             _limits.check_tokens(self.limits, clock)
             if self.data is not None and self.data.is_at_start:
                 self.data.seek(Position(epoch=clock.epochs))
+        if self.rolls_back:
+            if self.data is None:
+                raise ValueError(
+                    "A rollback takes the data back too, which a loop that is used alone cannot. Put the loop into "
+                    "an `OuterLoop`, or into a `RunContext` with a `Stream`."
+                )
+            self.data.check_can_go_back()
+        if not self._has_begun and self.data is not None:
+            position = self.data.position
+            is_unread = not (position.taken or position.epoch)
+            self._note_origin(clock, self.data.first_position if is_unread else position)
+
+    def _note_origin(self, clock: Clock, position: Position) -> None:
+        self._has_begun = True
+        self._origin = self._recorder.origin(clock, position)
+
+    def _leave_out_bad_batches(self) -> None:
+        if self.data is None:
+            return
+        gaps = _rollback.gaps_of(self.journal.history().rollbacks)
+        steps = self.clock.steps
+        self.data.leave_out({step - steps: count for step, count in gaps.items()}, self.journal.keep_batch)
+        if steps in gaps:
+            self.advance(epochs=self.data.position.epochs if self.data.counts_epochs else None)
+            self.synchronize()
 
     def _describe(self, **fields: Any) -> Run:
         return Run(
@@ -404,6 +475,8 @@ class RunContext:
             restored_step=self.restored_step,
             train_loop=self._train_loop.name if self._train_loop else None,
             error=self._error,
+            history=self.journal.history,
+            activity=functools.partial(getattr, self.timer, "purpose"),
             **fields,
         )
 
@@ -412,6 +485,7 @@ class RunContext:
     @contextlib.contextmanager
     def _finishing(self) -> Iterator[None]:
         """Attaches the loops, and has the monitors finish on every way out."""
+        self._leave_out_bad_batches()
         self.stage(self._state)
         if self._training.status is Status.INTERRUPTED:
             for on_train_begin in hooks_of(list(self._components.values()), "on_train_begin"):
@@ -429,7 +503,10 @@ class RunContext:
                 finish(None)
             self.monitors.check()
         except BaseException as error:
-            self._fail(error)
+            try:
+                self._fail(error)
+            finally:
+                self.journal.end(error)
             if isinstance(error, StopIteration):
                 # With `from`, `contextlib` would take this for its own error, and raise the first one again.
                 raise RuntimeError(  # noqa: B904
@@ -439,12 +516,15 @@ class RunContext:
             raise
         if self._stop_reason is None:
             self._stop_reason = "stopped" if self._stop else "completed"
+        self.journal.end(self._stop_reason)
 
     @contextlib.contextmanager
     def _recovering_state(self) -> Iterator[None]:
         """If a step fails after it has overwritten the last good state, has the train loop compute that again."""
         try:
             yield
+        except Rollback:
+            raise
         except BaseException as error:
             instant = self._recorder.instant
             if self._train_loop and instant and is_donated(instant.state()):
@@ -503,6 +583,8 @@ class RunContext:
         self._error = None
         self._recorder.forget()
         self.restored_step = None
+        self.has_rolled_back = False
+        self._give_up = None
         del self.monitors, self.actions
 
     def _reason_in_clock(self) -> str | None:

@@ -1,18 +1,19 @@
 """Chooses the checkpoint from which a run goes on, and makes a snapshot of it."""
 
 import dataclasses
+from collections.abc import Callable
 
 from absl import logging
 from etils import epath
 
 from jaxloop import checkpoint
 from jaxloop._util import _paths, _states
-from jaxloop.checkpoint import Restored
+from jaxloop.checkpoint import Restored, Store
 from jaxloop.distributed import Coordinator
 from jaxloop.errors import CheckpointError
 from jaxloop.run import _format
 from jaxloop.run._snapshot import Snapshot
-from jaxloop.types import State
+from jaxloop.types import Attempt, History, Repair, State
 
 _STAYS_STOPPED = ". That was decided earlier; to train on, use `CheckpointSpec(ignore_stop=True)`"
 
@@ -20,6 +21,25 @@ _STAYS_STOPPED = ". That was decided earlier; to train on, use `CheckpointSpec(i
 def steps(directory: epath.Path) -> list[int]:
     """Returns process 0's listing in all processes."""
     return Coordinator().broadcast("listing checkpoints", lambda: checkpoint.steps(directory))
+
+
+def history(directory: epath.Path) -> History:
+    """Returns what process 0 reads, in all processes."""
+    saved = Coordinator().broadcast("reading the history", lambda: dataclasses.asdict(History.read(directory)))
+    attempts = tuple(Attempt(**each) for each in saved["attempts"])
+    return History(attempts, tuple(Repair(**each) for each in saved["rollbacks"]))
+
+
+def finish_rollback(directory: epath.Path, open_store: Callable[[], Store]) -> None:
+    """Moves away the checkpoints that the latest rollback has made void, unless that was done."""
+    found = history(directory)
+    if found.rollbacks and not found.rollbacks[-1].is_done:
+        *earlier, last = found.rollbacks
+        store = open_store()
+        store.clear_stopped()
+        store.supersede(last.step - 1)
+        done = dataclasses.replace(found, rollbacks=(*earlier, dataclasses.replace(last, is_done=True)))
+        Coordinator().broadcast("finishing a rollback", lambda: done.write(directory))
 
 
 def newest(directory: epath.Path, like: State, min_step: int, donate: bool) -> Restored | None:
@@ -53,6 +73,8 @@ def exactly(directory: epath.Path, like: State, step: int) -> Restored:
 def snapshot_of(restored: Restored, ignore_stop: bool, is_fork: bool) -> Snapshot:
     """A decision to stop is dropped, or says how to drop it."""
     snapshot = dataclasses.replace(_format.decode(restored), is_fork=is_fork)
+    if is_fork and snapshot.position is not None:  # What the other run left out is none of this one's business.
+        snapshot = dataclasses.replace(snapshot, position=dataclasses.replace(snapshot.position, passed=0))
     if snapshot.progress is None or snapshot.progress["stop"] is None:
         return snapshot
     reason = (snapshot.progress["stop"] or "an action asked").partition(_STAYS_STOPPED)[0]

@@ -40,6 +40,7 @@ class Monitor(Protocol):
     - `finish(error)`, called on every way out before the actions' `on_run_end`, with the exception or None;
     - `on_train_begin()` and `on_train_end()`, called around each train loop, as they are on components;
     - `on_loop_end(outputs)`, called after each train or eval loop;
+    - `go_back(like)`, called by `RunContext.roll_back`, which returns a snapshot before the bad step, or None;
     - `describe(run)`, which returns the `types.Run` that actions are told, with what the monitor has to add;
     - `uses_snapshots = False`, which spares the run the work of keeping one at hand;
     - `keeps_state = False`, if it does not hold on to a snapshot's state, which spares a copy of that;

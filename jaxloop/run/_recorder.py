@@ -101,6 +101,16 @@ class Recorder:
             self._snapshot = self._build(self._instant)
         return self._snapshot
 
+    def origin(self, clock: Clock, position: Position) -> Snapshot | None:
+        """Returns a snapshot without a state, of a run that has not begun. None if a part cannot give its own yet."""
+        try:
+            self.record(Instant(lambda: None, clock, position, None, None, False), version=None)
+            return self.snapshot()
+        except Exception:  # Only a run that saves or rolls back needs them, and says so when it does.
+            return None
+        finally:
+            self.forget()
+
     def _build(self, instant: Instant) -> Snapshot:
         clock = instant.clock
         if instant.position is not None and instant.position.epochs > clock.epochs:

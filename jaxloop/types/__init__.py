@@ -1,5 +1,6 @@
 """The values that pass between jaxloop's parts."""
 
+from jaxloop.types._history import Attempt, History, Repair
 from jaxloop.types._run import ActionLike, Dataset, Run
 from jaxloop.types._usage import Usage
 from jaxloop.types._values import (
@@ -16,14 +17,17 @@ from jaxloop.types._values import (
 
 __all__ = [
     "ActionLike",
+    "Attempt",
     "Batch",
     "Context",
     "Dataset",
+    "History",
     "LossFn",
     "MetricType",
     "MetricWithMetadata",
     "Output",
     "PyTree",
+    "Repair",
     "Run",
     "State",
     "TrainState",

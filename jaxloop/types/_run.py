@@ -7,6 +7,7 @@ from typing import Any
 from etils import epath
 
 from jaxloop.schedule import Clock
+from jaxloop.types._history import History
 from jaxloop.types._usage import Usage
 from jaxloop.types._values import State
 
@@ -42,6 +43,10 @@ class Run:
             result is then a function that makes the run save; otherwise it is None.
         train_loop: The name of the loop that trains, if there is one.
         error: At the end, the exception that ended the run, if one did.
+        history: Returns the attempts and the rollbacks so far, over all restarts.
+        activity: Returns what the run is doing now, as a key of `Usage.seconds`. Any thread may call it.
+        rescue: If the run saves, a function for another thread to call while the run hangs, before it ends the
+            process. It saves the last good state, in a job of one process.
     """
 
     state: State
@@ -57,3 +62,6 @@ class Run:
     declare_saves: Callable[[epath.Path, bool], Callable[[], None] | None] = _ignore_saves
     train_loop: str | None = None
     error: BaseException | None = None
+    history: Callable[[], History] = History
+    activity: Callable[[], str] = lambda: "steps"
+    rescue: Callable[[], None] | None = None

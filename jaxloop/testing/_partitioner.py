@@ -1,9 +1,8 @@
-"""Checks for the authors of partitioners."""
+"""Compares a partitioner with a single device."""
 
-import contextlib
 import functools
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -12,17 +11,14 @@ import numpy as np
 import optax
 
 from jaxloop import checkpoint, distributed, metrics
-from jaxloop._util import _arrays, _paths, _tree
+from jaxloop._util import _paths, _tree
 from jaxloop.eval_loop import EvalLoop
 from jaxloop.partition import Partitioner, Placement
 from jaxloop.step import Step
+from jaxloop.testing import _compare
+from jaxloop.testing._compare import stage
 from jaxloop.train_loop import TrainLoop
-from jaxloop.types import Batch, Context, LossFn, Output, PyTree, State
-
-__all__ = ["check_partitioner"]
-
-# Values near zero are compared as if they had this size, or rounding errors would count as faults.
-_MIN_SCALE = 0.01
+from jaxloop.types import Batch, Context, LossFn, Output, State
 
 
 def check_partitioner(
@@ -69,30 +65,30 @@ def check_partitioner(
     data = [_draw_rows(batch, rng, rows) for rows in row_counts]
     tested = _Workload(partitioner, model, loss_fn, data)
     reference = _Workload(_OneDevice(), model, loss_fn, data)
-    assert_close = functools.partial(_assert_close, tolerance=tolerance)
+    assert_close = functools.partial(_compare.assert_close, tolerance=tolerance)
 
     with jax.default_matmul_precision("highest"), tempfile.TemporaryDirectory() as temporary:
         expected_initial = reference.initialize()
-        with _stage("initialising"):
+        with stage("partitioner", "initialising"):
             initial = tested.initialize()
             assert_close("state", initial, expected_initial)
             _assert_placed(initial, partitioner)
 
         expected_state, expected_outputs = reference.train(expected_initial)
-        with _stage("training"):
+        with stage("partitioner", "training"):
             state, outputs = tested.train(initial)
             assert_close("outputs", outputs, expected_outputs)
             assert_close("state", state, expected_state)
             if any(leaf.is_deleted() for leaf in jax.tree.leaves(initial)):
                 raise AssertionError("The state that was passed in has been deleted. Donate only when asked to.")
 
-        with _stage("evaluating"):
+        with stage("partitioner", "evaluating"):
             assert_close("outputs", tested.evaluate(state), reference.evaluate(expected_state))
 
-        with _stage("saving and restoring"):
+        with stage("partitioner", "saving and restoring"):
             checkpoint.save(directory or temporary, state)
             restored = checkpoint.restore(directory or temporary, initial)
-            _assert_close("state", restored, state, tolerance=0)
+            _compare.assert_close("state", restored, state, tolerance=0)
             _assert_placed(restored, partitioner)
             resumed, _ = tested.train(restored)
             expected_resumed, _ = reference.train(expected_state)
@@ -175,36 +171,6 @@ def _local_rows(leaf: np.ndarray) -> np.ndarray:
     if not np.ndim(leaf):
         return leaf
     return np.array_split(leaf, jax.process_count())[jax.process_index()]
-
-
-@contextlib.contextmanager
-def _stage(name: str) -> Iterator[None]:
-    """Turns any error into an `AssertionError` that names the stage."""
-    try:
-        yield
-    except Exception as error:
-        kind = "" if type(error) is AssertionError else f"{type(error).__name__}: "
-        raise AssertionError(f"The partitioner fails at {name}. {kind}{error}") from error
-
-
-def _assert_close(root: str, actual: PyTree, expected: PyTree, tolerance: float) -> None:
-    expected_leaves = jax.tree.leaves(expected)
-    # The containers may differ, since each state holds its own optimizer. So leaves decide, and paths explain.
-    changes = _tree.differences(root, expected_leaves, jax.tree.leaves(actual))
-    if changes:
-        changes_by_path = _tree.differences(root, expected, actual)
-        raise AssertionError(f"Compared with a single device, {_tree.some(changes_by_path or changes)}.")
-    for (path, leaf), expected_leaf in zip(_tree.named_leaves(actual), expected_leaves, strict=True):
-        values = _on_host(leaf)
-        expected_values = _on_host(expected_leaf)
-        gap = np.abs(values - expected_values).max(initial=0)
-        scale = max(np.abs(expected_values).max(initial=0), _MIN_SCALE)
-        if not gap <= tolerance * scale:  # A NaN fails too.
-            raise AssertionError(f"{_tree.under(root, path)} is off by up to {gap:.3g}, in values up to {scale:.3g}.")
-
-
-def _on_host(leaf: jax.typing.ArrayLike) -> np.ndarray:
-    return _arrays.widen(distributed.to_host(_tree.bits(leaf)))
 
 
 def _assert_placed(state: State, partitioner: Partitioner) -> None:

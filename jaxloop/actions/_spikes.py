@@ -1,0 +1,107 @@
+"""Rolls a run back when its loss jumps."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxloop._util import _checks, _spikes
+from jaxloop.actions._base import Action, needs_outputs
+from jaxloop.errors import Rollback
+from jaxloop.outputs import Outputs
+from jaxloop.types import Run, State
+
+_STEPS_AT_ONCE = 1024
+
+
+class SpikeAction(Action):
+    """Raises `errors.Rollback` for the first step whose loss lies far above those before it.
+
+    Attach it to the train loop. It looks at every step when the loop ends, so the steps stay fused. It begins once its
+    window is half full. It passes over NaN and infinity: for those, use `TrainLoop(on_nonfinite="rollback")`.
+
+    Args:
+        monitor: The name of a scalar output of each step. For a `VmapStep`, the median of the members counts.
+        window: How many steps before to compare with.
+        sigmas: How many standard deviations above their mean a spike lies. If they are all positive, it must also lie
+            that far out on a logarithmic scale.
+        skip_batches: How many batches to leave out, from that step on.
+        max_rollbacks: After that many in the whole run, the next spike ends it.
+
+    Example:
+        >>> import numpy as np
+        >>> import jaxloop as jl
+        >>> step = jl.FunctionStep(lambda total, x: (total + x.sum(), {"loss": x.mean()}))
+        >>> data = [np.ones(1)] * 80 + [np.full(1, 1e6)] + [np.ones(1)] * 20
+        >>> total, outputs = jl.OuterLoop(jl.TrainLoop(step, end_actions=[jl.SpikeAction()]))(0.0, data)
+        >>> float(total), outputs.history.rollbacks[0].step
+        (100.0, 81)
+    """
+
+    keeps_state = False
+    rolls_back = True
+
+    def __init__(
+        self,
+        monitor: str = "loss",
+        *,
+        window: int = 128,
+        sigmas: float = 6.0,
+        skip_batches: int = 1,
+        max_rollbacks: int = 5,
+    ) -> None:
+        super().__init__()
+        self._monitor = monitor
+        self._window = _checks.integer("window", window, minimum=4)
+        self._sigmas = _checks.positive("sigmas", sigmas)
+        self._skip_batches = _checks.integer("skip_batches", skip_batches)
+        self._max_rollbacks = _checks.integer("max_rollbacks", max_rollbacks, minimum=0)
+        self._recent = np.empty(0)
+        self._last_step = 0
+
+    def on_run_begin(self, run: Run) -> None:
+        """Forgets the values of an earlier run, unless this one goes on from there."""
+        if run.clock.steps < self._last_step:
+            self.set_state({"recent": [], "step": run.clock.steps})
+
+    def __call__(self, state: State, outputs: Outputs | None) -> None:
+        outputs = needs_outputs(self, outputs)
+        values = self._values_in(outputs)
+        steps = np.arange(outputs.step - len(values), outputs.step)[np.isfinite(values)] + 1
+        values = values[np.isfinite(values)]
+        known = np.concatenate([np.full(self._window - len(self._recent), np.nan), self._recent, values])
+        windows = np.lib.stride_tricks.sliding_window_view(known, self._window)[:-1]
+        for start in range(0, len(values), _STEPS_AT_ONCE):
+            part = slice(start, start + _STEPS_AT_ONCE)
+            with np.errstate(over="ignore"):
+                spikes = start + np.flatnonzero(_spikes.is_spike(values[part], windows[part], self._sigmas))
+            if len(spikes):
+                first = spikes[0]
+                reason = f"{self._monitor} jumped to {values[first]:.4g}, from about {np.nanmean(windows[first]):.4g}"
+                raise Rollback(int(steps[first]), self._skip_batches, reason=reason, max_rollbacks=self._max_rollbacks)
+        self._recent = np.concatenate([self._recent, values])[-self._window :]
+        self._last_step = outputs.step
+
+    def get_state(self) -> dict[str, Any]:
+        """Returns the window."""
+        return {"recent": self._recent, "step": self._last_step}
+
+    def set_state(self, saved: dict[str, Any]) -> None:
+        """Restores what `get_state` returned."""
+        self._recent = np.array(saved["recent"], float)[-self._window :]
+        self._last_step = saved["step"]
+
+    def _values_in(self, outputs: Outputs) -> np.ndarray:
+        if outputs.clock is not None and not outputs.trains:
+            raise ValueError(f"A `SpikeAction` watches training, but is on the loop {outputs.name!r}. Move it.")
+        if self._monitor not in outputs:
+            raise ValueError(f"`SpikeAction` monitors {self._monitor!r}, but the outputs are {', '.join(outputs)}.")
+        entries = outputs[self._monitor]
+        values = np.array(entries if isinstance(entries, list) else [entries], float)
+        if outputs.num_members:
+            values = np.ma.median(np.ma.masked_invalid(values), 1).filled(np.nan)
+        if values.shape != (outputs.num_steps or len(values),):
+            raise ValueError(
+                f"`SpikeAction` needs one number for each of the {outputs.num_steps} steps, but {self._monitor!r} has "
+                f"the shape {values.shape}. Return its mean."
+            )
+        return values

@@ -1,0 +1,114 @@
+"""Hangs, rollbacks in two processes, and resumes that check themselves."""
+
+import concurrent.futures
+import shutil
+import socket
+import time
+
+import jax
+import numpy as np
+import pytest
+
+import jaxloop as jl
+from tests import parts
+from tests.recovery.runs import Batches, fit
+
+
+def launch(directory, fault, processes=1):
+    command = ["-m", "tests.recovery.job", directory, fault]
+    if processes == 1:
+        return [parts.python(*command, check=False)]
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        return list(pool.map(lambda index: parts.python(*command, index, port, check=False, defaults=True), range(2)))
+
+
+def result(directory, fault, processes=1):
+    done = launch(directory, fault, processes)
+    assert [each.returncode for each in done] == [0] * processes, [each.stderr for each in done]
+    return done[0].stdout.splitlines()[-1], parts.read_log(directory)
+
+
+@pytest.mark.parametrize(
+    ("place", "waited_for", "saved"),
+    [("loader", "the next batch", 20), ("action", "an action", 30), ("save", "a save", 20)],
+)
+def test_a_hang_ends_the_process_and_the_run_goes_on_exactly(tmp_path, place, waited_for, saved):
+    (hung,) = launch(tmp_path / "run", place)
+    assert hung.returncode == 124
+    assert f"while waiting for {waited_for}" in hung.stderr and "in hang_in" in hung.stderr
+    assert place == "loader" or jl.checkpoint.steps(tmp_path / "run/checkpoints")[-1] == saved
+    assert result(tmp_path / "run", "none") == result(tmp_path / "twin", "none")
+    assert [each.ending for each in jl.types.History.read(tmp_path / "run/checkpoints").attempts] == [
+        "hung",
+        "completed",
+    ]
+
+
+def test_a_process_that_waits_for_a_stuck_one_ends_too(tmp_path):
+    done = launch(tmp_path / "run", "action", 2)
+    assert all(each.returncode for each in done) and 124 in [each.returncode for each in done]
+    assert result(tmp_path / "run", "none", 2) == result(tmp_path / "twin", "none", 2)
+
+
+def test_two_processes_roll_back_together_even_if_one_asks(tmp_path):
+    assert result(tmp_path / "run", "rollback", 2) == result(tmp_path / "twin", "twin", 2)
+    assert len(list((tmp_path / "run/checkpoints/skipped").iterdir())) == 6
+
+
+def test_the_watchdog_allows_for_compiling(tmp_path):
+    script = """
+import sys, time, jaxloop as jl
+def slow_to_trace(total, x):
+    time.sleep(5)
+    return total + x, None
+watchdog = jl.WatchdogAction(2, compile_seconds=float(sys.argv[1]))
+jl.TrainLoop(jl.FunctionStep(slow_to_trace), end_actions=[watchdog])(0.0, [1.0] * 3)
+time.sleep(2.5)
+"""
+    parts.python("-c", script, 600)
+    stuck = parts.python("-c", script, 2, check=False)
+    assert (stuck.returncode, "waiting for the compiler" in stuck.stderr) == (124, True)
+
+
+def killed_at_step_50(root, **options):
+    """Leaves a directory with a checkpoint of step 30, and a log that goes further."""
+
+    def copy(state, outputs):
+        if outputs.step == 50:
+            while jl.checkpoint.steps(root / "first/checkpoints") != [30]:
+                time.sleep(0.01)
+            shutil.copytree(root / "first", root / "run")
+
+    fit(root / "first", Batches({}), actions=[copy], spec={"interval": 3}, **options)
+    return root / "run"
+
+
+@pytest.mark.parametrize("per_step", [False, True])
+def test_a_resume_that_differs_is_reported_once(tmp_path, said, per_step):
+    directory = killed_at_step_50(tmp_path, per_step=per_step)
+    old = {row["step"]: row["train/loss"] for row in parts.read_log(directory) if "train/loss" in row}
+    fit(directory, Batches({43: 1.5}), actions=[], per_step=per_step)
+    (message,) = said("not exact")
+    step = 44 if per_step else 50
+    new = next(row["train/loss"] for row in parts.read_log(directory) if row["step"] == step)
+    assert f"at step {step}, train/loss is {new!r}, but it was {old[step]!r}" in message
+
+
+@pytest.mark.parametrize("change", ["none", "rate", "devices", "loops", "command"])
+def test_no_warning_if_it_is_exact_or_was_changed_on_purpose(tmp_path, said, change, monkeypatch):
+    directory = killed_at_step_50(tmp_path)
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("data",))
+    options = {
+        "rate": {"rate": 0.02},
+        "devices": {"partitioner": jl.DataParallelPartitioner(mesh)},
+        "loops": {"limits": {"train_total_steps": 60, "train_loop_steps": 5}},
+    }
+    if change == "command":
+        monkeypatch.setattr("sys.argv", ["train.py", "--seed=2"])
+    _, outputs = fit(
+        directory, Batches({43: 1.5} if change == "command" else {}), actions=[], **options.get(change, {})
+    )
+    assert not said("not exact")
+    assert "killed at" in str(outputs.history)

@@ -1,0 +1,221 @@
+"""A run that rolls back ends as one whose data never had the bad batches."""
+
+import itertools
+import os
+import shutil
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxloop as jl
+from jaxloop._util import _storage
+from tests import parts
+from tests.recovery.runs import KEY, Batches, assert_like_twin, fit, loops
+
+SPECS = {
+    "each loop": {"keep": 1, "best": "eval/loss"},
+    "within loops": {"interval": jl.Every(steps=3), "keep": 1},
+    "no save yet": {"interval": jl.Every(steps=1000)},
+    "no checkpoints": None,
+}
+
+
+@pytest.mark.parametrize("spec", SPECS)
+@pytest.mark.parametrize("bad", [[23], [20, 21, 44]], ids=str)
+def test_spikes(tmp_path, spec, bad, said):
+    outputs = assert_like_twin(tmp_path, Batches(dict.fromkeys(bad, 100)), spec=SPECS[spec], per_step=len(bad) == 1)
+    expected = [index + 1 - count for count, index in enumerate(bad)]
+    assert [repair.step for repair in outputs.history.rollbacks] == expected
+    assert len(said("is bad: loss jumped to")) == len(bad)
+    assert outputs.history.useful_steps == 60 == outputs.usage.steps - outputs.history.repeated_steps
+    if spec == "within loops":
+        assert outputs.history.repeated_steps < 14 * len(bad)
+
+
+@pytest.mark.parametrize("bad", [{0: np.nan}, {9: np.inf, 10: np.nan}, {59: np.nan}], ids=str)
+def test_numbers_that_are_not_finite(tmp_path, bad):
+    outputs = assert_like_twin(tmp_path, Batches(bad), actions=[], on_nonfinite="rollback")
+    assert "its batch has" in outputs.history.rollbacks[0].reason
+
+
+def test_a_bad_gradient_is_traced_to_its_own_step():
+    step = jl.Step(KEY, 1.0, optax.sgd(0.1), train=True, loss_fn=lambda w, x, ctx: jnp.sqrt(w * w * x))
+    data = [np.ones(1)] * 3 + [np.zeros(1)] + [np.ones(1)] * 3
+    _, outputs = jl.OuterLoop(jl.TrainLoop(step, on_nonfinite="rollback"))(step.initialize_model((1,)), data)
+    assert ([repair.step for repair in outputs.history.rollbacks], outputs.step) == ([4], 6)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_rollbacks_in_any_order(tmp_path, seed):
+    """The state is the list of the batches that were trained on."""
+    rng = np.random.default_rng(seed)
+    plan = [(int(rng.integers(1, 25)), int(rng.integers(1, 4))) for _ in range(4)]
+    expected = [index % 7 for index in range(100)]
+    for step, count in plan:
+        del expected[step - 1 : step - 1 + count]
+
+    def ask(state, outputs):
+        if plan and outputs.step >= plan[0][0]:
+            raise jl.Rollback(*plan.pop(0))
+
+    def note(state, batch):
+        return {"step": state["step"] + 1, "seen": state["seen"].at[state["step"]].set(batch[0])}, None
+
+    loader = jl.data.ArrayLoader(np.arange(7), 1, repeat=True)
+    data = [loader, iter(loader), lambda: itertools.cycle(np.arange(7)[:, None]), jl.data.prefetch(loader)][seed % 4]
+    spec = jl.CheckpointSpec(tmp_path, jl.Every(steps=int(rng.integers(2, 30))), keep=2)
+    outer = jl.OuterLoop(jl.TrainLoop(jl.FunctionStep(note), end_actions=[ask]), [], spec)
+    state, _ = outer({"step": 0, "seen": jnp.zeros(30, int)}, data, 30, int(rng.integers(1, 9)))
+    assert state["seen"].tolist() == expected[:30]
+
+
+@pytest.mark.parametrize("index", [0, 8, 9])
+@pytest.mark.parametrize("interval", [1, jl.Every(steps=1)], ids=str)
+def test_an_epoch_ends_where_the_twins_does(tmp_path, index, interval):
+    options = {"actions": [], "on_nonfinite": "rollback", "limits": {"train_epochs": 3}, "spec": {"interval": interval}}
+    assert assert_like_twin(tmp_path, Batches({index: np.nan}, count=10), **options).step == 27
+
+
+def own_loop(directory, dataset):
+    train, evaluate = loops(directory)
+    data = jl.data.Stream(dataset)
+    saver = jl.Checkpointer(jl.CheckpointSpec(directory / "checkpoints", jl.Every(steps=25)))
+    due = jl.schedule.Trigger(jl.Every(steps=20))
+    run = jl.RunContext([train, evaluate], data, limits={"steps": 60}, monitors=[saver], components={"due": due})
+    state = first = train.step.initialize_model(next(iter(dataset)))
+    if snapshot := saver.load(like=first):
+        state = run.restore(snapshot)
+    while True:
+        try:
+            with run.running(state):
+                while not run.stop_reason:
+                    state, _ = train(state, data, 10)
+                    if due.is_due(run.clock):
+                        evaluate(state, Batches({}, count=2))
+                        due.done(run.clock)
+                    run.commit(state)
+            return state, run.journal.history()
+        except jl.Rollback as rollback:
+            state = run.roll_back(rollback, first)
+
+
+def test_in_a_loop_of_ones_own(tmp_path):
+    assert len(assert_like_twin(tmp_path, Batches({22: 100, 47: 100}), own_loop).rollbacks) == 2
+
+
+@pytest.mark.parametrize("index", [8, 23])
+def test_a_kill_after_any_write_of_the_rollback(tmp_path, monkeypatch, index):
+    """Each copy of the directory is what a kill at that moment would leave."""
+    data = Batches({index: 100})
+    options = {"spec": {"interval": jl.Every(steps=3 if index > 10 else 9), "keep": 2, "best": "eval/loss"}}
+    copies = []
+
+    def copying(operation):
+        def wrapped(*arguments, **keywords):
+            operation(*arguments, **keywords)
+            rollbacks = jl.types.History.read(tmp_path / "run/checkpoints").rollbacks
+            if rollbacks and len(copies) < 9:
+                copies.append(shutil.copytree(tmp_path / "run", tmp_path / f"copy_{len(copies)}"))
+
+        return wrapped
+
+    with monkeypatch.context() as patch:
+        for name in ("write_pieces", "rename"):
+            patch.setattr(_storage, name, copying(getattr(_storage, name)))
+        fit(tmp_path / "run", data, **options)
+    expected, _ = fit(tmp_path / "twin", data.twin, **options)
+    assert not jl.types.History.read(copies[0] / "checkpoints").rollbacks[0].is_done
+    for copy in copies:
+        state, outputs = fit(copy, data, **options)
+        parts.assert_same(state, expected)
+        assert (parts.read_log(copy), len(outputs.history.rollbacks)) == (parts.read_log(tmp_path / "twin"), 1)
+        best = [jl.checkpoint.Checkpoint.find(each / "checkpoints", "best") for each in (copy, tmp_path / "twin")]
+        assert best[0].manifest.leaves == best[1].manifest.leaves
+
+
+def test_the_skipped_batches_can_be_looked_at(tmp_path):
+    data = Batches({23: 100})
+    fit(tmp_path, data, actions=[jl.SpikeAction(window=16, skip_batches=2)])
+    assert sorted(os.listdir(tmp_path / "checkpoints/skipped")) == ["epoch_0_batch_23.npz", "epoch_0_batch_24.npz"]
+    parts.assert_same(np.load(tmp_path / "checkpoints/skipped/epoch_0_batch_23.npz")["batch/y"], list(data)[23]["y"])
+
+
+def test_after_too_many_the_run_stops_with_its_last_good_state(tmp_path, said):
+    data = Batches({23: 100, 35: 100})
+    for _ in range(2):
+        state, outputs = fit(tmp_path / "run", data, actions=[jl.SpikeAction(window=16, max_rollbacks=1)])
+        assert (outputs.stop_reason, outputs.step) == ("stopped", 34)
+    assert len(said("at step 35, loss jumped")) == len(said("`max_rollbacks=1` is used up")) == 2
+    parts.assert_same(state, fit(tmp_path / "twin", data.twin, limits={"train_total_steps": 34})[0])
+    state, _ = fit(tmp_path / "run", data, spec={"ignore_stop": True})
+    parts.assert_same(state, fit(tmp_path / "twin", data.twin)[0])
+
+
+def test_what_cannot_go_back_is_refused_before_the_first_step(tmp_path):
+    seen = parts.Seen()
+    data = Batches({})
+    with pytest.raises(ValueError, match="generator can be read only once"):
+        fit(tmp_path / "a", iter(data), actions=[seen], on_nonfinite="rollback")
+    with pytest.raises(ValueError, match="fast_forward=False"):
+        fit(tmp_path / "b", data, actions=[seen, jl.SpikeAction()], spec={"fast_forward": False})
+    train, _ = loops(tmp_path, [seen, jl.SpikeAction()], donate=True)
+    state = train.step.initialize_model(next(iter(data)))
+    with pytest.raises(ValueError, match="used alone"):
+        train(state, data)
+    with pytest.raises(ValueError, match="Pass a function"):
+        jl.OuterLoop(train)(state, data)
+    assert not seen.states
+
+
+def test_mistakes(tmp_path):
+    def too_late(state, outputs):
+        raise jl.Rollback(500)
+
+    with pytest.raises(ValueError, match="steps 1 to 10"):
+        fit(tmp_path / "a", Batches({}), actions=[too_late])
+    with pytest.raises(ValueError, match="the outputs are loss"):
+        fit(tmp_path / "b", Batches({}), actions=[jl.SpikeAction("train/los")])
+    (tmp_path / "b/checkpoints/history.json").write_text("{")
+    with pytest.raises(jl.errors.CheckpointError, match=r"history\.json cannot be read"):
+        fit(tmp_path / "b", Batches({}))
+
+
+def test_the_summary_and_the_report_cover_the_whole_run(tmp_path, capsys):
+    data = Batches({23: 100})
+    fit(tmp_path, data, limits={"train_total_steps": 10})
+    fit(tmp_path, data, actions=[jl.SpikeAction(window=16), jl.ProgressAction()])
+    printed = capsys.readouterr().err
+    assert "60 useful and 10 repeated steps" in printed
+    assert "Time line: rolled back at 30, completed at 60." in printed
+    jl.report.write_html(tmp_path, tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert all(text in page for text in ("10 repeated steps", "0 to 30", "20 to 60", "loss jumped to"))
+
+
+# Without a rollback.
+
+
+def test_skip_spikes_leaves_out_an_update_and_follows_a_lasting_shift():
+    optimizer = jl.optim.skip_spikes(optax.adam(0.1), window=8)
+    state = optimizer.init(jnp.zeros(2))
+    skipped = []
+    for size in [1, 1.2, 0.9, 1.1, 1, 1e3, 1, np.nan, *[1] * 8, 50, 50, 50]:
+        before = state
+        updates, state = optimizer.update(jnp.full(2, size, float), state)
+        skipped.append(not updates.any())
+        if skipped[-1]:
+            parts.assert_same(state.inner_state, before.inner_state)
+    assert (np.flatnonzero(skipped).tolist(), state.skipped) == ([5, 7, 16], 3)
+
+
+def test_skip_spikes_in_a_step_equals_the_twin():
+    def train(data):
+        optimizer = jl.optim.skip_spikes(optax.adam(0.01), window=16)
+        step = jl.Step(KEY, np.ones(4), optimizer, train=True, loss_fn=lambda w, b, ctx: (b["x"] @ w - b["y"]) ** 2)
+        return jl.TrainLoop(step)(step.initialize_model(next(iter(data))), data)[0]
+
+    state = train(Batches({23: 100}))
+    parts.assert_same(state.params, train(Batches({23: 100}).twin).params)
+    assert state.opt_state.skipped == 1
