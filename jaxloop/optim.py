@@ -13,8 +13,6 @@ from jaxloop.types import PyTree, State
 
 __all__ = ["PlateauAction", "SkipSpikesState", "skip_spikes"]
 
-_PLATEAU = "plateau"
-
 
 class SkipSpikesState(NamedTuple):
     """The state of `skip_spikes`.
@@ -108,27 +106,28 @@ class PlateauAction(Action):
     def __init__(self, monitor: str, transformation: optax.GradientTransformationExtraArgs) -> None:
         super().__init__()
         self._monitor = monitor
+        self._key = f"plateau_of_{monitor}".replace("/", "_")
         self._transformation = transformation
         is_transformation = hasattr(transformation, "init")
         if not (is_transformation and hasattr(jax.eval_shape(transformation.init, jnp.zeros(())), "scale")):
             raise TypeError(
                 f"`transformation` must be `optax.contrib.reduce_on_plateau(...)`; got {transformation!r:.60}."
             )
-        self.scale = optax.GradientTransformation(self._init, _scaled)
+        self.scale = optax.GradientTransformation(self._init, self._scaled)
 
     def __call__(self, state: State, outputs: Outputs | None) -> None:
         value = needs_outputs(self, outputs).value_of(self._monitor)
-        holders = [node for node in jax.tree.leaves(state, _is_holder) if _is_holder(node)]
+        holders = [node for node in jax.tree.leaves(state, self._is_holder) if self._is_holder(node)]
         if not holders:
             raise ValueError(
                 "The state has no record of a plateau. Put the action's `scale` into the optimizer's chain, and "
                 "evaluate the train step's state."
             )
         for holder in holders if value is not None else ():
-            holder[_PLATEAU] = self._updated(holder[_PLATEAU], value)
+            holder[self._key] = self._updated(holder[self._key], value)
 
     def _init(self, params: PyTree) -> dict[str, PyTree]:
-        return {_PLATEAU: _states.as_arrays(self._transformation.init(jnp.zeros(())))}
+        return {self._key: _states.as_arrays(self._transformation.init(jnp.zeros(())))}
 
     def _updated(self, record: PyTree, value: Any) -> PyTree:
         def update(record: PyTree, value: jax.Array) -> PyTree:
@@ -140,10 +139,8 @@ class PlateauAction(Action):
         with jax.set_mesh(None):
             return jax.tree.map(_tree.placed_like, jax.device_get(update(host, jnp.asarray(value))), record)
 
+    def _is_holder(self, node: PyTree) -> bool:
+        return isinstance(node, dict) and self._key in node
 
-def _is_holder(node: PyTree) -> bool:
-    return isinstance(node, dict) and isinstance(node.get(_PLATEAU), optax.contrib.ReduceLROnPlateauState)
-
-
-def _scaled(updates: PyTree, state: dict[str, PyTree], params: PyTree = None) -> tuple[PyTree, PyTree]:
-    return jax.tree.map(lambda update: (state[_PLATEAU].scale * update).astype(update.dtype), updates), state
+    def _scaled(self, updates: PyTree, state: dict[str, PyTree], params: PyTree = None) -> tuple[PyTree, PyTree]:
+        return jax.tree.map(lambda update: (state[self._key].scale * update).astype(update.dtype), updates), state

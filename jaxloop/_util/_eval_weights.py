@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxloop._util import _tree
+from jaxloop._util import _arrays, _tree
 from jaxloop._util._tree import Leaf, PyTree
 
 _KINDS = (optax.contrib.ScheduleFreeState, optax.LookaheadParams)
@@ -24,7 +24,7 @@ def of(params: PyTree, opt_state: PyTree, step: Leaf) -> PyTree:
         return params
     trained = dict(_tree.named_leaves(params))
     replaced: dict[str, Leaf] = {}
-    for node in nodes_in(opt_state):
+    for node in _arrays.in_device_memory(nodes_in(opt_state)):
         if isinstance(node, optax.LookaheadParams):
             replaced.update(_tree.named_leaves(node.slow))
             continue

@@ -120,7 +120,8 @@ class NonFiniteGuard:
         def finish() -> None:
             if _on_host(flags).any():
                 watched = _finite.watched(state, program.params_of)
-                self._report_state(_flagged(watched if searched is None else searched, flags), watched, step)
+                bad = _flagged(watched if searched is None else searched, flags)
+                self._report_state(bad, watched, step, scalar_ndim=1 if program.num_members else 0)
             else:
                 arrays = [each for each in candidates if isinstance(each.leaf, jax.Array)]
                 self._found_good = {each.path: weakref.ref(each.leaf) for each in arrays}
@@ -143,7 +144,7 @@ class NonFiniteGuard:
         found_good = self._found_good.get(array.path)
         return not (found_good and found_good() is array.leaf) and not any(array.leaf is other for other in exempt)
 
-    def _report_state(self, bad: list[Watched], watched: list[Watched], step: int) -> None:
+    def _report_state(self, bad: list[Watched], watched: list[Watched], step: int, scalar_ndim: int) -> None:
         for role, kind in ((Role.PARAMETER, "NaN"), (Role.STATISTIC, "infinity or NaN")):
             paths = [each.path for each in bad if each.role is role]
             if paths:
@@ -156,7 +157,7 @@ class NonFiniteGuard:
             each.path
             for each in bad
             if each.path not in tolerated
-            and (each.role is Role.MODEL_STATE or each.leaf.ndim or each.path.endswith(names))
+            and (each.role is Role.MODEL_STATE or each.leaf.ndim > scalar_ndim or each.path.endswith(names))
         ]
         if paths:
             tolerated.update(paths)

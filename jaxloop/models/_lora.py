@@ -134,6 +134,11 @@ class LoRA(Reparametrized):
                 "`ctx.base_model` would change during training, since it shares the weights that `also_train` trains. "
                 "Drop `also_train`, or keep a frozen copy of the model as the reference."
             )
+        if jax.tree.leaves(variables.batch_stats):
+            raise ValueError(
+                "`ctx.base_model` would change during training, since it shares the model's BatchNorm statistics. "
+                "Keep a frozen copy of the model as the reference."
+            )
         bases = self._replace_derived(lambda node: node.base, variables.params)
         return self.inner.bind(variables._replace(params=bases))
 

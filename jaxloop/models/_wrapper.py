@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxloop._util import _select, _tree
+from jaxloop._util import _eval_weights, _select, _tree
 from jaxloop.models import _requirements
 from jaxloop.models._adapt import as_model
 from jaxloop.models._base import Model, Use, UserModel, Variables
@@ -93,7 +93,7 @@ class Wrapper(Model):
         if use_ema:
             params = _averaged_params(params)
         elif isinstance(params, TrainState):
-            params = params.params
+            params = _eval_weights.of(params.params, params.opt_state, params.step)
         return self.merge_params(params)
 
 

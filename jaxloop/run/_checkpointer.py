@@ -279,7 +279,7 @@ class Checkpointer:
         history = _loading.history(self._directory)
         if run.restored_step is None and (skipped := sum(repair.skip_batches for repair in history.rollbacks)):
             logging.warning("%d batch(es) stay left out, as history.json in %s records.", skipped, self._directory)
-        run.journal.keep_in(self._directory, history, self._hyperparams)
+        run.journal.keep_in(self._directory, history, (self._hyperparams or {}).get("values", {}))
         if run.restored_step is not None:
             store.supersede(run.clock.steps)
             return

@@ -1,5 +1,8 @@
 """Carries a state over from one step to another."""
 
+import optax
+from absl import logging
+
 from jaxloop._util import _hyperparams, _tree
 from jaxloop._util._tree import Leaf
 from jaxloop.types import PyTree, TrainState
@@ -30,12 +33,35 @@ def with_weights_of(old: TrainState, fresh: PyTree, field: str) -> PyTree:
 
 def with_progress_of(old: TrainState, fresh: TrainState) -> TrainState:
     """Keeps the step count, and the leaves of the optimizer and of `extras` that mean the same in both states."""
-    scripts_own = _hyperparams.constants(fresh.opt_state)
+    scripts_own = {*_hyperparams.constants(fresh.opt_state), *_counts_of_schedules(fresh.opt_state)}
+    _warn_of_new_moments(old.opt_state, fresh.opt_state)
     return fresh.replace(
         step=old.step,
-        opt_state=_with_matches(old.opt_state, fresh.opt_state, exempt=set(scripts_own)),
+        opt_state=_with_matches(old.opt_state, fresh.opt_state, exempt=scripts_own),
         extras={**_users_extras(old), **_with_matches(old.extras, fresh.extras, exempt=set())},
     )
+
+
+def _counts_of_schedules(opt_state: PyTree) -> list[str]:
+    counts = []
+    for path, _ in _tree.named_leaves(opt_state):
+        holder = _identity(opt_state, path)[-1]
+        is_injected = "hyperparams" in getattr(holder, "_fields", ()) or "hyperparams_states" in path.split("/")
+        if path.rpartition("/")[2] == "count" and (holder is optax.ScaleByScheduleState or is_injected):
+            counts.append(path)
+    return counts
+
+
+def _warn_of_new_moments(old: PyTree, fresh: PyTree) -> None:
+    """Adam has one count for all weights, by which it corrects moments that began at zero."""
+    known = {_identity(old, path) for path, _ in _tree.named_leaves(old)}
+    paths = [path for path, _ in _tree.named_leaves(fresh) if "nu" in path.split("/")]
+    is_known = [_identity(fresh, path) in known for path in paths]
+    if any(is_known) and not all(is_known):
+        logging.warning(
+            "The optimizer keeps its count, but has no moments yet for the weights that are newly trained. Their "
+            "first steps may be several times too large, so give this stage a warm-up."
+        )
 
 
 def _users_extras(state: TrainState) -> dict[str, PyTree]:

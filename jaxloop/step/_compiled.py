@@ -55,7 +55,7 @@ class CompiledStep:
             state = state.replace(step=_with_index(state.step, index))
         traces = self._counters.traces
         started = time.perf_counter()
-        if placed is None:
+        if placed is None and batch is not None:
             compiled = self._for_unsplit_batches(is_indexed, state)
         else:
             compiled = self.partitioned(is_indexed, donate)

@@ -43,6 +43,8 @@ class Microbatches:
         self._leaves, self._structure = jax.tree.flatten(batch)
         self._axes = [partitioner.row_axis(path, leaf) for path, leaf in named]
         sizes = {leaf.shape[axis] for leaf, axis in zip(self._leaves, self._axes, strict=True) if axis is not None}
+        if not named:
+            raise ValueError("`microbatches` cuts the rows of a batch, but this one holds no arrays. Drop the option.")
         if len(sizes) != 1:
             found = _tree.some(f"{_tree.under('batch', path)} is {_tree.describe(leaf)}" for path, leaf in named)
             raise ValueError(f"`microbatches` needs arrays with one number of rows, but {found}. Move the others out.")

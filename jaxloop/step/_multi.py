@@ -145,26 +145,27 @@ class MultiStep(BaseStep):
 
     def _first_state(self, given: dict[str, TrainState], batch: Batch) -> State:
         states = dict(given)
-        pending = [name for name in self._steps if name not in given]
-        for _ in range(len(pending) + 1):
-            pending = [name for name in pending if not self._initialize(name, states, batch)]
-        if pending:
-            raise ValueError(
-                f"The losses of {pending} each need another model before they call their own. Initialise one yourself, "
-                "and pass it as `states={name: step.initialize_model(spec, init_fn=...)}`."
+        errors: dict[str, Exception | None] = {name: None for name in self._steps if name not in given}
+        for _ in range(len(errors) + 1):
+            errors = {name: error for name in errors if (error := self._initialize(name, states, batch))}
+        for error in filter(None, errors.values()):
+            error.add_note(
+                f"The losses of {list(errors)} did not run to their end. If each needs another model before it calls "
+                "its own, initialise one yourself, and pass it as `states={name: step.initialize_model(...)}`."
             )
+            raise error
         return {"step": jnp.zeros((), jnp.int32), **states}
 
-    def _initialize(self, name: str, states: dict[str, TrainState], batch: Batch) -> bool:
-        """Puts a step's state into `states`. Returns whether its loss ran to the end, so that the state is whole."""
+    def _initialize(self, name: str, states: dict[str, TrainState], batch: Batch) -> Exception | None:
+        """Puts a step's state into `states`, whole or not. Returns the error at which its loss stopped, if any."""
         others = self._others(states)
         try:
             with others.shown():
                 states[name] = self._steps[name]._first_state(batch, None, None, {})
         except ValueError:
-            if not others.was_cut_short:  # Otherwise, a wrapper has missed parameters that do not exist yet.
+            if others.error is None:  # Otherwise, a wrapper has missed parameters that do not exist yet.
                 raise
-        return not others.was_cut_short
+        return others.error
 
     def _losses_of(self, stacked: Output, steps_before: int) -> dict[str, Output]:
         names = dict.fromkeys(name for name in self._order if self._steps[name].train)

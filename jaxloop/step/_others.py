@@ -5,12 +5,8 @@ import contextvars
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
-import flax.errors
 
-_INCOMPLETE = (flax.errors.ScopeParamNotFoundError, flax.errors.ScopeCollectionNotFound)
-
-
-class _NotReady(Exception):
+class _NotReady(ValueError):
     """A model was used that has not been initialised yet."""
 
 
@@ -18,7 +14,7 @@ class _Placeholder:
     """It fails only when it is used, so that `ctx.models["critic"](model(x))` still runs `model`."""
 
     def __call__(self, *arguments: Any, **keywords: Any) -> NoReturn:
-        raise _NotReady
+        raise _NotReady("A model was used before it had weights.")
 
     __getitem__ = __iter__ = __call__
 
@@ -36,17 +32,19 @@ class Others(Mapping[str, Any]):
         binders: For each name, a function that returns the model; None if it has no state yet.
 
     Attributes:
-        was_cut_short: Whether a loss has stopped at a model that is not ready.
+        error: The one at which a loss has stopped. If no later try gets further, it may be a fault in that loss.
     """
 
     def __init__(self, binders: Mapping[str, Callable[[], Any] | None]) -> None:
-        self.was_cut_short = False
+        self.error: Exception | None = None
         self._binders = binders
+        self._has_given_any = False
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._binders:
             raise KeyError(f"`ctx.models` has no {name!r}. It has: {', '.join(self) or 'none, outside a `MultiStep`'}.")
         bind = self._binders[name]
+        self._has_given_any = True
         return _Placeholder() if bind is None else bind()
 
     def __iter__(self) -> Iterator[str]:
@@ -64,15 +62,15 @@ class Others(Mapping[str, Any]):
         finally:
             current.reset(token)
 
-    @contextlib.contextmanager
-    def as_far_as_possible(self) -> Iterator[None]:
-        """Goes around a loss that is run to initialise a model."""
+    def as_far_as_possible(self, loss: Callable[[], object]) -> object:
+        """Runs a loss to initialise its model. Returns None if it fails after it has asked for another model."""
         try:
-            yield
-        except (_NotReady, *_INCOMPLETE):
-            if not self._binders:
+            return loss()
+        except Exception as error:
+            if not self._has_given_any:
                 raise
-            self.was_cut_short = True
+            self.error = error
+            return None
 
 
 # `run` takes only a state and a batch.

@@ -214,7 +214,7 @@ class Step(BaseStep):
         """Returns the state of another step, made fit for this one, as for unfreezing or for another optimizer.
 
         The weights, the step count, and the optimizer's leaves that mean the same in both are kept. The rest is
-        initialised, and so are injected hyperparameters.
+        initialised, and so are injected hyperparameters. A schedule begins again.
 
         Args:
             state: The other step's state. It stays valid.
@@ -223,6 +223,12 @@ class Step(BaseStep):
         init, batch = (None, None) if spec is None else self.initializer(spec)
 
         def adopted(old: TrainState) -> TrainState:
+            fresh = fitted(old)
+            if _eval_weights.nodes_in(old.opt_state) and not _eval_weights.nodes_in(fresh.opt_state):
+                fresh = fitted(old.replace(params=_eval_weights.of(old.params, old.opt_state, old.step)))
+            return _adopting.with_progress_of(old, fresh)
+
+        def fitted(old: TrainState) -> TrainState:
             variables = _variables(old)
             if init is not None:
                 fresh = _variables(init(batch))._asdict()
@@ -238,8 +244,10 @@ class Step(BaseStep):
                     "The state has adapters, such as LoRA's, which this step's model lacks. Adopt "
                     "`state.replace(params=model.merge(state))`."
                 )
-            return _adopting.with_progress_of(old, self._state_of(variables))
+            return self._state_of(variables)
 
+        if "diverged" in getattr(state, "extras", ()):
+            raise ValueError("That is the state of a `VmapStep`. Adopt one of its members: `sweep.member(state, 0)`.")
         state = _states.as_arrays(state)
         shardings = None
         if self.partitioner.mesh is not None:
@@ -376,9 +384,7 @@ class Step(BaseStep):
 
         def run_model(model: Any, ctx: Context) -> object:
             if self._loss_fn:
-                with _others.current.get().as_far_as_possible():
-                    return self._loss_fn(model, batch, ctx)
-                return None
+                return _others.current.get().as_far_as_possible(functools.partial(self._loss_fn, model, batch, ctx))
             unused.difference_update(model_kwargs)
             return _call_model(model, batch, **model_kwargs)
 

@@ -179,7 +179,11 @@ class VmapStep(BaseStep):
 
         def value_of(path: str, leaf: jax.Array) -> jax.Array:
             values = self._hyperparams.get(path.rpartition("/")[2]) if path in constants else None
-            return leaf if values is None else jnp.asarray(values, leaf.dtype)
+            if values is None:
+                return leaf
+            if not _tree.is_inexact(leaf) and (values.astype(leaf.dtype) != values).any():
+                raise ValueError(f"{path} is {leaf.dtype}, which cannot hold {values}. In the optimizer, write `0.0`.")
+            return jnp.asarray(values, leaf.dtype)
 
         return _tree.map_named(value_of, opt_state)
 

@@ -15,7 +15,7 @@ from jaxloop.types import Batch, Context, LossFn, State
 
 
 def check_model(model: object, loss_fn: LossFn, batch: Batch, *, tolerance: float = 1e-4) -> None:
-    """Initialises, trains, evaluates, binds, saves and restores a model, such as a `models.Model` or a wrapper of yours.
+    """Initialises, trains, evaluates, binds and resumes a model, such as a `models.Model` or a wrapper of yours.
 
     Args:
         model: As for `Step`.

@@ -7,9 +7,6 @@ import numpy as np
 import optax
 
 import jaxloop as jl
-from tests import parts
-
-KEY = jax.random.key(0)
 
 
 @dataclasses.dataclass
@@ -39,10 +36,10 @@ def loss_fn(weights, batch, ctx):
 
 
 def loops(directory, actions=None, partitioner=None, rate=0.01, per_step=False, **options):
-    step = jl.Step(KEY, np.full(4, 0.9, "f4"), optax.adam(rate), partitioner, True, loss_fn=loss_fn)
+    step = jl.Step(jax.random.key(0), np.full(4, 0.9, "f4"), optax.adam(rate), partitioner, True, loss_fn=loss_fn)
     log = jl.SummaryAction(jl.writers.JsonlWriter(directory), per_step=per_step)
     actions = [jl.SpikeAction(window=16)] if actions is None else actions
-    evaluate = jl.Step(KEY, np.zeros(4, "f4"), None, partitioner, loss_fn=loss_fn)
+    evaluate = jl.Step(jax.random.key(0), np.zeros(4, "f4"), None, partitioner, loss_fn=loss_fn)
     patient = jl.EarlyStoppingAction("loss", patience=100)
     return jl.TrainLoop(step, end_actions=[log, *actions], **options), jl.EvalLoop(evaluate, end_actions=[log, patient])
 
@@ -59,6 +56,8 @@ def fit(directory, data, *, spec=(), limits=None, **options):
 
 def assert_like_twin(root, data, fit=fit, **options):
     state, outputs = fit(root / "run", data, **options)
+    from tests import parts  # It starts a backend, which a job of two processes must not do yet.
+
     parts.assert_same(state, fit(root / "twin", data.twin, **options)[0])
     assert parts.read_log(root / "run") == parts.read_log(root / "twin")
     return outputs

@@ -4,6 +4,7 @@ import itertools
 import os
 import shutil
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -12,8 +13,9 @@ import pytest
 import jaxloop as jl
 from jaxloop._util import _storage
 from tests import parts
-from tests.recovery.runs import KEY, Batches, assert_like_twin, fit, loops
+from tests.recovery.runs import Batches, assert_like_twin, fit, loops
 
+KEY = jax.random.key(0)
 SPECS = {
     "each loop": {"keep": 1, "best": "eval/loss"},
     "within loops": {"interval": jl.Every(steps=3), "keep": 1},
@@ -65,7 +67,7 @@ def test_any_rollbacks_in_any_order(tmp_path, seed):
 
     loader = jl.data.ArrayLoader(np.arange(7), 1, repeat=True)
     data = [loader, iter(loader), lambda: itertools.cycle(np.arange(7)[:, None]), jl.data.prefetch(loader)][seed % 4]
-    spec = jl.CheckpointSpec(tmp_path, jl.Every(steps=int(rng.integers(2, 30))), keep=2)
+    spec = jl.CheckpointSpec(tmp_path, interval=jl.Every(steps=int(rng.integers(2, 30))), keep=2)
     outer = jl.OuterLoop(jl.TrainLoop(jl.FunctionStep(note), end_actions=[ask]), [], spec)
     state, _ = outer({"step": 0, "seen": jnp.zeros(30, int)}, data, 30, int(rng.integers(1, 9)))
     assert state["seen"].tolist() == expected[:30]
@@ -81,7 +83,7 @@ def test_an_epoch_ends_where_the_twins_does(tmp_path, index, interval):
 def own_loop(directory, dataset):
     train, evaluate = loops(directory)
     data = jl.data.Stream(dataset)
-    saver = jl.Checkpointer(jl.CheckpointSpec(directory / "checkpoints", jl.Every(steps=25)))
+    saver = jl.Checkpointer(jl.CheckpointSpec(directory / "checkpoints", interval=jl.Every(steps=25)))
     due = jl.schedule.Trigger(jl.Every(steps=20))
     run = jl.RunContext([train, evaluate], data, limits={"steps": 60}, monitors=[saver], components={"due": due})
     state = first = train.step.initialize_model(next(iter(dataset)))

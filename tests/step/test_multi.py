@@ -146,3 +146,23 @@ def test_what_cannot_work_is_refused_when_the_step_is_made():
             make()
     with pytest.raises(KeyError, match="outside a `MultiStep`"):
         steps["critic"].initialize_model(parts.arrays(8))
+
+
+def test_a_model_may_be_a_number_that_is_listed_later():
+    def tempered(model, batch, ctx):
+        return model(batch["x"]).sum(1) ** 2 * jnp.exp(ctx.models["alpha"])
+
+    actor = jl.Step(KEY, nn.Dense(2), optax.sgd(0.1), train=True, loss_fn=tempered)
+    state = jl.MultiStep({"actor": actor, "alpha": jl.Step(KEY, 0.0)}).initialize_model(parts.arrays(8))
+    assert state["actor"].params["kernel"].shape == (4, 2)
+    with pytest.raises(KeyError, match="'x'"):
+        jl.MultiStep({"actor": actor, "alpha": jl.Step(KEY, 0.0)}).initialize_model({"y": np.ones(2)})
+
+
+def test_each_plateau_has_its_own_record():
+    actions = {name: jl.optim.PlateauAction(name, optax.contrib.reduce_on_plateau(patience=1)) for name in "ab"}
+    state = {name: action.scale.init(0.0) for name, action in actions.items()}
+    for improving in (3.0, 2.0):
+        for action in actions.values():
+            action(state, jl.Outputs({"a": [improving], "b": [1.0]}))
+    assert [float(optax.tree.get(state[name], "scale")) for name in "ab"] == pytest.approx([1, 0.1])

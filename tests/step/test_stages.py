@@ -24,13 +24,13 @@ def trained(step):
     return jl.TrainLoop(step)(step.initialize_model(parts.arrays(8)), parts.loader(24))[0]
 
 
-def test_unfreezing_keeps_the_moments_that_there_are():
+def test_unfreezing_keeps_the_moments_that_there_are(said):
     old = trained(step_of(jl.models.Frozen(parts.LinenNet(), "Dense_0"), optax.adam(0.01)))
     step = step_of(parts.LinenNet(), optax.adam(0.01), ema_decay=0.9)
     new = step.adopt(old)
     parts.assert_same((new.step, new.params, new.batch_stats), (old.step, old.params, old.batch_stats))
     parts.assert_same(new.opt_state[0].mu["Dense_1"], old.opt_state[0].mu["Dense_1"])
-    assert not new.opt_state[0].mu["Dense_0"]["kernel"].any()
+    assert not new.opt_state[0].mu["Dense_0"]["kernel"].any() and said("give this stage a warm-up")
     parts.assert_close(
         step_of(parts.LinenNet(), optax.adam(0.01), ema_decay=0.9, use_ema=True).eval_params(new), old.params
     )
@@ -106,6 +106,8 @@ def test_steps_without_data_are_fused_counted_and_resumed(tmp_path, partitioner,
         outer = jl.OuterLoop(jl.TrainLoop(step, [calls], steps_per_call=50), [], jl.CheckpointSpec(tmp_path / name))
         return *outer(step.initialize_model(None), jl.data.NoData(), total, 100), len(calls.states)
 
+    bare = jl.Step(KEY, 0.0, optax.sgd(0.1), partitioner and partitioner(), True, loss_fn=drawn_loss)
+    assert bare(bare.initialize_model(None), None)[0].step == 1
     state, outputs, calls = fit("straight", 200)
     assert (abs(state.params - 3) < 0.3, outputs.clock.examples, calls < 12) == (True, 3200, True)
     fit("cut", 100)
@@ -160,3 +162,22 @@ def test_a_stream_keeps_nothing_and_loses_nothing():
     tracemalloc.stop()
     assert seen == [(str(index), 2 * index) for index in range(300)]
     assert peak < 3e6 and len(jax.live_arrays()) < arrays + 10
+
+
+# What a second stage takes over.
+
+
+@pytest.mark.parametrize("make", [optax.sgd, optax.adamw, optax.inject_hyperparams(optax.adam)])
+def test_a_schedule_begins_again(make):
+    old = trained(step_of(parts.LinenNet(), make(optax.linear_schedule(0.1, 0, 2))))
+    step = step_of(parts.LinenNet(), make(optax.linear_schedule(0.1, 0, 2)))
+    new, _ = step(step.adopt(old), parts.arrays(8))
+    assert (new.params["Dense_1"]["kernel"] != old.params["Dense_1"]["kernel"]).any()
+
+
+def test_merging_and_adopting_take_the_weights_that_were_evaluated():
+    model = jl.models.Frozen(parts.LinenNet(), "Dense_0")
+    step = step_of(model, optax.lookahead(optax.sgd(0.1), 10, 0.5))
+    old = trained(step)
+    parts.assert_same(model.merge(old), step.eval_params(old))
+    parts.assert_same(step_of(model, optax.sgd(0.1)).adopt(old).params, step.eval_params(old))

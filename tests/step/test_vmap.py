@@ -153,3 +153,10 @@ def test_what_cannot_work_is_refused_when_the_step_is_made():
             make()
     with pytest.raises(TypeError, match="not one of 2 members"):
         jl.TrainLoop(jl.VmapStep(train, 2))(train.initialize_model(parts.arrays(1)), parts.loader())
+
+
+def test_values_are_not_rounded_and_a_sweep_is_not_adopted():
+    with pytest.raises(ValueError, match="cannot hold"):
+        sweep(rate=0)[0].initialize_model(parts.arrays(1))
+    with pytest.raises(ValueError, match="one of its members"):
+        steps()[0].adopt(sweep()[0].initialize_model(parts.arrays(1)))
