@@ -88,7 +88,7 @@ def dpo_loss(config, weights, batch, ctx):
 
 def make_pairs(folder):
     """Asks how to spell the words of Python's help pages. The chosen answer is in capitals, the rejected one is not."""
-    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     words = sorted(set(re.findall(r"\b[a-z]{4,6}\b", " ".join(pydoc_data.topics.topics.values()))))
     tokens = np.zeros((len(words), 2, LENGTH), np.int32)
     is_answer = np.zeros(tokens.shape, bool)

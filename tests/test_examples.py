@@ -183,6 +183,11 @@ def test_mnist1d_sweep(tmp_path):
     assert medians == pytest.approx([31.5, 65.1, 92.3], abs=3)
 
 
+def test_self_repair(tmp_path):
+    out = parts.python("examples/self_repair.py", "--workdir", tmp_path).stdout
+    assert "800 useful and 100 repeated steps" in out and out.endswith("bit-equal to the clean run: True\n")
+
+
 def test_embed_step():
     plain, scan, keras, *ensemble = map(float, re.findall(r"\d\.\d+", parts.python("examples/embed_step.py").stdout))
     assert [scan, keras] == pytest.approx([plain] * 2, abs=1e-5)

@@ -83,3 +83,8 @@ def test_the_accelerator_benchmark_runs_small_on_a_cpu():
     rows = [" ".join(row.split()) for row in parts.python("benchmarks/accelerator.py", "--small").stdout.splitlines()]
     assert [row.endswith("yes yes") for row in rows[1:3]] == [True, True]
     assert [row.split(":")[0] for row in rows[3:6]] == ["Speed", "Speed", "Further copies of the state"]
+
+
+def test_a_short_soak_with_repairs():
+    printed = parts.python("benchmarks/soak_repair.py", "--events=5", "--processes=1", defaults=True).stdout
+    assert "ended equal to their twins" in printed

@@ -16,8 +16,9 @@ class Action(abc.ABC):
     An action need not derive from this: any callable `(state, outputs)` will do, and an `interval` attribute gives it
     a schedule. Any action may also define `on_run_begin(run)`, `on_run_end(run)`, `on_progress(clock)`,
     `on_unfinished_loop(outputs)` and `flush()`; `on_skip(outputs)`, which a loop's end action gets in place of a call
-    that is not due; and `get_state()` with `set_state(saved)`, to have plain data of its
-    own kept in checkpoints.
+    that is not due; `on_nonfinite(rollback, outputs)`, which one gets before its loop rolls back, and in which it may
+    raise an earlier `Rollback`; and `get_state()` with `set_state(saved)`, to have plain data of its own kept in
+    checkpoints.
 
     An action may keep the state, so a loop that updates a large state in place copies it after each call of one. An
     action that keeps nothing of the state spares that copy with the attribute `keeps_state = False`.

@@ -1,5 +1,6 @@
 """Rolls a run back when its loss jumps."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from jaxloop.outputs import Outputs
 from jaxloop.types import Run, State
 
 _STEPS_AT_ONCE = 1024
+# Once a loss has all but vanished, Adam makes it swing by large factors, which do no harm.
+_LEAST_SHARE_OF_FIRST = 1e-3
 
 
 class SpikeAction(Action):
@@ -18,6 +21,7 @@ class SpikeAction(Action):
 
     Attach it to the train loop. It looks at every step when the loop ends, so the steps stay fused. It begins once its
     window is half full. It passes over NaN and infinity: for those, use `TrainLoop(on_nonfinite="rollback")`.
+    A rise by less than a thousandth of the run's first values is no spike.
 
     Args:
         monitor: The name of a scalar output of each step. For a `VmapStep`, the median of the members counts.
@@ -57,11 +61,12 @@ class SpikeAction(Action):
         self._max_rollbacks = _checks.integer("max_rollbacks", max_rollbacks, minimum=0)
         self._recent = np.empty(0)
         self._last_step = 0
+        self._least_rise: float | None = None
 
     def on_run_begin(self, run: Run) -> None:
         """Forgets the values of an earlier run, unless this one goes on from there."""
         if run.clock.steps < self._last_step:
-            self.set_state({"recent": [], "step": run.clock.steps})
+            self.set_state({"recent": [], "step": run.clock.steps, "least_rise": None})
 
     def __call__(self, state: State, outputs: Outputs | None) -> None:
         outputs = needs_outputs(self, outputs)
@@ -70,25 +75,41 @@ class SpikeAction(Action):
         values = values[np.isfinite(values)]
         known = np.concatenate([np.full(self._window - len(self._recent), np.nan), self._recent, values])
         windows = np.lib.stride_tricks.sliding_window_view(known, self._window)[:-1]
-        for start in range(0, len(values), _STEPS_AT_ONCE):
-            part = slice(start, start + _STEPS_AT_ONCE)
-            with np.errstate(over="ignore"):
-                spikes = start + np.flatnonzero(_spikes.is_spike(values[part], windows[part], self._sigmas))
-            if len(spikes):
-                first = spikes[0]
-                reason = f"{self._monitor} jumped to {values[first]:.4g}, from about {np.nanmean(windows[first]):.4g}"
-                raise Rollback(int(steps[first]), self._skip_batches, reason=reason, max_rollbacks=self._max_rollbacks)
+        first_values = known[~np.isnan(known)][: self._window // 2]
+        if self._least_rise is None and len(first_values) == self._window // 2:
+            self._least_rise = _LEAST_SHARE_OF_FIRST * float(np.median(abs(first_values)))
+        for index in self._far_out(values, windows):
+            usual = np.nanmean(windows[index])
+            if values[index] - usual > (self._least_rise or 0):
+                reason = f"{self._monitor} jumped to {values[index]:.4g}, from about {usual:.4g}"
+                raise Rollback(int(steps[index]), self._skip_batches, reason=reason, max_rollbacks=self._max_rollbacks)
         self._recent = np.concatenate([self._recent, values])[-self._window :]
         self._last_step = outputs.step
 
+    def on_nonfinite(self, rollback: Rollback, outputs: Outputs) -> None:
+        """A NaN often follows a spike, whose batch is then the one to leave out."""
+        try:
+            self(None, outputs)
+        except Rollback as spike:
+            if spike.step < rollback.step:
+                raise
+
     def get_state(self) -> dict[str, Any]:
         """Returns the window."""
-        return {"recent": self._recent, "step": self._last_step}
+        return {"recent": self._recent, "step": self._last_step, "least_rise": self._least_rise}
 
     def set_state(self, saved: dict[str, Any]) -> None:
         """Restores what `get_state` returned."""
         self._recent = np.array(saved["recent"], float)[-self._window :]
         self._last_step = saved["step"]
+        self._least_rise = saved["least_rise"]
+
+    def _far_out(self, values: np.ndarray, windows: np.ndarray) -> Iterator[int]:
+        for start in range(0, len(values), _STEPS_AT_ONCE):
+            part = slice(start, start + _STEPS_AT_ONCE)
+            with np.errstate(over="ignore"):
+                is_spike = _spikes.is_spike(values[part], windows[part], self._sigmas)
+            yield from (start + np.flatnonzero(is_spike)).tolist()
 
     def _values_in(self, outputs: Outputs) -> np.ndarray:
         if outputs.clock is not None and not outputs.trains:

@@ -23,6 +23,7 @@ FORMAT_WITHOUT_FROZEN = 2
 
 MILESTONE = "milestone"
 RESCUE = "rescue"
+COMPLETED = "completed"
 
 WIDER_DTYPES = {"int1": "int8", "uint1": "uint8", "uint2": "uint8", "uint4": "uint8", "float8_e4m3": "float16"}
 """What is stored, and has the checksum, in place of a dtype that Orbax cannot write."""

@@ -46,8 +46,9 @@ def make_room(folders: Folders, path: epath.Path, new: Manifest, strict: bool) -
 def _updated(old: Manifest, new: Manifest) -> Manifest:
     """Returns the manifest of a state that is saved again. It keeps its metrics, and its standing."""
     was_ranked = old.best is not None and old.best["metric"] in old.metrics
-    # A restart saves the step of a rescue again, which makes that state no healthier.
-    saved_as = _format.MILESTONE if new.saved_as == _format.MILESTONE else old.saved_as
+    # A restart saves the step of a rescue again, which makes that state no healthier, unless the run completes there.
+    is_cleared = old.saved_as == _format.RESCUE and new.saved_as == _format.COMPLETED
+    saved_as = new.saved_as if is_cleared or new.saved_as == _format.MILESTONE else old.saved_as
     updated = dataclasses.replace(
         new, metrics={**old.metrics, **new.metrics}, best=old.best if was_ranked else new.best
     )

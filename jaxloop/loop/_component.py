@@ -10,6 +10,7 @@ from absl import logging
 from jaxloop._util import _batches
 from jaxloop.actions import ActionList
 from jaxloop.checkpoint import Store
+from jaxloop.errors import Rollback
 from jaxloop.loop._feed import Feed
 from jaxloop.loop._in_place import Donate, Updater
 from jaxloop.outputs import Outputs
@@ -170,6 +171,15 @@ class Component:
         if stop is not None:
             run.stop(stop)
         return stop is not None
+
+    def review(self, rollback: Rollback) -> None:
+        """Shows the end actions the steps of a loop that they will not see end."""
+        progress = self.run and self.run.loop_progress
+        for action in self.end_actions.actions:
+            if progress and progress.accumulator.num_steps and hasattr(action, "on_nonfinite"):
+                outputs = progress.accumulator.outputs(self.name, progress.began.steps + progress.accumulator.num_steps)
+                outputs.num_members = self.num_members
+                action.on_nonfinite(rollback, outputs)
 
     def finish(self, state: State) -> bool:
         assert self.run is not None

@@ -39,8 +39,8 @@ class NonFiniteGuard:
         self._last_full_search: int | None = None
 
     @contextlib.contextmanager
-    def rolling_back(self) -> Iterator[None]:
-        """Turns a `NonFiniteError` into a `Rollback`, if that was asked for and can help."""
+    def rolling_back(self, review: Callable[[Rollback], None]) -> Iterator[None]:
+        """Turns a `NonFiniteError` into a `Rollback`, if that was asked for. `review` may raise an earlier one."""
         try:
             yield
         except NonFiniteError as error:
@@ -49,7 +49,9 @@ class NonFiniteGuard:
             self._skips.clear()
             finding = str(error).partition(". ")[0].removeprefix(f"Step {error.step} is the first bad one: ")
             reason = finding[0].lower() + finding[1:]
-            raise Rollback(error.step, reason=reason, max_rollbacks=self._max_rollbacks) from error
+            rollback = Rollback(error.step, reason=reason, max_rollbacks=self._max_rollbacks)
+            review(rollback)
+            raise rollback from error
 
     def check_losses(self, stacked: Output, steps_before: int, owner: str = "") -> None:
         """Looks at the stacked outputs of the steps after `steps_before`. `owner` names one of several models."""

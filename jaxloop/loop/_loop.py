@@ -281,7 +281,7 @@ class Loop:
                 return state, Outputs(name=self.name, step=run.clock.steps)
             state, dataset = _results.pair(self.begin(state, dataset), "`begin`", "(state, dataset)")
 
-        rolling_back = self._guard.rolling_back() if self._guard else contextlib.nullcontext()
+        rolling_back = self._guard.rolling_back(component.review) if self._guard else contextlib.nullcontext()
         with run.timer.timing("steps" if component.trains else "eval"), rolling_back:
             state, outputs = self._call_run_hook(run, state, dataset, steps, given_dataset)
         run.synchronize()

@@ -396,8 +396,10 @@ class Pipeline:
                 steps_before = pending.inputs.steps_before
                 for owner, outputs in self._executor.program.losses_of(stacked, steps_before).items():
                     self._guard.check_losses(outputs, steps_before, owner)
-        except Exception:
+        except Exception as error:
             self._pending.clear()  # The later calls built on this one.
+            if isinstance(error, NonFiniteError) and self._guard and self._guard.rolls_back:
+                self._progress.accumulator.add(stacked, pending.counts)  # They may show an earlier cause.
             raise
         self._pending.popleft()
         self._progress.accumulator.add(stacked, pending.counts)

@@ -61,6 +61,7 @@ class Checkpointer:
         self._metrics_step: int | None = None
         self._hyperparams: _hyperparams.Record | None = None
         self._forked_from: str | None = None
+        self._rescued_step: int | None = None
         self._given_checksums: dict[str, int] | None = None
         self._leave_out: dict[str, int] = {}
         self._run: RunContext | None = None
@@ -131,6 +132,8 @@ class Checkpointer:
         self._forked_from = source or (restored.manifest.forked_from if restored.manifest else None)
         self._metrics = restored.manifest.metrics if restored.manifest else {}
         self._metrics_step = restored.step
+        if restored.manifest and restored.manifest.saved_as == "rescue":
+            self._rescued_step = restored.step
         state, self._hyperparams = _hyperparams.reconciled(
             restored.state, given, _hyperparams.recorded_in(restored.manifest)
         )
@@ -442,7 +445,11 @@ class Checkpointer:
         keep_every = self._spec.keep_every
         if keep_every and keep_every.is_due(self._clock_at_last_save, clock):
             return "milestone"
-        return "rescue" if is_rescue else None
+        if is_rescue:
+            return "rescue"
+        run = self._run
+        has_completed = run is not None and run.stop_reason == "completed" and run.has_new_work
+        return "completed" if has_completed and clock.steps == self._rescued_step else None
 
     def _write(self, snapshot: Snapshot, metrics: dict[str, float], donated: bool, saved_as: str | None) -> None:
         is_in_a_loop = bool(snapshot.progress and snapshot.progress["unfinished"])

@@ -42,6 +42,13 @@ def test_numbers_that_are_not_finite(tmp_path, bad):
     assert "its batch has" in outputs.history.rollbacks[0].reason
 
 
+def test_a_spike_that_leads_to_a_nan_is_blamed():
+    step = jl.FunctionStep(lambda level, x: (level * level * x[0], {"loss": level * x[0]}))
+    data = [np.ones(1)] * 70 + [np.full(1, 1e3)] + [np.ones(1)] * 20
+    _, outputs = jl.OuterLoop(jl.TrainLoop(step, [], [jl.SpikeAction()], on_nonfinite="rollback"))(1.0, data)
+    assert ([repair.step for repair in outputs.history.rollbacks], outputs.step) == ([71], 90)
+
+
 def test_a_bad_gradient_is_traced_to_its_own_step():
     step = jl.Step(KEY, 1.0, optax.sgd(0.1), train=True, loss_fn=lambda w, x, ctx: jnp.sqrt(w * w * x))
     data = [np.ones(1)] * 3 + [np.zeros(1)] + [np.ones(1)] * 3
@@ -194,6 +201,25 @@ def test_the_summary_and_the_report_cover_the_whole_run(tmp_path, capsys):
     jl.report.write_html(tmp_path, tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
     assert all(text in page for text in ("10 repeated steps", "0 to 30", "20 to 60", "loss jumped to"))
+
+
+def test_what_counts_as_a_spike():
+    def spike_in(losses, loop_steps=7):
+        action = jl.SpikeAction()
+        try:
+            for start in range(0, len(losses), loop_steps):
+                part = list(losses[start : start + loop_steps])
+                action(None, jl.Outputs({"loss": part}, step=start + len(part), num_steps=len(part)))
+        except jl.Rollback as rollback:
+            return rollback.step
+
+    noise = np.random.default_rng(0).normal(size=2000)
+    assert spike_in(np.exp(noise)) is None
+    assert spike_in([1.0] * 100 + [1e-7] * 200 + [1e-5]) is None
+    assert spike_in([1.0] * 63 + [100.0]) is None
+    assert spike_in([1.0] * 64 + [np.nan, 100.0]) == 66
+    assert spike_in([*noise, 10], 1) == spike_in([*noise, 10], 5000) == 2001
+    assert spike_in([*(3 + noise / 50), 3.3]) == 2001
 
 
 # Without a rollback.
