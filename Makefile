@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 PYTEST_FLAGS ?=
+LOWEST_TESTS ?= tests/test_release.py tests/test_loop.py tests/actions tests/checkpoint/test_files.py tests/step/test_optax.py tests/test_serving.py
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-llama test-loaders test-trackers test-install
+.PHONY: demo test test-llama test-loaders test-lowest test-trackers test-install
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/digits.py
@@ -20,6 +21,13 @@ test-llama: $(VENV)/.dev $(VENV)/.transformers
 
 test-loaders: $(VENV)/.dev $(VENV)/.loaders
 	$(BIN)/pytest -q -n 2 --dist worksteal tests/differential/loaders.py $(PYTEST_FLAGS)
+
+# The bounds of the package and of the extra `plot`, as exact versions.
+test-lowest:
+	$(PYTHON) -m venv .venv-lowest
+	sed -n '/^install_requires/,/^$$/p; /matplotlib/p' setup.cfg | sed -n 's/\[.*\]//; s/,!=.*//; s/>=/==/p' > .venv-lowest/bounds.txt
+	.venv-lowest/bin/python -m pip install --quiet --constraint .venv-lowest/bounds.txt --editable ".[plot,export]" equinox pytest pytest-xdist
+	.venv-lowest/bin/pytest -q -n 2 --dist worksteal $(LOWEST_TESTS)
 
 test-trackers: $(VENV)/.dev $(VENV)/.comet $(VENV)/.mlflow $(VENV)/.wandb
 	$(BIN)/pytest -q tests/writers/trackers.py

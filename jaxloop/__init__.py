@@ -4,6 +4,7 @@ import importlib as _importlib
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from jaxloop import (
+    _compat,
     actions,
     checkpoint,
     data,
@@ -57,7 +58,7 @@ from jaxloop.train_loop import TrainLoop
 from jaxloop.types import TrainState
 
 if _TYPE_CHECKING:
-    from jaxloop import debug, harvest, nn, optim, plan, report, stats, testing
+    from jaxloop import debug, harvest, nn, optim, plan, report, serving, stats, testing
 
 __all__ = [
     "Action",
@@ -118,6 +119,7 @@ __all__ = [
     "report",
     "run",
     "schedule",
+    "serving",
     "stats",
     "step",
     "testing",
@@ -130,7 +132,7 @@ __all__ = [
 def __getattr__(name: str) -> object:
     """Imports a tool when it is first used."""
     if name not in __all__:
-        raise AttributeError(f"module 'jaxloop' has no attribute {name!r}")
+        _compat.no_attribute(__name__, name)
     return _importlib.import_module(f"jaxloop.{name}")
 
 

@@ -1,9 +1,10 @@
 """The loop that evaluates or predicts."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Literal
 
+from jaxloop import _compat
 from jaxloop._util import _batches, _datasets, _states
 from jaxloop.loop import Loop
 from jaxloop.outputs import Accumulator, Outputs, stack_outputs
@@ -20,7 +21,7 @@ class EvalLoop(Loop):
         step: A step that does not train; or any callable `(state, batch) -> (state, outputs)`, uncompiled.
         begin_actions: Called before each run of the loop.
         end_actions: Called after each run, with its `Outputs`.
-        name: The prefix of its metrics.
+        name: The prefix of its metrics. In an `OuterLoop`, further loops without one become "eval_2" and so on.
         steps_per_call: The most steps in one compiled call, or "auto".
         donate: Must not be True, since the state is returned as it was given.
 
@@ -33,6 +34,7 @@ class EvalLoop(Loop):
         {'above': 0.5}
     """
 
+    @_compat.explaining_keywords
     def __init__(
         self,
         step: Callable[[State, Batch], tuple[State, Output | None]],
@@ -54,6 +56,18 @@ class EvalLoop(Loop):
             donate=donate,
             evaluates=True,
         )
+        self._may_be_renamed = name is None
+
+    def avoid_names(self, taken: Collection[str]) -> None:
+        """Numbers the loop if it was given no name, and its default is among these."""
+        if self._may_be_renamed and self.name in taken:
+            self._may_be_renamed = False
+            self._component.rename(next(name for count in itertools.count(2) if (name := f"eval_{count}") not in taken))
+
+    @property
+    def has_own_name(self) -> bool:
+        """Whether its name is settled."""
+        return not self._may_be_renamed
 
     def stream(self, state: State, dataset: Dataset) -> Iterator[tuple[Batch, Outputs]]:
         """Yields each batch with its own outputs, and keeps nothing, so that the data may be of any length.

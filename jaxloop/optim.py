@@ -37,6 +37,7 @@ def skip_spikes(
 
     The weights and the optimizer's state then stay as they are. A spike still enters the window, so that a lasting
     shift becomes the new level. A `Step` passes the loss; with plain optax, pass it as `value=` if you want it watched.
+    A loop still raises on a loss that is not finite, unless its step has `skip_nonfinite=True`.
 
     Args:
         optimizer: Any optax optimizer.

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Self
 
-from jaxloop._util import _checks
+from jaxloop._util import _checks, _repr
 
 __all__ = ["Clock", "Every", "Interval", "Trigger", "check_interval"]
 
@@ -130,6 +130,9 @@ class Trigger:
         self._is_pending = False
         self._done_step: int | None = None
         self._is_held = False
+
+    def __repr__(self) -> str:
+        return _repr.by_arguments(self)
 
     @property
     def interval(self) -> Interval:

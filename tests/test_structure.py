@@ -24,7 +24,7 @@ LAYERS = [
     {"train_loop", "eval_loop"},
     {"outer_loop"},
     {"harvest", "stats"},
-    {"nn", "optim", "debug", "plan", "report", "testing"},
+    {"nn", "optim", "debug", "plan", "report", "serving", "testing"},
     {"_cli"},
     {"__main__"},
 ]

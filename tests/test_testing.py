@@ -108,6 +108,7 @@ def test_check_resume():
     broken = {
         "even without a restart": fit_with(lambda: [{"x": np.random.default_rng().normal(size=2)}] * 20),
         "resuming from step 1. state is off": fit_with(loop=Forgetful),
+        "did not go on": lambda directory, total_steps: fit_with()(directory / f"run{total_steps}", total_steps),
         "left no checkpoint": fit_with(saves=False),
     }
     for message, fit in broken.items():

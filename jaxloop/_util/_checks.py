@@ -38,13 +38,6 @@ def one_of(name: str, value: str, choices: Sequence[str]) -> str:
     return value
 
 
-def not_defined(cls: type, *names: str) -> None:
-    """Refuses a hook of google/jaxloop's that would never be called here."""
-    for name in names:
-        if hasattr(cls, name):
-            raise TypeError(f"{cls.__name__} defines `{name}`, which jaxloop would ignore. See docs/migrating.md.")
-
-
 def listed(name: str, values: object) -> list[Any]:
     """Returns a list or a tuple as a new list, and None as an empty one."""
     if values is None:

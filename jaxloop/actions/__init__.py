@@ -1,5 +1,6 @@
 """Actions observe a run, on a schedule. Any callable `(state, outputs)` is one."""
 
+from jaxloop import _compat
 from jaxloop.actions._base import Action, ActionList, needs_outputs
 from jaxloop.actions._early_stopping import EarlyStoppingAction
 from jaxloop.actions._profile import ProfileAction
@@ -10,7 +11,7 @@ from jaxloop.actions._spikes import SpikeAction
 from jaxloop.actions._summary import SummaryAction
 from jaxloop.actions._system import SystemStatsAction
 from jaxloop.actions._watchdog import WatchdogAction
-from jaxloop.types import ActionLike
+from jaxloop.types import ActionLike, MetricType, MetricWithMetadata
 
 __all__ = [
     "Action",
@@ -19,6 +20,8 @@ __all__ = [
     "CheckpointAction",
     "EarlyStoppingAction",
     "ExportAction",
+    "MetricType",
+    "MetricWithMetadata",
     "ProfileAction",
     "ProgressAction",
     "RunInfoAction",
@@ -28,3 +31,7 @@ __all__ = [
     "WatchdogAction",
     "needs_outputs",
 ]
+
+
+def __getattr__(name: str) -> object:
+    _compat.no_attribute(__name__, name)

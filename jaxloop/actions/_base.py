@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Iterable, Sequence
 
-from jaxloop._util import _checks, _tree
+from jaxloop._util import _checks, _repr, _tree
 from jaxloop.errors import StopTraining
 from jaxloop.outputs import Outputs
 from jaxloop.schedule import Clock, Every, Interval, check_interval
@@ -49,6 +49,9 @@ class Action(abc.ABC):
 
     def __init__(self, interval: Interval = 1) -> None:
         self._interval = check_interval("interval", interval)
+
+    def __repr__(self) -> str:
+        return _repr.by_arguments(self)
 
     @property
     def interval(self) -> Interval:

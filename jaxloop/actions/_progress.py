@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TextIO
 
 from jaxloop import distributed
-from jaxloop._util import _text
+from jaxloop._util import _notebook, _text
 from jaxloop.actions._base import Action
 from jaxloop.actions._speed import SpeedEstimator
 from jaxloop.errors import Rollback
@@ -19,6 +19,7 @@ from jaxloop.types import Run, State, Usage
 
 if TYPE_CHECKING:
     from jaxloop.actions._bar import Bar
+    from jaxloop.actions._notebook_bar import NotebookBar
 
 _SECONDS_PER_FRAME = 0.25
 _SECONDS_PER_LINE = 10.0
@@ -27,12 +28,12 @@ _SECONDS_PER_LINE = 10.0
 class ProgressAction(Action):
     """Shows progress, speed, finish time, and the latest metrics of each loop that it is attached to.
 
-    On a terminal it draws a bar, which also moves within a loop. Elsewhere it prints a plain line after the first
-    loop, every ten seconds, and at the end. When the run ends, it prints where the time went and, after a restart or
-    a rollback, the goodput.
+    On a terminal and in a notebook it draws a bar, which also moves within a loop. Elsewhere it prints a plain line
+    after the first loop, every ten seconds, and at the end. When the run ends, it prints where the time went and,
+    after a restart or a rollback, the goodput.
 
     Args:
-        file: Where to print; by default, standard error.
+        file: Where to print; by default, standard error, or a notebook's output.
 
     Example:
         >>> import sys
@@ -50,14 +51,14 @@ class ProgressAction(Action):
     def __init__(self, file: TextIO | None = None) -> None:
         super().__init__()
         self._file = file
-        self._bar: Bar | None = None
+        self._bar: Bar | NotebookBar | None = None
         self._outputs_by_loop: dict[str, Outputs] = {}
         self._speed = SpeedEstimator(Clock(), limits={})
         self._next_display_time = 0.0
         self._read_usage: Callable[[], Usage] | None = None
 
     def on_run_begin(self, run: Run) -> None:
-        """Starts the bar, if there is a terminal."""
+        """Starts the bar, if there is a terminal or a notebook."""
         limits = dict(run.limits)
         if run.expected_steps is not None:
             limits["steps"] = run.expected_steps
@@ -65,7 +66,11 @@ class ProgressAction(Action):
         self._read_usage = run.usage
         self._outputs_by_loop = {}
         self._next_display_time = time.monotonic() + _SECONDS_PER_LINE
-        if self._stream.isatty() and distributed.is_main():
+        if self._file is None and _notebook.is_active():
+            from jaxloop.actions._notebook_bar import NotebookBar
+
+            self._bar = NotebookBar()
+        elif self._stream.isatty() and distributed.is_main():
             from jaxloop.actions._bar import Bar
 
             self._bar = Bar.open(self._stream)
@@ -109,7 +114,7 @@ class ProgressAction(Action):
     @property
     def _stream(self) -> TextIO:
         # Looked up at each use, since a notebook or a test may replace `sys.stderr`.
-        return self._file or sys.stderr
+        return self._file or (sys.stdout if _notebook.is_active() else sys.stderr)
 
     def _is_display_due(self) -> bool:
         return time.monotonic() >= self._next_display_time

@@ -1,12 +1,13 @@
 """Actions that write the state to disk."""
 
+import numbers
 from collections.abc import Callable
 from typing import Any
 
 import jax
 from absl import logging
 
-from jaxloop import checkpoint
+from jaxloop import _compat, checkpoint, distributed
 from jaxloop._util import _checks, _eval_weights, _extras, _paths, _states, _storage, _tree
 from jaxloop.actions._base import Action
 from jaxloop.checkpoint import ManagerStore, Store
@@ -23,19 +24,26 @@ class CheckpointAction(Action):
 
     Args:
         ckpt_manager: A directory; or an Orbax `CheckpointManager`, which writes the bare state, without checksums,
-            and decides what to keep.
+            and decides what to keep. Its `best_fn` gets the summary of the outputs.
         interval: When to save. The last loop of a run is always saved.
         keep: For a directory, how many of the latest checkpoints to keep; None keeps all.
 
     Attributes:
+        ckpt_manager: As given.
         directory: Where the checkpoints go.
     """
 
     keeps_state = False
     run_at_end = True
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        _compat.refuse_hooks(cls, "save")
+
+    @_compat.explaining_keywords
     def __init__(self, ckpt_manager: Any, interval: Interval = 1, *, keep: int | None = None) -> None:
         super().__init__(interval)
+        self.ckpt_manager = ckpt_manager
         self._manager = ManagerStore(ckpt_manager) if ManagerStore.accepts(ckpt_manager) else None
         if self._manager is not None and keep is not None:
             raise ValueError("An Orbax manager decides what to keep. Drop `keep`, or pass a directory.")
@@ -70,7 +78,7 @@ class CheckpointAction(Action):
         if self._request_save:
             self._request_save()
         elif self._manager:
-            self._manager.save(_step(state, outputs), state)
+            self._manager.save(_step(state, outputs), state, _scalars(outputs))
         elif self._store:
             # The action cannot know whether its loop donates.
             self._store.save(_step(state, outputs), state, donated=True)
@@ -118,6 +126,16 @@ class ExportAction(Action):
         self._directory = _paths.resolve("directory", directory)
         _storage.prepare(self._directory)
 
+    def on_run_begin(self, run: Run) -> None:
+        """After a rollback, moves the files of later steps to `superseded/`."""
+        if run.history().rollbacks and distributed.is_main():
+            for name in _storage.names(self._directory):
+                step = name.removesuffix(".safetensors")
+                if step != name and step.isdecimal() and int(step) > run.clock.steps:
+                    _storage.make_directory(self._directory / "superseded")
+                    _storage.copy(self._directory / name, self._directory / "superseded" / name)
+                    _storage.remove(self._directory / name)
+
     def __call__(self, state: State, outputs: Outputs | None) -> None:
         if self._select is None and not self._has_checked:
             self._has_checked = True
@@ -144,6 +162,12 @@ def _warn_unless_params_are_whole(state: State) -> None:
                 "`select=lambda state: {'params': state.params, %r: state.%s}`.",
                 *[name] * 3,
             )
+
+
+def _scalars(outputs: Outputs | None) -> dict[str, float] | None:
+    if not isinstance(outputs, Outputs):
+        return None
+    return {name: float(value) for name, value in outputs.summary().items() if isinstance(value, numbers.Real)}
 
 
 def _step(state: State, outputs: Outputs | None) -> int:

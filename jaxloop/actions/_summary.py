@@ -8,7 +8,7 @@ import numpy as np
 from absl import logging
 
 from jaxloop import distributed
-from jaxloop._util import _writers
+from jaxloop._util import _repr, _writers
 from jaxloop.actions import _repeats
 from jaxloop.actions._base import Action, needs_outputs
 from jaxloop.actions._throughput import Throughput
@@ -85,6 +85,9 @@ class SummaryAction(Action):
                 f"`per_step=True` writes every step, but `interval={interval!r}` would leave out whole loops. "
                 "Drop one of them."
             )
+
+    def __repr__(self) -> str:
+        return _repr.of(self, writer=self._writer, interval=None if self.interval == 1 else self.interval)
 
     def on_run_begin(self, run: Run) -> None:
         """Rewinds the log to the starting step, so that no step is logged twice.
@@ -239,6 +242,8 @@ class SummaryAction(Action):
                 self._writer.write_images(step, values)
             case MetricType.VIDEO:
                 self._writer.write_videos(step, values)
+            case MetricType.OTHER:
+                self._writer.write_summaries(step, values)
             case MetricType.TEXT:
                 self._writer.write_texts(step, values)
             case MetricType.HISTOGRAM:

@@ -1,6 +1,7 @@
 """Ends a process that has stopped making progress."""
 
 import contextlib
+import dataclasses
 import os
 import sys
 import threading
@@ -69,7 +70,7 @@ class WatchdogAction(Action):
         self._ended = threading.Event()
         jax.monitoring.register_scalar_listener(self._on_start)
         jax.monitoring.register_event_duration_secs_listener(self._on_end)
-        watched = (run.activity, run.rescue, self._ended)
+        watched = (dataclasses.replace(run, state=None), self._ended)
         threading.Thread(target=self._watch, args=watched, name="jaxloop-watchdog", daemon=True).start()
 
     def on_progress(self, clock: Clock) -> None:
@@ -104,15 +105,19 @@ class WatchdogAction(Action):
             self._last_progress = time.monotonic()
             self._compile_depth = max(0, self._compile_depth + change)
 
-    def _watch(self, activity: Callable[[], str], rescue: Callable[[], None] | None, ended: threading.Event) -> None:
+    def _watch(self, run: Run, ended: threading.Event) -> None:
+        skipped = 0
         while not ended.wait(min(1.0, self._seconds / 10)):
+            if run.batches_skipped() != skipped:
+                skipped = run.batches_skipped()
+                self._last_progress = time.monotonic()
             is_compiling = self._compile_depth > 0
             seconds = time.monotonic() - self._last_progress
             if seconds > (self._compile_seconds if is_compiling else self._seconds):
                 self._has_fired = True
-                waiting_for = _WAITING_FOR["compile" if is_compiling else activity()]
+                waiting_for = _WAITING_FOR["compile" if is_compiling else run.activity()]
                 logging.error("No progress for %.0f s, while waiting for %s.\n%s", seconds, waiting_for, _stacks())
-                self._exit(rescue)
+                self._exit(run.rescue)
 
     def _exit(self, rescue: Callable[[], None] | None) -> NoReturn:
         try:

@@ -3,7 +3,7 @@
 import jax
 from absl import logging
 
-from jaxloop._util import _paths, _storage
+from jaxloop._util import _paths, _repr, _storage
 from jaxloop.checkpoint import _listing
 from jaxloop.checkpoint._folders import Folders
 from jaxloop.distributed import Coordinator
@@ -18,6 +18,9 @@ class WritableDirectory:
     def __init__(self, directory: _paths.PathLike) -> None:
         self.directory = _paths.resolve("directory", directory)
         self._folders = Folders(self.directory)
+
+    def __repr__(self) -> str:
+        return _repr.of(self, directory=self.directory)
 
     def check_not_behind(self, step: int) -> None:
         """Raises `CheckpointError` if the directory holds a later step, which a restart would prefer.

@@ -37,7 +37,7 @@ class ManagerStore(WritableDirectory):
         """
         return _orbax.is_manager(value)
 
-    def save(self, step: int, state: State) -> None:
+    def save(self, step: int, state: State, metrics: dict[str, float] | None = None) -> None:
         """Starts a save, after waiting for the one before.
 
         A step that exists is left as it is. A state with NaN parameters is skipped, with a warning.
@@ -45,6 +45,7 @@ class ManagerStore(WritableDirectory):
         Args:
             step: The number of the checkpoint.
             state: Any pytree.
+            metrics: For the manager's `best_fn`.
         """
         self.wait()
         self.check_not_behind(step)
@@ -56,7 +57,7 @@ class ManagerStore(WritableDirectory):
             refuse_nans(findings, step, strict=False)
         elif step not in _listing.list_steps(self.directory):
             Store.wait_until_started()
-            _orbax.save_with(self._manager, step, packed.tree)
+            _orbax.save_with(self._manager, step, packed.tree, metrics)
 
     def wait(self) -> None:
         """Returns once the last save is complete."""

@@ -42,7 +42,7 @@ class Manager(Protocol):
     @property
     def directory(self) -> epath.Path: ...
 
-    def save(self, step: int, *, args: Any, force: bool) -> bool: ...
+    def save(self, step: int, *, args: Any, metrics: Any, force: bool) -> bool: ...
 
     def wait_until_finished(self) -> None: ...
 
@@ -153,12 +153,12 @@ def _check_index(uncommitted: list[epath.Path]) -> None:
         raise OSError(errno.EIO, "The arrays were written, but could not be listed", str(path))
 
 
-def save_with(manager: Manager, step: int, tree: PyTree) -> None:
+def save_with(manager: Manager, step: int, tree: PyTree, metrics: dict[str, float] | None) -> None:
     """Starts a save, whatever the manager's own interval says."""
     step_path = manager.directory / str(step)
     if _safe_path(step_path) != step_path:
         raise ValueError(f"Orbax alone cannot write to {manager.directory}. Pass the directory, not a manager.")
-    manager.save(step, args=_ocp().args.PyTreeSave(tree), force=True)
+    manager.save(step, args=_ocp().args.PyTreeSave(tree), metrics=metrics, force=True)
 
 
 def is_manager(value: object) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from absl import logging
 from etils import epath
 
-from jaxloop._util import _checks, _eval_weights, _paths, _states, _storage, _tree
+from jaxloop._util import _checks, _eval_weights, _paths, _repr, _states, _storage, _tree
 from jaxloop._util._tree import Leaf
 from jaxloop.checkpoint import (
     _checksum,
@@ -67,6 +67,9 @@ class Checkpoint:
         self._shared = shared
         self.manifest, leaves = _damage.reading(self.path, self._read_metadata, shared)
         self.leaves = {leaf.path: leaf for leaf in leaves}
+
+    def __repr__(self) -> str:
+        return _repr.of(self, path=self.path)
 
     @staticmethod
     def find(directory: _paths.PathLike, step: int | str | None = None) -> "Checkpoint":

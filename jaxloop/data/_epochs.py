@@ -28,10 +28,12 @@ class EpochReader:
 
     Attributes:
         newest: The position after the last batch that was read.
+        num_skipped: How many batches were read to get to the first position.
     """
 
     def __init__(self, dataset: Dataset, start: Position, *, track_state: bool, fast_forward: bool) -> None:
         self.newest = start
+        self.num_skipped = 0
         self._dataset = dataset
         self._first_epoch = start.epoch
         self._track_state = track_state
@@ -150,6 +152,8 @@ class EpochReader:
         if position.taken and is_within_a_pass:
             self._resume(position, epochs)
             return True
+        if not position.taken and position.holder == "dataset":
+            _set_state(self._dataset, position.state)
         iterable = self._opened(position.epochs, epochs)
         self._open(iterable)
         if not position.taken and position.holder == "iterator" and isinstance(self._dataset, Iterator):
@@ -214,9 +218,11 @@ class EpochReader:
         amount = f"{after_epochs} epochs and {count}" if after_epochs else count
         logging.warning("The dataset has no saved state, so it is fast-forwarded by %s batches.", amount)
         while after_epochs and self._ends_epoch and next(self._iterator, END) is not END:
+            self.num_skipped += 1
             after_epochs -= self._ends_epoch()
         found = 0
         for found, batch in enumerate(itertools.islice(self._iterator, count), 1):
+            self.num_skipped += 1
             if found == 1 and self._landmarks and "first" in self._landmarks:
                 self._landmarks = _landmarks.check_first_batch(self._landmarks, batch)
         if found < count:

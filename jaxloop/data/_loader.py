@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from absl import logging
 
-from jaxloop._util import _checks, _tree
+from jaxloop._util import _checks, _repr, _tree
 from jaxloop.types import Batch, PyTree
 
 # Anchors, positives and negatives are three arrays of one shape. A longer list of such arrays holds examples.
@@ -77,6 +77,10 @@ class ArrayLoader:
                 f"{num_rows} rows give no batch of {batch_size} with drop_remainder=True. "
                 "Use a smaller batch, or keep the remainder."
             )
+
+    def __repr__(self) -> str:
+        options = {"shuffle": self._shuffle or None, "repeat": self._repeat or None}
+        return _repr.of(self, rows=self._table.num_rows, batch_size=self._batch_size, **options)
 
     @property
     def repeat(self) -> bool:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Self
 
+from jaxloop._util import _repr
+
 
 class NoData:
     """An endless dataset whose batches are None, for a step that draws its own points or runs its own environment.
@@ -18,6 +20,9 @@ class NoData:
 
     is_endless = True
     position_is_global = True
+
+    def __repr__(self) -> str:
+        return _repr.of(self)
 
     def __iter__(self) -> Self:
         return self

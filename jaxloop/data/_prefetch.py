@@ -10,7 +10,7 @@ from typing import Any, Self
 from absl import logging
 
 from jaxloop import _compat
-from jaxloop._util import _checks, _datasets
+from jaxloop._util import _checks, _datasets, _repr
 from jaxloop._util._datasets import Dataset
 from jaxloop.data import _reader
 from jaxloop.data._reader import Failure, Getter, Reader
@@ -82,6 +82,9 @@ class _Prefetched:
         self._lock = lock
         self._closed = False
         self._children: weakref.WeakSet[_Prefetched] = weakref.WeakSet()
+
+    def __repr__(self) -> str:
+        return f"prefetch({_repr.short(self._inner)})"
 
     def __getattr__(self, name: str) -> Any:
         if name in _ABILITIES:

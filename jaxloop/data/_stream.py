@@ -5,10 +5,10 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol, Self, TypeVar
 
-from jaxloop._util import _batches, _checks, _datasets, _json
+from jaxloop._util import _batches, _checks, _datasets, _json, _repr
 from jaxloop.data import _epochs, _reader
 from jaxloop.data._epochs import END, EpochReader
-from jaxloop.data._position import Position
+from jaxloop.data._position import Holder, Position
 from jaxloop.data._prefetch import unwrapped
 from jaxloop.types import Batch, Dataset
 
@@ -64,12 +64,15 @@ class Stream:
         self._is_lent = False
         self._is_at_start = True
         self._first_position = Position()
-        if track_state and isinstance(dataset, Iterator) and (accessors := _datasets.accessors(dataset)):
-            self._first_position = Position(holder="iterator", state=_datasets.snapshot(accessors[0]()))
+        if isinstance(dataset, Iterator):
+            self.remember_start()
         self._gaps: dict[int, int] = {}
         self._show_left_out: Callable[[Batch, Position], None] = lambda batch, position: None
         self._reopen(Position())
         self.limit_epochs(epochs)
+
+    def __repr__(self) -> str:
+        return _repr.of(self, dataset=self._dataset, epoch=self._position.epoch, taken=self._position.taken)
 
     def _reopen(self, position: Position) -> None:
         self._gaps = {serial - position.serial: count for serial, count in self._gaps.items()}
@@ -118,6 +121,13 @@ class Stream:
     def is_at_start(self) -> bool:
         """Whether it has neither been read nor positioned."""
         return self._is_at_start and not self._reader.has_started
+
+    def remember_start(self) -> None:
+        """Puts the state that the dataset has before it is read into `first_position`."""
+        accessors = _datasets.accessors(self._dataset)
+        if accessors and self._track_state and self._first_position.holder is None and self._is_at_start:
+            holder: Holder = "iterator" if isinstance(self._dataset, Iterator) else "dataset"
+            self._first_position = Position(holder=holder, state=_datasets.snapshot(accessors[0]()))
 
     def limit_epochs(self, epochs: int | None) -> None:
         """Sets `epochs`, a total."""
@@ -217,6 +227,11 @@ class Stream:
     def read_position(self) -> Position:
         """The place after the last batch that was handed out."""
         return self._read_position
+
+    @property
+    def num_skipped(self) -> int:
+        """How many batches were read only to get to the last position that was sought."""
+        return self._reader.num_skipped
 
     @property
     def num_ahead(self) -> int:

@@ -95,6 +95,9 @@ class Component:
     def frozen_paths(self, state: State) -> Collection[str]:
         return self._program.frozen_paths(state)
 
+    def rename(self, name: str) -> None:
+        self.name = name
+
     def set_count(self, count: int) -> None:
         self.count = count
 

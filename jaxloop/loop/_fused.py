@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from jaxloop._jaxpr._recompile import shape_of
-from jaxloop._util import _arrays, _batches, _states, _tree
+from jaxloop._util import _arrays, _batches, _states, _static, _tree
 from jaxloop.loop._chunk import BatchSignature, Block, Chunk
 from jaxloop.loop._executor import Call, EarlyCall, Executor, distinct
 from jaxloop.loop._traced import TracedStep, cpu_loop_options
@@ -56,6 +56,7 @@ class FusedExecutor(Executor):
         self._steps_per_call = steps_per_call
         self._checks_nans = checks_nans
         self._structure: Any = None
+        self._has_static_leaves = False
         self._types: list[object] = []
         self._handed_out: list[weakref.ref[jax.Array]] = []
         self._plans: dict[BatchSignature, _Plan | None] = {}
@@ -82,7 +83,7 @@ class FusedExecutor(Executor):
 
     def _unchanged_leaves(self, state: State) -> Leaves | None:
         """Checking the leaves costs more than a small step, so those that come back as they left are spared."""
-        leaves, structure = jax.tree.flatten(state)
+        leaves, structure = jax.tree.flatten(_static.hidden(state) if self._has_static_leaves else state)
         if self._handed_out and structure == self._structure:
             handed_out = [reference() for reference in self._handed_out]
             if _identical(handed_out, leaves):
@@ -90,7 +91,10 @@ class FusedExecutor(Executor):
         return None
 
     def _placed_leaves(self, state: State) -> Leaves:
-        leaves, structure = jax.tree.flatten(_states.as_arrays(state))
+        _static.check_nothing_is_tied(state)
+        compiled_part = _static.hidden(state)
+        self._has_static_leaves = compiled_part is not state
+        leaves, structure = jax.tree.flatten(_states.as_arrays(compiled_part))
         leaves = self._placement.place_state(structure, leaves)
         types: list[object] = [leaf.aval for leaf in leaves]
         if self._structure is None or structure != self._structure or types != self._types:
@@ -109,10 +113,11 @@ class FusedExecutor(Executor):
 
     def state(self, carry: Leaves) -> State:
         self._handed_out = [weakref.ref(leaf) for leaf in carry]
-        return self._structure.unflatten(carry)
+        return self.freeze(carry)()
 
     def freeze(self, carry: Leaves) -> Callable[[], State]:
-        return functools.partial(self._structure.unflatten, carry)
+        unflatten = functools.partial(self._structure.unflatten, carry)
+        return (lambda: _static.shown(unflatten())) if self._has_static_leaves else unflatten
 
     def open_chunk(self, batch: Batch, is_global: bool = False) -> Chunk:
         signature = BatchSignature.of(batch, is_global or _batches.is_global(batch))

@@ -69,10 +69,17 @@ class HookData:
         return not self._stream.has_next() or self._stream.read_position.epochs >= self._end_epoch
 
 
-def watched(iterator: Iterator[Batch], stream: Stream, before: Position, loop: Component) -> Iterator[Batch]:
+def watched(
+    iterator: Iterator[Batch], stream: Stream, before: Position, loop: Component, rolls_back: bool
+) -> Iterator[Batch]:
     """Yields what was made of `stream`, and warns if a saved position would not be that of these batches."""
     for batch in iterator:
         now = stream.read_position
+        if rolls_back and now.serial != before.serial + 1:
+            raise ValueError(
+                f"A rollback finds a batch by its step, but the loop {loop.name!r} does not take one batch of the "
+                "training data for each. Filter, join or cut the batches in the dataset, and not in a hook."
+            )
         if now.serial > before.serial + 1:
             loop.warn_once(
                 "The loop %r took several batches from the training data to make one. If its hook holds some back, "

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
@@ -9,7 +10,7 @@ from typing import Any, Literal
 import jax
 
 from jaxloop import _compat
-from jaxloop._util import _checks, _datasets, _results, _states
+from jaxloop._util import _checks, _datasets, _repr, _results, _states
 from jaxloop.actions import ActionList
 from jaxloop.loop._component import Component
 from jaxloop.loop._guard import NonFiniteGuard
@@ -51,8 +52,9 @@ class Loop:
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        _checks.not_defined(cls, "update_outputs", "stat_names")
+        _compat.refuse_hooks(cls, "update_outputs", "stat_names", "_get_next_batch")
 
+    @_compat.explaining_keywords
     def __init__(
         self,
         step: StepLike,
@@ -109,6 +111,9 @@ class Loop:
         self._lone_clock = Clock()
         self._lone_clock_time: float | None = None
 
+    def __repr__(self) -> str:
+        return _repr.of(self, name=self.name, step=self._step, actions=self._component.actions, runs=self.loop_count)
+
     @property
     def step(self) -> Any:
         """The step that this loop runs."""
@@ -128,6 +133,16 @@ class Loop:
     def loop_count(self, count: int) -> None:
         self._component.set_count(count)
 
+    @functools.cached_property
+    def begin_actions(self) -> list[ActionLike]:
+        """The actions that are called before each run of the loop."""
+        return self._component.begin_actions.actions
+
+    @functools.cached_property
+    def end_actions(self) -> list[ActionLike]:
+        """Those that are called after it."""
+        return self._component.end_actions.actions
+
     def as_component(self) -> LoopComponent:
         """Returns the side of this loop that a `RunContext` works with."""
         return self._component
@@ -140,8 +155,16 @@ class Loop:
         """A hook after each run of the loop, before the end actions. It may change the state and the outputs."""
         return state, outputs
 
-    def run(self, state: State, dataset: Dataset, num_steps: int | None = None) -> tuple[State, Outputs]:
+    def run(
+        self, state: State, dataset: Dataset, num_steps: int | None = None, log_num_flops: bool = False
+    ) -> tuple[State, Outputs]:
         """Runs the steps, without the loop's hooks and actions. The arguments are those of a call."""
+        result = self._run_steps(state, dataset, num_steps)
+        if log_num_flops:
+            StepProgram.of(self._step).counters.log_flops()
+        return result
+
+    def _run_steps(self, state: State, dataset: Dataset, num_steps: int | None) -> tuple[State, Outputs]:
         run = self._component.run
         if run is None:
             run = RunContext([], clock=self._clock_at(state), shared=self._component.spans_processes(state))
@@ -150,6 +173,7 @@ class Loop:
         self._show_state_to_hooks(run)
         return self._runner.run(run, state, dataset, num_steps)
 
+    @_compat.explaining_keywords
     def __call__(
         self, state: State, dataset: Dataset, num_steps: int | None = None, *, log_num_flops: bool = False
     ) -> tuple[State, Outputs]:

@@ -10,7 +10,7 @@ from etils import epath
 
 from jaxloop._jaxpr import _nan_origin
 from jaxloop._jaxpr._nan_origin import Origin
-from jaxloop._util import _batches, _finite, _states, _text, _tree
+from jaxloop._util import _batches, _finite, _states, _static, _text, _tree
 from jaxloop._util._finite import Role
 from jaxloop.distributed import Coordinator
 from jaxloop.errors import NonFiniteError
@@ -126,6 +126,10 @@ def _replayed(executor: Executor, calls: Sequence[CallInputs], last: int) -> Ite
             yield _StepInputs(call.steps_before + i + 1, executor.state(carry), call.chunk.batch(call.row + i))
 
 
+def _arrays_of(step: _StepInputs) -> list[Any]:
+    return jax.tree.leaves(_static.hidden(step.state))
+
+
 def _last(steps: Iterator[_StepInputs]) -> _StepInputs | None:
     last = None
     for last in steps:  # noqa: B007
@@ -141,7 +145,7 @@ def _traced_back(
     assert suspect is not None
     bad_leaf = None
     while True:
-        state = _states.as_arrays(suspect.state)
+        state = _states.as_arrays(_static.hidden(suspect.state))
         batch = _batches.as_arrays(suspect.batch)
         state_leaves = _named_leaves("state", state)
         inputs = state_leaves + _named_leaves("batch", batch)
@@ -156,7 +160,7 @@ def _traced_back(
         if bad_leaf >= len(state_leaves):
             return _error(error, suspect.number, "batch", f"its batch has {place}"), suspect
         earlier = _replayed(executor, calls, suspect.number - 1)
-        last_good = _last(step for step in earlier if not _nan_origin.is_bad(jax.tree.leaves(step.state)[bad_leaf]))
+        last_good = _last(step for step in earlier if not _nan_origin.is_bad(_arrays_of(step)[bad_leaf]))
         if last_good is None:
             break
         suspect = last_good

@@ -159,9 +159,9 @@ class Runner:
             iterator = iter(iterable)
         if stream is None:
             return feed.reading(iterator, executor, steps=steps)
-        if run.monitors.use_snapshots:
+        if run.monitors.use_snapshots or run.rolls_back:
             before = stream.read_position if feed.has_waiting else stream.position
-            iterator = watched(iterator, stream, before, self._component)
+            iterator = watched(iterator, stream, before, self._component, run.rolls_back)
         return feed.reading(iterator, executor, steps=steps, stream=stream, **_amounts_left(run))
 
     def _check_length(self, run: RunContext, done: int, asked: int | None) -> None:

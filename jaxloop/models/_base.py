@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, cast
 
 import jax
 
+from jaxloop._util import _repr
 from jaxloop.types import Context, PyTree
 
 UserModel = Any
@@ -69,6 +70,9 @@ class Model(abc.ABC):
     apply_fn: Callable[..., Any] | None = None
     takes_init_fn: bool = False
     scales_loss: bool = False
+
+    def __repr__(self) -> str:
+        return _repr.of(self, inner=self.inner)
 
     @abc.abstractmethod
     def init(self, ctx: Context, use: Use) -> Variables:

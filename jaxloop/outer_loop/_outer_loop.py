@@ -7,10 +7,11 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 from absl import logging
 
 from jaxloop import _compat
-from jaxloop._util import _checks, _datasets, _states
+from jaxloop._util import _checks, _datasets, _notebook, _repr, _states
 from jaxloop.checkpoint import CheckpointSpec
 from jaxloop.data import Stream
 from jaxloop.errors import CheckpointError, Rollback
@@ -18,10 +19,11 @@ from jaxloop.eval_loop import EvalLoop
 from jaxloop.loop import Loop
 from jaxloop.outer_loop import _first_state, _wiring
 from jaxloop.outer_loop._evaluation import EvalContext, EvalSpec, Evaluation
+from jaxloop.outer_loop._interrupted import InterruptKeeper
 from jaxloop.outputs import STOP_LOOP, Outputs
 from jaxloop.run import Checkpointer, RunContext, SignalHandler, Snapshot
 from jaxloop.schedule import Clock, Every
-from jaxloop.step import StepProgram
+from jaxloop.step import Step, StepProgram
 from jaxloop.types import Dataset, State, Usage
 
 # A run that is one loop would never come to a number of loops.
@@ -41,7 +43,7 @@ class OuterLoop:
     Args:
         train_loop: Without one, the eval loops run once; or, with a `checkpoint_spec`, on each checkpoint
             as it appears.
-        eval_loops: Each needs a name of its own.
+        eval_loops: Their names must differ; those without one are numbered.
         checkpoint_spec: Where to resume from and save to.
 
     Example:
@@ -55,6 +57,7 @@ class OuterLoop:
         (4, 'completed', {'error': 0.5})
     """
 
+    @_compat.explaining_keywords
     def __init__(
         self,
         train_loop: Loop | None = None,
@@ -67,7 +70,16 @@ class OuterLoop:
         _wiring.check_parts(train_loop, self._eval_loops, checkpoint_spec)
         self._last_call: _LastCall | None = None
         self._stream: Stream | None = None
+        self._keeper = InterruptKeeper()
 
+    def __repr__(self) -> str:
+        return _repr.of(
+            self,
+            loops=[loop.name for loop in (self._train_loop, *self._eval_loops) if loop],
+            checkpoints=self._spec and self._spec.checkpoint_dir,
+        )
+
+    @_compat.explaining_keywords
     def __call__(
         self,
         state: State,
@@ -100,6 +112,7 @@ class OuterLoop:
 
         Returns:
             The last state, and the last train loop's outputs with `evals`, `stop_reason`, `usage` and `history` set.
+            Without a train loop, they are the last evaluation's.
         """
         limits = _limits(train_total_steps, train_epochs, train_total_examples, train_total_seconds, train_total_tokens)
         loop_steps = _checks.optional_integer("train_loop_steps", train_loop_steps)
@@ -133,7 +146,12 @@ class OuterLoop:
         make_first_state = state if is_ours else _states.frozen(state)
         clock = None if is_ours else self._clock_to_continue(state)
         snapshot = _load(saver, train, state, clock, limits) if saver else None
-        if snapshot is None:
+        keepers = [self._keeper] if saver is None and _notebook.is_active() else []
+        interrupted = self._keeper.take(state) if keepers else None
+        if interrupted is not None:
+            snapshot = interrupted
+            continues = False
+        elif snapshot is None:
             continues = clock is not None
             state = state() if is_ours else state
         else:
@@ -141,15 +159,29 @@ class OuterLoop:
             if continues and snapshot.progress is None:
                 snapshot = None  # A bare state holds less than this object knows.
         self._last_call = None
+        if (
+            saver
+            and not continues
+            and isinstance(train.step, Step)
+            and _compat.overrides(train.step, Step, "restore_model")
+        ):
+            if snapshot is None:
+                state = train.step.restore_model(state, saver.directory)
+                make_first_state = _states.frozen(state)
+                is_ours = False
+            else:
+                snapshot = dataclasses.replace(
+                    snapshot, state=train.step.restore_model(snapshot.state, saver.directory)
+                )
 
         start = clock or Clock(steps=0 if _first_state.is_function(state) else _states.step_of(state) or 0)
-        data = self._stream_of(dataset, limits, continues)
+        data = self._stream_of(dataset, limits, continues or interrupted is not None)
         evaluations = [Evaluation(loop, spec, start) for loop, spec in zip(self._eval_loops, specs, strict=True)]
         run = RunContext(
             [train, *self._eval_loops],
             data,
             limits=limits,
-            monitors=[saver] if saver else [],
+            monitors=[saver] if saver else keepers,
             components={evaluation.loop.name: evaluation for evaluation in evaluations},
             loop_ends=loop_ends,
             clock=clock,
@@ -166,13 +198,15 @@ class OuterLoop:
             if not continues:  # Otherwise the caller's state stands, with what was changed in it since.
                 state = restored
                 donate = True
-            del restored, snapshot  # They would hold a state for the length of the run.
+            if snapshot.progress is None and len(loop_ends) == 1 and loop_ends[0].steps:
+                train.loop_count = snapshot.clock.steps // loop_ends[0].steps
+            del restored, snapshot, interrupted  # They would hold a state for the length of the run.
 
         earlier_usage = Usage()
         while True:
             try:
                 with run.running(state, donate=donate and not run.keeps_state):
-                    if saver and saver.uses_snapshots:
+                    if keepers or (saver and saver.uses_snapshots):
                         run.add_monitor(SignalHandler())
                     while not _evaluate_and_commit(run, state, evaluations):
                         state, _ = train(state, data, run.loop_length())
@@ -183,6 +217,8 @@ class OuterLoop:
                 del state
                 earlier_usage += run.usage()
                 state = run.roll_back(rollback, make_first_state())
+                if continues and run.clock.steps == start.steps:
+                    state = make_first_state()  # With what the caller has changed in it since it was saved.
                 donate = is_ours
 
         self._last_call = _LastCall(run.clock, _states.recognizer(state))
@@ -198,7 +234,8 @@ class OuterLoop:
                 state, context = _follow(run, self._spec, state, evaluations)
             if context is not None:
                 _evaluate_last_step(run, state, evaluations, context)
-        return state, _result(run, None, "train", evaluations, Usage())
+        last = next((each.outputs for each in reversed(evaluations) if each.outputs is not None), None)
+        return state, _result(run, last, "train", evaluations, Usage())
 
     def _checkpointer(self, loop_ends: list[Every]) -> Checkpointer | None:
         spec = self._spec
@@ -227,7 +264,7 @@ class OuterLoop:
             stream.limit_epochs(epochs)
             return stream
         fast_forward = self._spec is None or self._spec.fast_forward
-        track_state = self._spec is not None or (isinstance(dataset, Iterator) and self._rolls_back())
+        track_state = self._spec is not None or (bool(_datasets.accessors(dataset)) and self._rolls_back())
         self._stream = Stream(dataset, epochs, fast_forward=fast_forward, track_state=track_state)
         return self._stream
 
@@ -334,6 +371,8 @@ def _evaluate_last_step(run: RunContext, state: State, evaluations: list[Evaluat
 def _result(run: RunContext, last: Outputs | None, name: str, evaluations: list[Evaluation], earlier: Usage) -> Outputs:
     outputs = copy.copy(Outputs(name=name, step=run.clock.steps) if last is None else last)
     outputs.evals = {e.loop.name: e.outputs for e in evaluations if e.outputs is not None}
+    if any(np.any(each.get(STOP_LOOP, False)) for each in outputs.evals.values()):
+        outputs[STOP_LOOP] = True
     outputs.stop_reason = run.stop_reason
     outputs.usage = earlier + run.usage()
     outputs.history = run.journal.history()

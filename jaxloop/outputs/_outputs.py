@@ -92,6 +92,19 @@ class Outputs(dict[str, Value]):
         self._collected: dict[str, Value] = {}
         self._is_one_step = False
 
+    def __repr__(self) -> str:
+        parts = [f"{self.name or 'loop'} at step {self.step}", f"{self.num_steps} step(s)"]
+        parts += [self.stop_reason] if self.stop_reason else []
+        summaries = [each._short_summary() for each in (self, *self.evals.values())]
+        return f"Outputs({', '.join(parts)}: {'; '.join(dict.fromkeys(summaries))})"
+
+    def _short_summary(self) -> str:
+        summary = self.summary(f"{self.name}/" if self.name else "")
+        scalars = {name: value for name, value in summary.items() if isinstance(value, int | float)}
+        shown = [f"{name} {value:.4g}" for name, value in scalars.items()]
+        others = [name for name in self if not any(key.endswith(name) for key in scalars)]
+        return _tree.some(shown + others, 6, ", ") or "nothing"
+
     def __missing__(self, name: str) -> Value:
         raise KeyError(f"{name!r} is not an output; there are: {_tree.some(self, 30, ', ') or 'none'}.")
 

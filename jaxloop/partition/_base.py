@@ -9,6 +9,7 @@ import jax
 from jax.sharding import Mesh
 
 from jaxloop._jaxpr._recompile import shape_of
+from jaxloop._util import _repr
 from jaxloop.distributed import Coordinator
 from jaxloop.partition import _specs
 from jaxloop.partition._init import InitFn
@@ -23,6 +24,9 @@ class Partitioner(abc.ABC):
     returns a `Placement` from `make_placement`, loops fuse its steps. To change only how arrays are split, subclass
     `MeshPartitioner` instead.
     """
+
+    def __repr__(self) -> str:
+        return _repr.of(self, mesh=self.mesh)
 
     @abc.abstractmethod
     def shard_init_fn(self, init_fn: InitFn) -> InitFn:

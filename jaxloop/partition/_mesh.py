@@ -1,5 +1,6 @@
 """The base of the partitioners that lay arrays out on a mesh."""
 
+import contextlib
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -22,6 +23,10 @@ from jaxloop.partition._specs import Entry, Layout, Shaped
 from jaxloop.types import Batch, PyTree, State
 
 _MODEL_COLLECTIONS = ("params", "batch_stats", "model_state")
+
+
+class _NoStep(Exception):
+    """A function that is being traced does not return a state with outputs, so it cannot be laid out as one."""
 
 
 class Variable(NamedTuple):
@@ -163,6 +168,14 @@ class MeshPartitioner(Partitioner):
         def constrained(state: State, batch: Batch) -> tuple[State, PyTree]:
             return fn(_arrays.in_device_memory(state), placement.constrain(batch))
 
+        def as_a_step(state: State, batch: Batch) -> tuple[State, PyTree]:
+            structure: Any = jax.tree.structure(state)
+            result = constrained(state, batch)
+            is_step = type(result) is tuple and len(result) == 2 and structure == jax.tree.structure(result[0])
+            if not (is_step or "out_shardings" in jit_options):
+                raise _NoStep
+            return result
+
         def call(state: State, batch: Batch) -> tuple[State, PyTree]:
             leaves, structure = jax.tree.flatten(_states.as_arrays(state))
             leaves = placement.place_state(structure, leaves)
@@ -171,8 +184,11 @@ class MeshPartitioner(Partitioner):
             if key not in compiled:
                 out_shardings = (jax.tree.unflatten(structure, shardings), placement.replicated)
                 options = {"out_shardings": out_shardings, **jit_options}
-                compiled[key] = jax.jit(constrained, **options)
+                compiled[key] = jax.jit(as_a_step, **options)
             with placement.context():
+                with contextlib.suppress(_NoStep):
+                    return compiled[key](jax.tree.unflatten(structure, leaves), batch)
+                compiled[key] = jax.jit(constrained, **jit_options)
                 return compiled[key](jax.tree.unflatten(structure, leaves), batch)
 
         return call

@@ -13,7 +13,7 @@ from absl import logging
 from etils import epath
 
 from jaxloop import checkpoint, distributed
-from jaxloop._util import _checks, _hyperparams, _json, _paths, _storage
+from jaxloop._util import _checks, _hyperparams, _json, _paths, _repr, _storage
 from jaxloop.checkpoint import CheckpointSpec, Restored, Store
 from jaxloop.distributed import Coordinator
 from jaxloop.errors import CheckpointError, Preempted, Rollback
@@ -66,6 +66,9 @@ class Checkpointer:
         self._leave_out: dict[str, int] = {}
         self._run: RunContext | None = None
         self._begin_run(Clock())
+
+    def __repr__(self) -> str:
+        return _repr.of(self, directory=self._directory, interval=self._interval)
 
     def _begin_run(self, clock: Clock) -> None:
         self._interval = self._spec.interval
@@ -142,7 +145,10 @@ class Checkpointer:
         return snapshot
 
     def go_back(self, like: State) -> Snapshot | None:
-        """Returns the newest snapshot before the step of the latest rollback. `RunContext.roll_back` calls this."""
+        """Returns the newest snapshot before the step of the latest rollback. `RunContext.roll_back` calls this.
+
+        Any `load` first moves away the checkpoints that a recorded rollback has made void, so a kill changes nothing.
+        """
         return self.load(like)
 
     def follow(self, like: State) -> Iterator[Snapshot]:

@@ -12,7 +12,7 @@ import numpy as np
 from absl import logging
 
 from jaxloop import distributed
-from jaxloop._util import _checks, _states
+from jaxloop._util import _checks, _datasets, _repr, _states
 from jaxloop.data import Position, Stream
 from jaxloop.distributed import Coordinator
 from jaxloop.errors import Preempted, Rollback, StopTraining
@@ -136,10 +136,15 @@ class RunContext:
         self.journal = Journal()
         parts = [part for loop in self.loops for part in (loop, *loop.actions)]
         self.rolls_back = any(getattr(part, "rolls_back", False) is True for part in parts)
+        if self.rolls_back and data is not None and data.is_at_start:
+            data.remember_start()
         self.has_rolled_back = False
         self._origin: Snapshot | None = None
         self._has_begun = False
         self._give_up: Monitor | None = None
+
+    def __repr__(self) -> str:
+        return _repr.of(self, loops=[loop.name for loop in self.loops], step=self.clock.steps, limits=dict(self.limits))
 
     # For scripts.
 
@@ -174,7 +179,7 @@ class RunContext:
         if not self._has_begun and self.data is not None:
             for loop in self.loops:
                 loop.reset(Clock())
-            self._note_origin(Clock(), self.data.first_position)
+            self._note_origin(Clock(), self.data, Position())
         with self._coordinator_for(snapshot.state).guard():
             self._training = self._recorder.restore(snapshot)
             if self.data is not None and snapshot.position is not None:
@@ -201,7 +206,7 @@ class RunContext:
             self.data.check_can_go_back()
             earlier = self.journal.history()
             repair = _rollback.agreed_repair(rollback, earlier.rollbacks, self.coordinator)
-            _rollback.check_step(repair.step, earlier, self.clock)
+            _rollback.check_step(repair.step, earlier, self.clock, first_state)
             self.journal.note_rollback(repair)
             snapshots = (go_back(first_state) for go_back in hooks_of(self._given_monitors, "go_back"))
             snapshot = next(filter(None, snapshots), None)
@@ -447,13 +452,14 @@ class RunContext:
                 )
             self.data.check_can_go_back()
         if not self._has_begun and self.data is not None:
-            position = self.data.position
-            is_unread = not (position.taken or position.epoch)
-            self._note_origin(clock, self.data.first_position if is_unread else position)
+            self._note_origin(clock, self.data, self.data.position)
 
-    def _note_origin(self, clock: Clock, position: Position) -> None:
+    def _note_origin(self, clock: Clock, data: Stream, position: Position) -> None:
         self._has_begun = True
-        self._origin = self._recorder.origin(clock, position)
+        if not (position.taken or position.epoch):
+            position = data.first_position
+        if position.holder or not _datasets.accessors(data.dataset):
+            self._origin = self._recorder.origin(clock, position)
 
     def _leave_out_bad_batches(self) -> None:
         if self.data is None:
@@ -476,6 +482,7 @@ class RunContext:
             train_loop=self._train_loop.name if self._train_loop else None,
             error=self._error,
             history=self.journal.history,
+            batches_skipped=functools.partial(getattr, self.data, "num_skipped", 0),
             activity=functools.partial(getattr, self.timer, "purpose"),
             **fields,
         )

@@ -24,8 +24,10 @@ def agreed_repair(rollback: Rollback, earlier: Sequence[Repair], coordinator: Co
     return Repair(step=step, skip_batches=0 if has_had_enough else skip_batches, reason=reason)
 
 
-def check_step(step: int, history: History, clock: Clock) -> None:
+def check_step(step: int, history: History, clock: Clock, first_state: State) -> None:
     first_step = history.attempts[0].first_step if history.attempts else clock.steps
+    if not is_donated(first_state):
+        first_step = max(first_step, _states.step_of(first_state) or 0)
     if not first_step < step <= clock.steps + 1:
         raise ValueError(
             f"A `Rollback` names step {step}, but the run has made the steps {first_step + 1} to {clock.steps}. "
@@ -37,11 +39,12 @@ def target(saved: Snapshot | None, origin: Snapshot | None, first_state: State, 
     """Returns what to restore: a checkpoint with its place in the data, or else the start of the run."""
     if saved is not None and saved.position is not None and saved.clock.steps < bad_step:
         return saved
+    # A bare checkpoint, which the run was started from, takes the first state's place.
     state = first_state if saved is None else saved.state
     if origin is None or is_donated(state):
         raise RuntimeError(
-            f"There is no checkpoint before step {bad_step}, and the run cannot go back to its start: the first "
-            "state was donated, or an action's `get_state` failed. Run the same command again."
+            f"There is no checkpoint before step {bad_step}, and the run has not kept its start. Give the action "
+            "`rolls_back = True`, so that this is seen to before the first step."
         )
     step = _states.step_of(state)
     if step is None or step == origin.clock.steps:
@@ -60,14 +63,17 @@ def announce(repair: Repair, clock: Clock) -> None:
 
 
 def gaps_of(repairs: Sequence[Repair]) -> dict[int, int]:
-    """Returns how many batches are left out after each step. A repair moves the later gaps to earlier steps."""
+    """Returns how many batches are left out after each step. A repair moves the later gaps to earlier steps.
+
+    After one batch at step 10, that is `{9: 1}`. After two more at step 5, it is `{4: 2, 7: 1}`.
+    """
     gaps: dict[int, int] = {}
     for repair in repairs:
         last_good = repair.step - 1
         moved = collections.Counter({last_good: repair.skip_batches})
         for step, count in gaps.items():
             moved[step if step <= last_good else max(last_good, step - repair.skip_batches)] += count
-        gaps = dict(+moved)
+        gaps = {step: count for step, count in moved.items() if count}
     return gaps
 
 

@@ -11,6 +11,7 @@ import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
+from jaxloop._util import _repr
 from jaxloop.errors import Preempted
 from jaxloop.run._context import RunContext
 from jaxloop.run._monitor import Request
@@ -57,6 +58,9 @@ class SignalHandler:
         self._run: RunContext | None = None
         self._earlier_handlers: dict[int, Any] = {}
         self._reset()
+
+    def __repr__(self) -> str:
+        return _repr.of(self)
 
     def _reset(self) -> None:
         self._exit_request = Request.NONE

@@ -12,13 +12,13 @@ import jax
 
 from jaxloop import _compat
 from jaxloop._jaxpr._recompile import shape_of
-from jaxloop._util import _batches, _checks, _results, _settings, _states, _tree
+from jaxloop._util import _batches, _repr, _results, _settings, _states, _static, _tree
 from jaxloop.actions import ActionLike, ActionList
 from jaxloop.errors import StopTraining
 from jaxloop.outputs import Accumulator, flatten_outputs, stack_outputs
 from jaxloop.partition import Partitioner, SingleDevicePartitioner
 from jaxloop.schedule import Clock
-from jaxloop.step import _edits, _tracing, _weights
+from jaxloop.step import _edits, _pmap, _tracing, _weights
 from jaxloop.step._compiled import CompiledStep
 from jaxloop.step._counters import StepCounters
 from jaxloop.step._program import StepProgram, call_as_it_is
@@ -45,7 +45,7 @@ class BaseStep(abc.ABC):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        _checks.not_defined(cls, "should_shard_batch", "return_state_from_step")
+        _compat.refuse_hooks(cls, "should_shard_batch", "return_state_from_step", "shard_batch")
 
     def __init__(
         self,
@@ -76,6 +76,9 @@ class BaseStep(abc.ABC):
         self._examples_seen = 0
         self._tokens_seen = 0
         self._first_call_time: float | None = None
+
+    def __repr__(self) -> str:
+        return _repr.by_arguments(self)
 
     @property
     def train(self) -> bool:
@@ -188,12 +191,15 @@ class BaseStep(abc.ABC):
             end_actions=ActionList("end_actions", ()),
         )
 
-    def __call__(self, state: State, batch: Batch, *, log_num_flops: bool = False) -> tuple[State, Output | None]:
+    def __call__(
+        self, state: State, batch: Batch, per_loop_step_number: int | None = None, log_num_flops: bool = False
+    ) -> tuple[State, Output | None]:
         """Runs the compiled step, with its hooks and actions.
 
         Args:
             state: The state before the step. It stays valid.
             batch: One item of the dataset.
+            per_loop_step_number: It is accepted for scripts for google/jaxloop, and not used.
             log_num_flops: Log the FLOPs of a step, once.
 
         Returns:
@@ -307,8 +313,13 @@ class BaseStep(abc.ABC):
 
     def _run_for_loops(self, state: State, batch: Batch) -> tuple[State, Nested]:
         """Like `run`, but averages and skips have their types."""
-        state, outputs = self._run_with_types(state, batch)
-        return state, _weights.for_loops(outputs)
+        given = _static.shown(state)
+        try:
+            result, outputs = self._run_with_types(given, batch)
+        except NameError as error:
+            _pmap.explain_unbound_axis(error)
+            raise
+        return result if given is state else _static.hidden(result), _weights.for_loops(outputs)
 
     def _run_with_types(self, state: State, batch: Batch) -> tuple[State, Nested]:
         return self._type_keeper.run(self.run, state, batch)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from absl import logging
 
-from jaxloop._util import _arrays, _batches, _settings, _states
+from jaxloop._util import _arrays, _batches, _settings, _states, _static
 from jaxloop.distributed import Coordinator
 from jaxloop.partition import Partitioner
 from jaxloop.step import _weights
@@ -46,6 +46,9 @@ class CompiledStep:
         """Returns the state, the outputs as user code sees them, and the averages and skips with their types."""
         batch = _batches.as_arrays(batch)
         placed = place_batch(self._partitioner, batch, is_global)
+        visible = state
+        state = _static.hidden(visible)
+        has_static_leaves = state is not visible
         state = _states.as_arrays(state)
         if self._partitioner.mesh is None:
             state = _committed_alike(state, placed)
@@ -63,9 +66,10 @@ class CompiledStep:
         with _settings.as_asked():
             state, (outputs, typed, token) = compiled(state, batch)
         if self._counters.traces != traces:
+            _static.check_nothing_is_tied(visible)
             self._counters.note_compilation(time.perf_counter() - started)
         self._limit_calls_in_flight(token)
-        return state, outputs, typed
+        return _static.shown(state) if has_static_leaves else state, outputs, typed
 
     def partitioned(self, is_indexed: bool, donate: bool) -> StepFn:
         key = (is_indexed, donate)

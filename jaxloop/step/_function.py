@@ -5,14 +5,19 @@ from typing import Any
 
 import jax
 
+from jaxloop._util import _repr
 from jaxloop.actions import ActionLike
 from jaxloop.partition import Partitioner
+from jaxloop.step import _pmap
 from jaxloop.step._base import BaseStep, Count
 from jaxloop.types import Batch, Output, State
 
 
 class FunctionStep(BaseStep):
     """A step from a pure function over any pytree state.
+
+    The state may hold Equinox modules with their functions and settings, NNX modules with their optimizer, or a
+    `TrainState` of any class. A single number in place of the outputs is named "loss".
 
     Args:
         fn: `(state, batch) -> (state, outputs)`, which advances `state.step` or `state["step"]` if there
@@ -52,6 +57,11 @@ class FunctionStep(BaseStep):
             raise TypeError(f"`fn` must be a function of a state and a batch; got {fn!r}.")
         self._fn = fn
 
+    def __repr__(self) -> str:
+        return _repr.of(
+            self, fn=self._fn, train=self.train, partitioner=self.partitioner if self.partitioner.mesh else None
+        )
+
     def run(self, state: State, batch: Batch) -> tuple[State, Output | None]:
         """Calls `fn`, and returns the state and the outputs.
 
@@ -59,9 +69,18 @@ class FunctionStep(BaseStep):
             state: The state before the step. `fn` gets its own containers, which it may change in place.
             batch: A preprocessed batch.
         """
-        result = self._fn(jax.tree.map(lambda leaf: leaf, state), batch)
+        try:
+            result = self._fn(jax.tree.map(lambda leaf: leaf, state), batch)
+        except ValueError as error:
+            _pmap.note_if_pmapped(self._fn, error)
+            raise
         if self.train:
-            return result
+            is_pair = type(result) is tuple and len(result) == 2
+            return (result[0], _named(result[1])) if is_pair else result
         if type(result) is tuple:
             raise TypeError("With `train=False`, `fn` returns only its outputs, as a dict; it returned a tuple.")
-        return state, result
+        return state, _named(result)
+
+
+def _named(outputs: Any) -> Any:
+    return {"loss": outputs} if isinstance(outputs, jax.Array) and not outputs.ndim else outputs

@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from absl import logging
 
 from jaxloop import _compat, checkpoint, distributed, models
 from jaxloop._jaxpr._recompile import shape_of
-from jaxloop._util import _arrays, _batches, _eval_weights, _hyperparams, _paths, _settings, _states, _tree
+from jaxloop._util import _arrays, _batches, _eval_weights, _hyperparams, _paths, _repr, _settings, _states, _tree
 from jaxloop.actions import ActionLike
 from jaxloop.partition import Partitioner, SingleDevicePartitioner
 from jaxloop.step import _adopting, _extra_args, _gradients, _keys, _loss, _optimizer, _others, _recipe, _weights
@@ -50,6 +51,7 @@ class Step(BaseStep):
         end_actions: Called after a step, with its outputs.
         count_examples: Returns the examples in a preprocessed batch on the host; by default, its number of rows.
         count_tokens: Returns the tokens in such a batch. They move the run's clock, and weight nothing.
+        state_class: A subclass of `TrainState` for `initialize_model` to make. Its own fields need defaults.
 
     Example:
         >>> import jax
@@ -65,6 +67,7 @@ class Step(BaseStep):
         (4.0, 2.0)
     """
 
+    @_compat.explaining_keywords
     def __init__(
         self,
         base_prng: Keys,
@@ -83,12 +86,14 @@ class Step(BaseStep):
         end_actions: Sequence[ActionLike] | None = (),
         count_examples: Count | None = None,
         count_tokens: Count | None = None,
+        state_class: type[TrainState] | None = None,
     ) -> None:
         super().__init__(
             partitioner, train, begin_actions, end_actions, count_examples=count_examples, count_tokens=count_tokens
         )
         _check_optimizer(optimizer, train)
         _check_loss_fn(loss_fn)
+        self._state_class = _checked_state_class(state_class)
         self._base_prng = _keys.checked(base_prng)
         self._model = model
         self._adapter = models.as_model(model)
@@ -108,6 +113,16 @@ class Step(BaseStep):
         self._state_shapes: TrainState | None = None
         self._has_computed = False
         self._has_doubted_loss = False
+
+    def __repr__(self) -> str:
+        return _repr.of(
+            self,
+            model=self._model,
+            train=self.train,
+            loss_fn=self._loss_fn,
+            partitioner=self.partitioner if self.partitioner.mesh else None,
+            params=self.num_params,
+        )
 
     @property
     def model(self) -> Any:
@@ -186,6 +201,7 @@ class Step(BaseStep):
 
         return init, _batches.as_arrays(self.preprocess_batch(_batches.from_spec(spec)))
 
+    @_compat.explaining_keywords
     def restore_model(
         self, state: TrainState, checkpoint_dir: _paths.PathLike, step: int | str | None = None
     ) -> TrainState:
@@ -337,7 +353,7 @@ class Step(BaseStep):
             raise ValueError("Every parameter is frozen, so there is nothing to train. Narrow `where`.")
         optimizer = self._optimizer and self._fitted_optimizer(trainable, variables.params)
         # Only the trained parameters get optimizer state.
-        state = TrainState.create(
+        state = self._state_class.create(
             params=trained,
             apply_fn=self._adapter.apply_fn,
             tx=optimizer,
@@ -541,6 +557,17 @@ def _check_optimizer(optimizer: object, train: bool) -> None:
         raise ValueError("`train=True` needs an optimizer. Pass one, such as `optax.adam(1e-3)`.")
     if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"`optimizer` must be optax's, such as `optax.adam(1e-3)`; got {optimizer!r:.80}.")
+
+
+def _checked_state_class(state_class: type[TrainState] | None) -> type[TrainState]:
+    assigned = sys.modules["jaxloop.step"].State
+    if state_class is None and assigned is not TrainState:
+        raise TypeError(
+            f"`step.State = {assigned.__name__}` has no effect here. Pass `state_class={assigned.__name__}`."
+        )
+    if not (state_class is None or (isinstance(state_class, type) and issubclass(state_class, TrainState))):
+        raise TypeError(f"`state_class` must be a subclass of `jaxloop.TrainState`; got {state_class!r}.")
+    return state_class or TrainState
 
 
 def _check_loss_fn(loss_fn: LossFn | None) -> None:

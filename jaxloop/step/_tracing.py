@@ -6,6 +6,7 @@ import jax
 import jax.extend.core
 
 from jaxloop._jaxpr._recompile import shape_of
+from jaxloop._util import _static
 from jaxloop.outputs import flatten_outputs, has_names
 from jaxloop.partition import Partitioner
 from jaxloop.step._weights import StepFn
@@ -28,6 +29,6 @@ def trace(
         state, outputs = fn(state, batch)
         return state, flatten_outputs(outputs) if has_names(outputs) else {"": outputs}
 
-    shapes = jax.tree.map(shape_of, (state, batch))
+    shapes = jax.tree.map(shape_of, (_static.hidden(state), batch))
     with context_of(partitioner), jax.disable_jit(False):
         return jax.make_jaxpr(with_flat_outputs, return_shape=True)(*shapes)

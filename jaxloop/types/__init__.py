@@ -1,5 +1,6 @@
 """The values that pass between jaxloop's parts."""
 
+from jaxloop._compat import Array, BatchSpec, PRNGType, Scalar
 from jaxloop.types._history import Attempt, History, Repair
 from jaxloop.types._run import ActionLike, Dataset, Run
 from jaxloop.types._usage import Usage
@@ -17,8 +18,10 @@ from jaxloop.types._values import (
 
 __all__ = [
     "ActionLike",
+    "Array",
     "Attempt",
     "Batch",
+    "BatchSpec",
     "Context",
     "Dataset",
     "History",
@@ -26,9 +29,11 @@ __all__ = [
     "MetricType",
     "MetricWithMetadata",
     "Output",
+    "PRNGType",
     "PyTree",
     "Repair",
     "Run",
+    "Scalar",
     "State",
     "TrainState",
     "Usage",

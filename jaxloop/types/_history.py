@@ -127,6 +127,8 @@ class History:
         return events
 
     def __str__(self) -> str:
+        if not self.attempts:
+            return "No training has been recorded."
         events = [f"{ending} at {attempt.last_step:,}" for attempt, ending in self.events()]
         shown = events if len(events) <= 8 else [f"{len(events) - 7} earlier attempts", *events[-7:]]
         return (

@@ -45,6 +45,7 @@ class Run:
         error: At the end, the exception that ended the run, if one did.
         history: Returns the attempts and the rollbacks so far, over all restarts.
         activity: Returns what the run is doing now, as a key of `Usage.seconds`. Any thread may call it.
+        batches_skipped: Returns how many batches have been read only to get to a saved position.
         rescue: If the run saves, a function for another thread to call while the run hangs, before it ends the
             process. It saves the last good state, in a job of one process.
     """
@@ -64,4 +65,5 @@ class Run:
     error: BaseException | None = None
     history: Callable[[], History] = History
     activity: Callable[[], str] = lambda: "steps"
+    batches_skipped: Callable[[], int] = int
     rescue: Callable[[], None] | None = None

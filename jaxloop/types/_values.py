@@ -165,6 +165,7 @@ class MetricType(enum.Enum):
     TEXT = "text"
     AUDIO = "audio"
     VIDEO = "video"
+    OTHER = "other"
 
 
 _StaticPart = tuple[MetricType, tuple[tuple[str, Any], ...] | None, str | None]
@@ -178,7 +179,8 @@ class MetricWithMetadata:
 
     Args:
         value: An array, or a string for a text.
-        type: How to show it: a `MetricType`, or its value, such as "histogram".
+        type: How to show it: a `MetricType`, or its value, such as "histogram". A single number is no image, so by
+            default it is a scalar. "other" goes to the writer's `write_summaries`.
         metadata: Holds `sample_rate` for audio, and may hold `num_buckets` for a histogram.
     """
 
@@ -187,7 +189,11 @@ class MetricWithMetadata:
     metadata: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "type", MetricType(self.type))
+        is_number = isinstance(self.value, int | float) or getattr(self.value, "shape", None) == ()
+        metric_type = MetricType(self.type)
+        object.__setattr__(
+            self, "type", MetricType.SCALAR if is_number and metric_type is MetricType.IMAGE else metric_type
+        )
 
     def tree_flatten(self) -> tuple[list[PyTree], _StaticPart]:
         items = None if self.metadata is None else tuple(self.metadata.items())
@@ -200,7 +206,9 @@ class MetricWithMetadata:
         metric_type, items, text = static
         value = leaves[0] if text is None else text
         metadata = None if items is None else dict(items)
-        return cls(value, metric_type, metadata)
+        result = object.__new__(cls)  # The leaf may be a stand-in, which must not decide the type.
+        vars(result).update(value=value, type=metric_type, metadata=metadata)
+        return result
 
 
 LossFn = Callable[[Any, Batch, Context], Any]

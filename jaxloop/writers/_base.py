@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 from absl import logging
 from jax.typing import ArrayLike
 
+from jaxloop._util import _repr
 from jaxloop.errors import Preempted, StopTraining
 
 Scalars = Mapping[str, ArrayLike]
@@ -51,6 +52,9 @@ class Writer(abc.ABC):
         >>> writer.rows
         [{'step': 10, 'loss': 0.5}]
     """
+
+    def __repr__(self) -> str:
+        return _repr.of(self, path=getattr(self, "path", None))
 
     @abc.abstractmethod
     def write_scalars(self, step: int, scalars: Scalars) -> None:

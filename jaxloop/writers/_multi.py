@@ -30,6 +30,9 @@ class MultiWriter(ForwardingWriter):
         if not self._writers:
             raise ValueError("`MultiWriter` needs at least one writer.")
 
+    def __repr__(self) -> str:
+        return " + ".join(map(repr, self._writers.values()))
+
     def get_state(self) -> dict[str, Any]:
         """Returns the writers' states, keyed by class so that adding a writer does not break a resume."""
         states = {name: writer.get_state() for name, writer in self._writers.items() if hasattr(writer, "get_state")}

@@ -72,6 +72,24 @@ time.sleep(2.5)
     assert (stuck.returncode, "waiting for the compiler" in stuck.stderr) == (124, True)
 
 
+def test_the_watchdog_allows_for_reading_up_to_a_position(tmp_path):
+    script = """
+import sys, time, jaxloop as jl
+def batches():
+    while True:
+        time.sleep(pause)
+        yield 1.0
+loop = jl.TrainLoop(jl.FunctionStep(lambda total, x: (total + x, None)))
+outer_loop = jl.OuterLoop(loop, [], jl.CheckpointSpec(sys.argv[1]))
+pause = 0
+outer_loop(0.0, batches, 100)
+pause = 0.08
+loop = jl.TrainLoop(loop.step, end_actions=[jl.WatchdogAction(5)])
+jl.OuterLoop(loop, [], jl.CheckpointSpec(sys.argv[1]))(0.0, batches, 101)
+"""
+    parts.python("-c", script, tmp_path)
+
+
 def killed_at_step_50(root, **options):
     """Leaves a directory with a checkpoint of step 30, and a log that goes further."""
 

@@ -178,6 +178,55 @@ def test_what_cannot_go_back_is_refused_before_the_first_step(tmp_path):
     assert not seen.states
 
 
+@pytest.mark.parametrize("spec", [None, {"interval": 100}])
+def test_a_dataset_with_a_state_of_its_own_goes_back_to_its_start(tmp_path, spec):
+    class Counting(Batches):
+        taken = 0
+
+        def __iter__(self):
+            for batch in list(super().__iter__())[self.taken :]:
+                self.taken += 1
+                yield batch
+
+        def get_state(self):
+            return self.taken
+
+        def set_state(self, saved):
+            self.taken = saved
+
+    assert_like_twin(tmp_path, Counting({23: 100}), spec=spec)
+
+
+def test_a_second_call_keeps_what_the_caller_changed(tmp_path):
+    step = jl.FunctionStep(lambda state, x: ({"step": state["step"] + 1, "sum": state["sum"] + x}, {"loss": x}))
+    export = jl.ExportAction(tmp_path / "export", select=lambda state: state)
+    late = [jl.Rollback(13), jl.Rollback(3)]
+
+    def ask(state, outputs):
+        if outputs.step in (16, 20) and late:
+            raise late.pop(0)
+
+    outer = jl.OuterLoop(jl.TrainLoop(step, end_actions=[export, ask]), [], jl.CheckpointSpec(tmp_path / "saved"))
+    data = [1.0] * 15 + [2.0]
+    state, _ = outer({"step": 0, "sum": 0.0}, data, 10)
+    state, _ = outer({**state, "sum": 100.0}, data, 20)
+    assert (state["step"], state["sum"]) == (15, 106)
+    assert sorted(os.listdir(tmp_path / "export")) == ["10.safetensors", "15.safetensors", "superseded"]
+    with pytest.raises(ValueError, match="steps 16 to 20"):
+        outer(state, data * 2, 20)
+    assert jl.checkpoint.steps(tmp_path / "saved") == [10, 15]
+
+
+def test_a_hook_that_drops_batches_is_refused():
+    class Filtering(jl.TrainLoop):
+        def begin(self, state, dataset):
+            return state, (x for x in dataset if x != 2)
+
+    loop = Filtering(jl.FunctionStep(lambda total, x: (total + x, None)), on_nonfinite="rollback")
+    with pytest.raises(ValueError, match="does not take one batch"):
+        jl.OuterLoop(loop)(0.0, [1.0, 2.0, 3.0])
+
+
 def test_mistakes(tmp_path):
     def too_late(state, outputs):
         raise jl.Rollback(500)

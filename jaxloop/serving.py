@@ -1,0 +1,94 @@
+"""Writes a trained model to a file that runs with JAX alone."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxloop import distributed
+from jaxloop._util import _arrays, _batches, _extras, _paths, _storage, _tree
+from jaxloop.step import Step
+from jaxloop.types import Batch, Context, TrainState
+
+__all__ = ["export"]
+
+# The file format has 32-bit offsets.
+_MOST_BYTES = 2**31 - 2**26
+
+
+def export(
+    path: _paths.PathLike,
+    step: Step,
+    state: TrainState,
+    example: Batch,
+    forward: Callable[[Any, Batch, Context], Any] | None = None,
+    *,
+    platforms: Sequence[str] = ("cpu", "cuda", "tpu"),
+) -> None:
+    """Writes the model's forward function with `jax.export`: with its weights and its state, for any number of rows.
+
+    Load it with `jax.export.deserialize(bytearray(content)).call`. Writing and loading need the package flatbuffers,
+    which the extra `export` installs. With several processes, all must call this.
+
+    Args:
+        path: The file to write.
+        step: The step whose `bind` gives the model. One with `use_ema=True` exports the averaged weights.
+        state: The trained state. Its weights may take up to 2 GB.
+        example: An input: an array, or dicts, lists and tuples of arrays. Their first axis becomes symbolic.
+        forward: `(model, inputs, ctx) -> predictions`, as a `loss_fn` is called in evaluation. By default,
+            `model(inputs)`.
+        platforms: Where the file can run.
+
+    Example:
+        >>> import pathlib, flax.linen as nn, jax, numpy as np
+        >>> import jaxloop as jl
+        >>> step = jl.Step(jax.random.key(0), nn.Dense(2), loss_fn=lambda model, x, ctx: model(x) ** 2)
+        >>> jl.serving.export("model.jax", step, step.initialize_model((1, 3)), np.ones((1, 3)))
+        >>> predict = jax.export.deserialize(bytearray(pathlib.Path("model.jax").read_bytes())).call
+        >>> predict(np.ones((5, 3), np.float32)).shape
+        (5, 2)
+    """
+    _extras.require("flatbuffers", "export", "`serving.export`")
+    if not isinstance(step, Step):
+        raise TypeError(
+            f"`step` must be a `Step`; got a {type(step).__name__}. Of a `MultiStep` or a `VmapStep`, pass one of the "
+            "steps in it, with that one's state."
+        )
+    target = _paths.resolve("path", path)
+    size = _arrays.bytes_of((state.params, state.batch_stats, state.model_state))
+    if size > _MOST_BYTES:
+        raise ValueError(
+            f"The model has {size / 1e9:.1f} GB, and such a file holds 2. Use `checkpoint.export_weights`."
+        )
+    # Those of the optimizer's arrays that evaluation reads are part of `eval_params`.
+    extras = {name: value for name, value in state.extras.items() if name == "ema"}
+    state = jax.tree.map(_on_one_device, state.replace(params=step.eval_params(state), opt_state=None, extras=extras))
+    model = step.bind(state)
+
+    def predict(inputs: Batch) -> Any:
+        if forward is None:
+            return model(inputs)
+        key = jax.random.key(0)
+        rngs = {"params": key, "dropout": key}
+        ctx = Context(key=key, rngs=rngs, train=False, step=state.step, model_state=state.model_state)
+        return forward(model, inputs, ctx)
+
+    (rows,) = jax.export.symbolic_shape("rows")
+
+    def with_any_rows(leaf: np.ndarray) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((rows, *leaf.shape[1:]) if leaf.ndim else (), leaf.dtype)
+
+    with jax.set_mesh(None):
+        inputs = jax.tree.map(with_any_rows, _batches.as_arrays(example))
+        exported = jax.export.export(jax.jit(predict), platforms=tuple(platforms))(inputs)
+    if distributed.is_main():
+        _storage.make_directory(target.parent)
+        _storage.write(target, bytes(exported.serialize()))
+
+
+def _on_one_device(leaf: Any) -> Any:
+    if not isinstance(leaf, jax.Array):
+        return leaf
+    bits = jax.device_put(distributed.to_host(_tree.bits(leaf)))
+    return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(leaf)) if _tree.is_key(leaf) else bits

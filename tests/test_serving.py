@@ -1,0 +1,45 @@
+import jax
+import numpy as np
+import optax
+import pytest
+
+import jaxloop as jl
+from tests import parts
+
+FORWARD = {
+    "linen": lambda model, batch, ctx: model(batch["x"], ctx.train),
+    "nnx": lambda model, batch, ctx: model(batch["x"]),
+    "equinox": lambda model, batch, ctx: parts.equinox_forward(model, ctx.model_state, batch["x"], ctx.key)[0],
+}
+SERVE = """
+import sys
+sys.modules.update(dict.fromkeys(["jaxloop", "flax", "optax", "equinox", "orbax"]))
+import pathlib, jax, numpy as np
+for path in pathlib.Path(sys.argv[1]).glob("*.jax"):
+    predict = jax.export.deserialize(bytearray(path.read_bytes())).call
+    x = np.load(path.with_name("x.npy"))
+    np.save(path.with_suffix(".npy"), np.concatenate([predict({"x": x[:1]}), predict({"x": x[1:]})]))
+"""
+
+
+def test_a_fresh_process_gives_the_same_predictions(tmp_path):
+    batch = parts.arrays(8)
+    np.save(tmp_path / "x.npy", batch["x"].astype(np.float32))
+    cases = {name: (name, *parts.build(name)) for name in FORWARD}
+    model = jl.models.LoRA(parts.LinenNet(), 2, "kernel")
+    options = {"partitioner": jl.FSDPPartitioner(), "loss_fn": parts.linen_loss}
+    tune = jl.Step(jax.random.key(0), model, optax.adam(0.1), train=True, ema_decay=0.5, **options)
+    averaged = jl.Step(jax.random.key(0), model, use_ema=True, **options)
+    cases["tuned"] = ("linen", tune, averaged, tune.initialize_model(batch))
+    expected = {}
+    for name, (library, train, evaluate, state) in cases.items():
+        state, _ = jl.TrainLoop(train)(state, [batch] * 3)
+        expected[name] = jl.EvalLoop(evaluate)(state, [batch])[1].concatenate("logits")
+        jl.serving.export(tmp_path / f"{name}.jax", evaluate, state, {"x": batch["x"][:2]}, FORWARD[library])
+    parts.python("-c", SERVE, tmp_path, cwd=tmp_path, defaults=True)
+    parts.assert_close({name: np.load(tmp_path / f"{name}.npy") for name in cases}, expected)
+
+
+def test_it_takes_a_step(tmp_path):
+    with pytest.raises(TypeError, match="must be a `Step`"):
+        jl.serving.export(tmp_path / "model.jax", parts.adder(), {}, np.ones(2))
