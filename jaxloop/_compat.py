@@ -19,7 +19,7 @@ Scalar = int | float | jax.Array
 PRNGType = jax.Array | Mapping[str, jax.Array]
 BatchSpec = Any
 
-# What is left out on purpose, and what to do instead. docs/migrating.md has the same table.
+# What is left out on purpose, and what to do instead. docs/migrating.md lists these too.
 LEFT_OUT = {
     "trainers": "Wire the parts by hand, as in examples/digits.py",
     "action_loop": "`Loop`, `TrainLoop` and `EvalLoop` each take actions",

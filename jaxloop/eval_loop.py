@@ -1,7 +1,7 @@
 """The loop that evaluates or predicts."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
 from jaxloop import _compat
@@ -56,18 +56,7 @@ class EvalLoop(Loop):
             donate=donate,
             evaluates=True,
         )
-        self._may_be_renamed = name is None
-
-    def avoid_names(self, taken: Collection[str]) -> None:
-        """Numbers the loop if it was given no name, and its default is among these."""
-        if self._may_be_renamed and self.name in taken:
-            self._may_be_renamed = False
-            self._component.rename(next(name for count in itertools.count(2) if (name := f"eval_{count}") not in taken))
-
-    @property
-    def has_own_name(self) -> bool:
-        """Whether its name is settled."""
-        return not self._may_be_renamed
+        self.as_component().allow_renaming(name is None)
 
     def stream(self, state: State, dataset: Dataset) -> Iterator[tuple[Batch, Outputs]]:
         """Yields each batch with its own outputs, and keeps nothing, so that the data may be of any length.

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxloop import distributed
+from jaxloop import distributed, models
 from jaxloop._util import _arrays, _batches, _extras, _paths, _storage, _tree
 from jaxloop.step import Step
 from jaxloop.types import Batch, Context, TrainState
@@ -33,7 +33,7 @@ def export(
 
     Args:
         path: The file to write.
-        step: The step whose `bind` gives the model. One with `use_ema=True` exports the averaged weights.
+        step: A step with that model. One with `use_ema=True` exports the averaged weights.
         state: The trained state. Its weights may take up to 2 GB.
         example: An input: an array, or dicts, lists and tuples of arrays. Their first axis becomes symbolic.
         forward: `(model, inputs, ctx) -> predictions`, as a `loss_fn` is called in evaluation. By default,
@@ -58,21 +58,18 @@ def export(
     target = _paths.resolve("path", path)
     size = _arrays.bytes_of((state.params, state.batch_stats, state.model_state))
     if size > _MOST_BYTES:
-        raise ValueError(
-            f"The model has {size / 1e9:.1f} GB, and such a file holds 2. Use `checkpoint.export_weights`."
-        )
-    # Those of the optimizer's arrays that evaluation reads are part of `eval_params`.
-    extras = {name: value for name, value in state.extras.items() if name == "ema"}
-    state = jax.tree.map(_on_one_device, state.replace(params=step.eval_params(state), opt_state=None, extras=extras))
-    model = step.bind(state)
+        raise ValueError(f"The model has {size / 1e9:.1f} GB, and the limit is 2. Use `checkpoint.export_weights`.")
+    variables = models.Variables(step.eval_params(state), state.batch_stats, state.model_state)
+    variables, count = jax.tree.map(_on_one_device, (variables, state.step))
+    adapter = models.as_model(step.model)
 
     def predict(inputs: Batch) -> Any:
-        if forward is None:
-            return model(inputs)
+        def use(model: Any, ctx: Context) -> Any:
+            return model(inputs) if forward is None else forward(model, inputs, ctx)
+
         key = jax.random.key(0)
-        rngs = {"params": key, "dropout": key}
-        ctx = Context(key=key, rngs=rngs, train=False, step=state.step, model_state=state.model_state)
-        return forward(model, inputs, ctx)
+        ctx = Context(key=key, rngs={"params": key, "dropout": key}, train=False, step=count)
+        return adapter.apply(variables, ctx, use)[0]
 
     (rows,) = jax.export.symbolic_shape("rows")
 

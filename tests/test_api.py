@@ -36,6 +36,9 @@ def test_the_reference_is_up_to_date():
         "dataset_state",
         "transforms",
         "stop_handler",
+        "chkpt_item_name",
+        "global_batch_size",
+        "log_train_total_steps",
     ],
 )
 def test_a_keyword_that_is_not_carried_over_is_an_error(name):

@@ -33,7 +33,7 @@ def executed(notebook, directory, **options):
 
 def test_the_quick_start(tmp_path):
     loader, step, outer_loop, training, curves, digits = executed(
-        nbformat.read(parts.ROOT / "examples/quickstart.ipynb", 4), tmp_path
+        nbformat.read(str(parts.ROOT / "examples/quickstart.ipynb"), 4), tmp_path
     )
     assert loader[-1].data["text/plain"].startswith("ArrayLoader(rows=1438, batch_size=64")
     assert step[-1].data["text/plain"] == "Step(model=Sequential(...), train=True, loss_fn=loss_fn, params=4810)"

@@ -41,7 +41,11 @@ def code_of(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 
 
-PAGES = [page for page in (parts.ROOT / "README.md", *sorted(parts.ROOT.glob("docs/*.md"))) if code_of(page)]
+PAGES = [
+    page
+    for page in (parts.ROOT / "README.md", *sorted(parts.ROOT.glob("docs/*.md")))
+    if code_of(page) and page.stem != "loaders"
+]  # `make test-loaders` runs that one.
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -170,8 +170,9 @@ def test_check_model_catches(model, message):
 def test_check_model_passes_sound_ones():
     jl.testing.check_model(Gain(), lambda model, x, ctx: (model(x) - 1) ** 2, np.arange(4.0))
     jl.testing.check_model(jl.models.LoRA(parts.LinenNet(), 2, "kernel"), parts.linen_loss, parts.arrays(8))
-    make, loss_fn = parts.LIBRARIES["nnx"]
-    jl.testing.check_model(jl.models.Lazy(make), loss_fn, parts.arrays(8))
+    for library in ("nnx", "equinox"):
+        make, loss_fn = parts.LIBRARIES[library]
+        jl.testing.check_model(jl.models.Lazy(make), loss_fn, parts.arrays(8))
 
 
 # Metrics.

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -40,6 +41,7 @@ class Component:
         rolls_back: bool = False,
     ) -> None:
         self.name = name
+        self.may_be_renamed = False
         self.trains = trains
         self.rolls_back = rolls_back
         self.counts_tokens = program.count_tokens is not None
@@ -95,8 +97,13 @@ class Component:
     def frozen_paths(self, state: State) -> Collection[str]:
         return self._program.frozen_paths(state)
 
-    def rename(self, name: str) -> None:
-        self.name = name
+    def allow_renaming(self, is_allowed: bool) -> None:
+        self.may_be_renamed = is_allowed
+
+    def avoid_names(self, taken: Collection[str]) -> None:
+        if self.may_be_renamed and self.name in taken:
+            self.name = next(name for count in itertools.count(2) if (name := f"{self.name}_{count}") not in taken)
+            self.may_be_renamed = False
 
     def set_count(self, count: int) -> None:
         self.count = count

@@ -159,20 +159,14 @@ class OuterLoop:
             if continues and snapshot.progress is None:
                 snapshot = None  # A bare state holds less than this object knows.
         self._last_call = None
-        if (
-            saver
-            and not continues
-            and isinstance(train.step, Step)
-            and _compat.overrides(train.step, Step, "restore_model")
-        ):
+        if saver and not continues and _has_own_restore(train):
             if snapshot is None:
                 state = train.step.restore_model(state, saver.directory)
                 make_first_state = _states.frozen(state)
                 is_ours = False
             else:
-                snapshot = dataclasses.replace(
-                    snapshot, state=train.step.restore_model(snapshot.state, saver.directory)
-                )
+                restored = train.step.restore_model(snapshot.state, saver.directory)
+                snapshot = dataclasses.replace(snapshot, state=restored)
 
         start = clock or Clock(steps=0 if _first_state.is_function(state) else _states.step_of(state) or 0)
         data = self._stream_of(dataset, limits, continues or interrupted is not None)
@@ -199,7 +193,7 @@ class OuterLoop:
                 state = restored
                 donate = True
             if snapshot.progress is None and len(loop_ends) == 1 and loop_ends[0].steps:
-                train.loop_count = snapshot.clock.steps // loop_ends[0].steps
+                train.as_component().set_count(snapshot.clock.steps // loop_ends[0].steps)
             del restored, snapshot, interrupted  # They would hold a state for the length of the run.
 
         earlier_usage = Usage()
@@ -303,6 +297,10 @@ def _may_keep_results(loop: Loop) -> bool:
     """A subclass's own `__call__` sees the states on their way in and out."""
     promise = _compat.declared(loop, "keeps_state", ("__call__",))
     return _compat.overrides(loop, Loop, "__call__") and promise is not False
+
+
+def _has_own_restore(train: Loop) -> bool:
+    return isinstance(train.step, Step) and _compat.overrides(train.step, Step, "restore_model")
 
 
 def _load(

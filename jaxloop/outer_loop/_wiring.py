@@ -18,10 +18,11 @@ def check_parts(train_loop: Loop | None, eval_loops: Sequence[EvalLoop], spec: C
     for loop in eval_loops:
         if not isinstance(loop, EvalLoop):
             raise TypeError(f"`eval_loops` must hold `EvalLoop(step)`s; it holds a {type(loop).__name__}.")
-    taken = [loop.name for loop in eval_loops if loop.has_own_name]
-    for loop in {id(loop): loop for loop in eval_loops}.values():
-        loop.avoid_names(taken)
-        taken.append(loop.name)
+    components = [loop.as_component() for loop in dict.fromkeys(eval_loops)]
+    taken = [component.name for component in components if not component.may_be_renamed]
+    for component in components:
+        component.avoid_names(taken)
+        taken.append(component.name)
     names = [loop.name for loop in (train_loop, *eval_loops) if loop is not None]
     if not names:
         raise ValueError("`OuterLoop` has nothing to run. Give it a `train_loop`, `eval_loops`, or both.")

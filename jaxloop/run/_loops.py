@@ -64,6 +64,23 @@ class LoopComponent(Protocol):
         """Its own actions and those of its step, in the order in which they run."""
         ...
 
+    @property
+    def may_be_renamed(self) -> bool:
+        """Whether its name is only a default."""
+        ...
+
+    def allow_renaming(self, is_allowed: bool) -> None:
+        """Sets `may_be_renamed`."""
+        ...
+
+    def avoid_names(self, taken: Collection[str]) -> None:
+        """Adds a number to its name, if it may, and that is among these."""
+        ...
+
+    def set_count(self, count: int) -> None:
+        """Sets `count`."""
+        ...
+
     def schedules(self, *, with_step: bool = True) -> list[Every]:
         """Returns the intervals of its actions that are on the clock; with those of its step, by default."""
         ...

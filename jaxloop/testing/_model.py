@@ -61,8 +61,11 @@ def check_model(model: object, loss_fn: LossFn, batch: Batch, *, tolerance: floa
                 raise AssertionError("The loss is the same before and after training.")
 
         with stage("model", "binding, which must give the model that an evaluation runs"):
-            ctx = Context(key=key, rngs={}, train=False, step=last.step, model_state=last.model_state)
             bound = step.bind(last)
+            model_state = last.model_state
+            if type(bound) is tuple and len(bound) == 2 and jax.tree.leaves(model_state):
+                bound, model_state = bound  # A model that cannot hold its own state comes with it.
+            ctx = Context(key=key, rngs={}, train=False, step=last.step, model_state=model_state)
             with_bound = Step(key, 0.0, loss_fn=lambda _, batch, __: loss_fn(bound, batch, ctx))
             _, outputs = EvalLoop(with_bound)(with_bound.initialize_model(batch), [batch])
             assert_close("loss", np.float32(outputs.summary()["loss"]), np.float32(loss), tolerance)

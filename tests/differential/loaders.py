@@ -1,6 +1,8 @@
 """PyTorch's, torchdata's and Hugging Face's loaders. `make test-loaders` installs them and runs this file."""
 
+import concurrent.futures
 import json
+import socket
 
 import datasets
 import numpy as np
@@ -96,3 +98,15 @@ def test_a_tensor_may_be_refilled():
 def test_a_dataset_of_pairs_is_refused_as_arrays():
     with pytest.raises(TypeError, match="TensorDataset of 36 examples"):
         jl.data.ArrayLoader(torch.utils.data.TensorDataset(torch.tensor(ROWS), torch.tensor(np.arange(36))), 4)
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_the_recipes_in_the_manual(processes, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+
+    def launch(index):
+        return parts.python("tests/differential/recipes.py", tmp_path, processes, index, port, defaults=True).stdout
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        assert all(printed.count("is exact") == 4 for printed in pool.map(launch, range(processes)))
