@@ -78,7 +78,11 @@ def export(
 
     with jax.set_mesh(None):
         inputs = jax.tree.map(with_any_rows, _batches.as_arrays(example))
-        exported = jax.export.export(jax.jit(predict), platforms=tuple(platforms))(inputs)
+        try:
+            exported = jax.export.export(jax.jit(predict), platforms=tuple(platforms))(inputs)
+        except TypeError as error:
+            error.add_note("The number of rows is symbolic here. Write `x.shape[0]` in place of `len(x)`.")
+            raise
     if distributed.is_main():
         _storage.make_directory(target.parent)
         _storage.write(target, bytes(exported.serialize()))

@@ -67,7 +67,7 @@ class EquinoxNet(eqx.Module):
 
 def equinox_forward(model, state, x, key):
     call = jax.vmap(model, in_axes=(0, None, 0), out_axes=(0, None), axis_name="batch")
-    return call(x, state, jax.random.split(key, len(x)))
+    return call(x, state, jax.random.split(key, (x.shape[0],)))
 
 
 def scored(logits, batch):

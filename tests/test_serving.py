@@ -43,3 +43,11 @@ def test_a_fresh_process_gives_the_same_predictions(tmp_path):
 def test_it_takes_a_step(tmp_path):
     with pytest.raises(TypeError, match="must be a `Step`"):
         jl.serving.export(tmp_path / "model.jax", parts.adder(), {}, np.ones(2))
+
+
+def test_len_of_the_rows_is_explained(tmp_path):
+    step = jl.Step(jax.random.key(0), 1.0, loss_fn=lambda weight, x, ctx: weight * x / len(x))
+    with pytest.raises(TypeError, match="in place of `len"):
+        jl.serving.export(
+            tmp_path / "model.jax", step, step.initialize_model((1,)), np.ones(2), lambda w, x, ctx: len(x)
+        )

@@ -37,6 +37,26 @@ class _LastCall(NamedTuple):
     is_its_state: Callable[[State], bool]
 
 
+class _Start(NamedTuple):
+    """Where a call begins.
+
+    Attributes:
+        state: The caller's state. It is still a function if the snapshot makes it needless.
+        make_first_state: Returns that state again, for a rollback.
+        is_ours: Whether its arrays are made for this run alone.
+        clock: The last call's clock, if `state` is where that ended.
+        snapshot: What to restore, if anything.
+        continues: Whether the caller's state stands, with what was changed in it since the last call.
+    """
+
+    state: State
+    make_first_state: Callable[[], State]
+    is_ours: bool
+    clock: Clock | None
+    snapshot: Snapshot | None
+    continues: bool
+
+
 class OuterLoop:
     """Runs a train loop again and again, with eval loops in between, until a limit is met.
 
@@ -142,34 +162,10 @@ class OuterLoop:
         loop_ends: list[Every],
     ) -> tuple[State, Outputs]:
         saver = self._checkpointer(loop_ends)
-        is_ours = _first_state.is_function(state)
-        make_first_state = state if is_ours else _states.frozen(state)
-        clock = None if is_ours else self._clock_to_continue(state)
-        snapshot = _load(saver, train, state, clock, limits) if saver else None
         keepers = [self._keeper] if saver is None and _notebook.is_active() else []
-        interrupted = self._keeper.take(state) if keepers else None
-        if interrupted is not None:
-            snapshot = interrupted
-            continues = False
-        elif snapshot is None:
-            continues = clock is not None
-            state = state() if is_ours else state
-        else:
-            continues = clock is not None and clock.steps == snapshot.clock.steps
-            if continues and snapshot.progress is None:
-                snapshot = None  # A bare state holds less than this object knows.
-        self._last_call = None
-        if saver and not continues and _has_own_restore(train):
-            if snapshot is None:
-                state = train.step.restore_model(state, saver.directory)
-                make_first_state = _states.frozen(state)
-                is_ours = False
-            else:
-                restored = train.step.restore_model(snapshot.state, saver.directory)
-                snapshot = dataclasses.replace(snapshot, state=restored)
-
+        state, make_first_state, is_ours, clock, snapshot, continues = self._start(train, state, saver, limits)
         start = clock or Clock(steps=0 if _first_state.is_function(state) else _states.step_of(state) or 0)
-        data = self._stream_of(dataset, limits, continues or interrupted is not None)
+        data = self._stream_of(dataset, limits, continues or bool(keepers and snapshot))
         evaluations = [Evaluation(loop, spec, start) for loop, spec in zip(self._eval_loops, specs, strict=True)]
         run = RunContext(
             [train, *self._eval_loops],
@@ -194,7 +190,7 @@ class OuterLoop:
                 donate = True
             if snapshot.progress is None and len(loop_ends) == 1 and loop_ends[0].steps:
                 train.as_component().set_count(snapshot.clock.steps // loop_ends[0].steps)
-            del restored, snapshot, interrupted  # They would hold a state for the length of the run.
+            del restored, snapshot  # They would hold a state for the length of the run.
 
         earlier_usage = Usage()
         while True:
@@ -217,6 +213,26 @@ class OuterLoop:
 
         self._last_call = _LastCall(run.clock, _states.recognizer(state))
         return state, _result(run, train.as_component().last_outputs, train.name, evaluations, earlier_usage)
+
+    def _start(self, train: Loop, state: State, saver: Checkpointer | None, limits: Mapping[str, float]) -> _Start:
+        is_ours = _first_state.is_function(state)
+        make_first_state = state if is_ours else _states.frozen(state)
+        clock = None if is_ours else self._clock_to_continue(state)
+        if saver:
+            snapshot = _load(saver, train, state, clock, limits)
+        else:
+            snapshot = self._keeper.take(state) if _notebook.is_active() else None
+        self._last_call = None
+        continues = clock is not None and (snapshot is None or clock.steps == snapshot.clock.steps)
+        if snapshot is None or (continues and snapshot.progress is None):  # A bare state holds less than we know.
+            snapshot = None
+            state = state() if is_ours else state
+        if saver and not continues and _has_own_restore(train):
+            if snapshot is None:
+                state = train.step.restore_model(state, saver.directory)
+                return _Start(state, _states.frozen(state), False, clock, None, continues)
+            snapshot = dataclasses.replace(snapshot, state=train.step.restore_model(snapshot.state, saver.directory))
+        return _Start(state, make_first_state, is_ours, clock, snapshot, continues)
 
     def _evaluate_only(self, state: State, specs: list[EvalSpec]) -> tuple[State, Outputs]:
         start = Clock(steps=_states.step_of(state) or 0)
