@@ -42,7 +42,7 @@ def losses(directory):
 def assert_finishes(directory, total, **options):
     assert fit(directory, total, **options)["total"] == sum(range(total))
     assert losses(directory) == ({step + 1: step for step in range(total)}, total)
-    assert not [name for name in _storage.names(directory / "ck") if "." in name[1:]]
+    assert [name for name in _storage.names(directory / "ck") if "." in name[1:]] == ["history.json"]
 
 
 def test_a_whole_run(directory, tmp_path, capsys):
