@@ -14,12 +14,12 @@ from jaxloop.types import State
 
 Donate = bool | Literal["auto"]
 
-# A journal starts from a new copy of the state after this long, or once its batches take this much memory.
-_JOURNAL_SECONDS = 3.0
-_JOURNAL_BYTES = 64 * 2**20
+# A replay starts from a new copy of the state after this long, or once its batches take this much memory.
+_REPLAY_SECONDS = 3.0
+_REPLAY_BYTES = 64 * 2**20
 
 
-class Journal:
+class Replay:
     """A recent state that was not overwritten, and the calls since, from which later states can be computed again."""
 
     def __init__(self, executor: Executor) -> None:
@@ -31,7 +31,7 @@ class Journal:
 
     @property
     def is_full(self) -> bool:
-        return not self._calls or self._bytes > _JOURNAL_BYTES or time.monotonic() - self._started > _JOURNAL_SECONDS
+        return not self._calls or self._bytes > _REPLAY_BYTES or time.monotonic() - self._started > _REPLAY_SECONDS
 
     def add(self, call: CallInputs) -> None:
         if call.carry is not None:
@@ -72,14 +72,14 @@ class Updater:
     """Makes the calls of a loop. With "auto", what it does depends on how much of the state a step rewrites.
 
     - A small state is never overwritten. Each call returns a new one.
-    - A medium one is updated in place, with a `Journal` for the last good state and for the cause of a NaN.
+    - A medium one is updated in place, with a `Replay` for the last good state and for the cause of a NaN.
     - A large one is updated in place, and nothing more is held.
     """
 
     def __init__(self, name: str, donate: Donate) -> None:
         self._name = name
         self._donate = donate
-        self._journal: Journal | None = None
+        self._replay: Replay | None = None
         self._is_last_result = _states.recognizer(None)
         self._has_warned = False
 
@@ -95,17 +95,17 @@ class Updater:
         """Dispatches the steps. `donate` is what `overwrites` returned."""
         carry, chunk, row, steps, _ = inputs
         if not donate or self._donate != "auto":
-            self._journal = None
+            self._replay = None
             return executor.call(carry, chunk, row, steps, index, donate)
 
         leaves, structure = jax.tree.flatten(carry)
         rewritten = executor.rewritten(carry, chunk)
         if executor.rewritten_bytes > _states.LARGE_STATE_BYTES:
-            self._journal = None
+            self._replay = None
         else:
-            self._write_journal(executor, run, inputs, all(run.ownership.owns(leaves, i) for i in rewritten))
+            self._note_call(executor, run, inputs, all(run.ownership.owns(leaves, i) for i in rewritten))
         shared = [i for i in rewritten if isinstance(leaves[i], jax.Array) and not run.ownership.owns(leaves, i)]
-        if shared and self._journal is None:
+        if shared and self._replay is None:
             self._warn_of_copies(executor, run.ownership.holder)
         for i in shared:
             leaves[i] = _copy(leaves[i])
@@ -115,36 +115,36 @@ class Updater:
         return call
 
     def carry_at(self, step: int) -> Carry:
-        """Computes an overwritten carry again. Returns None if there is no journal that goes back so far."""
-        return self._journal and self._journal.carry_at(step)
+        """Computes an overwritten carry again. Returns None if there is no replay that goes back so far."""
+        return self._replay and self._replay.carry_at(step)
 
     def state_at(self, step: int) -> State | None:
         """The same, in the user's form."""
         carry = self.carry_at(step)
-        return None if self._journal is None or carry is None else self._journal.executor.state(carry)
+        return None if self._replay is None or carry is None else self._replay.executor.state(carry)
 
     def forget_before(self, step: int) -> None:
         """Notes that no state before this step will be asked for."""
-        if self._journal is not None:
-            self._journal.forget_before(step)
+        if self._replay is not None:
+            self._replay.forget_before(step)
 
     def forget_if_changed(self, carry: Carry) -> None:
-        """Drops the journal if the state is not the one that the last call returned."""
-        if self._journal is not None and not self._is_last_result(carry):
-            self._journal = None
+        """Drops the replay if the state is not the one that the last call returned."""
+        if self._replay is not None and not self._is_last_result(carry):
+            self._replay = None
 
     def forget(self) -> None:
-        """Lets go of the journal."""
-        self._journal = None
+        """Lets go of the replay."""
+        self._replay = None
 
-    def _write_journal(self, executor: Executor, run: RunContext, inputs: CallInputs, is_owned: bool) -> None:
-        if self._journal is None or self._journal.executor is not executor:
-            self._journal = Journal(executor)
-        if self._journal.is_full or not is_owned:
+    def _note_call(self, executor: Executor, run: RunContext, inputs: CallInputs, is_owned: bool) -> None:
+        if self._replay is None or self._replay.executor is not executor:
+            self._replay = Replay(executor)
+        if self._replay.is_full or not is_owned:
             run.ownership.release()
-            self._journal.add(inputs)
+            self._replay.add(inputs)
         else:
-            self._journal.add(inputs._replace(carry=None))
+            self._replay.add(inputs._replace(carry=None))
 
     def _warn_of_copies(self, executor: Executor, holder: object) -> None:
         if holder is None or self._has_warned:
