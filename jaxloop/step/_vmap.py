@@ -190,8 +190,10 @@ class VmapStep(BaseStep):
     def _losses_of(self, stacked: Output, steps_before: int) -> dict[str, Output]:
         """Reports the members that have diverged in these steps. The run's loss is bad only once all have."""
         diverged = stacked[_DIVERGED].value
-        for member in np.flatnonzero(diverged[-1] > steps_before):
-            logging.warning("Member %d diverged at step %d, and is left behind.", member, diverged[-1, member])
+        steps = diverged[-1]
+        is_last = steps.all() & (steps == steps.max())
+        for member in np.flatnonzero((steps > steps_before) & ~is_last):
+            logging.warning("Member %d diverged at step %d, and is left behind.", member, steps[member])
         return {"every member": {"loss": np.where(diverged.all(1), np.nan, 0)}}
 
     def _frozen_paths(self, state: TrainState) -> Collection[str]:
