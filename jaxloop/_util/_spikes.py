@@ -16,17 +16,21 @@ def is_spike(values: Any, windows: Any, sigmas: float) -> Any:
         windows: With a further last axis of the values before. NaN marks a place that is still empty.
     """
     xp = windows.__array_namespace__()
-    is_known = ~xp.isnan(windows)
-    count = is_known.sum(-1)
-
-    def is_far_above(values: Any, windows: Any) -> Any:
-        mean = xp.where(is_known, windows, 0).sum(-1) / xp.maximum(count, 1)
-        variance = (xp.where(is_known, windows - mean[..., None], 0) ** 2).sum(-1) / xp.maximum(count, 1)
-        return values > mean + sigmas * xp.maximum(xp.sqrt(variance), _LEAST_RELATIVE_SPREAD * abs(mean))
 
     def log(array: Any) -> Any:
-        return xp.log(xp.where(array > 0, array, 1))
+        return xp.log(xp.where(array <= 0, 1, array))
 
     has_no_logarithm = (windows <= 0).any(-1)
-    is_above = is_far_above(values, windows) & (has_no_logarithm | is_far_above(log(values), log(windows)))
-    return is_above & (2 * count >= windows.shape[-1])
+    is_above_in_logs = has_no_logarithm | is_far_above(log(values), log(windows), sigmas)
+    is_half_full = 2 * (~xp.isnan(windows)).sum(-1) >= windows.shape[-1]
+    return is_far_above(values, windows, sigmas) & is_above_in_logs & is_half_full
+
+
+def is_far_above(values: Any, windows: Any, sigmas: float) -> Any:
+    """The part of the rule that rules out nearly all values."""
+    xp = windows.__array_namespace__()
+    is_known = ~xp.isnan(windows)
+    count = xp.maximum(is_known.sum(-1), 1)
+    mean = xp.where(is_known, windows, 0).sum(-1) / count
+    variance = (xp.where(is_known, windows - mean[..., None], 0) ** 2).sum(-1) / count
+    return values > mean + sigmas * xp.maximum(xp.sqrt(variance), _LEAST_RELATIVE_SPREAD * abs(mean))

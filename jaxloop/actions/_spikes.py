@@ -108,8 +108,9 @@ class SpikeAction(Action):
         for start in range(0, len(values), _STEPS_AT_ONCE):
             part = slice(start, start + _STEPS_AT_ONCE)
             with np.errstate(over="ignore"):
-                is_spike = _spikes.is_spike(values[part], windows[part], self._sigmas)
-            yield from (start + np.flatnonzero(is_spike)).tolist()
+                suspects = start + np.flatnonzero(_spikes.is_far_above(values[part], windows[part], self._sigmas))
+                spikes = [i for i in suspects.tolist() if _spikes.is_spike(values[i], windows[i], self._sigmas)]
+            yield from spikes
 
     def _values_in(self, outputs: Outputs) -> np.ndarray:
         if outputs.clock is not None and not outputs.trains:
