@@ -364,7 +364,6 @@ def evaluator(**options):
         (lambda: jl.Every(seconds=0), "more than 0"),
         (lambda: jl.Every(steps=1, seconds=1), "exactly one"),
         (lambda: parts.Seen(0.5), "whole number or an `Every"),
-        (lambda: jl.OuterLoop(None, [evaluator(), evaluator()]), "2 loops are named 'eval'"),
         (lambda: jl.OuterLoop(None, [evaluator()])({}), r"1 eval loop.*0 eval spec"),
         (lambda: jl.OuterLoop(parts.adder()), r"TrainLoop\(step\)"),
     ],

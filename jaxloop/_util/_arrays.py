@@ -96,6 +96,12 @@ def in_device_memory(tree: PyTree) -> PyTree:
         if isinstance(leaf, jax.core.Tracer):
             is_on_host = getattr(jax.typeof(leaf), "memory_space", None) is jax.memory.Space.Host
             return jax.device_put(leaf, jax.memory.Space.Device) if is_on_host else leaf
-        return jax.device_put(leaf, leaf.sharding.with_memory_kind("device")) if is_in_host_memory(leaf) else leaf
+        return _fetch(leaf) if is_in_host_memory(leaf) else leaf
 
     return jax.tree.map(fetched, tree)
+
+
+@jit
+def _fetch(array: jax.Array) -> jax.Array:
+    """Outside a compiled call, jax 0.12 cannot move what such a call has left in the host's memory."""
+    return jax.device_put(array, jax.memory.Space.Device)

@@ -161,7 +161,7 @@ class Updater:
 
 def _copy(array: jax.Array) -> jax.Array:
     if _arrays.is_in_host_memory(array):
-        return jax.device_put(array, array.sharding, may_alias=False)
+        return jax.device_put(_arrays.in_device_memory(array), array.sharding, may_alias=False)
     return _compiled_copy(array)
 
 

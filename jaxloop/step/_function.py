@@ -71,7 +71,7 @@ class FunctionStep(BaseStep):
         """
         try:
             result = self._fn(jax.tree.map(lambda leaf: leaf, state), batch)
-        except ValueError as error:
+        except (ValueError, IndexError) as error:
             _pmap.note_if_pmapped(self._fn, error)
             raise
         if self.train:

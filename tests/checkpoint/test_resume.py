@@ -407,7 +407,7 @@ def test_a_replacement_that_was_cut_short_is_undone(tmp_path):
     (tmp_path / "4").rename(tmp_path / "4.replaced")
     (tmp_path / "2.deleting").mkdir()
     assert outer(tmp_path, keep=1)(parts.counter(), parts.numbers(9), 6)[1]["loss"] == [4, 5]
-    assert sorted(path.name for path in tmp_path.iterdir()) == [".lock", "6", "STOPPED"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == [".lock", "6", "STOPPED", "history.json"]
 
 
 @pytest.mark.parametrize("lost", [[30], [10, 20, 30]])

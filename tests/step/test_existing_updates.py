@@ -143,7 +143,7 @@ def test_code_for_pmap_is_told_what_to_change():
         NameError, match=r"test_existing_updates.py:\d+ \(`grads = jax.lax.pmean.*DataParallelPartitioner"
     ):
         jl.TrainLoop(jl.FunctionStep(update))(0.0, [np.ones(8)])
-    with pytest.raises(ValueError, match="Pass the function itself"):
+    with pytest.raises((ValueError, IndexError), match="Pass the function itself"):
         jl.TrainLoop(jl.FunctionStep(jax.pmap(update, "batch")))(0.0, [np.ones(8)])
     norm = nn.BatchNorm(use_running_average=False, axis_name="batch")
     step = jl.Step(KEY, norm, ADAM, train=True, loss_fn=lambda model, x, ctx: model(x))
