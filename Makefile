@@ -2,9 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 PYTEST_FLAGS ?=
 LOWEST_TESTS ?= tests/test_release.py tests/test_loop.py tests/actions tests/checkpoint/test_files.py tests/step/test_optax.py tests/test_serving.py
+NEWEST_TESTS ?= tests/test_release.py tests/test_loop.py tests/test_in_place.py tests/test_debug.py tests/test_serving.py \
+	tests/differential/test_draws.py tests/checkpoint/test_files.py tests/partition/test_own_partitioner.py
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-llama test-loaders test-lowest test-trackers test-install
+.PHONY: demo test test-llama test-loaders test-lowest test-newest test-trackers test-install
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/digits.py
@@ -28,6 +30,10 @@ test-lowest:
 	sed -n '/^install_requires/,/^$$/p; /matplotlib/p' setup.cfg | sed -n 's/\[.*\]//; s/,!=.*//; s/>=/==/p' > .venv-lowest/bounds.txt
 	.venv-lowest/bin/python -m pip install --quiet --constraint .venv-lowest/bounds.txt --editable ".[plot,export]" equinox pytest pytest-xdist
 	.venv-lowest/bin/pytest -q -n 2 --dist worksteal $(LOWEST_TESTS)
+
+test-newest: $(VENV)/.dev
+	$(BIN)/mypy
+	$(BIN)/pytest -q -n 2 --dist worksteal --optimized $(NEWEST_TESTS)
 
 test-trackers: $(VENV)/.dev $(VENV)/.comet $(VENV)/.mlflow $(VENV)/.wandb
 	$(BIN)/pytest -q tests/writers/trackers.py

@@ -1,6 +1,7 @@
 """The rules of structure in docs/architecture.md, checked on the source."""
 
 import ast
+import functools
 import importlib
 
 import pytest
@@ -65,6 +66,7 @@ def is_self(node):
     return isinstance(node, ast.Name) and node.id in ("self", "cls")
 
 
+@functools.cache
 def defined_names(part):
     """The names that a part defines: functions, classes, variables, fields and attributes of `self`."""
     names = {node.name for _, node in nodes(part, ast.FunctionDef | ast.ClassDef)}
