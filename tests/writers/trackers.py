@@ -147,8 +147,9 @@ def test_comet_is_told_how_the_run_ended(tmp_path, monkeypatch, error):
     monkeypatch.setattr("comet_ml.experiment.get_env_cloud_details", lambda: None)
     end_with(error, tmp_path, writers.CometWriter("test", online=False))
     with zipfile.ZipFile(next((tmp_path / "comet").glob("*.zip"))) as archive:
-        others = [json.loads(line)["payload"].get("log_other") for line in archive.read("messages.json").splitlines()]
-    assert {"key": "outcome", "val": "failed" if error is ValueError else "preempted"} in others
+        messages = [json.loads(line) for line in archive.read("messages.json").splitlines()]
+    others = {each["payload"]["key"]: each["payload"]["value"] for each in messages if each["type"] == "log_other"}
+    assert others["outcome"] == ("failed" if error is ValueError else "preempted")
 
 
 @ENDINGS
