@@ -140,7 +140,13 @@ class Saver:
         self._checkpointer.save(_safe_path(path), args=args.Composite(**items))
 
     def wait(self) -> None:
-        self._checkpointer.wait_until_finished()
+        try:
+            self._checkpointer.wait_until_finished()
+        except ValueError as error:
+            # Orbax takes a look-up that fails for a missing directory.
+            if str(error).startswith("Checkpoint directory does not exist"):
+                raise OSError(errno.ESTALE, str(error)) from error
+            raise
 
     def close(self) -> None:
         self._checkpointer.close()

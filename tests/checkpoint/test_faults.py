@@ -9,6 +9,7 @@ import os
 import random
 import shutil
 import signal
+import stat
 import time
 
 import jax.numpy as jnp
@@ -20,6 +21,8 @@ from jaxloop import checkpoint
 from jaxloop._cli import main
 from jaxloop._util import _paths, _retry
 from jaxloop.checkpoint import _orbax
+from jaxloop.checkpoint._format import RESCUE
+from jaxloop.checkpoint._reading import Checkpoint
 from jaxloop.errors import CheckpointError, DamagedCheckpointError
 from jaxloop.loop import _in_place
 from tests import parts
@@ -47,10 +50,10 @@ def steps(directory):
 
 def refuse_renames(patch):
     """Makes the disk like a mounted bucket, which gets the protocol that GCS gets."""
-    rename = os.rename
+    rename, lstat = os.rename, os.lstat  # The real ones: `failing` must not make a directory look like a file.
 
     def files_only(source, target):
-        if os.path.isdir(source):
+        if stat.S_ISDIR(lstat(source).st_mode):
             raise OSError(errno.ENOTSUP, "Operation not supported")
         rename(source, target)
 
@@ -107,7 +110,9 @@ def test_each_operation_fails_once_and_for_good(tmp_path, monkeypatch, request, 
             assert not (directory / "ck/damaged").exists()
             assert main(["inspect", str(directory / "ck"), "--verify"]) == 0
             assert fit(directory, 5, **options) == expected
-            assert steps(directory) == [1, 4, 5]
+            # A step that was saved on an error takes no other's place.
+            was_rescued = Checkpoint(_paths.resolve("step", directory / "ck/4")).manifest.saved_as == RESCUE
+            assert steps(directory) == ([1, 3, 4, 5] if was_rescued else [1, 4, 5])
             assert parts.read_log(directory) == parts.read_log(clean)
 
 
