@@ -9,7 +9,6 @@ import contextlib
 import errno
 import functools
 import os
-import pathlib
 import shutil
 import stat
 import tempfile
@@ -164,7 +163,7 @@ def make_directory(directory: epath.Path) -> None:
         try:
             os.makedirs(directory, exist_ok=True)
         except FileExistsError:
-            if pathlib.Path(directory).is_dir():  # `makedirs` takes a look-up that fails for a file.
+            if is_dir(directory):  # `makedirs` takes a look-up that fails for a file.
                 return
             message = f"{directory} is a file, where a directory is needed. Choose another path."
             raise NotADirectoryError(errno.ENOTDIR, message) from None
