@@ -3,7 +3,9 @@ VENV ?= .venv
 PYTEST_FLAGS ?=
 LOWEST_TESTS ?= tests/test_release.py tests/test_loop.py tests/actions tests/checkpoint/test_files.py tests/step/test_optax.py tests/test_serving.py
 NEWEST_TESTS ?= tests/test_release.py tests/test_loop.py tests/test_in_place.py tests/test_debug.py tests/test_serving.py \
-	tests/differential/test_draws.py tests/checkpoint/test_files.py tests/partition/test_own_partitioner.py
+	tests/differential/test_draws.py tests/checkpoint/test_files.py tests/partition/test_own_partitioner.py \
+	tests/partition/test_memory_options.py::test_host_memory_with_every_way_to_update \
+	tests/step/test_existing_updates.py::test_code_for_pmap_is_told_what_to_change
 BIN := $(VENV)/bin
 
 .PHONY: demo test test-llama test-loaders test-lowest test-newest test-trackers test-install
