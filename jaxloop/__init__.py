@@ -4,7 +4,6 @@ import importlib as _importlib
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from jaxloop import (
-    _compat,
     actions,
     checkpoint,
     data,
@@ -132,7 +131,7 @@ __all__ = [
 def __getattr__(name: str) -> object:
     """Imports a tool when it is first used."""
     if name not in __all__:
-        _compat.no_attribute(__name__, name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return _importlib.import_module(f"jaxloop.{name}")
 
 

@@ -11,7 +11,8 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 
 from jaxloop._jaxpr import _recompile
-from jaxloop._util import _paths, _settings, _storage
+from jaxloop._storage import _files, _paths
+from jaxloop._util import _settings
 from jaxloop.step import BaseStep
 from jaxloop.types import Batch, Output, State
 
@@ -69,7 +70,7 @@ def use_compilation_cache(directory: _paths.PathLike = "~/.cache/jaxloop") -> No
         directory: Where. JAX runs what it finds there, so only you should be able to write to it.
     """
     path = _paths.resolve("directory", directory)
-    _storage.make_directory(path)
+    _files.make_directory(path)
     jax.config.update("jax_compilation_cache_dir", str(path))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     compilation_cache.reset_cache()  # JAX looks for a cache only at its first compilation.

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
-from jaxloop import _compat
-from jaxloop._util import _batches, _datasets, _states
+from jaxloop._adapt import _datasets
+from jaxloop._state import _batches, _states
 from jaxloop.loop import Loop
 from jaxloop.outputs import Accumulator, Outputs, stack_outputs
 from jaxloop.step import BaseStep, StepProgram
@@ -34,7 +34,6 @@ class EvalLoop(Loop):
         {'above': 0.5}
     """
 
-    @_compat.explaining_keywords
     def __init__(
         self,
         step: Callable[[State, Batch], tuple[State, Output | None]],

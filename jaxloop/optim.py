@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxloop._util import _checks, _spikes, _states, _tree
+from jaxloop._state import _spikes, _states
+from jaxloop._util import _checks, _tree
 from jaxloop.actions import Action, needs_outputs
 from jaxloop.outputs import Outputs
 from jaxloop.types import PyTree, State

@@ -11,7 +11,8 @@ from jax.sharding import PartitionSpec
 
 from jaxloop._jaxpr._recompile import shape_of
 from jaxloop._jaxpr._types import Jaxpr
-from jaxloop._util import _checks, _states, _text, _tree
+from jaxloop._state import _states
+from jaxloop._util import _checks, _text, _tree
 from jaxloop._util._arrays import bytes_of, bytes_per_device, in_device_memory, is_in_host_memory
 from jaxloop.partition import Placement
 from jaxloop.step import Step, StepProgram

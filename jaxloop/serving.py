@@ -7,7 +7,9 @@ import jax
 import numpy as np
 
 from jaxloop import distributed, models
-from jaxloop._util import _arrays, _batches, _extras, _paths, _storage, _tree
+from jaxloop._state import _batches
+from jaxloop._storage import _files, _paths
+from jaxloop._util import _arrays, _extras, _tree
 from jaxloop.step import Step
 from jaxloop.types import Batch, Context, TrainState
 
@@ -84,8 +86,8 @@ def export(
             error.add_note("The number of rows is symbolic here. Write `x.shape[0]` in place of `len(x)`.")
             raise
     if distributed.is_main():
-        _storage.make_directory(target.parent)
-        _storage.write(target, bytes(exported.serialize()))
+        _files.make_directory(target.parent)
+        _files.write(target, bytes(exported.serialize()))
 
 
 def _on_one_device(leaf: Any) -> Any:

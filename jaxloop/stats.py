@@ -15,11 +15,11 @@ import jax.extend.core as core
 import jax.numpy as jnp
 from absl import logging
 
+from jaxloop._adapt._flax_modules import ModuleTracker
 from jaxloop._jaxpr import _evaluate
 from jaxloop._jaxpr._cost import Cost
 from jaxloop._jaxpr._recompile import shape_of
 from jaxloop._util import _checks, _tree
-from jaxloop._util._flax_modules import ModuleTracker
 from jaxloop.types import PyTree
 
 __all__ = ["count_params", "flop", "latency", "mac", "memory_access", "peak_memory"]

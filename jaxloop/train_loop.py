@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Literal
 
-from jaxloop import _compat
 from jaxloop._util import _checks
 from jaxloop.loop import Loop
 from jaxloop.types import ActionLike, Batch, Output, State
@@ -39,7 +38,6 @@ class TrainLoop(Loop):
         (7.0, [8.0, 4.0, 2.0])
     """
 
-    @_compat.explaining_keywords
     def __init__(
         self,
         step: Callable[[State, Batch], tuple[State, Output | None]],

@@ -83,12 +83,17 @@ def test_an_overridden_restore_model_is_called(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("base", "hook"), [(jl.Step, "shard_batch"), (jl.CheckpointAction, "save"), (jl.TrainLoop, "_get_next_batch")]
+    ("base", "hook"),
+    [
+        (jl.Step, "shard_batch"),
+        (jl.CheckpointAction, "save"),
+        (jl.TrainLoop, "_get_next_batch"),
+        (jl.Loop, "_run_one_step"),
+    ],
 )
-def test_a_hook_is_refused_unless_its_own_class_calls_it(base, hook):
-    with pytest.raises(TypeError, match=f"defines `{hook}`, which jaxloop would ignore. (Override|Wrap)"):
+def test_a_hook_that_would_never_be_called_is_refused(base, hook):
+    with pytest.raises(TypeError, match=f"defines `{hook}`, .* never called here. (Override|Wrap)"):
         type("Own", (base,), {hook: lambda self: None})
-    type("Own", (base,), {hook: lambda self: None, "caller": eval(f"lambda self: self.{hook}()")})
 
 
 def test_overrides_may_pass_on_their_keywords():
@@ -130,8 +135,8 @@ def test_a_state_class_of_ones_own(monkeypatch, tmp_path):
 def test_names():
     assert all(hasattr(types, name) for name in ("PRNGType", "BatchSpec", "Array", "Scalar"))
     assert step.get_zeroed_batch({"x": ((2,), np.int32)})["x"].tolist() == [0, 0]
-    with pytest.raises(ImportError, match="BackgroundWriter"):
+    with pytest.raises(ImportError, match="AsyncActionContext"):
         from jaxloop.actions import AsyncActionContext  # noqa: F401
-    with pytest.raises(ImportError, match="prefetch"):
+    with pytest.raises(ImportError, match="pipeline_loop"):
         from jaxloop import pipeline_loop  # noqa: F401
     assert not hasattr(actions, "save")

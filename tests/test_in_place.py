@@ -11,7 +11,7 @@ import optax
 import pytest
 
 import jaxloop as jl
-from jaxloop._util import _states
+from jaxloop._state import _states
 from jaxloop.loop import _in_place, _pace
 from tests import parts
 

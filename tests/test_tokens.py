@@ -11,7 +11,7 @@ import optax
 import pytest
 
 import jaxloop as jl
-from jaxloop._util import _peaks
+from jaxloop._jaxpr import _peaks
 from tests import parts
 from tests.checkpoint.test_resume import at, terminate
 

@@ -4,7 +4,8 @@ import argparse
 
 from etils import epath
 
-from jaxloop._util import _paths, _storage, _text
+from jaxloop._storage import _files, _paths
+from jaxloop._util import _text
 from jaxloop.checkpoint import Checkpoint, Store, reasons_to_keep, steps
 from jaxloop.errors import DamagedCheckpointError
 
@@ -52,7 +53,7 @@ def _checkpoint_paths(directory: epath.Path) -> list[epath.Path]:
 def _reasons_for(checkpoint: Checkpoint, directory: epath.Path, reasons: dict[int, list[str]]) -> list[str]:
     if checkpoint.path == directory:
         return []
-    if _storage.is_link(checkpoint.path):
+    if _files.is_link(checkpoint.path):
         return ["a link, never deleted"]
     return reasons.get(int(checkpoint.path.name)) or ["to be deleted"]
 
@@ -78,7 +79,7 @@ def _print_status(directory: epath.Path) -> None:
     if stop_reason is not None:
         _print(f"The run has ended: {stop_reason}.")
     for folder in ("damaged", "superseded"):
-        if names := _storage.names(directory / folder):
+        if names := _files.names(directory / folder):
             _print(f"Set aside in {folder}/: {', '.join(names)}.")
 
 

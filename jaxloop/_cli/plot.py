@@ -3,7 +3,8 @@
 import argparse
 
 from jaxloop import report
-from jaxloop._util import _figures, _paths, _storage, _text
+from jaxloop._storage import _files, _paths
+from jaxloop._util import _text
 
 HELP = "draw the curves of one or more runs"
 
@@ -22,8 +23,8 @@ def run(options: argparse.Namespace) -> int:
     if file_format not in ("png", "svg", "pdf"):
         raise ValueError(f"--out must end in .png, .svg or .pdf; got {options.out}.")
     figure = report.plot(options.runs, options.metric, smooth=options.smooth, log=options.log)
-    content = _figures.render(figure, file_format)
-    _storage.make_directory(path.parent)
-    _storage.write(path, content)
+    content = report.render(figure, file_format)
+    _files.make_directory(path.parent)
+    _files.write(path, content)
     print(f"Wrote {_text.printable(options.out)}")
     return 0

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from typing import Any
 
 import jax
@@ -41,3 +42,9 @@ def of_this_thread() -> list[contextlib.AbstractContextManager[Any]]:
         jax.threefry_partitionable,
     ]
     return [setting(setting.value) for setting in settings]
+
+
+def is_in_notebook() -> bool:
+    """Whether the code runs in a notebook's kernel."""
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")

@@ -1,6 +1,5 @@
 """Actions observe a run, on a schedule. Any callable `(state, outputs)` is one."""
 
-from jaxloop import _compat
 from jaxloop.actions._base import Action, ActionList, needs_outputs
 from jaxloop.actions._early_stopping import EarlyStoppingAction
 from jaxloop.actions._profile import ProfileAction
@@ -31,7 +30,3 @@ __all__ = [
     "WatchdogAction",
     "needs_outputs",
 ]
-
-
-def __getattr__(name: str) -> object:
-    _compat.no_attribute(__name__, name)

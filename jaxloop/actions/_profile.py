@@ -6,7 +6,8 @@ import jax
 from absl import logging
 
 from jaxloop import distributed
-from jaxloop._util import _checks, _paths, _storage
+from jaxloop._storage import _files, _paths
+from jaxloop._util import _checks
 from jaxloop.actions._base import Action
 from jaxloop.outputs import Outputs
 from jaxloop.types import Run, State
@@ -33,7 +34,7 @@ class ProfileAction(Action):
         self._start_step = _checks.integer("start_step", start_step, minimum=0)
         self._stop_step = self._start_step + _checks.integer("num_steps", num_steps)
         self._is_tracing = False
-        _storage.prepare(self._directory)
+        _files.prepare(self._directory)
 
     def on_run_begin(self, run: Run) -> None:
         """Schedules the start and the end of the trace."""

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TextIO
 
 from jaxloop import distributed
-from jaxloop._util import _notebook, _text
+from jaxloop._util import _settings, _text
 from jaxloop.actions._base import Action
 from jaxloop.actions._speed import SpeedEstimator
 from jaxloop.errors import Rollback
@@ -66,7 +66,7 @@ class ProgressAction(Action):
         self._read_usage = run.usage
         self._outputs_by_loop = {}
         self._next_display_time = time.monotonic() + _SECONDS_PER_LINE
-        if self._file is None and _notebook.is_active():
+        if self._file is None and _settings.is_in_notebook():
             from jaxloop.actions._notebook_bar import NotebookBar
 
             self._bar = NotebookBar()
@@ -114,7 +114,7 @@ class ProgressAction(Action):
     @property
     def _stream(self) -> TextIO:
         # Looked up at each use, since a notebook or a test may replace `sys.stderr`.
-        return self._file or (sys.stdout if _notebook.is_active() else sys.stderr)
+        return self._file or (sys.stdout if _settings.is_in_notebook() else sys.stderr)
 
     def _is_display_due(self) -> bool:
         return time.monotonic() >= self._next_display_time

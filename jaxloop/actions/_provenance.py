@@ -11,7 +11,9 @@ from typing import Any
 
 import jax
 
-from jaxloop._util import _config, _states, _tree
+from jaxloop._adapt import _config
+from jaxloop._state import _states
+from jaxloop._util import _tree
 from jaxloop.types import Run, State
 
 _MAX_TEXT_BYTES = 2**20

@@ -8,7 +8,9 @@ from typing import Any
 from absl import logging
 
 from jaxloop import distributed
-from jaxloop._util import _config, _launches, _paths, _storage, _text, _tree
+from jaxloop._adapt import _config
+from jaxloop._storage import _files, _launches, _paths
+from jaxloop._util import _text, _tree
 from jaxloop.actions import _provenance
 from jaxloop.actions._base import Action
 from jaxloop.outputs import Outputs
@@ -38,7 +40,7 @@ class RunInfoAction(Action):
         super().__init__()
         self._directory = _paths.resolve("directory", directory)
         self._config = _config.flat(config)
-        _storage.prepare(self._directory)
+        _files.prepare(self._directory)
         self._launch = 0  # Launches count from 1, so 0 means that none is recorded yet.
         self._earlier_usage = Usage()  # The total of the finished runs of this launch.
         self._read_usage: Callable[[], Usage] | None = None  # Set only during a run, and only in process 0.

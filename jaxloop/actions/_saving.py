@@ -7,8 +7,11 @@ from typing import Any
 import jax
 from absl import logging
 
-from jaxloop import _compat, checkpoint, distributed
-from jaxloop._util import _checks, _eval_weights, _extras, _paths, _states, _storage, _tree
+from jaxloop import checkpoint, distributed
+from jaxloop._adapt import _google
+from jaxloop._state import _eval_weights, _states
+from jaxloop._storage import _files, _paths
+from jaxloop._util import _checks, _extras, _tree
 from jaxloop.actions._base import Action
 from jaxloop.checkpoint import ManagerStore, Store
 from jaxloop.outputs import Outputs
@@ -38,9 +41,8 @@ class CheckpointAction(Action):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        _compat.refuse_hooks(cls, "save")
+        _google.refuse_hooks(cls, "save")
 
-    @_compat.explaining_keywords
     def __init__(self, ckpt_manager: Any, interval: Interval = 1, *, keep: int | None = None) -> None:
         super().__init__(interval)
         self.ckpt_manager = ckpt_manager
@@ -124,17 +126,17 @@ class ExportAction(Action):
         self._has_checked = False
         _extras.require("safetensors", "export", "ExportAction")
         self._directory = _paths.resolve("directory", directory)
-        _storage.prepare(self._directory)
+        _files.prepare(self._directory)
 
     def on_run_begin(self, run: Run) -> None:
         """After a rollback, moves the files of later steps to `superseded/`."""
         if run.history().rollbacks and distributed.is_main():
-            for name in _storage.names(self._directory):
+            for name in _files.names(self._directory):
                 step = name.removesuffix(".safetensors")
                 if step != name and step.isdecimal() and int(step) > run.clock.steps:
-                    _storage.make_directory(self._directory / "superseded")
-                    _storage.copy(self._directory / name, self._directory / "superseded" / name)
-                    _storage.remove(self._directory / name)
+                    _files.make_directory(self._directory / "superseded")
+                    _files.copy(self._directory / name, self._directory / "superseded" / name)
+                    _files.remove(self._directory / name)
 
     def __call__(self, state: State, outputs: Outputs | None) -> None:
         if self._select is None and not self._has_checked:

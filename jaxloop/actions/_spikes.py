@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxloop._util import _checks, _spikes
+from jaxloop._state import _spikes
+from jaxloop._util import _checks
 from jaxloop.actions._base import Action, needs_outputs
 from jaxloop.errors import Rollback
 from jaxloop.outputs import Outputs

@@ -8,7 +8,8 @@ import numpy as np
 from absl import logging
 
 from jaxloop import distributed
-from jaxloop._util import _repr, _writers
+from jaxloop._adapt import _writers
+from jaxloop._util import _repr
 from jaxloop.actions import _repeats
 from jaxloop.actions._base import Action, needs_outputs
 from jaxloop.actions._throughput import Throughput

@@ -1,6 +1,8 @@
 """Checkpoints without a loop."""
 
-from jaxloop._util import _checks, _paths, _states
+from jaxloop._state import _states
+from jaxloop._storage import _paths
+from jaxloop._util import _checks
 from jaxloop.checkpoint import _listing, _reading, _retention
 from jaxloop.checkpoint._reading import Checkpoint
 from jaxloop.checkpoint._store import Store

@@ -6,7 +6,7 @@ from typing import TypeVar
 import jax
 from etils import epath
 
-from jaxloop._util import _retry, _storage
+from jaxloop._storage import _files, _retry
 from jaxloop.distributed import Coordinator
 from jaxloop.errors import CheckpointError, DamagedCheckpointError
 
@@ -53,9 +53,9 @@ def _twice(path: epath.Path, read: Callable[[], _T]) -> _T:
         if _is_storages_fault(error):
             raise
     # Orbax takes a file that it fails to look up for one that is missing. Here, such a failure is raised as it is.
-    for name, size in _storage.files(path).items():
+    for name, size in _files.files(path).items():
         if size:
-            _storage.read(path / name, most_bytes=1)
+            _files.read(path / name, most_bytes=1)
     return _retry.call(path, read)
 
 

@@ -3,7 +3,8 @@
 import jax
 from absl import logging
 
-from jaxloop._util import _paths, _repr, _storage
+from jaxloop._storage import _files, _paths
+from jaxloop._util import _repr
 from jaxloop.checkpoint import _listing
 from jaxloop.checkpoint._folders import Folders
 from jaxloop.distributed import Coordinator
@@ -62,12 +63,12 @@ class WritableDirectory:
         """
         if jax.process_index() == 0:
             line = text.removesuffix("\n") + "\n"
-            _storage.write(self.directory / STOPPED, line.encode())
+            _files.write(self.directory / STOPPED, line.encode())
 
     def clear_stopped(self) -> None:
         """Removes the file `STOPPED`, if there is one. Call it when training goes on."""
         if jax.process_index() == 0:
-            _storage.remove(self.directory / STOPPED)
+            _files.remove(self.directory / STOPPED)
 
     @staticmethod
     def read_stopped(directory: _paths.PathLike) -> str | None:
@@ -77,7 +78,7 @@ class WritableDirectory:
             directory: A directory of steps.
         """
         try:
-            return _storage.read(_paths.resolve("directory", directory) / STOPPED).decode().strip()
+            return _files.read(_paths.resolve("directory", directory) / STOPPED).decode().strip()
         except FileNotFoundError:
             return None
 

@@ -10,7 +10,9 @@ import numpy as np
 from etils import epath
 
 from jaxloop import distributed
-from jaxloop._util import _checks, _extras, _paths, _select, _storage, _tree
+from jaxloop._state import _select
+from jaxloop._storage import _files, _paths
+from jaxloop._util import _checks, _extras, _tree
 from jaxloop._util._tree import Leaf
 from jaxloop.checkpoint import _renaming, _safetensors
 from jaxloop.checkpoint._format import unique_paths
@@ -62,7 +64,7 @@ def export_weights(
         return _transformed(transform, name, np.asarray(distributed.to_host(_tree.bits(leaves[name]))))
 
     if most_bytes is None:
-        if _storage.is_dir(target):
+        if _files.is_dir(target):
             raise IsADirectoryError(f"{target} is a directory. Give the path of a file, or pass `max_shard_bytes`.")
         _write(target, {name: fetch(name) for name in leaves})
         return
@@ -158,13 +160,13 @@ def _write_shards(
             room = most_bytes
         shards[-1].append(name)
         room -= size
-    if _storage.exists(directory / _safetensors.SINGLE_FILE):
+    if _files.exists(directory / _safetensors.SINGLE_FILE):
         raise FileExistsError(
             f"{directory} holds {_safetensors.SINGLE_FILE}, which other tools would load in place of the shards. "
             "Remove it, or choose another directory."
         )
     if distributed.is_main():
-        _storage.remove(directory / _safetensors.INDEX)
+        _files.remove(directory / _safetensors.INDEX)
     weight_map: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         file = directory / f"model-{number:05}-of-{len(shards):05}.safetensors"
@@ -172,9 +174,9 @@ def _write_shards(
         weight_map.update(dict.fromkeys(names, file.name))
     if distributed.is_main():
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
-        _storage.write(directory / _safetensors.INDEX, json.dumps(index, indent=2).encode())
-        for stale in set(filter(_SHARD.fullmatch, _storage.names(directory))) - set(weight_map.values()):
-            _storage.remove(directory / stale)
+        _files.write(directory / _safetensors.INDEX, json.dumps(index, indent=2).encode())
+        for stale in set(filter(_SHARD.fullmatch, _files.names(directory))) - set(weight_map.values()):
+            _files.remove(directory / stale)
 
 
 def _transformed(transform: Transform | None, name: str, array: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ import re
 from absl import logging
 from etils import epath
 
-from jaxloop._util import _paths, _storage
+from jaxloop._storage import _files, _paths
 from jaxloop.checkpoint import _listing, _orbax
 from jaxloop.checkpoint._orbax import MARKER
 from jaxloop.errors import CheckpointError
@@ -35,37 +35,37 @@ class Folders:
             return False
         before = self._directory / ".probe"
         after = self._directory / ".probe.renamed"
-        _storage.remove_tree(after)
-        _storage.make_directory(before)
-        _storage.write(before / "file", b"")
+        _files.remove_tree(after)
+        _files.make_directory(before)
+        _files.write(before / "file", b"")
         try:
-            _storage.rename(before, after)
+            _files.rename(before, after)
         except OSError:
-            _storage.remove_tree(before)
+            _files.remove_tree(before)
             return False
-        _storage.remove_tree(after)
+        _files.remove_tree(after)
         return True
 
     def announce(self, path: epath.Path) -> None:
         """Call it before a step is written to `path`. `remove_leftovers` ends that."""
         if not self.can_rename:
-            _storage.write(_listing.unfinished_note(path), b"")
+            _files.write(_listing.unfinished_note(path), b"")
 
     def move(self, source: epath.Path, target: epath.Path) -> None:
-        _storage.make_directory(target.parent)
-        if self.can_rename or _storage.is_link(source):
-            _storage.rename(source, target)
+        _files.make_directory(target.parent)
+        if self.can_rename or _files.is_link(source):
+            _files.rename(source, target)
             return
         self.announce(target)
         copy_step(source, target)
-        _storage.remove(_listing.unfinished_note(target))
+        _files.remove(_listing.unfinished_note(target))
         self.delete(source)
 
     def move_aside(self, step: int, folder: str) -> epath.Path:
         """Moves a step into a subdirectory, under a name that is free there. Returns the new path."""
         target = self._directory / folder / str(step)
         suffixes = itertools.count(1)
-        while _storage.exists(target) or _storage.is_link(target):
+        while _files.exists(target) or _files.is_link(target):
             target = self._directory / folder / f"{step}.{next(suffixes)}"
         self.move(self._directory / str(step), target)
         return target
@@ -73,11 +73,11 @@ class Folders:
     def vacate(self, step: int) -> None:
         """Frees the place of a step, which holds no finished save. It raises if someone else's files are there."""
         path = self._directory / str(step)
-        if not _storage.is_link(path):
-            if not _storage.exists(path):
+        if not _files.is_link(path):
+            if not _files.exists(path):
                 return
-            if _storage.exists(_listing.unfinished_note(path)) or (_storage.is_dir(path) and not _storage.names(path)):
-                _storage.remove_tree(path)
+            if _files.exists(_listing.unfinished_note(path)) or (_files.is_dir(path) and not _files.names(path)):
+                _files.remove_tree(path)
                 return
             if _orbax.has_own_files(path):
                 new_path = self.move_aside(step, "damaged")
@@ -92,23 +92,23 @@ class Folders:
     def delete(self, path: epath.Path) -> None:
         if self.can_rename:
             discarded = path.with_name(f"{path.name.partition('.')[0]}.deleting")
-            _storage.remove_tree(discarded)
-            _storage.rename(path, discarded)
-            _storage.remove_tree(discarded)
+            _files.remove_tree(discarded)
+            _files.rename(path, discarded)
+            _files.remove_tree(discarded)
             return
         self.announce(path)
-        _storage.remove(path / MARKER)
-        _storage.remove_tree(path)
-        _storage.remove(_listing.unfinished_note(path))
+        _files.remove(path / MARKER)
+        _files.remove_tree(path)
+        _files.remove(_listing.unfinished_note(path))
 
     def has_held_back(self) -> bool:
-        return any(map(_REPLACED.fullmatch, _storage.names(self._directory)))
+        return any(map(_REPLACED.fullmatch, _files.names(self._directory)))
 
     def remove_leftovers(self) -> None:
         """Clears away what a save, a deletion or a replacement left. It tries all, and raises the first failure."""
         failures = []
         # The notes come first, since they may free the place of a step that was held back.
-        for name in sorted(_storage.names(self._directory), key=lambda name: not _UNFINISHED.fullmatch(name)):
+        for name in sorted(_files.names(self._directory), key=lambda name: not _UNFINISHED.fullmatch(name)):
             try:
                 self._remove_if_leftover(name)
             except OSError as error:
@@ -118,12 +118,12 @@ class Folders:
 
     def _remove_if_leftover(self, name: str) -> None:
         if _DISCARDED.fullmatch(name):
-            _storage.remove_tree(self._directory / name)
+            _files.remove_tree(self._directory / name)
         elif match := _UNFINISHED.fullmatch(name):
-            if not _storage.exists(self._directory / match[1] / MARKER):
-                _storage.remove_tree(self._directory / match[1])
-            _storage.remove(self._directory / name)
-        elif (match := _REPLACED.fullmatch(name)) and _storage.exists(self._directory / name):
+            if not _files.exists(self._directory / match[1] / MARKER):
+                _files.remove_tree(self._directory / match[1])
+            _files.remove(self._directory / name)
+        elif (match := _REPLACED.fullmatch(name)) and _files.exists(self._directory / name):
             if _listing.is_step(self._directory / match[1]):
                 self.delete(self._directory / name)
             else:
@@ -132,12 +132,12 @@ class Folders:
 
 def copy_step(source: epath.Path, target: epath.Path) -> None:
     """Copies a folder, with its marker last. It raises if another process has removed files from either meanwhile."""
-    sizes = _storage.files(source)
+    sizes = _files.files(source)
     if not sizes:
         raise FileNotFoundError(errno.ENOENT, "There is nothing to copy", str(source))
     names = sorted(sizes.keys() - {MARKER})
-    _storage.for_each(lambda name: _storage.copy(source / name, target / name), names)
-    if not _storage.files(target).keys() >= set(names):
+    _files.for_each(lambda name: _files.copy(source / name, target / name), names)
+    if not _files.files(target).keys() >= set(names):
         raise OSError(errno.EIO, "Files vanished while they were copied. Is another run writing there?", str(target))
     if MARKER in sizes:
-        _storage.copy(source / MARKER, target / MARKER)
+        _files.copy(source / MARKER, target / MARKER)

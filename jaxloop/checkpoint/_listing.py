@@ -2,7 +2,7 @@
 
 from etils import epath
 
-from jaxloop._util import _paths, _storage
+from jaxloop._storage import _files, _paths
 from jaxloop.checkpoint import _orbax
 from jaxloop.distributed import Coordinator
 from jaxloop.errors import CheckpointError
@@ -18,21 +18,21 @@ def list_steps(directory: epath.Path, after: int = -1) -> list[int]:
 
 def numbers(directory: epath.Path) -> list[int]:
     """Returns the names that a save could have written, sorted; "007" is someone else's."""
-    names = _storage.names(directory)
+    names = _files.names(directory)
     return sorted(int(name) for name in names if name.isascii() and name.isdigit() and name == str(int(name)))
 
 
 def is_step(path: epath.Path) -> bool:
     """Whether it is a checkpoint whose save has finished, however damaged it may be."""
-    if _storage.exists(path / _orbax.MARKER):
+    if _files.exists(path / _orbax.MARKER):
         return True
     # Older versions of Orbax wrote the marker only in buckets.
-    return _paths.is_local(path) and not _storage.exists(unfinished_note(path)) and _orbax.has_own_files(path)
+    return _paths.is_local(path) and not _files.exists(unfinished_note(path)) and _orbax.has_own_files(path)
 
 
 def hint(directory: epath.Path) -> str:
     """Returns a sentence that names a subdirectory with checkpoints, for one who gave a run's directory; or nothing."""
-    for name in _storage.names(directory):
+    for name in _files.names(directory):
         if list_steps(directory / name):
             return f" Did you mean {directory / name}?"
     return ""

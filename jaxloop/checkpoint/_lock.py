@@ -8,7 +8,7 @@ from typing import IO
 from absl import logging
 from etils import epath
 
-from jaxloop._util import _paths, _retry, _storage
+from jaxloop._storage import _files, _paths, _retry
 from jaxloop.errors import CheckpointError
 
 # A POSIX lock, unlike `flock`, does not live on in a loader's forked workers. But it lets its own process in again,
@@ -50,7 +50,7 @@ class Lock:
 
     def is_in_place(self) -> bool:
         """Whether the file that was locked is still in the directory."""
-        return self._file is None or _storage.exists(self._lock_file)
+        return self._file is None or _files.exists(self._lock_file)
 
     def release(self) -> None:
         if self._file is not None:

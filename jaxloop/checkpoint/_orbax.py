@@ -16,7 +16,7 @@ import jax
 import numpy as np
 from etils import epath
 
-from jaxloop._util import _paths, _storage
+from jaxloop._storage import _files, _paths
 from jaxloop._util._json import Json
 from jaxloop._util._tree import Leaf
 from jaxloop.types import PyTree
@@ -88,7 +88,7 @@ def _has_no_children(node: PyTree) -> bool:
 
 def _safe_path(path: epath.Path) -> epath.Path:
     """Orbax reads `[`, `*` and `?` in a path as a pattern, and then writes a checkpoint that has no arrays."""
-    _storage.forget_listings(path)
+    _files.forget_listings(path)
     if os.name != "posix" or not _paths.is_local(path) or not _UNSAFE.search(os.fspath(path)):
         return path
     link, _ = _link_to(path.parent)
@@ -155,7 +155,7 @@ class Saver:
 def _check_index(uncommitted: list[epath.Path]) -> None:
     """Orbax takes a listing that fails for an empty one, and would then commit a checkpoint without its arrays."""
     (path,) = uncommitted
-    if not _storage.exists(path / STATE_ITEM / "manifest.ocdbt"):
+    if not _files.exists(path / STATE_ITEM / "manifest.ocdbt"):
         raise OSError(errno.EIO, "The arrays were written, but could not be listed", str(path))
 
 
@@ -173,7 +173,7 @@ def is_manager(value: object) -> bool:
 
 def has_own_files(path: epath.Path) -> bool:
     """Whether Orbax has begun to write a checkpoint there."""
-    names = _storage.names(path)
+    names = _files.names(path)
     return any(name in names for name in (_STEP_METADATA, _TREE_METADATA, MANIFEST_ITEM)) or is_tree(path / STATE_ITEM)
 
 
@@ -183,18 +183,18 @@ def manifest_file(step_path: epath.Path) -> epath.Path:
 
 def had_manifest(step_path: epath.Path) -> bool:
     """Whether the step was saved with a manifest. One that has lost it is damaged, not a plain Orbax checkpoint."""
-    if _storage.exists(step_path / MANIFEST_ITEM):
+    if _files.exists(step_path / MANIFEST_ITEM):
         return True
     metadata_file = step_path / _STEP_METADATA
-    if not _storage.exists(metadata_file):
+    if not _files.exists(metadata_file):
         return False
-    items = json.loads(_storage.read(metadata_file)).get("item_handlers") or ()
+    items = json.loads(_files.read(metadata_file)).get("item_handlers") or ()
     return MANIFEST_ITEM in items
 
 
 def is_tree(path: epath.Path) -> bool:
     """Whether `path` is the directory of one stored pytree."""
-    return _storage.exists(path / _TREE_METADATA)
+    return _files.exists(path / _TREE_METADATA)
 
 
 def leaf_metadata(path: epath.Path) -> dict[Keys, object]:

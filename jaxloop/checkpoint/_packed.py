@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 from jaxloop import distributed
-from jaxloop._util import _finite, _tree
+from jaxloop._state import _finite
+from jaxloop._util import _tree
 from jaxloop._util._tree import Leaf
 from jaxloop.checkpoint import _checksum, _orbax
 from jaxloop.checkpoint._format import WIDER_DTYPES, StoredLeaf, is_static, unique_paths

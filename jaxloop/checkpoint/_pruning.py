@@ -3,7 +3,7 @@
 from absl import logging
 from etils import epath
 
-from jaxloop._util import _retry, _storage
+from jaxloop._storage import _files, _retry
 from jaxloop.checkpoint import _listing, _retention
 from jaxloop.checkpoint._folders import Folders
 from jaxloop.checkpoint._reading import Checkpoint
@@ -72,7 +72,7 @@ class Pruner:
     def _delete(self, step: int) -> None:
         path = self._directory / str(step)
         try:
-            if _storage.is_link(path):
+            if _files.is_link(path):
                 self._say(f"{path} is a symbolic link, so it is not deleted.")
                 return
             self._folders.delete(path)

@@ -11,7 +11,9 @@ import numpy as np
 from absl import logging
 from etils import epath
 
-from jaxloop._util import _checks, _eval_weights, _paths, _repr, _states, _storage, _tree
+from jaxloop._state import _eval_weights, _states
+from jaxloop._storage import _files, _paths
+from jaxloop._util import _checks, _repr, _tree
 from jaxloop._util._tree import Leaf
 from jaxloop.checkpoint import (
     _checksum,
@@ -83,7 +85,7 @@ class Checkpoint:
             FileNotFoundError: If there is no such step.
         """
         path = _paths.resolve("directory", directory)
-        if not _storage.is_dir(path):
+        if not _files.is_dir(path):
             raise FileNotFoundError(f"There is no checkpoint directory {path}.")
         if step is None and is_one_checkpoint(path):
             return Checkpoint(path)
@@ -167,7 +169,7 @@ class Checkpoint:
     def _read_metadata(self) -> tuple[Manifest | None, list[StoredLeaf]]:
         if not _orbax.had_manifest(self.path):
             return None, _plain_orbax_leaves(self._tree_path())
-        manifest = _format.from_json(json.loads(_storage.read(_orbax.manifest_file(self.path))))
+        manifest = _format.from_json(json.loads(_files.read(_orbax.manifest_file(self.path))))
         return manifest, manifest.leaves
 
     def _tree_path(self) -> epath.Path:

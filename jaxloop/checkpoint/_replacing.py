@@ -6,7 +6,7 @@ import json
 from absl import logging
 from etils import epath
 
-from jaxloop._util import _storage
+from jaxloop._storage import _files
 from jaxloop.checkpoint import _format, _listing, _orbax
 from jaxloop.checkpoint._folders import Folders
 from jaxloop.checkpoint._format import Manifest
@@ -26,7 +26,7 @@ def make_room(folders: Folders, path: epath.Path, new: Manifest, strict: bool) -
     is_same = old is not None and _contents(old) == _contents(new)
     if strict and not is_same:
         raise CheckpointError(f"{path} already holds another state. Use another step or directory.")
-    is_link = _storage.is_link(path)
+    is_link = _files.is_link(path)
     if strict or (is_same and is_link):
         return None
     if old is None or is_link:
@@ -35,7 +35,7 @@ def make_room(folders: Folders, path: epath.Path, new: Manifest, strict: bool) -
         return new
     if is_same:  # The metrics and the run may still be newer.
         content = json.dumps(_format.to_json(_updated(old, new)))
-        _storage.write(_orbax.manifest_file(path), content.encode())
+        _files.write(_orbax.manifest_file(path), content.encode())
         return None
     if new.saved_as == _format.RESCUE and old.saved_as != _format.RESCUE:
         return None  # A save on an error replaces no other kind.

@@ -8,7 +8,9 @@ from typing import NamedTuple
 from absl import logging
 from etils import epath
 
-from jaxloop._util import _paths, _states, _storage, _tree
+from jaxloop._state import _states
+from jaxloop._storage import _files, _paths
+from jaxloop._util import _tree
 from jaxloop.checkpoint._directory import STOPPED
 from jaxloop.checkpoint._format import Manifest
 from jaxloop.checkpoint._listing import agreed_steps, hint, is_step, list_steps, numbers
@@ -168,7 +170,7 @@ def follow(spec: CheckpointSpec, like: State) -> Iterator[Restored]:
 def _poll(spec: CheckpointSpec, directory: epath.Path, last_step: int) -> tuple[int | None, bool]:
     """Returns the next step after `last_step`, if there is one, and whether to stop waiting for one."""
     # Read before the listing, so that a run that ends in between still has its last step listed.
-    is_stopped = _storage.exists(directory / STOPPED)
+    is_stopped = _files.exists(directory / STOPPED)
     for step in numbers(directory):
         if step > last_step and is_step(directory / str(step)):
             return step, False

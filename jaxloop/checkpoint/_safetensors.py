@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from etils import epath
 
-from jaxloop._util import _extras, _paths, _storage
+from jaxloop._storage import _files, _paths
+from jaxloop._util import _extras
 from jaxloop.checkpoint._staging import Staging
 from jaxloop.errors import DamagedCheckpointError
 
@@ -23,23 +24,23 @@ _OTHER_DTYPES = {"BOOL": "bool", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn",
 
 def files_by_tensor(path: epath.Path) -> dict[str, epath.Path]:
     """Returns the file of each tensor, given a file, an index, or a directory that holds either."""
-    if _storage.is_dir(path):
+    if _files.is_dir(path):
         path = _entry_point(path)
     if path.suffix != ".json":
         with opened(path) as tensors:
             return dict.fromkeys(tensors, path)
     try:
-        files = {name: path.parent / file for name, file in json.loads(_storage.read(path))["weight_map"].items()}
+        files = {name: path.parent / file for name, file in json.loads(_files.read(path))["weight_map"].items()}
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise DamagedCheckpointError(f'{path} is not an index of shards, with a "weight_map": {error!r}.') from error
-    missing = sorted(file.name for file in set(files.values()) if not _storage.exists(file))
+    missing = sorted(file.name for file in set(files.values()) if not _files.exists(file))
     if missing:
         raise FileNotFoundError(f"{path} lists shards that are not there: {', '.join(missing)}.")
     return files
 
 
 def _entry_point(directory: epath.Path) -> epath.Path:
-    names = _storage.names(directory)
+    names = _files.names(directory)
     for wanted in (INDEX, SINGLE_FILE, ".safetensors.index.json", ".safetensors"):
         found = [name for name in names if name == wanted or (wanted.startswith(".") and name.endswith(wanted))]
         if len(found) > 1:
@@ -65,7 +66,7 @@ def opened(file: epath.Path) -> Iterator[Mapping[str, Tensor]]:
             staging = Staging()
             stack.callback(staging.remove)
             local = staging.path / file.name
-            _storage.copy(file, local)
+            _files.copy(file, local)
         try:
             handle = stack.enter_context(safetensors.safe_open(str(local), "numpy"))
         except safetensors.SafetensorError as error:
@@ -73,7 +74,7 @@ def opened(file: epath.Path) -> Iterator[Mapping[str, Tensor]]:
 
         @functools.cache
         def all_bytes() -> dict[str, dict[str, Any]]:
-            return dict(safetensors.deserialize(_storage.read(local)))
+            return dict(safetensors.deserialize(_files.read(local)))
 
         def tensor(name: str) -> Tensor:
             view = handle.get_slice(name)
@@ -92,6 +93,6 @@ def write(file: epath.Path, arrays: Mapping[str, np.ndarray]) -> None:
     safetensors = _extras.require("safetensors.numpy", "export", "Exporting weights")
     # safetensors writes the buffer as it lies in memory, which scrambles a transposed array.
     contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    _storage.make_directory(file.parent)
+    _files.make_directory(file.parent)
     # Some versions of `transformers` refuse a file without this note.
-    _storage.write(file, safetensors.save(contiguous, metadata={"format": "pt"}))
+    _files.write(file, safetensors.save(contiguous, metadata={"format": "pt"}))

@@ -3,8 +3,9 @@
 import dataclasses
 from collections.abc import Callable
 
-from jaxloop import _compat, schedule
-from jaxloop._util import _checks, _paths
+from jaxloop import schedule
+from jaxloop._storage import _paths
+from jaxloop._util import _checks
 from jaxloop.schedule import Every, Interval
 
 
@@ -71,6 +72,3 @@ class CheckpointSpec:
                 raise ValueError(
                     f"`start_from` is {source}, which belongs to the run's own directory. Give the fork a new one."
                 )
-
-
-CheckpointSpec.__init__ = _compat.explaining_keywords(CheckpointSpec.__init__)  # type: ignore[method-assign]

@@ -10,7 +10,7 @@ import weakref
 
 from etils import epath
 
-from jaxloop._util import _paths
+from jaxloop._storage import _paths
 
 
 def is_needed(path: epath.Path) -> bool:

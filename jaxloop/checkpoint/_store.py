@@ -10,7 +10,8 @@ from typing import Self
 import jax
 from absl import logging
 
-from jaxloop._util import _checks, _paths, _retry, _storage, _tree
+from jaxloop._storage import _files, _paths, _retry
+from jaxloop._util import _checks, _tree
 from jaxloop._util._json import Json
 from jaxloop.checkpoint import _directory, _format, _replacing, _staging
 from jaxloop.checkpoint._format import Manifest
@@ -199,7 +200,7 @@ class Store(_directory.WritableDirectory):
 
     def _take_directory(self) -> bool:
         """Returns whether folders can be renamed there."""
-        _storage.prepare(self.directory)
+        _files.prepare(self.directory)
         self._lock = Lock(self.directory)
         # A bucket has no lock, so what looks left over may be another run's save. The first save here clears it away.
         if _paths.is_local(self.directory) or self._folders.has_held_back():
@@ -209,7 +210,7 @@ class Store(_directory.WritableDirectory):
     def _was_taken_away(self) -> bool:
         if self._lock is not None and _paths.is_local(self.directory):
             return not self._lock.is_in_place()
-        return self._has_written and not _storage.exists(self.directory)
+        return self._has_written and not _files.exists(self.directory)
 
     def _release_lock(self) -> None:
         if self._lock is not None:

@@ -8,7 +8,9 @@ from absl import logging
 from flax.training import train_state
 
 from jaxloop._jaxpr import _optimizer_state
-from jaxloop._util import _paths, _select, _states, _tree
+from jaxloop._state import _select, _states
+from jaxloop._storage import _paths
+from jaxloop._util import _tree
 from jaxloop._util._tree import Leaf
 from jaxloop.checkpoint import _format, _leaves, _renaming
 from jaxloop.checkpoint._reading import Checkpoint

@@ -8,8 +8,7 @@ from typing import Any
 import jax
 from absl import logging
 
-from jaxloop import _compat
-from jaxloop._util import _datasets
+from jaxloop._adapt import _datasets
 from jaxloop.data import _landmarks
 from jaxloop.data._position import Holder, Position
 from jaxloop.data._prefetch import unwrapped
@@ -140,7 +139,7 @@ class EpochReader:
                 if accessors := _datasets.accessors(holder):
                     self._holder = name
                     self._get_state = accessors[0]
-                    self._generator = _compat.unsaved_generator(inner)
+                    self._generator = _datasets.unsaved_generator(inner)
                     break
 
     def _start(self, epochs: int | None) -> bool:
@@ -236,7 +235,7 @@ class EpochReader:
 
 def _has_global_position(holder: object, position: Position) -> bool:
     is_declared = getattr(holder, "position_is_global", False) is True
-    return is_declared or _compat.has_global_position(unwrapped(holder), position.state)
+    return is_declared or _datasets.has_global_position(unwrapped(holder), position.state)
 
 
 def _warn_of_other_processes(position: Position, iterable: object) -> None:

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 from absl import logging
 
-from jaxloop._util import _batches, _tree
+from jaxloop._state import _batches
+from jaxloop._util import _tree
 from jaxloop.types import Batch
 
 Landmarks = Mapping[str, Any]

@@ -9,9 +9,9 @@ from typing import Any, Self
 
 from absl import logging
 
-from jaxloop import _compat
-from jaxloop._util import _checks, _datasets, _repr
-from jaxloop._util._datasets import Dataset
+from jaxloop._adapt import _datasets
+from jaxloop._adapt._datasets import Dataset
+from jaxloop._util import _checks, _repr
 from jaxloop.data import _reader
 from jaxloop.data._reader import Failure, Getter, Reader
 from jaxloop.types import Batch
@@ -60,7 +60,7 @@ def unwrapped(dataset: Dataset) -> Dataset:
 
 
 def _wrap(dataset: Dataset, size: int | None, lock: threading.Lock) -> "_Prefetched":
-    if isinstance(dataset, Iterator) and _compat.iter_only_returns_self(dataset):
+    if isinstance(dataset, Iterator) and _datasets.iter_only_returns_self(dataset):
         return _PrefetchedIterator(dataset, size, lock)
     return _PrefetchedIterable(dataset, size, lock)
 

@@ -15,7 +15,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxloop._util import _batches, _datasets, _settings
+from jaxloop._adapt import _datasets
+from jaxloop._state import _batches
+from jaxloop._util import _settings
 from jaxloop.types import Batch
 
 _MIN_BATCHES = 2

@@ -5,7 +5,9 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol, Self, TypeVar
 
-from jaxloop._util import _batches, _checks, _datasets, _json, _repr
+from jaxloop._adapt import _datasets
+from jaxloop._state import _batches
+from jaxloop._util import _checks, _json, _repr
 from jaxloop.data import _epochs, _reader
 from jaxloop.data._epochs import END, EpochReader
 from jaxloop.data._position import Holder, Position

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxloop._adapt._flax_modules import ModuleTracker
 from jaxloop._jaxpr import _evaluate
 from jaxloop._util import _tree
-from jaxloop._util._flax_modules import ModuleTracker
 from jaxloop.harvest import _sites, _sow
 from jaxloop.harvest._interpreter import Interpreter, Values
 from jaxloop.types import PyTree

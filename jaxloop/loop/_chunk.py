@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxloop._util import _arrays, _batches
+from jaxloop._state import _batches
+from jaxloop._util import _arrays
 from jaxloop.data import Position
 from jaxloop.loop import _host_memory
 from jaxloop.types import Batch

@@ -8,7 +8,7 @@ from typing import Any
 
 from absl import logging
 
-from jaxloop._util import _batches
+from jaxloop._state import _batches
 from jaxloop.actions import ActionList
 from jaxloop.checkpoint import Store
 from jaxloop.errors import Rollback

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxloop._jaxpr._cost import Work
-from jaxloop._util import _arrays, _batches
+from jaxloop._state import _batches
+from jaxloop._util import _arrays
 from jaxloop.distributed import Coordinator
 from jaxloop.loop._chunk import Chunk
 from jaxloop.loop._pace import Pace

@@ -14,7 +14,8 @@ import jax
 import numpy as np
 
 from jaxloop._jaxpr._recompile import shape_of
-from jaxloop._util import _arrays, _batches, _states, _static, _tree
+from jaxloop._state import _batches, _states, _static
+from jaxloop._util import _arrays, _tree
 from jaxloop.loop._chunk import BatchSignature, Block, Chunk
 from jaxloop.loop._executor import Call, EarlyCall, Executor, distinct
 from jaxloop.loop._traced import TracedStep, cpu_loop_options

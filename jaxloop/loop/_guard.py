@@ -11,8 +11,9 @@ import numpy as np
 from absl import logging
 
 from jaxloop import distributed
-from jaxloop._util import _arrays, _finite, _states, _tree
-from jaxloop._util._finite import Role, Watched
+from jaxloop._state import _finite, _states
+from jaxloop._state._finite import Role, Watched
+from jaxloop._util import _arrays, _tree
 from jaxloop.errors import NonFiniteError, Rollback
 from jaxloop.outputs import Outputs, Skipped, stack_outputs
 from jaxloop.step import StepProgram

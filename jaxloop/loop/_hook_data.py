@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Self
 
-from jaxloop._util import _batches
+from jaxloop._state import _batches
 from jaxloop.data import Position, Stream
 from jaxloop.loop._component import Component
 from jaxloop.run import RunContext

@@ -7,7 +7,8 @@ from typing import Literal
 import jax
 from absl import logging
 
-from jaxloop._util import _arrays, _states, _text
+from jaxloop._state import _states
+from jaxloop._util import _arrays, _text
 from jaxloop.loop._executor import Call, CallInputs, Carry, Executor
 from jaxloop.run import RunContext
 from jaxloop.types import State

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxloop import distributed
-from jaxloop._util import _batches, _tree
+from jaxloop._state import _batches
+from jaxloop._util import _tree
 from jaxloop.distributed import Coordinator
 from jaxloop.loop._chunk import Chunk
 from jaxloop.loop._executor import Executor

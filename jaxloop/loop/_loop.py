@@ -9,8 +9,9 @@ from typing import Any, Literal
 
 import jax
 
-from jaxloop import _compat
-from jaxloop._util import _checks, _datasets, _repr, _results, _states
+from jaxloop._adapt import _datasets, _google, _overrides, _results
+from jaxloop._state import _states
+from jaxloop._util import _checks, _repr
 from jaxloop.actions import ActionList
 from jaxloop.loop._component import Component
 from jaxloop.loop._guard import NonFiniteGuard
@@ -52,9 +53,8 @@ class Loop:
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        _compat.refuse_hooks(cls, "update_outputs", "stat_names", "_get_next_batch")
+        _google.refuse_hooks(cls, "update_outputs", "stat_names", "_get_next_batch", "_run_one_step")
 
-    @_compat.explaining_keywords
     def __init__(
         self,
         step: StepLike,
@@ -173,7 +173,6 @@ class Loop:
         self._show_state_to_hooks(run)
         return self._runner.run(run, state, dataset, num_steps)
 
-    @_compat.explaining_keywords
     def __call__(
         self, state: State, dataset: Dataset, num_steps: int | None = None, *, log_num_flops: bool = False
     ) -> tuple[State, Outputs]:
@@ -257,7 +256,7 @@ class Loop:
         lengths = [length for length in (num_steps, run.loop_length()) if length is not None]
         steps_before_restart = run.clock.steps - progress.began.steps
         steps = max(0, min(lengths) - steps_before_restart) if lengths else None
-        if run.data is not None and dataset is run.data and _compat.overrides(self, Loop, "begin", "run"):
+        if run.data is not None and dataset is run.data and _overrides.overrides(self, Loop, "begin", "run"):
             dataset = HookData(run, run.data, progress.began, StepProgram.of(self._step))
         with self._runner.continuing(run, progress):
             state, outputs = self._with_hooks(run, state, dataset, steps, progress.is_resumed)
@@ -274,7 +273,7 @@ class Loop:
     def _check_data(self, run: RunContext, dataset: Dataset) -> None:
         """An iterator may be one that reads from the stream, such as `map(augment, stream)`."""
         is_foreign = run.data is not None and not isinstance(dataset, Iterator)
-        if is_foreign and not _compat.overrides(self, Loop, "__call__"):
+        if is_foreign and not _overrides.overrides(self, Loop, "__call__"):
             raise ValueError(
                 f"The loop {self.name!r} got a {type(dataset).__name__}, whose position the run cannot save. "
                 "Pass it the `Stream` that the `RunContext` was given."
@@ -283,7 +282,7 @@ class Loop:
     # Hooks and actions.
 
     def _show_state_to_hooks(self, run: RunContext) -> None:
-        if run.ownership and _compat.overrides(self, Loop, *_HOOKS):
+        if run.ownership and _overrides.overrides(self, Loop, *_HOOKS):
             run.ownership.show_to(self, *_HOOKS)
 
     def _with_hooks(
@@ -342,7 +341,7 @@ class Loop:
         state, result = _results.pair(self.run(state, dataset, steps), "`run`", "(state, outputs)")
         counts = given_dataset.counts if isinstance(given_dataset, HookData) else []
         tokens = given_dataset.tokens if isinstance(given_dataset, HookData) else 0
-        is_manual = self._component.trains and run.clock.steps == before and _compat.overrides(self, Loop, "run")
+        is_manual = self._component.trains and run.clock.steps == before and _overrides.overrides(self, Loop, "run")
         if is_manual:
             _catch_up_with(run, state, counts, tokens)
         outputs = result

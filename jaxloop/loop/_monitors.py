@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
 
-from jaxloop._util import _states
+from jaxloop._state import _states
 from jaxloop.actions import ActionList
 from jaxloop.loop._component import Component
 from jaxloop.loop._pipeline import CancelCall, Monitors

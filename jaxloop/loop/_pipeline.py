@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import jax
 
-from jaxloop._util import _interrupts, _states
+from jaxloop._state import _states
 from jaxloop.data import Position
 from jaxloop.errors import NonFiniteError
-from jaxloop.loop import _postmortem
+from jaxloop.loop import _interrupts, _postmortem
 from jaxloop.loop._chunk import Chunk
 from jaxloop.loop._executor import Call, CallInputs, Executor
 from jaxloop.loop._feed import Feed

@@ -10,8 +10,9 @@ from etils import epath
 
 from jaxloop._jaxpr import _nan_origin
 from jaxloop._jaxpr._nan_origin import Origin
-from jaxloop._util import _batches, _finite, _states, _static, _text, _tree
-from jaxloop._util._finite import Role
+from jaxloop._state import _batches, _finite, _states, _static
+from jaxloop._state._finite import Role
+from jaxloop._util import _text, _tree
 from jaxloop.distributed import Coordinator
 from jaxloop.errors import NonFiniteError
 from jaxloop.loop._executor import CallInputs, Executor

@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator
 
 import jax
 
-from jaxloop._util import _datasets, _peaks, _settings
+from jaxloop._adapt import _datasets
+from jaxloop._jaxpr import _peaks
+from jaxloop._util import _settings
 from jaxloop.loop._component import Component
 from jaxloop.loop._executor import Executor
 from jaxloop.loop._feed import Feed

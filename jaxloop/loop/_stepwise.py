@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 
 import jax
 
-from jaxloop._util import _arrays, _batches, _settings, _states
+from jaxloop._state import _batches, _states
+from jaxloop._util import _arrays, _settings
 from jaxloop.loop._chunk import Block, Chunk
 from jaxloop.loop._executor import Call, Executor, distinct
 from jaxloop.outputs import stack_outputs

@@ -11,7 +11,8 @@ import numpy as np
 
 from jaxloop._jaxpr import _channels_last, _inspect
 from jaxloop._jaxpr._cost import Work
-from jaxloop._util import _arrays, _finite, _states
+from jaxloop._state import _finite, _states
+from jaxloop._util import _arrays
 from jaxloop.outputs import flatten_outputs
 from jaxloop.step import StepProgram
 from jaxloop.types import Batch, Output, State

@@ -3,7 +3,8 @@
 import dataclasses
 from typing import Any
 
-from jaxloop._util import _select, _tree
+from jaxloop._state import _select
+from jaxloop._util import _tree
 from jaxloop.models._base import Model, Use, UserModel, Variables
 from jaxloop.models._wrapper import Wrapper, matching_paths
 from jaxloop.types import Context, PyTree

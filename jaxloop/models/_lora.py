@@ -12,7 +12,8 @@ from absl import logging
 
 from jaxloop._jaxpr import _low_rank
 from jaxloop._jaxpr._low_rank import LowRank
-from jaxloop._util import _checks, _select, _settings, _tree
+from jaxloop._state import _select
+from jaxloop._util import _checks, _settings, _tree
 from jaxloop.models import _requirements
 from jaxloop.models._base import Model, Use, UserModel, Variables
 from jaxloop.models._derived import Derived, map_outermost, mask_of

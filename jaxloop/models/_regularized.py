@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxloop._util import _select, _tree
+from jaxloop._state import _select
+from jaxloop._util import _tree
 from jaxloop.models import _params, _tracing
 from jaxloop.models._base import Model, Use, UserModel, Variables
 from jaxloop.models._module import Module

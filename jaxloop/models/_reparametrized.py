@@ -7,7 +7,8 @@ from typing import Any
 
 import jax
 
-from jaxloop._util import _select, _tree
+from jaxloop._state import _select
+from jaxloop._util import _tree
 from jaxloop.models import _params, _tracing
 from jaxloop.models._base import Model, UserModel
 from jaxloop.models._derived import Derived, map_outermost, mask_of, max_depth

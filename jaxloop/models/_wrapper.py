@@ -5,7 +5,8 @@ from typing import Any
 
 import jax
 
-from jaxloop._util import _eval_weights, _select, _tree
+from jaxloop._state import _eval_weights, _select
+from jaxloop._util import _tree
 from jaxloop.models import _requirements
 from jaxloop.models._adapt import as_model
 from jaxloop.models._base import Model, Use, UserModel, Variables

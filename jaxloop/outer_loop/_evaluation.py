@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jaxloop._util import _checks, _datasets
+from jaxloop._adapt import _datasets
+from jaxloop._util import _checks
 from jaxloop.eval_loop import EvalLoop
 from jaxloop.outputs import Outputs
 from jaxloop.run import RunContext

@@ -7,7 +7,8 @@ import types
 import jax
 
 from jaxloop._jaxpr import _inspect
-from jaxloop._util import _hyperparams, _states, _tree
+from jaxloop._state import _hyperparams, _states
+from jaxloop._util import _tree
 from jaxloop.step import StepProgram
 from jaxloop.types import State
 

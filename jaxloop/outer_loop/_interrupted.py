@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from absl import logging
 
-from jaxloop._util import _states
+from jaxloop._state import _states
 from jaxloop.run import Request, RunContext, Snapshot
 from jaxloop.schedule import Clock
 from jaxloop.types import State

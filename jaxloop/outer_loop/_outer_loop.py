@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from absl import logging
 
-from jaxloop import _compat
-from jaxloop._util import _checks, _datasets, _notebook, _repr, _states
+from jaxloop._adapt import _datasets, _overrides
+from jaxloop._state import _states
+from jaxloop._util import _checks, _repr, _settings
 from jaxloop.checkpoint import CheckpointSpec
 from jaxloop.data import Stream
 from jaxloop.errors import CheckpointError, Rollback
@@ -77,7 +78,6 @@ class OuterLoop:
         (4, 'completed', {'error': 0.5})
     """
 
-    @_compat.explaining_keywords
     def __init__(
         self,
         train_loop: Loop | None = None,
@@ -99,7 +99,6 @@ class OuterLoop:
             checkpoints=self._spec and self._spec.checkpoint_dir,
         )
 
-    @_compat.explaining_keywords
     def __call__(
         self,
         state: State,
@@ -162,7 +161,7 @@ class OuterLoop:
         loop_ends: list[Every],
     ) -> tuple[State, Outputs]:
         saver = self._checkpointer(loop_ends)
-        keepers = [self._keeper] if saver is None and _notebook.is_active() else []
+        keepers = [self._keeper] if saver is None and _settings.is_in_notebook() else []
         state, make_first_state, is_ours, clock, snapshot, continues = self._start(train, state, saver, limits)
         start = clock or Clock(steps=0 if _first_state.is_function(state) else _states.step_of(state) or 0)
         data = self._stream_of(dataset, limits, continues or bool(keepers and snapshot))
@@ -221,7 +220,7 @@ class OuterLoop:
         if saver:
             snapshot = _load(saver, train, state, clock, limits)
         else:
-            snapshot = self._keeper.take(state) if _notebook.is_active() else None
+            snapshot = self._keeper.take(state) if _settings.is_in_notebook() else None
         self._last_call = None
         continues = clock is not None and (snapshot is None or clock.steps == snapshot.clock.steps)
         if snapshot is None or (continues and snapshot.progress is None):  # A bare state holds less than we know.
@@ -311,12 +310,12 @@ def _loop_ends(train: Loop, loop_steps: int | None, limits: Mapping[str, float],
 
 def _may_keep_results(loop: Loop) -> bool:
     """A subclass's own `__call__` sees the states on their way in and out."""
-    promise = _compat.declared(loop, "keeps_state", ("__call__",))
-    return _compat.overrides(loop, Loop, "__call__") and promise is not False
+    promise = _overrides.declared(loop, "keeps_state", ("__call__",))
+    return _overrides.overrides(loop, Loop, "__call__") and promise is not False
 
 
 def _has_own_restore(train: Loop) -> bool:
-    return isinstance(train.step, Step) and _compat.overrides(train.step, Step, "restore_model")
+    return isinstance(train.step, Step) and _overrides.overrides(train.step, Step, "restore_model")
 
 
 def _load(

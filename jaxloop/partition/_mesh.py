@@ -10,9 +10,11 @@ from absl import logging
 from flax.core.meta import AxisMetadata
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jaxloop import _compat, distributed
+from jaxloop import distributed
+from jaxloop._adapt import _overrides
 from jaxloop._jaxpr._recompile import shape_of
-from jaxloop._util import _arrays, _states, _tree
+from jaxloop._state import _states
+from jaxloop._util import _arrays, _tree
 from jaxloop.partition import _processes, _specs
 from jaxloop.partition._base import Partitioner, with_shardings
 from jaxloop.partition._init import InitFn, TracedInit
@@ -80,7 +82,7 @@ class MeshPartitioner(Partitioner):
         self._mesh = Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
         self._data_axis = tuple(data_axis) if isinstance(data_axis, list) else data_axis
         self._sharding: PyTree = NamedSharding(self._mesh, PartitionSpec())
-        self._has_own_init = _compat.overrides(self, MeshPartitioner, "shard_init_fn")
+        self._has_own_init = _overrides.overrides(self, MeshPartitioner, "shard_init_fn")
         self._placement = MeshPlacement(
             self._mesh,
             data_axes,
@@ -194,7 +196,7 @@ class MeshPartitioner(Partitioner):
         return call
 
     def make_placement(self) -> Placement | None:
-        if _compat.overrides(self, MeshPartitioner, "shard_batch", "partition"):
+        if _overrides.overrides(self, MeshPartitioner, "shard_batch", "partition"):
             return None  # Fused steps would bypass the subclass's methods.
         return self._placement
 

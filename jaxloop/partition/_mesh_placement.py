@@ -14,7 +14,8 @@ from jax.typing import ArrayLike
 
 from jaxloop import distributed
 from jaxloop._jaxpr._recompile import shape_of
-from jaxloop._util import _arrays, _batches, _settings, _tree
+from jaxloop._state import _batches
+from jaxloop._util import _arrays, _settings, _tree
 from jaxloop.partition import _processes, _specs
 from jaxloop.partition._placement import Column, Placement
 from jaxloop.partition._specs import Entry, Shaped

@@ -9,7 +9,8 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jaxloop._util import _batches, _tree
+from jaxloop._state import _batches
+from jaxloop._util import _tree
 from jaxloop.distributed import Coordinator
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from absl import logging
 
-from jaxloop import _compat
+from jaxloop._adapt import _overrides
 from jaxloop._util import _settings
 from jaxloop.distributed import Coordinator
 from jaxloop.partition._base import Partitioner
@@ -38,7 +38,7 @@ class SingleDevicePartitioner(Partitioner):
 
     def make_placement(self) -> Placement | None:
         self._warn_of_other_processes()
-        if _compat.overrides(self, SingleDevicePartitioner, "shard_batch", "partition"):
+        if _overrides.overrides(self, SingleDevicePartitioner, "shard_batch", "partition"):
             return None  # Fused steps would bypass the subclass's methods.
         return Placement()
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxloop._util import _logs, _paths
+from jaxloop._storage import _logs, _paths
 from jaxloop.report._runs import find_log
 
 # Other programs quote their numbers, and `JsonlWriter` those that JSON lacks.

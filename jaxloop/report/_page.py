@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from etils import epath
 
-from jaxloop._util import _config, _extras, _figures, _launches, _paths, _storage, _text
+from jaxloop._adapt import _config
+from jaxloop._storage import _files, _launches, _paths
+from jaxloop._util import _extras, _text
 from jaxloop.checkpoint import Checkpoint
-from jaxloop.report import _plot
+from jaxloop.report import _figures, _plot
 from jaxloop.report._html import Markup, collapsed, table, tag
 from jaxloop.report._metrics import Metrics, Series, median_of, read_metrics
 from jaxloop.report._runs import Runs, find_log, label_runs
@@ -56,8 +58,8 @@ def write_html(runs: Runs, path: _paths.PathLike) -> None:
         raise ValueError(f"A report is a web page, so its name must end in .html; got {target}.")
     logged_runs = {label: _read_run(run_path) for label, run_path in paths.items()}
     page = "\n".join([_HEAD, *_sections(logged_runs)])
-    _storage.make_directory(target.parent)
-    _storage.write(target, page.encode(errors="backslashreplace"))
+    _files.make_directory(target.parent)
+    _files.write(target, page.encode(errors="backslashreplace"))
 
 
 def _read_run(path: epath.Path) -> _LoggedRun:
@@ -133,7 +135,7 @@ def _is_all_nan(series: Series) -> bool:
 
 def _best_checkpoint(directory: epath.Path) -> _BestStep | None:
     """Looks for ranked checkpoints in `directory`, and in the directories just below it."""
-    subdirectories = [directory / name for name in _storage.names(directory)]
+    subdirectories = [directory / name for name in _files.names(directory)]
     for candidate in (directory, *subdirectories):
         try:
             manifest = Checkpoint.find(candidate, "best").manifest
@@ -173,8 +175,8 @@ def _usage(directory: epath.Path) -> Iterator[Markup]:
 
 def _goodput(directory: epath.Path) -> Iterator[Markup]:
     """Looks for a history in `directory`, and in the directories just below it."""
-    candidates = [directory, *(directory / name for name in _storage.names(directory))]
-    histories = (History.read(candidate) for candidate in candidates if _storage.is_dir(candidate))
+    candidates = [directory, *(directory / name for name in _files.names(directory))]
+    histories = (History.read(candidate) for candidate in candidates if _files.is_dir(candidate))
     history = next((each for each in histories if len(each.attempts) > 1), None)
     if history is None:
         return

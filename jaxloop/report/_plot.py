@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from absl import logging
 
-from jaxloop._util import _extras, _figures, _text, _tree
+from jaxloop._util import _extras, _text, _tree
+from jaxloop.report import _figures
 from jaxloop.report._curve import LineStyle, draw_curve, draw_spread
 from jaxloop.report._metrics import Metrics, median_of, read_metrics
 from jaxloop.report._runs import Runs, label_runs

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 
 from etils import epath
 
-from jaxloop._util import _paths, _storage, _tree
+from jaxloop._storage import _files, _paths
+from jaxloop._util import _tree
 
 Runs = _paths.PathLike | Sequence[_paths.PathLike] | Mapping[str, _paths.PathLike]
 _LOG_NAMES = ("metrics.jsonl", "metrics.csv")
@@ -14,13 +15,13 @@ _LOG_NAMES = ("metrics.jsonl", "metrics.csv")
 def find_log(path: _paths.PathLike) -> epath.Path:
     """Returns the log in a run's directory, or `path` itself if it is a file."""
     given = _paths.resolve("path", path)
-    if _storage.is_dir(given):
+    if _files.is_dir(given):
         log = _log_in(given)
         if log is None:
             raise FileNotFoundError(f"{given} has no {' or '.join(_LOG_NAMES)}. {_describe_contents(given)}")
         return log
-    if not _storage.exists(given):
-        nearest_parent = next((parent for parent in _parents(given) if _storage.is_dir(parent)), given)
+    if not _files.exists(given):
+        nearest_parent = next((parent for parent in _parents(given) if _files.is_dir(parent)), given)
         raise FileNotFoundError(f"There is no {given}. {_describe_contents(nearest_parent)}")
     return given
 
@@ -45,13 +46,13 @@ def _parents(path: epath.Path) -> list[epath.Path]:
 
 def _log_in(directory: epath.Path) -> epath.Path | None:
     for name in _LOG_NAMES:
-        if _storage.exists(directory / name):
+        if _files.exists(directory / name):
             return directory / name
     return None
 
 
 def _describe_contents(directory: epath.Path) -> str:
-    names = _storage.names(directory)
+    names = _files.names(directory)
     runs = [name for name in names if _log_in(directory / name)]
     if runs:
         return f"{directory} has the runs: {_tree.some(runs, 20, ', ')}."

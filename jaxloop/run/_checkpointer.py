@@ -13,7 +13,9 @@ from absl import logging
 from etils import epath
 
 from jaxloop import checkpoint, distributed
-from jaxloop._util import _checks, _hyperparams, _json, _paths, _repr, _storage
+from jaxloop._state import _hyperparams
+from jaxloop._storage import _files, _paths
+from jaxloop._util import _checks, _json, _repr
 from jaxloop.checkpoint import CheckpointSpec, Restored, Store
 from jaxloop.distributed import Coordinator
 from jaxloop.errors import CheckpointError, Preempted, Rollback
@@ -301,10 +303,10 @@ class Checkpointer:
 
     def _warn_of_folders_in_the_way(self, run: RunContext) -> None:
         last_step = run.actions.describe().expected_steps or 0
-        names = _storage.names(self._directory) if distributed.is_main() else []
+        names = _files.names(self._directory) if distributed.is_main() else []
         ahead = {int(name) for name in names if name.isdecimal() and run.clock.steps < int(name) <= last_step}
         for step in sorted(ahead and ahead - set(checkpoint.steps(self._directory))):
-            if f"{step}.unfinished" not in names and _storage.names(self._directory / str(step)):
+            if f"{step}.unfinished" not in names and _files.names(self._directory / str(step)):
                 logging.warning(
                     "%s is no checkpoint. If that step is to be saved, move it.", self._directory / str(step)
                 )

@@ -12,7 +12,9 @@ import numpy as np
 from absl import logging
 
 from jaxloop import distributed
-from jaxloop._util import _checks, _datasets, _repr, _states
+from jaxloop._adapt import _datasets
+from jaxloop._state import _states
+from jaxloop._util import _checks, _repr
 from jaxloop.data import Position, Stream
 from jaxloop.distributed import Coordinator
 from jaxloop.errors import Preempted, Rollback, StopTraining

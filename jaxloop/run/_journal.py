@@ -14,7 +14,8 @@ from absl import logging
 from etils import epath
 
 from jaxloop import distributed
-from jaxloop._util import _paths, _storage, _tree
+from jaxloop._storage import _files, _paths
+from jaxloop._util import _tree
 from jaxloop.data import Position
 from jaxloop.errors import Preempted, Rollback
 from jaxloop.types import Attempt, Batch, History, Repair, Usage
@@ -97,8 +98,8 @@ class Journal:
         arrays: dict[str, Any] = {_tree.under("batch", path): _storable(leaf) for path, leaf in leaves}
         content = io.BytesIO()
         np.savez(content, **arrays)
-        _storage.make_directory(self._directory / "skipped")
-        _storage.write(self._directory / "skipped" / f"{name}.npz", content.getvalue())
+        _files.make_directory(self._directory / "skipped")
+        _files.write(self._directory / "skipped" / f"{name}.npz", content.getvalue())
 
     def _write_if_possible(self) -> None:
         if self._directory is None or not distributed.is_main():
@@ -133,7 +134,7 @@ def _in_words(ending: str | BaseException | None) -> str:
 
 def _checksum_of_setup(hyperparams: object) -> int:
     script = getattr(sys.modules["__main__"], "__file__", None)
-    source = _storage.read(epath.Path(script)) if script and epath.Path(script).exists() else b""
+    source = _files.read(epath.Path(script)) if script and epath.Path(script).exists() else b""
     devices = [(device.device_kind, device.process_index) for device in jax.devices()]
     return zlib.crc32(source + ascii([sys.argv, jax.__version__, devices, hyperparams]).encode())
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from absl import logging
 
-from jaxloop._util import _checks, _datasets
+from jaxloop._adapt import _datasets
+from jaxloop._util import _checks
 from jaxloop.data import Stream
 from jaxloop.errors import StopTraining
 from jaxloop.run._loops import LoopComponent

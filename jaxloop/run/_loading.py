@@ -7,7 +7,8 @@ from absl import logging
 from etils import epath
 
 from jaxloop import checkpoint
-from jaxloop._util import _paths, _states
+from jaxloop._state import _states
+from jaxloop._storage import _paths
 from jaxloop.checkpoint import Restored, Store
 from jaxloop.distributed import Coordinator
 from jaxloop.errors import CheckpointError

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import jax
 
-from jaxloop import _compat
+from jaxloop._adapt import _overrides
 
 
 class Ownership:
@@ -49,7 +49,7 @@ class Ownership:
             *methods: The part's methods that get the state. A subclass that overrides one must declare anew.
         """
         if self._arrays:
-            keeps_state = _compat.declared(part, "keeps_state", methods)
+            keeps_state = _overrides.declared(part, "keeps_state", methods)
             if keeps_state is not False:
                 self.release()
                 self.holder = part if keeps_state is None else None

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from absl import logging
 
 from jaxloop import distributed
-from jaxloop._util import _states
+from jaxloop._state import _states
 from jaxloop.distributed import Coordinator
 from jaxloop.errors import Rollback
 from jaxloop.run._monitor import Request

@@ -1,6 +1,6 @@
 """Steps: one update or one evaluation, as a pure function that is compiled."""
 
-from jaxloop._compat import get_zeroed_batch
+from jaxloop._adapt._google import get_zeroed_batch
 from jaxloop.step._base import BaseStep
 from jaxloop.step._counters import StepCounters
 from jaxloop.step._function import FunctionStep

@@ -3,7 +3,8 @@
 import optax
 from absl import logging
 
-from jaxloop._util import _hyperparams, _tree
+from jaxloop._state import _hyperparams
+from jaxloop._util import _tree
 from jaxloop._util._tree import Leaf
 from jaxloop.types import PyTree, TrainState
 

@@ -10,9 +10,10 @@ from typing import Any, SupportsInt
 
 import jax
 
-from jaxloop import _compat
+from jaxloop._adapt import _google, _overrides, _results
 from jaxloop._jaxpr._recompile import shape_of
-from jaxloop._util import _batches, _repr, _results, _settings, _states, _static, _tree
+from jaxloop._state import _batches, _states, _static
+from jaxloop._util import _repr, _settings, _tree
 from jaxloop.actions import ActionLike, ActionList
 from jaxloop.errors import StopTraining
 from jaxloop.outputs import Accumulator, flatten_outputs, stack_outputs
@@ -45,7 +46,7 @@ class BaseStep(abc.ABC):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        _compat.refuse_hooks(cls, "should_shard_batch", "return_state_from_step", "shard_batch")
+        _google.refuse_hooks(cls, "should_shard_batch", "return_state_from_step", "shard_batch")
 
     def __init__(
         self,
@@ -165,9 +166,9 @@ class BaseStep(abc.ABC):
             call=self._call_for_loop,
             partitioner=self.partitioner,
             trains=self.train,
-            preprocess=self.preprocess_batch if _compat.overrides(self, BaseStep, "preprocess_batch") else None,
+            preprocess=self.preprocess_batch if _overrides.overrides(self, BaseStep, "preprocess_batch") else None,
             count_examples=lambda batch: int(self.count_examples(batch)),
-            counts_by_shape=self._counts_rows and not _compat.overrides(self, BaseStep, "count_examples"),
+            counts_by_shape=self._counts_rows and not _overrides.overrides(self, BaseStep, "count_examples"),
             count_tokens=self._count_tokens,
             frozen_paths=self._frozen_paths,
             begin_actions=self._begin_actions,
@@ -175,12 +176,12 @@ class BaseStep(abc.ABC):
             jit_options=compiled.jit_options,
             cache=compiled.cache,
             unfused_reason=self._unfused_reason(),
-            has_host_hooks=_compat.overrides(self, BaseStep, "__call__", "begin", "end"),
+            has_host_hooks=_overrides.overrides(self, BaseStep, "__call__", "begin", "end"),
             counters=self._counters,
             _run=self._run_for_loops,
             _state_for=self._state_shapes_for,
         )
-        if not _compat.overrides(self, BaseStep, "__call__"):
+        if not _overrides.overrides(self, BaseStep, "__call__"):
             return program
         return dataclasses.replace(
             program,
@@ -216,11 +217,11 @@ class BaseStep(abc.ABC):
         return state, outputs
 
     def _unfused_reason(self) -> str | None:
-        if _compat.overrides(self, BaseStep, "__call__"):
+        if _overrides.overrides(self, BaseStep, "__call__"):
             return "its `__call__` is overridden. Override `run` or `preprocess_batch` instead, or use an action"
-        if _compat.overrides(self, BaseStep, "begin"):
+        if _overrides.overrides(self, BaseStep, "begin"):
             return "its `begin` is overridden. Move that work into `preprocess_batch` or `run`"
-        if _compat.overrides(self, BaseStep, "end"):
+        if _overrides.overrides(self, BaseStep, "end"):
             return "its `end` is overridden. Move that work into `run`, or into an action of the loop"
         if self._compiled().jit_options:
             return (

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from absl import logging
 
-from jaxloop._util import _arrays, _batches, _settings, _states, _static
+from jaxloop._state import _batches, _states, _static
+from jaxloop._util import _arrays, _settings
 from jaxloop.distributed import Coordinator
 from jaxloop.partition import Partitioner
 from jaxloop.step import _weights

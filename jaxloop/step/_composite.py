@@ -1,6 +1,6 @@
 """What the steps that are made of other steps share."""
 
-from jaxloop import _compat
+from jaxloop._adapt import _overrides
 from jaxloop.step._base import BaseStep
 from jaxloop.step._step import Step
 
@@ -13,7 +13,7 @@ def check_part(holder: str, subject: str, step: object) -> None:
             "subclass `Step` and override `run`."
         )
     program = step.program()
-    if _compat.overrides(step, BaseStep, "__call__", "begin", "end") or program.jit_options:
+    if _overrides.overrides(step, BaseStep, "__call__", "begin", "end") or program.jit_options:
         raise ValueError(f"{subject} cannot run inside a `{holder}`: {program.unfused_reason}.")
     if program.begin_actions.actions or program.end_actions.actions:
         raise ValueError(f"{subject} has actions, which would never be called. Give them to the `{holder}`.")

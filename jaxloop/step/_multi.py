@@ -9,8 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxloop import _compat, metrics, partition
-from jaxloop._util import _batches, _settings, _tree
+from jaxloop import metrics, partition
+from jaxloop._adapt import _overrides
+from jaxloop._state import _batches
+from jaxloop._util import _settings, _tree
 from jaxloop.actions import ActionLike
 from jaxloop.outputs import flatten_outputs
 from jaxloop.step import _composite, _weights
@@ -116,7 +118,7 @@ class MultiStep(BaseStep):
         return state, _weights.shown_as_scalars(outputs)
 
     def _run_with_types(self, state: State, batch: Batch) -> tuple[State, Output]:
-        is_overridden = _compat.overrides(self, MultiStep, "run")
+        is_overridden = _overrides.overrides(self, MultiStep, "run")
         return super()._run_with_types(state, batch) if is_overridden else self._compute(state, batch)
 
     def _compute(self, state: State, batch: Batch) -> tuple[State, Output]:

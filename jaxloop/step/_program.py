@@ -8,7 +8,8 @@ from typing import Any, Protocol
 
 import jax.extend.core
 
-from jaxloop._util import _batches, _paths, _states
+from jaxloop._state import _batches, _states
+from jaxloop._storage import _paths
 from jaxloop.actions import ActionList
 from jaxloop.outputs import flatten_outputs
 from jaxloop.partition import Partitioner

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import optax
 
 from jaxloop._jaxpr import _inspect, _optimizer_state
-from jaxloop._util import _checks, _finite, _tree
+from jaxloop._state import _finite
+from jaxloop._util import _checks, _tree
 from jaxloop.outputs import Skipped
 from jaxloop.step import _norms
 from jaxloop.step._gradients import Gradients, Mutables

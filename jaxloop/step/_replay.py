@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from etils import epath
 
 from jaxloop import checkpoint, distributed
-from jaxloop._util import _batches, _finite, _json, _states, _storage, _tree
+from jaxloop._state import _batches, _finite, _states
+from jaxloop._storage import _files
+from jaxloop._util import _json, _tree
 from jaxloop.types import Batch, State
 
 _FOLDER = "nonfinite"
@@ -23,7 +25,7 @@ def save(directory: epath.Path, step_number: int, state: State, batch: Batch) ->
     if distributed.to_host(_finite.bad_flags(params)).any():
         raise ValueError("a state with NaN parameters never is.")
     folder = directory / _FOLDER
-    _storage.remove_tree(folder)
+    _files.remove_tree(folder)
     checkpoint.save(folder, state, step_number - 1)
     content = {
         "step": step_number,
@@ -32,7 +34,7 @@ def save(directory: epath.Path, step_number: int, state: State, batch: Batch) ->
         "leaves": jax.tree.leaves(batch),
     }
     text = json.dumps({"format": 1, **_json.encode(content, "the batch")})
-    _storage.write(folder / _BATCH_FILE, text.encode())
+    _files.write(folder / _BATCH_FILE, text.encode())
 
 
 def load(
@@ -40,11 +42,11 @@ def load(
 ) -> tuple[State, Batch]:
     """Reads what `save` wrote. Without `like`, `state_for(batch)` gives the state's structure, if it can."""
     folder = directory if directory.name == _FOLDER else directory / _FOLDER
-    if not _storage.exists(folder / _BATCH_FILE):
+    if not _files.exists(folder / _BATCH_FILE):
         raise FileNotFoundError(
             f"{directory} holds no step that went wrong. A `NonFiniteError` says so if it left one."
         )
-    saved = _json.decode(json.loads(_storage.read(folder / _BATCH_FILE)))
+    saved = _json.decode(json.loads(_files.read(folder / _BATCH_FILE)))
     state, batch = like or (None, None)
     if batch is None:
         batch = saved["batch"]

@@ -12,9 +12,12 @@ import jax.numpy as jnp
 import optax
 from absl import logging
 
-from jaxloop import _compat, checkpoint, distributed, models
+from jaxloop import checkpoint, distributed, models
+from jaxloop._adapt import _overrides
 from jaxloop._jaxpr._recompile import shape_of
-from jaxloop._util import _arrays, _batches, _eval_weights, _hyperparams, _paths, _repr, _settings, _states, _tree
+from jaxloop._state import _batches, _eval_weights, _hyperparams, _states
+from jaxloop._storage import _paths
+from jaxloop._util import _arrays, _repr, _settings, _tree
 from jaxloop.actions import ActionLike
 from jaxloop.partition import Partitioner, SingleDevicePartitioner
 from jaxloop.step import _adopting, _extra_args, _gradients, _keys, _loss, _optimizer, _others, _recipe, _weights
@@ -67,7 +70,6 @@ class Step(BaseStep):
         (4.0, 2.0)
     """
 
-    @_compat.explaining_keywords
     def __init__(
         self,
         base_prng: Keys,
@@ -98,7 +100,7 @@ class Step(BaseStep):
         self._model = model
         self._adapter = models.as_model(model)
         self._optimizer = optimizer
-        self._probed_state = None if _compat.overrides(self, Step, "run") else _optimizer.probed_state(optimizer)
+        self._probed_state = None if _overrides.overrides(self, Step, "run") else _optimizer.probed_state(optimizer)
         _optimizer.check_usable(self._probed_state)
         self._loss_fn = loss_fn
         self._recipe = _recipe.Recipe(
@@ -201,7 +203,6 @@ class Step(BaseStep):
 
         return init, _batches.as_arrays(self.preprocess_batch(_batches.from_spec(spec)))
 
-    @_compat.explaining_keywords
     def restore_model(
         self, state: TrainState, checkpoint_dir: _paths.PathLike, step: int | str | None = None
     ) -> TrainState:
@@ -310,7 +311,7 @@ class Step(BaseStep):
         return state, _weights.shown_as_scalars(outputs)
 
     def _run_with_types(self, state: TrainState, batch: Batch) -> tuple[TrainState, Output | None]:
-        if not _compat.overrides(self, Step, "run"):
+        if not _overrides.overrides(self, Step, "run"):
             return self._compute(state, batch)
         result = super()._run_with_types(state, batch)
         if not self._has_computed:
@@ -360,14 +361,14 @@ class Step(BaseStep):
             extras=self._recipe.initial_extras(trained),
             **_mutables(variables),
         )
-        if optimizer and not _compat.overrides(self, Step, "run"):
+        if optimizer and not _overrides.overrides(self, Step, "run"):
             state = state.replace(opt_state=_optimizer.with_lasting_dtypes(optimizer, trained, state.opt_state))
         return state.replace(params=variables.params, tx=self._optimizer)
 
     def _fitted_optimizer(self, trainable: _recipe.Trainable, params: PyTree) -> optax.GradientTransformation:
         assert self._optimizer is not None
         optimizer = self._optimizer
-        if self._probed_state is None and not _compat.overrides(self, Step, "run"):
+        if self._probed_state is None and not _overrides.overrides(self, Step, "run"):
             fitted = _optimizer.fitted(optimizer, self._adapter, trainable, params)
             self._probed_state = jax.eval_shape(fitted.init, trainable.select(params))
             _optimizer.check_usable(self._probed_state)
@@ -376,7 +377,7 @@ class Step(BaseStep):
         return _optimizer.fitted(optimizer, self._adapter, trainable, params)
 
     def _has_own_loss(self) -> bool:
-        return self._loss_fn is not None or _compat.overrides(self, Step, "run")
+        return self._loss_fn is not None or _overrides.overrides(self, Step, "run")
 
     def _as_member(self, index: jax.Array) -> "Step":
         """Returns this step as one member of a `VmapStep` runs it."""
@@ -506,7 +507,7 @@ class Step(BaseStep):
 
     def _trainable(self, params: PyTree) -> _recipe.Trainable:
         mask = self._adapter.trainable_mask(params)
-        if not _compat.overrides(self, Step, "run"):  # An update of the user's own may train integers.
+        if not _overrides.overrides(self, Step, "run"):  # An update of the user's own may train integers.
             pairs = zip(jax.tree.leaves(mask), jax.tree.leaves(params), strict=True)
             flags = [is_trained and (_tree.is_inexact(leaf) or isinstance(leaf, float)) for is_trained, leaf in pairs]
             mask = jax.tree.unflatten(jax.tree.structure(mask), flags)

@@ -6,7 +6,7 @@ import jax
 import jax.extend.core
 
 from jaxloop._jaxpr._recompile import shape_of
-from jaxloop._util import _static
+from jaxloop._state import _static
 from jaxloop.outputs import flatten_outputs, has_names
 from jaxloop.partition import Partitioner
 from jaxloop.step._weights import StepFn

@@ -12,7 +12,8 @@ from absl import logging
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxloop import metrics, partition
-from jaxloop._util import _batches, _checks, _finite, _hyperparams, _settings, _tree
+from jaxloop._state import _batches, _finite, _hyperparams
+from jaxloop._util import _checks, _settings, _tree
 from jaxloop.actions import ActionLike
 from jaxloop.outputs import flatten_outputs
 from jaxloop.step import _composite, _members, _optimizer, _weights

@@ -18,7 +18,8 @@ import numpy as np
 from absl import logging
 
 from jaxloop import distributed, metrics
-from jaxloop._util import _results, _tree
+from jaxloop._adapt import _results
+from jaxloop._util import _tree
 from jaxloop.outputs import Averaged, Skipped
 from jaxloop.types import Batch, Output, State
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxloop._util import _batches
+from jaxloop._state import _batches
 from jaxloop.eval_loop import EvalLoop
 from jaxloop.step import FunctionStep
 from jaxloop.testing._compare import assert_close, stage

@@ -11,7 +11,8 @@ import numpy as np
 import optax
 
 from jaxloop import checkpoint, distributed, metrics
-from jaxloop._util import _paths, _tree
+from jaxloop._storage import _paths
+from jaxloop._util import _tree
 from jaxloop.eval_loop import EvalLoop
 from jaxloop.partition import Partitioner, Placement
 from jaxloop.step import Step

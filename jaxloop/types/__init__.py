@@ -1,6 +1,6 @@
 """The values that pass between jaxloop's parts."""
 
-from jaxloop._compat import Array, BatchSpec, PRNGType, Scalar
+from jaxloop._adapt._google import Array, BatchSpec, PRNGType, Scalar
 from jaxloop.types._history import Attempt, History, Repair
 from jaxloop.types._run import ActionLike, Dataset, Run
 from jaxloop.types._usage import Usage

@@ -4,7 +4,8 @@ import dataclasses
 import json
 from typing import Self
 
-from jaxloop._util import _paths, _storage, _text
+from jaxloop._storage import _files, _paths
+from jaxloop._util import _text
 from jaxloop.errors import CheckpointError
 
 _FILE = "history.json"
@@ -71,9 +72,9 @@ class History:
             checkpoint_dir: That directory.
         """
         path = _paths.resolve("checkpoint_dir", checkpoint_dir) / _FILE
-        if not _storage.exists(path):
+        if not _files.exists(path):
             return cls()
-        content = _storage.read(path)
+        content = _files.read(path)
         try:
             saved = json.loads(content)
             if saved["format"] > _FORMAT:
@@ -92,7 +93,7 @@ class History:
             checkpoint_dir: That directory.
         """
         content = json.dumps({"format": _FORMAT, **dataclasses.asdict(self)})
-        _storage.write(_paths.resolve("checkpoint_dir", checkpoint_dir) / _FILE, content.encode())
+        _files.write(_paths.resolve("checkpoint_dir", checkpoint_dir) / _FILE, content.encode())
 
     @property
     def useful_steps(self) -> int:

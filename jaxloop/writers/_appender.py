@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from jaxloop._util._log_file import LogFile
+from jaxloop._storage._log_file import LogFile
 
 
 class Appender:

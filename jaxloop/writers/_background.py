@@ -11,7 +11,8 @@ import jax
 import numpy as np
 
 from jaxloop import distributed
-from jaxloop._util import _checks, _tree, _writers
+from jaxloop._adapt import _writers
+from jaxloop._util import _checks, _tree
 from jaxloop.writers._base import Outcome
 from jaxloop.writers._forwarding import ForwardingWriter
 from jaxloop.writers._multi import MultiWriter

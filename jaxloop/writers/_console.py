@@ -3,7 +3,8 @@
 from typing import TextIO
 
 from jaxloop import distributed
-from jaxloop._util import _config, _text
+from jaxloop._adapt import _config
+from jaxloop._util import _text
 from jaxloop.writers._base import Hparams, Scalars, Texts, Writer
 from jaxloop.writers._scalars import to_numbers
 

@@ -11,8 +11,9 @@ from absl import logging
 from etils import epath
 
 from jaxloop import distributed
-from jaxloop._util import _config, _logs, _paths, _storage
-from jaxloop._util._log_file import LogFile
+from jaxloop._adapt import _config
+from jaxloop._storage import _files, _logs, _paths
+from jaxloop._storage._log_file import LogFile
 from jaxloop.writers._appender import Appender
 from jaxloop.writers._base import Hparams, Scalars, Writer
 from jaxloop.writers._duplicates import DuplicateFilter
@@ -41,7 +42,7 @@ class CsvWriter(Writer):
 
     def __init__(self, directory: _paths.PathLike) -> None:
         self.path = _paths.resolve("directory", directory) / "metrics.csv"
-        _storage.prepare(self.path.parent)
+        _files.prepare(self.path.parent)
         self._file = LogFile(self.path)
         self._appender = Appender(self._file)
         self._columns: list[str] = []
@@ -67,7 +68,7 @@ class CsvWriter(Writer):
     def write_hparams(self, hparams: Hparams) -> None:
         if distributed.is_main():
             content = _to_csv([("name", "value"), *_config.flat(hparams).items()])
-            _storage.write(self.path.with_name("hparams.csv"), content)
+            _files.write(self.path.with_name("hparams.csv"), content)
 
     def batched(self) -> contextlib.AbstractContextManager[None]:
         return self._appender.batched()
@@ -121,7 +122,7 @@ class CsvWriter(Writer):
 
 
 def _read_rows(path: epath.Path) -> Iterable[_logs.Row]:
-    return _logs.rows(path) if _storage.exists(path) else ()
+    return _logs.rows(path) if _files.exists(path) else ()
 
 
 def _cells(columns: list[str], step: int, values: Mapping[str, object]) -> list[object]:

@@ -4,7 +4,7 @@ import abc
 from collections.abc import Mapping
 from typing import Any
 
-from jaxloop._util import _config
+from jaxloop._adapt import _config
 from jaxloop.writers._base import Arrays, BucketCounts, Hparams, Scalars, Texts, Writer
 from jaxloop.writers._scalars import to_numbers
 

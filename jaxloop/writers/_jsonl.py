@@ -11,8 +11,9 @@ from typing import Any
 from absl import logging
 
 from jaxloop import distributed
-from jaxloop._util import _config, _log_file, _logs, _paths, _storage
-from jaxloop._util._log_file import LogFile
+from jaxloop._adapt import _config
+from jaxloop._storage import _files, _log_file, _logs, _paths
+from jaxloop._storage._log_file import LogFile
 from jaxloop.writers._appender import Appender
 from jaxloop.writers._base import Hparams, Scalars, Texts, Writer
 from jaxloop.writers._duplicates import DuplicateFilter
@@ -43,7 +44,7 @@ class JsonlWriter(Writer):
 
     def __init__(self, directory: _paths.PathLike) -> None:
         self.path = _paths.resolve("directory", directory) / "metrics.jsonl"
-        _storage.prepare(self.path.parent)
+        _files.prepare(self.path.parent)
         self._file = LogFile(self.path)
         self._appender = Appender(self._file)
         self._has_appended = False
@@ -58,7 +59,7 @@ class JsonlWriter(Writer):
     def write_hparams(self, hparams: Hparams) -> None:
         if distributed.is_main():
             content = json.dumps(_config.flat(hparams), indent=1)
-            _storage.write(self.path.with_name("hparams.json"), content.encode())
+            _files.write(self.path.with_name("hparams.json"), content.encode())
 
     def batched(self) -> contextlib.AbstractContextManager[None]:
         return self._appender.batched()
@@ -116,7 +117,7 @@ class JsonlWriter(Writer):
 
     def _lines(self) -> Iterator[bytes]:
         """Yields the lines that are not blank, each with its end."""
-        if _storage.exists(self.path):
+        if _files.exists(self.path):
             yield from (line.rstrip("\r\n").encode() + b"\n" for line in _logs.lines(self.path) if line.strip())
 
     def _ends_mid_line(self) -> bool:

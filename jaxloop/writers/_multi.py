@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from jaxloop._util import _writers
+from jaxloop._adapt import _writers
 from jaxloop.writers._base import Outcome, Writer
 from jaxloop.writers._forwarding import ForwardingWriter
 

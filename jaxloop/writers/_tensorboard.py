@@ -8,8 +8,9 @@ from typing import IO, Any
 
 from etils import epath
 
-from jaxloop._util import _extras, _paths, _storage
-from jaxloop._util._log_file import LogFile
+from jaxloop._storage import _files, _paths
+from jaxloop._storage._log_file import LogFile
+from jaxloop._util import _extras
 from jaxloop.writers import _media
 from jaxloop.writers._background import BackgroundWriter
 from jaxloop.writers._base import Arrays, BucketCounts, Hparams, Scalars, Texts, Writer
@@ -48,7 +49,7 @@ class _EventFiles(Writer):
         self._summaries = _extras.require("tensorboardX.summary", "tensorboard", self._display_name)
         self._events = _extras.require("tensorboardX.proto.event_pb2", "tensorboard", self._display_name)
         self._records = _extras.require("tensorboardX.record_writer", "tensorboard", self._display_name)
-        _storage.prepare(directory)
+        _files.prepare(directory)
         self._directory = directory
         self._duplicates = DuplicateFilter()
         self._path: epath.Path | None = None
@@ -114,7 +115,7 @@ class _EventFiles(Writer):
     def flush(self) -> None:
         """A file in a bucket cannot grow, so the events since the last flush become a file of their own."""
         if self._path is not None and self._waiting:
-            _storage.write(self._path, b"".join(self._waiting))
+            _files.write(self._path, b"".join(self._waiting))
             self._waiting = []
             self._path = None
 
@@ -153,8 +154,8 @@ class _EventFiles(Writer):
 
     def _read_events(self) -> Iterator[Message]:
         self.flush()
-        for name in [name for name in _storage.names(self._directory) if "tfevents" in name]:
-            with _storage.opened(self._directory / name) as file:
+        for name in [name for name in _files.names(self._directory) if "tfevents" in name]:
+            with _files.opened(self._directory / name) as file:
                 for data in self._read_records(file):
                     yield self._events.Event.FromString(data)
 

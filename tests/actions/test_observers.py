@@ -161,7 +161,7 @@ def test_a_config_shows_what_matters_and_hides_secrets():
         "github_token": "x",
         "pad_token": "<p>",
     }
-    found = jl._util._config.flat(config)
+    found = jl._adapt._config.flat(config)
     assert "init_value=0.125" in found.pop("rate")
     assert found == {"set": "['a', 'b']", "github_token": "<hidden>", "pad_token": "<p>"}
 

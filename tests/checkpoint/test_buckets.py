@@ -17,7 +17,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 import jaxloop as jl
 from jaxloop import checkpoint
 from jaxloop._cli import main
-from jaxloop._util import _log_file, _storage
+from jaxloop._storage import _files, _log_file
 from jaxloop.checkpoint import _store
 from tests import parts
 from tests.checkpoint.test_faults import fit, refuse_renames, steps
@@ -42,7 +42,7 @@ def losses(directory):
 def assert_finishes(directory, total, **options):
     assert fit(directory, total, **options)["total"] == sum(range(total))
     assert losses(directory) == ({step + 1: step for step in range(total)}, total)
-    assert [name for name in _storage.names(directory / "ck") if "." in name[1:]] == ["history.json"]
+    assert [name for name in _files.names(directory / "ck") if "." in name[1:]] == ["history.json"]
 
 
 def test_a_whole_run(directory, tmp_path, capsys):
@@ -54,7 +54,7 @@ def test_a_whole_run(directory, tmp_path, capsys):
     assert checkpoint.import_weights(directory / "out/5.safetensors", {"total": jnp.zeros(()), "step": jnp.int32(0)})
     assert main(["inspect", str(directory / "ck"), "--verify"]) == 0
     assert main(["report", str(directory), "--out", str(directory / "report.html")]) == 0
-    assert b"its checkpoint is kept" in _storage.read(directory / "report.html")
+    assert b"its checkpoint is kept" in _files.read(directory / "report.html")
     assert "completed at step 5" in capsys.readouterr().out
     assert fit(tmp_path / "fork", 6, start_from=directory / "ck/4")["total"] == 15
     with pytest.raises(FileNotFoundError, match="There is no"):
@@ -63,11 +63,9 @@ def test_a_whole_run(directory, tmp_path, capsys):
 
 def test_a_damaged_step_is_set_aside(directory, said):
     fit(directory, 3)
-    _storage.write(directory / "ck/3/default/manifest.ocdbt", b"junk")
+    _files.write(directory / "ck/3/default/manifest.ocdbt", b"junk")
     assert_finishes(directory, 4)
-    assert (
-        said("Step 2 is used instead") and _storage.read(directory / "ck/damaged/3/default/manifest.ocdbt") == b"junk"
-    )
+    assert said("Step 2 is used instead") and _files.read(directory / "ck/damaged/3/default/manifest.ocdbt") == b"junk"
 
 
 def test_a_follower_sees_new_steps(directory):
@@ -76,7 +74,7 @@ def test_a_follower_sees_new_steps(directory):
     def train_on():
         fit(directory, next(totals))
         if steps(directory) == [1]:
-            _storage.remove(directory / "ck/STOPPED")
+            _files.remove(directory / "ck/STOPPED")
         return False
 
     spec = jl.CheckpointSpec(directory / "ck", iterate_interval_secs=0.001, iterate_stop_fn=train_on)
@@ -105,9 +103,9 @@ def test_a_save_that_was_killed_before_its_marker_is_written_again(directory, tm
     monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
     monkeypatch.setattr(tempfile, "tempdir", None)
     assert parts.python("-c", KILLER, directory, check=False).returncode == -signal.SIGKILL
-    assert _storage.exists(directory / "ck/3/default") and steps(directory) == [1, 2]
+    assert _files.exists(directory / "ck/3/default") and steps(directory) == [1, 2]
     if by_the_release:
-        _storage.remove(directory / "ck/3.unfinished")
+        _files.remove(directory / "ck/3.unfinished")
     assert_finishes(directory, 3)
     assert checkpoint.restore(directory / "ck", parts.counter())["step"] == 3
     assert not list(tmp_path.glob("tmp/jaxloop-staging*"))
@@ -133,7 +131,7 @@ def killed_at(number):
 
     with pytest.MonkeyPatch.context() as patch, contextlib.suppress(Killed):
         for name in ("write_pieces", "create", "copy", "remove", "remove_tree"):
-            patch.setattr(_storage, name, wrap(getattr(_storage, name)))
+            patch.setattr(_files, name, wrap(getattr(_files, name)))
         yield changes
 
 
@@ -146,7 +144,7 @@ def test_a_kill_while_a_step_is_replaced_leaves_the_old_one_or_the_new(directory
         checkpoint.Store(path).close()
         found = checkpoint.restore(path, {"w": 0}, 7)["w"]
         checkpoint.save(path, {"w": 3}, 8)
-        assert [name for name in _storage.names(path) if name != ".lock"] == ["7", "8"]
+        assert [name for name in _files.names(path) if name != ".lock"] == ["7", "8"]
         return len(changes), found
 
     total, _ = replace(directory / "whole", np.inf)
@@ -183,8 +181,8 @@ def test_a_log_in_a_bucket_is_cut_back_and_continued(bucket, tmp_path, kind):
             writer.rewind(first)
             for step in range(first + 1, last + 1):
                 writer.write_scalars(step, {"loss": step + first})
-    for name in _storage.names(epath.Path(bucket)):
-        _storage.copy(epath.Path(bucket) / name, epath.Path(tmp_path) / name)
+    for name in _files.names(epath.Path(bucket)):
+        _files.copy(epath.Path(bucket) / name, epath.Path(tmp_path) / name)
     if kind is jl.writers.TensorBoardWriter:
         events = EventAccumulator(str(tmp_path)).Reload().Tensors("loss")
         values = [event.tensor_proto.float_val[0] for event in events]
@@ -203,7 +201,7 @@ def test_the_traffic_of_a_log_is_linear(bucket, s3_server, monkeypatch, kind):
         writer.write_scalars(step, row)
     writer.close()
     # Rewriting the file for each row would upload it 32 times.
-    assert s3_server.bytes_relayed - before < 16 * _storage.entry(writer.path).size
+    assert s3_server.bytes_relayed - before < 16 * _files.entry(writer.path).size
 
 
 def test_a_server_that_is_away_for_a_few_seconds(bucket, s3_server, monkeypatch, said):
@@ -233,8 +231,8 @@ def test_what_cannot_work_is_refused_before_the_first_step(bucket, monkeypatch):
 
 def test_a_directory_of_the_release_goes_on_in_a_bucket(bucket):
     source = epath.Path(parts.ROOT / "tests/fixtures/release_0.1.0/tuning/checkpoints")
-    for name in _storage.files(source):
-        _storage.copy(source / name, epath.Path(bucket) / name)
+    for name in _files.files(source):
+        _files.copy(source / name, epath.Path(bucket) / name)
     weights = released_tuning.run(bucket, released_tuning.TOTAL_STEPS)
     assert_matches(weights, json.loads((source.parent / "unbroken.json").read_text()))
     assert checkpoint.steps(bucket) == [4, 9]
@@ -242,7 +240,7 @@ def test_a_directory_of_the_release_goes_on_in_a_bucket(bucket):
 
 @pytest.mark.parametrize("intruder", ["load", "remove"])
 def test_an_upload_outlasts_what_others_do_meanwhile(bucket, monkeypatch, intruder):
-    directory, files, pending = epath.Path(bucket), _storage.files, [intruder]
+    directory, files, pending = epath.Path(bucket), _files.files, [intruder]
     checkpoint.save(directory, {"w": 1}, 1)
 
     def files_after_an_intruder(path):
@@ -250,10 +248,10 @@ def test_an_upload_outlasts_what_others_do_meanwhile(bucket, monkeypatch, intrud
             if pending.pop() == "load":
                 jl.Checkpointer(jl.CheckpointSpec(directory)).load({"w": 0})
             else:
-                _storage.remove_tree(path)
+                _files.remove_tree(path)
         return files(path)
 
-    monkeypatch.setattr(_storage, "files", files_after_an_intruder)
+    monkeypatch.setattr(_files, "files", files_after_an_intruder)
     with checkpoint.Store(directory, keep=1) as store:
         store.save(2, {"w": 2})
     assert not pending and checkpoint.restore(directory, {"w": 0}) == {"w": 2}

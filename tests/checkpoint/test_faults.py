@@ -19,7 +19,7 @@ import pytest
 import jaxloop as jl
 from jaxloop import checkpoint
 from jaxloop._cli import main
-from jaxloop._util import _paths, _retry
+from jaxloop._storage import _paths, _retry
 from jaxloop.checkpoint import _orbax
 from jaxloop.checkpoint._format import RESCUE
 from jaxloop.checkpoint._reading import Checkpoint

@@ -10,7 +10,7 @@ import pytest
 
 import jaxloop as jl
 from jaxloop._cli import main
-from jaxloop._util import _states
+from jaxloop._state import _states
 from tests import parts
 
 

@@ -11,7 +11,7 @@ import optax
 import pytest
 
 import jaxloop as jl
-from jaxloop._util import _storage
+from jaxloop._storage import _files
 from tests import parts
 from tests.recovery.runs import Batches, assert_like_twin, fit, loops
 
@@ -132,7 +132,7 @@ def test_a_kill_after_any_write_of_the_rollback(tmp_path, monkeypatch, index):
 
     with monkeypatch.context() as patch:
         for name in ("write_pieces", "rename"):
-            patch.setattr(_storage, name, copying(getattr(_storage, name)))
+            patch.setattr(_files, name, copying(getattr(_files, name)))
         fit(tmp_path / "run", data, **options)
     expected, _ = fit(tmp_path / "twin", data.twin, **options)
     assert not jl.types.History.read(copies[0] / "checkpoints").rollbacks[0].is_done

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxloop._util import _arrays, _states, _tree
+from jaxloop._state import _states
+from jaxloop._util import _arrays, _tree
 from jaxloop._util._tree import Leaf, PyTree
 
 

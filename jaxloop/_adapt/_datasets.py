@@ -105,3 +105,27 @@ def _is_unchanged(value: Any, last: Any) -> bool:
         with contextlib.suppress(ValueError, RuntimeError):  # It holds arrays, whose comparison is no truth value.
             return value == last
     return False
+
+
+def iter_only_returns_self(iterator: object) -> bool:
+    """Whether `iter(iterator)` continues where it is. Some loaders are their own iterator, but restart in `__iter__`.
+
+    Both kinds return `self`, and a trial call would restart the loader, so only the method's code tells them apart:
+    a plain `return self` uses no attribute and no global.
+    """
+    method = getattr(type(iterator), "__iter__", None)
+    code = getattr(method, "__code__", None)
+    return code is None or not code.co_names
+
+
+def has_global_position(dataset: object, state: object) -> bool:
+    """Whether it is Grain's `ElasticIterator`, which cannot declare that it counts the rows of all processes.
+
+    It does so over a `MapDataset`. Over an `IterDataset`, its state is that of this process's shards.
+    """
+    return type(dataset).__name__ == "ElasticIterator" and isinstance(state, dict) and "global_next_index" in state
+
+
+def unsaved_generator(dataset: object) -> object:
+    """Returns the `generator` of torchdata's loader. Its state misses a draw from that, which alters later epochs."""
+    return getattr(dataset, "generator", None) if type(dataset).__module__.startswith("torchdata.") else None

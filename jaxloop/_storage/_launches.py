@@ -8,7 +8,7 @@ import json
 from absl import logging
 from etils import epath
 
-from jaxloop._util import _storage
+from jaxloop._storage import _files
 from jaxloop._util._json import Json
 
 _FORMAT = 1
@@ -22,7 +22,7 @@ def path_of(directory: epath.Path, kind: str, launch: int) -> epath.Path:
 
 def count(directory: epath.Path) -> int:
     """Returns the number of launches that are recorded."""
-    names = set(_storage.names(directory))
+    names = set(_files.names(directory))
     launches = 0
     while path_of(directory, "run_info", launches + 1).name in names:
         launches += 1
@@ -32,16 +32,16 @@ def count(directory: epath.Path) -> int:
 def write(directory: epath.Path, kind: str, launch: int, content: dict[str, Json]) -> None:
     """Writes or replaces a file, atomically."""
     text = json.dumps({"format": _FORMAT, **content}, indent=1)
-    _storage.write(path_of(directory, kind, launch), text.encode())
+    _files.write(path_of(directory, kind, launch), text.encode())
 
 
 def read(directory: epath.Path, kind: str, launch: int) -> dict[str, Json]:
     """Returns a file's content; an empty dict if it is missing or damaged."""
     path = path_of(directory, kind, launch)
-    if not _storage.exists(path):
+    if not _files.exists(path):
         return {}
     try:
-        return dict(json.loads(_storage.read(path)))
+        return dict(json.loads(_files.read(path)))
     except (ValueError, TypeError) as error:
         logging.warning("%s cannot be read, and is passed over: %s.", path, error)
         return {}

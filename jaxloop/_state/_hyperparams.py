@@ -7,7 +7,8 @@ import jax
 import numpy as np
 from absl import logging
 
-from jaxloop._util import _json, _states, _tree
+from jaxloop._state import _states
+from jaxloop._util import _json, _tree
 from jaxloop._util._tree import Leaf, PyTree
 
 Record = Mapping[str, Any]

@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping
 import jax
 import numpy as np
 
-from jaxloop._util import _arrays, _batches, _tree
+from jaxloop._state import _batches
+from jaxloop._util import _arrays, _tree
 from jaxloop._util._tree import Leaf, PyTree
 
 # On one device. A small state costs next to nothing to copy or to search, and a large one must not be held twice.

@@ -1,4 +1,4 @@
-"""Paths as users give them. `_storage` reads and writes them."""
+"""Paths as users give them. `_files` reads and writes them."""
 
 import os
 import re

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from absl import logging
 
-from jaxloop._util import _paths
+from jaxloop._storage import _paths
 
 _T = TypeVar("_T")
 

@@ -17,7 +17,7 @@ from typing import BinaryIO
 from absl import logging
 from etils import epath
 
-from jaxloop._util import _paths, _retry, _storage
+from jaxloop._storage import _files, _paths, _retry
 
 # Parts are merged once they have added this share, so that all merges together cost a fixed multiple of the log.
 _SHARE_TO_MERGE = 0.25
@@ -39,13 +39,13 @@ class LogFile:
         self._lock = _locks.setdefault(str(path), threading.RLock())
 
     def size(self) -> int:
-        found = _storage.entry(self._path)
+        found = _files.entry(self._path)
         if found is None:
             return 0
         if _paths.is_local(self._path):
             return found.size
         if found.size != self._file_size:
-            parts = _storage.files(_folder_of(self._path))
+            parts = _files.files(_folder_of(self._path))
             fitting = _fitting(parts, found.size)
             self._file_size = found.size
             self._size = found.size + sum(parts[name] for name in fitting)
@@ -64,7 +64,7 @@ class LogFile:
         """Writes the whole log anew. `pieces` may read the old one."""
         with self._lock:
             self.merge()
-            _storage.write_pieces(self._path, pieces)
+            _files.write_pieces(self._path, pieces)
             self._file_size = None
 
     def merge(self) -> None:
@@ -73,14 +73,14 @@ class LogFile:
             return
         folder = _folder_of(self._path)
         with self._lock:
-            parts = _storage.files(folder)
-            if parts and _storage.exists(self._path):
-                _storage.write_pieces(self._path, self._pieces)
+            parts = _files.files(folder)
+            if parts and _files.exists(self._path):
+                _files.write_pieces(self._path, self._pieces)
                 self._file_size = None
                 size = self.size()
                 for name in [name for name in parts if not name.isdigit() or int(name) > size]:
-                    _storage.copy(folder / name, folder.with_suffix(".unmerged") / name)
-            _storage.for_each(lambda name: _storage.remove(folder / name), parts)
+                    _files.copy(folder / name, folder.with_suffix(".unmerged") / name)
+            _files.for_each(lambda name: _files.remove(folder / name), parts)
             self._file_size = None
 
     def _add_part(self, content: bytes) -> bool:
@@ -88,7 +88,7 @@ class LogFile:
         if not size:
             self.replace(lambda: [content])
             return True
-        if not _storage.create(_folder_of(self._path) / _part_name(size), content):
+        if not _files.create(_folder_of(self._path) / _part_name(size), content):
             return False
         self._size += len(content)
         self._num_parts += 1
@@ -106,7 +106,7 @@ class LogFile:
 def opened(path: epath.Path) -> Iterator[BinaryIO]:
     """Gives the whole log, to read and seek in."""
     if _paths.is_local(path):
-        with _storage.opened(path) as file:
+        with _files.opened(path) as file:
             yield file
         return
     with tempfile.TemporaryFile() as whole:
@@ -120,11 +120,11 @@ def opened(path: epath.Path) -> Iterator[BinaryIO]:
 def _download(path: epath.Path, whole: BinaryIO) -> bool:
     """Returns False if the writer has merged the parts meanwhile."""
     folder = _folder_of(path)
-    parts = _storage.files(folder)
-    with _storage.opened(path) as file:
+    parts = _files.files(folder)
+    with _files.opened(path) as file:
         shutil.copyfileobj(file, whole)
     try:
-        whole.writelines(_storage.for_each(lambda name: _storage.read(folder / name), _fitting(parts, whole.tell())))
+        whole.writelines(_files.for_each(lambda name: _files.read(folder / name), _fitting(parts, whole.tell())))
     except FileNotFoundError:
         return False
     if any(name.isdigit() and int(name) > whole.tell() for name in parts):
@@ -164,5 +164,5 @@ def _append_locally(path: epath.Path, content: bytes) -> None:
     try:
         _retry.call(path, append)
     except FileNotFoundError:
-        _storage.make_again(path.parent)
+        _files.make_again(path.parent)
         _retry.call(path, append)

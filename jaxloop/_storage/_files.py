@@ -19,8 +19,8 @@ from typing import Any, BinaryIO, Concatenate, NamedTuple, ParamSpec, TypeVar
 from absl import logging
 from etils import epath
 
-from jaxloop._util import _paths, _retry
-from jaxloop._util._paths import is_local
+from jaxloop._storage import _paths, _retry
+from jaxloop._storage._paths import is_local
 
 _T = TypeVar("_T")
 _P = ParamSpec("_P")

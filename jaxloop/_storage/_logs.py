@@ -12,7 +12,7 @@ from typing import NamedTuple
 from absl import logging
 from etils import epath
 
-from jaxloop._util import _log_file
+from jaxloop._storage import _log_file
 from jaxloop._util._json import Json
 
 MOST_LINE_BYTES = 2**20

@@ -1,0 +1,1 @@
+"""Looks at the user's parts: what they declare, what they override, and what they return."""

@@ -1,0 +1,1 @@
+"""Rules on states and batches of any type."""
