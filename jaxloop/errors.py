@@ -22,16 +22,25 @@ class NonFiniteError(FloatingPointError):
         step: The first bad step, counted from 1. For a bad gradient, it is the update that produced it.
         cause: What went bad first, if known: "batch", "parameters", "forward", "gradient" or "optimizer".
         line: The `file:number` of your code at which it did, if known.
+        reason: What was wrong, as a clause without advice.
         finding: The sentence that says which value was seen to be bad, and when.
     """
 
     def __init__(
-        self, message: str, step: int, *, cause: str | None = None, line: str | None = None, finding: str | None = None
+        self,
+        message: str,
+        step: int,
+        *,
+        cause: str | None = None,
+        line: str | None = None,
+        reason: str = "",
+        finding: str | None = None,
     ) -> None:
         super().__init__(message, step)
         self.step = step
         self.cause = cause
         self.line = line
+        self.reason = reason
         self.finding = finding
 
     def __str__(self) -> str:

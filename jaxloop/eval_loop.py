@@ -55,7 +55,12 @@ class EvalLoop(Loop):
             donate=donate,
             evaluates=True,
         )
-        self.as_component().allow_renaming(name is None)
+        self._has_default_name = name is None
+
+    @property
+    def has_default_name(self) -> bool:
+        """Internal. Whether an `OuterLoop` may number it."""
+        return self._has_default_name and self.name == "eval"
 
     def stream(self, state: State, dataset: Dataset) -> Iterator[tuple[Batch, Outputs]]:
         """Yields each batch with its own outputs, and keeps nothing, so that the data may be of any length.
@@ -94,7 +99,6 @@ class EvalLoop(Loop):
             accumulator = Accumulator()
             accumulator.add(stack_outputs(outputs), [examples])
             result = accumulator.last_step(self.name, step)
-            result.num_members = program.num_members
             return batch, result
 
         pending = []

@@ -63,5 +63,5 @@ class TrainLoop(Loop):
             peak_flops=peak_flops,
             max_rollbacks=max_rollbacks,
         )
-        if not self.as_component().trains:
+        if not self.loop_state.info.trains:
             raise ValueError("`TrainLoop` got a step that does not train. Make the step with `train=True`.")

@@ -11,18 +11,17 @@ import optax
 import pytest
 
 import jaxloop as jl
-from jaxloop._state import _states
-from jaxloop.loop import _in_place, _pace
-from tests import parts
+from jaxloop._engine import CompiledExecutor
+from tests import engine, parts
 
 SHAPE = (130, 131)
 
 
 def count_as(monkeypatch, size):
     if size != "small":
-        monkeypatch.setattr(_states, "SMALL_STATE_BYTES", 0)
+        engine.tune(monkeypatch, small_state_bytes=0)
     if size == "large":
-        monkeypatch.setattr(_states, "LARGE_STATE_BYTES", 0)
+        engine.tune(monkeypatch, large_state_bytes=0)
 
 
 @pytest.fixture(params=["small", "medium", "large"])
@@ -41,15 +40,15 @@ def large(monkeypatch):
 def copies(monkeypatch):
     """A list that grows with each copy of the weights."""
     made = []
-    copy = _in_place._copy
+    copy = CompiledExecutor._copies
 
-    def counted(array):
-        assert array.shape != SHAPE[::-1], "The frozen weights were copied."
-        if array.shape == SHAPE:
-            made.append(1)
-        return copy(array)
+    def counted(self, arrays, indices):
+        shapes = [array.shape for array in arrays]
+        assert SHAPE[::-1] not in shapes, "The frozen weights were copied."
+        made.extend([1] * shapes.count(SHAPE))
+        return copy(self, arrays, indices)
 
-    monkeypatch.setattr(_in_place, "_copy", counted)
+    monkeypatch.setattr(CompiledExecutor, "_copies", counted)
     return made
 
 
@@ -191,7 +190,7 @@ def test_a_monitor_may_keep_its_snapshots(large):
 
 
 def test_the_runs_own_snapshot_is_refused_once_it_was_overwritten(large, monkeypatch):
-    monkeypatch.setattr(_pace.Pace, "note", lambda self, *_: setattr(self, "seconds", 1e-4))
+    engine.set_pace(monkeypatch, 1e-4)
 
     class Impatient:
         def deadline(self, clock):

@@ -225,7 +225,7 @@ def test_a_loop_over_many_tiny_arrays_is_not_compiled_as_one_kernel():
             return jax.lax.fori_loop(0, end, lambda i, arrays: [x + 1 for x in arrays], arrays)
 
         arrays = [jnp.zeros(1)] * count
-        options = jl.loop._traced.cpu_loop_options(arrays)
+        options = jl._engine._traced.cpu_loop_options(arrays)
         return jax.jit(steps, compiler_options=options).lower(arrays, 3).compile().as_text()
 
     assert "xla_cpu_small_call" in compiled(2)

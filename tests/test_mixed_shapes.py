@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 import jaxloop as jl
-from jaxloop.loop import _fused, _pace
-from tests import parts
+from tests import engine, parts
 
 
 def update(state, batch):
@@ -36,8 +35,7 @@ def expected_value(batches):
 
 @pytest.fixture(autouse=True)
 def _quick_machine(monkeypatch):
-    monkeypatch.setattr("jaxloop.loop._feed._MOST_SECONDS_PER_CHUNK", 1e6)
-    monkeypatch.setattr(_pace.Pace, "note", lambda self, *_: setattr(self, "seconds", 1e-4))
+    engine.set_pace(monkeypatch, 1e-4)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -62,14 +60,7 @@ def test_known_shapes_share_a_call(monkeypatch):
     batches = batches_of(0, [1, 2, 3, 4], 100)
     loop = jl.TrainLoop(STEP)
     loop(first_state(), batches)
-    calls = []
-    call = _fused.FusedExecutor.call
-
-    def counted(self, carry, chunk, row, steps, *options):
-        calls.append(steps)
-        return call(self, carry, chunk, row, steps, *options)
-
-    monkeypatch.setattr(_fused.FusedExecutor, "call", counted)
+    calls = engine.count_calls(monkeypatch)
     state, outputs = loop(first_state(), batches)
     assert calls == [100]
     assert (state["value"], outputs.summary()["rows"]) == (expected_value(batches), sum(map(len, batches)))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxloop as jl
-from tests import parts
+from tests import engine, parts
 
 
 def run(data, *limits, interval=None, actions=(), step=None, loop=jl.TrainLoop, **options):
@@ -289,18 +289,18 @@ def test_a_run_of_ones_own_keeps_the_limits_the_weights_and_the_guard():
 
 
 def test_ctrl_c_while_reading_ahead_is_not_lost(monkeypatch):
-    ticks = itertools.count()
-    monkeypatch.setattr(time, "perf_counter", lambda: next(ticks) * 1e-6)  # A fast loader.
+    engine.set_pace(monkeypatch, 1e-4)
 
     def data():
-        yield from parts.numbers(50)
+        yield from parts.numbers(8)
         raise KeyboardInterrupt
 
     def stop(state, outputs):
         raise jl.StopTraining
 
+    data.is_fixed = True
     with pytest.raises(KeyboardInterrupt):
-        run(data(), 99, 5, actions=[stop])
+        run(data, 99, 5, actions=[stop])
 
 
 def test_a_stop_before_a_loops_first_step_and_a_log_on_the_step(tmp_path):

@@ -17,38 +17,24 @@ import optax
 import pytest
 
 import jaxloop as jl
-from jaxloop.loop import _executor, _fused, _pace
-from tests import parts
+from jaxloop._engine import _pace
+from jaxloop.loop import Timer
+from tests import engine, parts
 
 
 @pytest.fixture
 def events(monkeypatch):
-    """A list to which each compiled call adds its number of steps."""
-    events = []
-    call = _fused.FusedExecutor.call
-
-    def counted(self, carry, chunk, row, steps, *options):
-        early = self.early
-        result = call(self, carry, chunk, row, steps, *options)
-        if early is None or result is not early.call:
-            events.append(steps)
-        return result
-
-    monkeypatch.setattr(_fused.FusedExecutor, "call", counted)
-    return events
+    return engine.count_calls(monkeypatch)
 
 
 @pytest.fixture
 def far_ahead(monkeypatch):
-    """Has the loop see a quick loader and a device that is quick but busy, whatever this machine's timing."""
-    monkeypatch.setattr("jaxloop.loop._feed._MOST_SECONDS_PER_CHUNK", 1e6)
-    monkeypatch.setattr(_executor.Call, "is_done", lambda self: False)
-    monkeypatch.setattr(_pace.Pace, "note", lambda self, *_: setattr(self, "seconds", 1e-4))
+    engine.set_pace(monkeypatch, 1e-4)
 
 
 def calls_before_each_action(events, total, loop=jl.TrainLoop, **options):
     train = loop(parts.adder(), end_actions=[lambda *_: events.append("action")], steps_per_call=10, **options)
-    state, _ = jl.OuterLoop(train)(parts.counter(), parts.numbers(total), total, 10)
+    state, _ = jl.OuterLoop(train)(parts.counter(), engine.Fixed(parts.numbers(total)), total, 10)
     sums = itertools.accumulate(0 if event == "action" else event for event in events)
     return state, [steps for steps, event in zip(sums, events, strict=True) if event == "action"]
 
@@ -113,13 +99,26 @@ def test_a_run_far_ahead_is_the_run_of_single_steps(seed, tmp_path, far_ahead):
     assert rest[1]
 
 
+class FixedIterator:
+    is_fixed = True
+
+    def __init__(self, batches):
+        self._batches = iter(batches)
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        return next(self._batches)
+
+
 def test_a_stop_keeps_the_batches_that_were_read_far_ahead(far_ahead):
     def stop_once(state, outputs):
         if outputs.step == 6:
             raise jl.StopTraining
 
     outer = jl.OuterLoop(jl.TrainLoop(parts.adder(), end_actions=[stop_once], steps_per_call=4))
-    data = iter(parts.numbers(200))
+    data = FixedIterator(parts.numbers(200))
     state, _ = outer(parts.counter(), data, 100, 3)
     assert state["total"] == 15
     assert outer(state, data, 100, 7)[0]["total"] == sum(range(100))
@@ -133,7 +132,9 @@ def test_a_loaders_error_waits_for_the_loops_before_it(far_ahead):
 
     seen = parts.Seen()
     with pytest.raises(OSError, match="boom"):
-        jl.OuterLoop(jl.TrainLoop(parts.adder(), end_actions=[seen], steps_per_call=4))(parts.counter(), data, 99, 6)
+        jl.OuterLoop(jl.TrainLoop(parts.adder(), end_actions=[seen], steps_per_call=4))(
+            parts.counter(), FixedIterator(data()), 99, 6
+        )
     assert seen.steps == [6, 12, 18, 24]
 
 
@@ -149,7 +150,7 @@ def test_a_bad_batch_fails_only_the_loop_that_gets_to_it(bad, message, tmp_path,
     def launch(action, spec=None):
         loop = jl.TrainLoop(jl.FunctionStep(fn), end_actions=[action], steps_per_call=10)
         data = [np.array([bad if i == 95 else 1]) for i in range(200)]
-        return jl.OuterLoop(loop, None, spec)(parts.counter(), data, 200, 10)[0]
+        return jl.OuterLoop(loop, None, spec)(parts.counter(), engine.Fixed(data), 200, 10)[0]
 
     assert launch(stop)["total"] == 30
     with pytest.raises(Exception, match=message):
@@ -157,8 +158,8 @@ def test_a_bad_batch_fails_only_the_loop_that_gets_to_it(bad, message, tmp_path,
     assert seen.steps[-1] == jl.checkpoint.restore(tmp_path, parts.counter())["total"] == 90
 
 
-def test_ctrl_c_in_a_read_does_not_wait_for_slow_steps(far_ahead, monkeypatch):
-    monkeypatch.setattr(_pace.Pace, "note", lambda self, *_: setattr(self, "seconds", 0.02))
+def test_ctrl_c_in_a_read_does_not_wait_for_slow_steps(monkeypatch):
+    engine.set_pace(monkeypatch, 0.02)
     seen = parts.Seen()
 
     def data():
@@ -166,8 +167,8 @@ def test_ctrl_c_in_a_read_does_not_wait_for_slow_steps(far_ahead, monkeypatch):
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        jl.OuterLoop(jl.TrainLoop(parts.adder(), end_actions=[seen]))(parts.counter(), data, 400, 10)
-    assert seen.steps[-1] == 100  # The interrupt came while the second chunk of 100 was read.
+        jl.OuterLoop(jl.TrainLoop(parts.adder(), end_actions=[seen]))(parts.counter(), FixedIterator(data()), 400, 100)
+    assert seen.steps == [100]  # The interrupt came while the second loop was read.
 
 
 def test_parameters_that_only_the_host_can_name_are_checked_there():
@@ -217,18 +218,18 @@ def test_nan_parameters_are_found_in_their_own_loop(options, partitioner, far_ah
 
 def test_a_call_is_timed_from_when_the_device_was_free():
     pace = _pace.Pace()
-    pace.note(None, 10, ended=9)
+    pace.note(10, None, now=9, has_waited=True)
     assert (pace.seconds, pace.steps_in(1)) == (None, 0)
-    pace.note(8, 10, ended=10)
+    pace.note(10, 8, now=10, has_waited=True)
     assert pace.seconds == 0.1
-    pace.note(15, 10, ended=20)
+    pace.note(10, 15, now=20, has_waited=True)
     assert (pace.seconds, pace.steps_in(2)) == (0.5, 4)
 
 
 def test_an_evaluation_that_waits_for_an_early_call_is_not_blamed():
     now = [0.0]
     done = threading.Event()
-    timer = jl.run.Timer(lambda: now[0])
+    timer = Timer(lambda: now[0])
     timer.note_early_call(types.SimpleNamespace(is_ready=lambda: False, block_until_ready=done.wait))
     with timer.timing("eval"):
         now[0] += 3

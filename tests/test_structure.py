@@ -20,11 +20,12 @@ LAYERS = [
     {"distributed"},
     {"outputs"},
     {"data", "partition", "models", "checkpoint", "writers"},
-    {"run"},
-    {"actions"},
+    {"actions", "recovery"},
     {"step"},
+    {"_engine"},
     {"loop"},
     {"train_loop", "eval_loop"},
+    {"run"},
     {"outer_loop"},
     {"harvest", "stats"},
     {"nn", "optim", "debug", "plan", "report", "serving", "testing"},
@@ -133,4 +134,4 @@ def test_a_layer_imports_only_from_those_before_it(part):
 
 
 def test_the_root_has_few_private_modules():
-    assert {part for part in TREES if is_private(part)} == SHARED | {"_cli"}
+    assert {part for part in TREES if is_private(part)} == SHARED | {"_engine", "_cli"}

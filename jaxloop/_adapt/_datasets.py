@@ -36,6 +36,15 @@ def is_function(dataset: Dataset) -> bool:
     return callable(dataset) and not hasattr(dataset, "__iter__")
 
 
+def is_fixed(dataset: Dataset) -> bool:
+    """Whether it declares that its batches do not depend on the training, so that they may be read at any time."""
+    return getattr(dataset, "is_fixed", False) is True
+
+
+def is_endless(dataset: Dataset) -> bool:
+    return getattr(dataset, "is_endless", False) is True
+
+
 def opened(dataset: Dataset, epoch: int | None = None) -> Dataset:
     """Returns the iterable, calling `dataset` if it is a function. It is set to `epoch`, if it can be."""
     if is_function(dataset):

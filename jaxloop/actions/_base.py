@@ -3,6 +3,7 @@
 import abc
 from collections.abc import Iterable, Sequence
 
+from jaxloop._adapt import _hooks
 from jaxloop._util import _checks, _repr, _tree
 from jaxloop.errors import StopTraining
 from jaxloop.outputs import Outputs
@@ -98,15 +99,12 @@ class ActionList:
             if not callable(action):
                 hint = " Wrap a writer in `SummaryAction`." if hasattr(action, "write_scalars") else ""
                 raise TypeError(f"`{name}` holds {action!r}, which cannot be called as an action.{hint}")
-            check_interval("interval", _interval_of(action))
+            check_interval("interval", _hooks.interval_of(action))
+            _hooks.check_names(action)
 
     def schedules(self) -> list[Every]:
         """Returns the intervals that are on the clock."""
-        return [interval for interval in map(_interval_of, self.actions) if isinstance(interval, Every)]
-
-    def periods(self) -> list[int]:
-        """Returns the intervals that count runs."""
-        return [interval for interval in map(_interval_of, self.actions) if not isinstance(interval, Every)]
+        return [interval for interval in map(_hooks.interval_of, self.actions) if isinstance(interval, Every)]
 
     def due(self, count: int, clock: Clock) -> list[ActionLike]:
         """Returns the actions that `run_due` would call."""
@@ -127,14 +125,13 @@ class ActionList:
                 skipped.append(action)
         stop = _call_all(due, state, outputs)
         for action in skipped if outputs is not None else ():
-            if hasattr(action, "on_skip"):
-                action.on_skip(outputs)
+            _hooks.on_skip(action, outputs)
         self.seek(clock, skipped)
         return stop
 
     def waiting_for_end(self) -> list[ActionLike]:
         """Returns the `run_at_end` actions that did not see the last run."""
-        return [action for action in self.skipped if getattr(action, "run_at_end", False)]
+        return [action for action in self.skipped if _hooks.runs_at_end(action)]
 
     def finish(self, state: State, outputs: Outputs) -> None:
         """Calls the actions that are `waiting_for_end`."""
@@ -147,14 +144,10 @@ class ActionList:
         self.skipped = list(skipped)
 
     def _is_due(self, action: ActionLike, count: int, clock: Clock) -> bool:
-        interval = _interval_of(action)
+        interval = _hooks.interval_of(action)
         if isinstance(interval, Every):
             return interval.is_due(self.last, clock)
         return count % interval == 0
-
-
-def _interval_of(action: ActionLike) -> Interval:
-    return getattr(action, "interval", 1)
 
 
 def _call_all(actions: list[ActionLike], state: State, outputs: Outputs | None) -> StopTraining | None:

@@ -163,6 +163,11 @@ class Store(_directory.WritableDirectory):
             pending.result()
 
     @staticmethod
+    def is_starting() -> bool:
+        """Internal. Whether `wait_until_started` would wait."""
+        return bool(_last_started) and not _last_started[0].is_set()
+
+    @staticmethod
     def wait_until_started() -> None:
         """Returns once no store is still starting a save. Call it before code that may start an Orbax save itself.
 

@@ -2,8 +2,8 @@
 
 from jaxloop.data._loader import ArrayLoader, random_split
 from jaxloop.data._no_data import NoData
-from jaxloop.data._position import Position
 from jaxloop.data._prefetch import prefetch
 from jaxloop.data._stream import Stream
+from jaxloop.types import Position
 
 __all__ = ["ArrayLoader", "NoData", "Position", "Stream", "prefetch", "random_split"]

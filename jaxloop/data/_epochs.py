@@ -10,16 +10,11 @@ from absl import logging
 
 from jaxloop._adapt import _datasets
 from jaxloop.data import _landmarks
-from jaxloop.data._position import Holder, Position
 from jaxloop.data._prefetch import unwrapped
 from jaxloop.errors import CheckpointError
-from jaxloop.types import Batch, Dataset
+from jaxloop.types import Batch, Dataset, Holder, Position
 
 END: Any = object()
-
-
-def is_endless(dataset: object) -> bool:
-    return getattr(dataset, "is_endless", False) is True
 
 
 class EpochReader:
@@ -43,6 +38,7 @@ class EpochReader:
         self._ends_epoch: Callable[[], bool] | None = None
         self._length: int | None = None
         self._is_exhausted = False
+        self._may_be_spent = False
         self._landmarks = start.landmarks
         self._size_watch = _landmarks.SizeWatch(is_resumed=False)
         self._has_exact_position = False
@@ -57,23 +53,46 @@ class EpochReader:
     def marks_epochs(self) -> bool:
         return self._ends_epoch is not None
 
+    @property
+    def knows_ends(self) -> bool:
+        """Whether a batch's position says at once if it ended its epoch."""
+        return self._ends_epoch is not None or self._length is not None
+
+    def is_over(self, epochs: int | None) -> bool:
+        """Whether it has turned out that there is no further batch."""
+        return self.has_started and self.newest.last and not self._wants_epoch(self.newest.epochs, epochs)
+
+    def restore(self, epochs: int | None) -> None:
+        """Gives a dataset the state of the first position now, rather than when its first batch is asked for."""
+        position = self.newest
+        if self.has_started or position.holder is None or position.processes is not None or not position.taken:
+            return
+        if self._wants_first_epoch(epochs):
+            self._may_be_spent = self._start(epochs)
+
+    def reread_state(self, *, in_place: bool) -> None:
+        """Brings the dataset's state in `newest` up to date. An iterator that has ended no longer has a say."""
+        if self._get_state is None or (self._is_exhausted and self._holder == "iterator"):
+            return
+        if not in_place:
+            self.newest = dataclasses.replace(self.newest)
+        self.newest.set_state(_datasets.snapshot(self._get_state(), self.newest.state))
+
     def read(self, epochs: int | None) -> Batch:
         """Returns the next batch, or `END` after that many epochs. None stands for one pass."""
         while True:
             before = self.newest
-            may_be_spent = False
+            may_be_spent = self._may_be_spent
+            self._may_be_spent = False
             if self._iterator is None:
-                if epochs is None and not is_endless(self._dataset):
-                    # The data may have been made longer since it ended.
-                    before = self.newest = dataclasses.replace(before, last=False) if before.last else before
-                if not self._wants_epoch(before.epochs, epochs):
+                if not self._wants_first_epoch(epochs):
                     return END
                 may_be_spent = self._start(epochs)
                 before = self.newest
             elif before.last:
                 if not self._wants_epoch(before.epochs, epochs):
                     return END
-                may_be_spent = self._spans_epochs(epochs)
+                may_be_spent = may_be_spent or self._spans_epochs(epochs)
                 if not may_be_spent:
                     self._open(_datasets.opened(self._dataset, before.epochs))
 
@@ -107,16 +126,21 @@ class EpochReader:
         if self._landmarks and "rows" in self._landmarks and before.serial < _landmarks.BATCHES_TO_WATCH:
             self._landmarks = self._size_watch.see(self._landmarks, batch, starts_epoch)
 
+    def _wants_first_epoch(self, epochs: int | None) -> bool:
+        if self.newest.last and epochs is None and not _datasets.is_endless(self._dataset):
+            self.newest = dataclasses.replace(self.newest, last=False)  # The data may have been made longer.
+        return self._wants_epoch(self.newest.epochs, epochs)
+
     def _wants_epoch(self, epoch: int, epochs: int | None) -> bool:
         if epochs is not None:
             return epoch < epochs
-        return epoch == self._first_epoch or is_endless(self._dataset) or self._spans_epochs(epochs)
+        return epoch == self._first_epoch or _datasets.is_endless(self._dataset) or self._spans_epochs(epochs)
 
     def _spans_epochs(self, epochs: int | None) -> bool:
         """Whether the open iterator marks its epochs and is to be read on past them, rather than made anew."""
         if self._ends_epoch is None or self._is_exhausted:
             return False
-        return isinstance(self._dataset, Iterator) or (epochs is None and not is_endless(self._dataset))
+        return isinstance(self._dataset, Iterator) or (epochs is None and not _datasets.is_endless(self._dataset))
 
     def _opened(self, epoch: int, epochs: int | None) -> Iterable[Batch]:
         """A script that passes a loader for one pass at a time sets the epoch of its sampler itself."""

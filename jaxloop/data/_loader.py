@@ -31,6 +31,7 @@ class ArrayLoader:
         drop_remainder: Leave out each epoch's short last batch.
 
     Attributes:
+        is_fixed: True: its batches do not depend on the training, so a loop may read them ahead of your actions.
         marks_epochs: True: its iterators have `ends_epoch()`, so a loop can count epochs even with `repeat`.
         position_is_global: True: its position is the same in all processes, so a run can resume with another
             number of them.
@@ -43,6 +44,7 @@ class ArrayLoader:
         [[0, 1], [2, 3], [4]]
     """
 
+    is_fixed = True
     marks_epochs = True
     position_is_global = True
 
@@ -126,6 +128,8 @@ class _Position(TypedDict):
 
 
 class _ArrayIterator:
+    is_fixed = True
+
     def __init__(self, loader: ArrayLoader, epoch: int) -> None:
         self._loader = loader
         self._process_count = jax.process_count()

@@ -19,6 +19,7 @@ class NoData:
     """
 
     is_endless = True
+    is_fixed = True
     position_is_global = True
 
     def __repr__(self) -> str:

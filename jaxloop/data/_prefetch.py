@@ -76,6 +76,8 @@ def _closed_error() -> ValueError:
 class _Prefetched:
     """What all three kinds share: the dataset's declared abilities, the lock, and closing."""
 
+    is_fixed = True  # Its thread reads ahead of any action.
+
     def __init__(self, inner: Dataset, size: int | None, lock: threading.Lock) -> None:
         self._inner = inner
         self._size = size

@@ -8,11 +8,10 @@ from typing import Any, Protocol, Self, TypeVar
 from jaxloop._adapt import _datasets
 from jaxloop._state import _batches
 from jaxloop._util import _checks, _json, _repr
-from jaxloop.data import _epochs, _reader
+from jaxloop.data import _reader
 from jaxloop.data._epochs import END, EpochReader
-from jaxloop.data._position import Holder, Position
 from jaxloop.data._prefetch import unwrapped
-from jaxloop.types import Batch, Dataset
+from jaxloop.types import Batch, Dataset, Holder, Position
 
 
 class Buffer(Protocol):
@@ -35,6 +34,7 @@ class Stream:
 
     - `set_epoch(n)`, which is called before each epoch. Without it, that of its `sampler`, `batch_sampler` and
       `dataset` is called, as a PyTorch `DataLoader` needs;
+    - `is_fixed = True`, if its batches do not depend on the training, so that a loop may read ahead of your code;
     - `is_endless = True`, if it repeats without end;
     - `marks_epochs = True`, if its iterator has `ends_epoch()`, which says whether the last batch ended an epoch;
     - `position_is_global = True`, if its state holds for any number of processes.
@@ -101,7 +101,12 @@ class Stream:
     @property
     def is_endless(self) -> bool:
         """Whether it is known never to end."""
-        return self._epochs is None and _epochs.is_endless(self._dataset)
+        return self._epochs is None and _datasets.is_endless(self._dataset)
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether the dataset declares that its batches do not depend on the training."""
+        return _datasets.is_fixed(self._dataset)
 
     @property
     def counts_epochs(self) -> bool:
@@ -116,23 +121,23 @@ class Stream:
 
     @property
     def first_position(self) -> Position:
-        """The place before the first batch."""
+        """Internal. The place before the first batch."""
         return self._first_position
 
     @property
     def is_at_start(self) -> bool:
-        """Whether it has neither been read nor positioned."""
+        """Internal. Whether it has neither been read nor positioned."""
         return self._is_at_start and not self._reader.has_started
 
     def remember_start(self) -> None:
-        """Puts the state that the dataset has before it is read into `first_position`."""
+        """Internal. Puts the state that the dataset has before it is read into `first_position`."""
         accessors = _datasets.accessors(self._dataset)
         if accessors and self._track_state and self._first_position.holder is None and self._is_at_start:
             holder: Holder = "iterator" if isinstance(self._dataset, Iterator) else "dataset"
             self._first_position = Position(holder=holder, state=_datasets.snapshot(accessors[0]()))
 
     def limit_epochs(self, epochs: int | None) -> None:
-        """Sets `epochs`, a total."""
+        """Internal. Sets `epochs`, a total."""
         epochs = _checks.optional_integer("epochs", epochs, minimum=0)
         dataset = self._dataset
         if epochs is not None and epochs > 1 and isinstance(dataset, Iterator) and not hasattr(dataset, "ends_epoch"):
@@ -169,7 +174,7 @@ class Stream:
         return self._peeked is not END
 
     def leave_out(self, gaps: Mapping[int, int], show: Callable[[Batch, Position], None]) -> None:
-        """Has batches passed over, as if the dataset lacked them, until the next `seek` or call of this.
+        """Internal. Has batches passed over, as if the dataset lacked them, until the next `seek` or call of this.
 
         Args:
             gaps: How many to pass over once so many more have been used. `{0: 2}` leaves out the next two, or what
@@ -191,7 +196,7 @@ class Stream:
             self.has_next()  # This shows whether an epoch has ended with them.
 
     def check_can_go_back(self) -> None:
-        """Raises a `ValueError` unless it can return to a position that it has been at."""
+        """Internal. Raises a `ValueError` unless it can return to a position that it has been at."""
         if isinstance(self._dataset, Iterator) and self._first_position.holder is None:
             raise ValueError(
                 f"A rollback reads the training data again, but a {type(unwrapped(self._dataset)).__name__} can be "
@@ -202,7 +207,7 @@ class Stream:
             raise ValueError("A rollback reads the training data again, which `fast_forward=False` rules out.")
 
     def check_state(self) -> None:
-        """Raises a `TypeError` if a checkpoint could not hold the dataset's state as it was last read."""
+        """Internal. Raises a `TypeError` if a checkpoint could not hold the dataset's state as it was last read."""
         _json.encode(self._reader.newest.state, "the dataset's state")
 
     def get_state(self) -> dict[str, Any]:
@@ -227,27 +232,78 @@ class Stream:
 
     @property
     def read_position(self) -> Position:
-        """The place after the last batch that was handed out."""
+        """Internal. The place after the last batch that was handed out."""
         return self._read_position
 
     @property
     def num_skipped(self) -> int:
-        """How many batches were read only to get to the last position that was sought."""
+        """Internal. How many batches were read only to get to the last position that was sought."""
         return self._reader.num_skipped
 
     @property
     def num_ahead(self) -> int:
-        """How many batches were handed out, and not yet used."""
+        """Internal. How many batches were handed out, and not yet used."""
         return self._read_position.serial - self._position.serial
 
     @property
     def has_waiting(self) -> bool:
-        """Whether a loop holds batches, or a loader's error, that it has yet to get to."""
+        """Internal. Whether a loop holds batches, or a loader's error, that it has yet to get to."""
         return self._buffer is not None and self._buffer.has_waiting
+
+    def may_have_next(self) -> bool:
+        """Internal. Whether there is another batch, as far as can be told without reading one."""
+        if self._peeked is not END:
+            return True
+        if self._is_at_declared_end() and self._epochs is None and not self.is_endless:
+            return self.has_next()
+        self.look_for_end_of_epoch(may_read=False)
+        return not self._reader.is_over(self._epochs)
+
+    def look_for_end_of_epoch(self, *, may_read: bool, keeps: bool = True) -> None:
+        """Internal. Finds out whether the last batch handed out ended its epoch, without opening the next epoch.
+
+        Args:
+            may_read: Whether that may take the next batch from the dataset. Otherwise only its length can tell.
+            keeps: Whether that batch must be copied, because it is not used at once.
+        """
+        place = self._read_position
+        if self._epochs is None or place.last or self._peeked is not END or not place.taken:
+            return
+        if self._reader.knows_ends or not (may_read or self._is_at_declared_end()):
+            return
+        batch = self._reader.read(place.epoch + 1)
+        self._peeked = _batches.detached(batch) if keeps or self._gaps else batch
+        if self._gaps:
+            self._pass_gap()
+
+    def has_reached(self, epochs: float) -> bool:
+        """Internal. Whether the batches so far complete that many epochs. If not, ask for the next one at once."""
+        if self._read_position.epoch + 1 >= epochs:
+            self.look_for_end_of_epoch(may_read=True, keeps=False)
+        return self._read_position.epochs >= epochs
+
+    def restore_dataset(self) -> None:
+        """Internal. Gives the dataset its saved state now, for the user's code that runs before the next batch."""
+        was_there = self._reader.newest is self._position
+        self._reader.restore(self._epochs)
+        if was_there:
+            self._position = self._read_position = self._reader.newest
+
+    def reread_state(self, *, of_next_batch: bool = False) -> None:
+        """Internal. Has a position hold what the user's code has done to the dataset, unless later batches were read.
+
+        Args:
+            of_next_batch: That code ran between the reading of a batch and its step. Otherwise it is `position`.
+        """
+        if of_next_batch and self.num_ahead == 1 and self._peeked is END:
+            self._reader.reread_state(in_place=True)
+        elif self._reader.newest is self._position:
+            self._reader.reread_state(in_place=False)
+            self._position = self._read_position = self._reader.newest
 
     @contextlib.contextmanager
     def lent_to(self, owner: object, make_buffer: Callable[[], _Buffer]) -> Iterator[_Buffer]:
-        """Within a `with` block, a batch counts as used only once `consume` says so.
+        """Internal. Within a `with` block, a batch counts as used only once `consume` says so.
 
         Args:
             owner: The reader. If another one has read ahead, the stream first goes back to `position`.
@@ -266,7 +322,7 @@ class Stream:
             self._is_lent = False
 
     def check_reader(self) -> None:
-        """Raises if `prefetch` is reading this stream for a loop, which would lose track of the position."""
+        """Internal. Raises if `prefetch` is reading this stream for a loop, which would lose track of the position."""
         if _reader.is_this_thread():
             raise ValueError(
                 "`prefetch` in a loop's hook would skip batches. Wrap `train_dataset`, or the dataset that the "
@@ -274,8 +330,11 @@ class Stream:
             )
 
     def consume(self, position: Position) -> None:
-        """Counts the batches up to a `read_position` as used."""
+        """Internal. Counts the batches up to a `read_position` as used."""
         self._position = position
+
+    def _is_at_declared_end(self) -> bool:
+        return self._read_position.taken == _datasets.length_of(self._dataset)
 
     def _pass_gap(self) -> None:
         """Reads past the batches that are left out after the newest. The place after them stands for that batch's."""

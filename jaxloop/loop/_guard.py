@@ -1,20 +1,21 @@
 """Checks on training: that its numbers stay finite, and that the state counts its steps."""
 
 import collections
-import contextlib
 import math
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from absl import logging
 
 from jaxloop import distributed
+from jaxloop._engine import StateHandle, Tuning
 from jaxloop._state import _finite, _states
 from jaxloop._state._finite import Role, Watched
 from jaxloop._util import _arrays, _tree
-from jaxloop.errors import NonFiniteError, Rollback
+from jaxloop.errors import NonFiniteError
 from jaxloop.outputs import Outputs, Skipped, stack_outputs
 from jaxloop.step import StepProgram
 from jaxloop.types import Output, State
@@ -28,31 +29,17 @@ _STEPS_BETWEEN_FULL_SEARCHES = 100
 class NonFiniteGuard:
     """Raises or, with `warn`, says so once for each stretch of bad steps. A step that was skipped is exempt."""
 
-    def __init__(self, warn: bool, max_rollbacks: int | None = None) -> None:
+    def __init__(self, warn: bool, tuning: Tuning) -> None:
         self._warn = warn
-        self._max_rollbacks = max_rollbacks
-        self.rolls_back = max_rollbacks is not None
+        self._tuning = tuning
         self._skips = collections.Counter[str]()
         self._has_warned = False
         self._loop_is_healthy = True
         self._found_good: dict[str, weakref.ref[jax.Array]] = {}
         self._tolerated: set[str] | None = None
         self._last_full_search: int | None = None
-
-    @contextlib.contextmanager
-    def rolling_back(self, review: Callable[[Rollback], None]) -> Iterator[None]:
-        """Turns a `NonFiniteError` into a `Rollback`, if that was asked for. `review` may raise an earlier one."""
-        try:
-            yield
-        except NonFiniteError as error:
-            if self._max_rollbacks is None or error.cause == "parameters":
-                raise
-            self._skips.clear()
-            finding = str(error).partition(". ")[0].removeprefix(f"Step {error.step} is the first bad one: ")
-            reason = finding[0].lower() + finding[1:]
-            rollback = Rollback(error.step, reason=reason, max_rollbacks=self._max_rollbacks)
-            review(rollback)
-            raise rollback from error
+        self._structure: Any = None
+        self._places: list[tuple[int, Watched]] = []
 
     def check_losses(self, stacked: Output, steps_before: int, owner: str = "") -> None:
         """Looks at the stacked outputs of the steps after `steps_before`. `owner` names one of several models."""
@@ -84,13 +71,14 @@ class NonFiniteGuard:
         for step, flag in enumerate(is_skipped.tolist(), steps_before + 1):
             self._skips[owner] = self._skips[owner] + 1 if flag else 0
             if self._skips[owner] == _MOST_SKIPS:
-                self._skips[owner] = 0
+                self._skips.clear()
                 first = step - _MOST_SKIPS + 1
-                raise NonFiniteError(
+                reason = (
                     f"{_MOST_SKIPS} steps in a row, from step {first} on, were skipped for a loss or a gradient that "
-                    "is not finite. Look for bad values in the data, or go back to a lower learning rate.",
-                    first,
+                    "is not finite"
                 )
+                advice = "Look for bad values in the data, or go back to a lower learning rate."
+                raise NonFiniteError(f"{reason}. {advice}", first, reason=reason)
 
     def begin(self, state: State, program: StepProgram) -> None:
         """Notes which of the model's other variables are not finite from the start, and so are meant to be."""
@@ -99,33 +87,28 @@ class NonFiniteGuard:
             self._tolerated = {each.path for each in _flagged(others, _finite.bad_flags(others))} if others else set()
 
     def check_state(
-        self,
-        state: State,
-        program: StepProgram,
-        step: int,
-        known: jax.Array | None = None,
-        exempt: Sequence[jax.Array] = (),
+        self, state: StateHandle, program: StepProgram, step: int, buffers: Sequence[jax.Array] = ()
     ) -> Callable[[], None]:
         """Starts the check on the device. Returns the function that finishes it.
 
         Args:
-            known: The result, if a call has computed it: a flag for each watched array.
-            exempt: Leaves that are not searched. Nor are those that were found good before, such as frozen weights.
+            buffers: The big leaves in which a step only replaces some rows.
         """
-        candidates = []
-        searched = None
-        flags = known
-        if flags is None:
-            candidates = self._candidates(state, program, step)
+        watched = self._watched(state, program)
+        searched = watched
+        is_small = self._bytes <= self._tuning.small_state_bytes
+        if not is_small:
+            candidates = self._candidates(watched, step)
+            # A state without `params` counts as all parameters, but a replay buffer is too big to search in each loop.
+            whole = state.peek()
+            exempt = buffers if program.params_of(whole) is whole else ()
             searched = [each for each in candidates if self._must_search(each, exempt)]
-            flags = _finite.bad_flags(searched)
+        flags = _finite.bad_flags(searched)
 
         def finish() -> None:
             if _on_host(flags).any():
-                watched = _finite.watched(state, program.params_of)
-                bad = _flagged(watched if searched is None else searched, flags)
-                self._report_state(bad, watched, step, scalar_ndim=1 if program.num_members else 0)
-            else:
+                self._report_state(_flagged(searched, flags), watched, step, _scalar_ndim(state.peek()))
+            elif not is_small:
                 arrays = [each for each in candidates if isinstance(each.leaf, jax.Array)]
                 self._found_good = {each.path: weakref.ref(each.leaf) for each in arrays}
             if self._loop_is_healthy:
@@ -134,16 +117,28 @@ class NonFiniteGuard:
 
         return finish
 
-    def _candidates(self, state: State, program: StepProgram, step: int) -> list[Watched]:
-        watched = _finite.watched(state, program.params_of)
+    def _watched(self, state: StateHandle, program: StepProgram) -> list[Watched]:
+        """Naming the leaves costs as much as many small steps, so their places are kept while the structure holds."""
+        if self._places and state.structure == self._structure:
+            return [Watched(each.path, state.leaves[i], each.role) for i, each in self._places]
+        watched = _finite.watched(state.peek(), program.params_of)
+        self._bytes = _arrays.bytes_of([each.leaf for each in watched])
+        self._structure = state.structure
+        self._places = []
+        place_of = {id(leaf): i for i, leaf in enumerate(state.leaves)}
+        is_plain = program.fn is not None and len(place_of) == len(state.leaves)
+        if is_plain and all(id(each.leaf) in place_of for each in watched):
+            self._places = [(place_of[id(each.leaf)], each._replace(leaf=None)) for each in watched]
+        return watched
+
+    def _candidates(self, watched: list[Watched], step: int) -> list[Watched]:
         if self._last_full_search is None or abs(step - self._last_full_search) >= _STEPS_BETWEEN_FULL_SEARCHES:
             self._last_full_search = step
-            return watched
-        if _arrays.bytes_of([each.leaf for each in watched]) <= _states.SMALL_STATE_BYTES:
             return watched
         return [each for each in watched if each.role in _VITAL]
 
     def _must_search(self, array: Watched, exempt: Sequence[jax.Array]) -> bool:
+        """An array that was found good before, such as a frozen weight, is not searched again."""
         found_good = self._found_good.get(array.path)
         return not (found_good and found_good() is array.leaf) and not any(array.leaf is other for other in exempt)
 
@@ -173,16 +168,24 @@ class NonFiniteGuard:
 
     def _report(self, finding: str, step: int) -> None:
         if not self._warn:
+            self._skips.clear()
             raise NonFiniteError(
                 f"{finding} Look for bad values in the data, lower the learning rate, or clip the gradients. "
                 'To go on regardless, use `TrainLoop(on_nonfinite="warn")`.',
                 step,
+                reason=finding[0].lower() + finding[1:].removesuffix("."),
                 finding=finding,
             )
         if not self._has_warned:
             logging.warning("%s Training goes on.", finding)
         self._has_warned = True
         self._loop_is_healthy = False
+
+
+def _scalar_ndim(state: State) -> int:
+    """Returns the rank of an optimizer's counters and best values, which have an axis if many are trained at once."""
+    ranks = [np.ndim(leaf) for path, leaf in _tree.named_leaves(state) if path.rpartition("/")[2] == "count"]
+    return min(ranks, default=0)
 
 
 def _on_host(flags: jax.Array) -> np.ndarray:

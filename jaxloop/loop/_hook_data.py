@@ -4,13 +4,15 @@ import math
 from collections.abc import Iterator
 from typing import Self
 
-from jaxloop._state import _batches
+import jax
+
+from jaxloop._engine import Budget, Counts
+from jaxloop._state import _batches, _states
 from jaxloop.data import Position, Stream
-from jaxloop.loop._component import Component
-from jaxloop.run import RunContext
-from jaxloop.schedule import Clock
+from jaxloop.loop._loop_state import LoopState
+from jaxloop.loop._supervisor import Start, Supervisor
 from jaxloop.step import StepProgram
-from jaxloop.types import Batch
+from jaxloop.types import Batch, Request, State
 
 
 class HookData:
@@ -21,15 +23,17 @@ class HookData:
         tokens: The tokens in all of them.
     """
 
-    def __init__(self, run: RunContext, stream: Stream, began: Clock, program: StepProgram) -> None:
+    def __init__(self, supervisor: Supervisor, start: Start, stream: Stream, program: StepProgram) -> None:
         self.counts: list[int] = []
         self.tokens = 0
-        self._program = program
-        self._most_tokens = run.left("tokens")
-        self._run = run
+        self._supervisor = supervisor
+        self._keeper = supervisor.keeper
         self._stream = stream
-        self._end_epoch = min((every.next_after(began) for every in run.loop_ends if every.epochs), default=math.inf)
-        self._examples_left = run.left("examples")
+        self._program = program
+        self._last_second = start.limits.totals.get("seconds", math.inf)
+        self._left = Budget.until(start.limits.totals, self._keeper.clock)
+        self._start = start
+        self._examples = 0
         self._count_examples = _batches.Counter(quiet=True)
 
     def __iter__(self) -> Self:
@@ -37,45 +41,77 @@ class HookData:
 
     def __next__(self) -> Batch:
         self._stream.check_reader()
-        run = self._run
-        run.advance()
+        self._keeper.advance()
         # A feed reads ahead as each process sees fit, and they agree later. A hook that reads must agree now.
-        is_read_by_feed = run.timer.purpose == "input"
-        if is_read_by_feed:
-            is_over = self._is_over()
-        else:
-            with run.timer.timing("input"):
-                is_over = self._is_over()
-            is_over = run.synchronize(is_over)
-        if is_over:
-            raise StopIteration
-        if not is_read_by_feed:
-            run.monitors.check()  # The hook has the newer state to itself, so a signal saves the loop's start.
+        if self._supervisor.timer.purpose == "input":
+            if self._is_over():
+                raise StopIteration
+            batch = next(self._stream)
+            self._note(self._examples_in(batch))
+            return batch
 
+        with self._supervisor.timer.timing("input"):
+            is_over = self._is_over()
+        if self._keeper.synchronize(is_over):
+            raise StopIteration
+        self._serve_monitors()
         batch = next(self._stream)
-        count = 0 if run.coordinator.active and _batches.is_empty(batch) else self._count_examples(batch)
-        if not is_read_by_feed:
-            count = sum(run.coordinator.gather("counting examples", count))
-        self.counts.append(count)
-        self._examples_left -= count
-        if self._program.count_tokens and not is_read_by_feed:
+        coordinator = self._keeper.coordinator
+        self._note(sum(coordinator.gather("counting examples", self._examples_in(batch))))
+        if self._program.count_tokens:
             prepared = self._program.preprocess(batch) if self._program.preprocess else batch
-            self.tokens += sum(run.coordinator.gather("counting tokens", self._program.count_tokens(prepared)))
+            self.tokens += sum(coordinator.gather("counting tokens", self._program.count_tokens(prepared)))
         return batch
 
     def _is_over(self) -> bool:
-        if self.counts and min(self._examples_left, self._most_tokens - self.tokens, self._run.left("seconds")) <= 0:
+        is_spent = self._examples >= self._left.examples or self.tokens >= self._left.tokens
+        if self.counts and (is_spent or self._keeper.clock.seconds >= self._last_second):
             return True
-        return not self._stream.has_next() or self._stream.read_position.epochs >= self._end_epoch
+        last_epoch = self._start.limits.end_of_loop(self._start.progress.began).get("epochs", math.inf)
+        return self._stream.has_reached(last_epoch) or not self._stream.has_next()
+
+    def _serve_monitors(self) -> None:
+        """The hook has the newer state to itself, so a signal saves the loop's start."""
+        agreed = Request.NONE
+        for value in self._keeper.coordinator.gather("the monitors", self._supervisor.poll("other").value):
+            agreed |= Request(value)
+        if agreed:
+            self._supervisor.handle(agreed)
+
+    def _examples_in(self, batch: Batch) -> int:
+        if self._keeper.coordinator.active and _batches.is_empty(batch):
+            return 0
+        return self._count_examples(batch)
+
+    def _note(self, examples: int) -> None:
+        self.counts.append(examples)
+        self._examples += examples
+
+
+def catch_up_with(supervisor: Supervisor, stream: Stream | None, state: State, counts: Counts) -> None:
+    """Brings the clock and the stream to where a hook that took the steps by itself has got to."""
+    epochs = None
+    if stream is not None:
+        stream.consume(stream.read_position)
+        stream.look_for_end_of_epoch(may_read=False)
+        epochs = stream.position.epochs
+    keeper = supervisor.keeper
+    step = _states.step_of(state)
+    if step is not None:
+        counts = counts._replace(steps=step - keeper.clock.steps)
+    keeper.advance(counts, epochs)
+    if supervisor.actions.is_alarm_due():
+        jax.block_until_ready(state)
+        supervisor.actions.ring_alarms()
 
 
 def watched(
-    iterator: Iterator[Batch], stream: Stream, before: Position, loop: Component, rolls_back: bool
+    iterator: Iterator[Batch], stream: Stream, before: Position, loop: LoopState, needs_one_batch_a_step: bool
 ) -> Iterator[Batch]:
     """Yields what was made of `stream`, and warns if a saved position would not be that of these batches."""
     for batch in iterator:
         now = stream.read_position
-        if rolls_back and now.serial != before.serial + 1:
+        if needs_one_batch_a_step and now.serial != before.serial + 1:
             raise ValueError(
                 f"A rollback finds a batch by its step, but the loop {loop.name!r} does not take one batch of the "
                 "training data for each. Filter, join or cut the batches in the dataset, and not in a hook."

@@ -7,19 +7,25 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
-import jax
-
+from jaxloop import recovery
 from jaxloop._adapt import _datasets, _google, _overrides, _results
+from jaxloop._engine import Counts, Donate, Feed, StateHandle, Tuning
 from jaxloop._state import _states
 from jaxloop._util import _checks, _repr
 from jaxloop.actions import ActionList
-from jaxloop.loop._component import Component
+from jaxloop.data import Stream
+from jaxloop.distributed import Coordinator
+from jaxloop.errors import NonFiniteError
+from jaxloop.loop import _hook_data
 from jaxloop.loop._guard import NonFiniteGuard
 from jaxloop.loop._hook_data import HookData
+from jaxloop.loop._loop_state import LoopInfo, LoopState
+from jaxloop.loop._reading import settle_first_epoch
 from jaxloop.loop._runner import Runner, StepLike
+from jaxloop.loop._standalone import Standalone
 from jaxloop.loop._stats import LoopStats
-from jaxloop.outputs import Outputs
-from jaxloop.run import LoopComponent, RunContext, Snapshot
+from jaxloop.loop._supervisor import LoopProgress, Start, Supervisor
+from jaxloop.outputs import Accumulator, Outputs
 from jaxloop.schedule import Clock
 from jaxloop.step import StepProgram
 from jaxloop.types import ActionLike, Dataset, State
@@ -69,50 +75,45 @@ class Loop:
         peak_flops: float | None = None,
         max_rollbacks: int = 5,
     ) -> None:
-        if not callable(step) or isinstance(step, type):
-            raise TypeError(f"`step` must be a step, or a function of a state and a batch; got {step!r:.80}.")
         if name is not None and not (isinstance(name, str) and name):
             raise ValueError(f"`name` must be a string that is not empty; got {name!r}.")
         program = StepProgram.of(step)
-        if not isinstance(donate, str):
-            donate = bool(donate)
-        elif donate != "auto":
-            raise ValueError(f'`donate` must be "auto", True or False; got {donate!r}.')
-        if donate is True and program.fn is None:
-            raise ValueError("`donate=True` needs a step that the loop compiles. Wrap it in `FunctionStep`.")
-        if donate is True and evaluates:
-            raise ValueError("An eval loop returns the state it was given, so it cannot donate it. Drop `donate`.")
+        donate = _checked_donate(donate, program, evaluates)
+        _checks.one_of("on_nonfinite", on_nonfinite, ("raise", "warn", "rollback", "ignore"))
         self._step = step
         self._evaluates = evaluates
-        most_steps_per_call = None
-        if isinstance(steps_per_call, str):
-            _checks.one_of("steps_per_call", steps_per_call, ["auto"])
-        else:
-            most_steps_per_call = _checks.integer("steps_per_call", steps_per_call)
-        self._guard = None
-        if _checks.one_of("on_nonfinite", on_nonfinite, ("raise", "warn", "rollback", "ignore")) != "ignore":
-            most = _checks.integer("max_rollbacks", max_rollbacks, minimum=0)
-            self._guard = NonFiniteGuard(on_nonfinite == "warn", most if on_nonfinite == "rollback" else None)
-        if peak_flops is not None:
-            peak_flops = _checks.positive("peak_flops", peak_flops)
-        self._component = Component(
-            name or "loop",
-            program,
-            ActionList("begin_actions", begin_actions),
-            ActionList("end_actions", end_actions),
+        self._max_rollbacks = _checks.integer("max_rollbacks", max_rollbacks, minimum=0)
+        self._tuning = Tuning()
+        self._guard = None if on_nonfinite == "ignore" else NonFiniteGuard(on_nonfinite == "warn", self._tuning)
+        info = LoopInfo(
             trains=program.trains and not evaluates,
-            donate=donate,
+            donates=donate is True,
             rolls_back=on_nonfinite == "rollback",
+            has_hooks=program.has_host_hooks or _overrides.overrides(self, Loop, *_HOOKS),
+            program=program,
         )
+        actions = ActionList("begin_actions", begin_actions), ActionList("end_actions", end_actions)
+        self._state = LoopState(name or "loop", info, *actions)
         self._runner = Runner(
-            step, self._component, steps_per_call=most_steps_per_call, guard=self._guard, peak_flops=peak_flops
+            step,
+            self._state,
+            self._guard,
+            self._tuning,
+            steps_per_call=_checked_steps_per_call(steps_per_call),
+            donate=donate if info.trains else info.donates,
+            peak_flops=None if peak_flops is None else _checks.positive("peak_flops", peak_flops),
         )
+        self._supervisor: Supervisor | None = None
+        # What `__call__` leaves for `run`, whose signature is the user's to override.
+        self._start: Start | None = None
+        self._has_used_start = False
+        self._feed: Feed | None = None
         # The clock of a loop that is used alone goes on from call to call.
         self._lone_clock = Clock()
         self._lone_clock_time: float | None = None
 
     def __repr__(self) -> str:
-        return _repr.of(self, name=self.name, step=self._step, actions=self._component.actions, runs=self.loop_count)
+        return _repr.of(self, name=self.name, step=self._step, actions=self._state.actions, runs=self.loop_count)
 
     @property
     def step(self) -> Any:
@@ -122,30 +123,46 @@ class Loop:
     @property
     def name(self) -> str:
         """The prefix of this loop's metrics."""
-        return self._component.name
+        return self._state.name
 
     @property
     def loop_count(self) -> int:
         """How often the loop has run, the current run included."""
-        return self._component.count
+        return self._state.count
 
     @loop_count.setter
     def loop_count(self, count: int) -> None:
-        self._component.set_count(count)
+        self._state.set_count(count)
 
     @functools.cached_property
     def begin_actions(self) -> list[ActionLike]:
         """The actions that are called before each run of the loop."""
-        return self._component.begin_actions.actions
+        return self._state.begin_actions.actions
 
     @functools.cached_property
     def end_actions(self) -> list[ActionLike]:
         """Those that are called after it."""
-        return self._component.end_actions.actions
+        return self._state.end_actions.actions
 
-    def as_component(self) -> LoopComponent:
-        """Returns the side of this loop that a `RunContext` works with."""
-        return self._component
+    @property
+    def loop_state(self) -> LoopState:
+        """Internal. What the loop remembers between its calls."""
+        return self._state
+
+    @contextlib.contextmanager
+    def supervised_by(self, supervisor: Supervisor) -> Iterator[None]:
+        """Internal. Makes the calls of the loop within a `with` block part of a run."""
+        outer = self._supervisor
+        self._supervisor = supervisor
+        try:
+            yield
+        finally:
+            feed = self._feed
+            self._supervisor = outer
+            self._feed = None
+            self._state.note_last_step(None)
+        if feed is not None:
+            feed.raise_interruption()  # A Ctrl-C that came while reading ahead must not end the next run instead.
 
     def begin(self, state: State, dataset: Dataset) -> tuple[State, Dataset]:
         """A hook before each run of the loop, after the begin actions. It may change the state and the dataset."""
@@ -159,19 +176,15 @@ class Loop:
         self, state: State, dataset: Dataset, num_steps: int | None = None, log_num_flops: bool = False
     ) -> tuple[State, Outputs]:
         """Runs the steps, without the loop's hooks and actions. The arguments are those of a call."""
-        result = self._run_steps(state, dataset, num_steps)
+        if self._supervisor is not None:
+            result = self._run_steps(self._supervisor, state, dataset, num_steps)
+        else:
+            alone = Standalone((), state, self._clock_at(state), self._coordinator_for(state))
+            with alone.running(None, None):
+                result = self._run_steps(alone, state, dataset, num_steps)
         if log_num_flops:
             StepProgram.of(self._step).counters.log_flops()
         return result
-
-    def _run_steps(self, state: State, dataset: Dataset, num_steps: int | None) -> tuple[State, Outputs]:
-        run = self._component.run
-        if run is None:
-            run = RunContext([], clock=self._clock_at(state), shared=self._component.spans_processes(state))
-            with run.running(state), self._component.attach(run):
-                return self._runner.run(run, state, dataset, num_steps)
-        self._show_state_to_hooks(run)
-        return self._runner.run(run, state, dataset, num_steps)
 
     def __call__(
         self, state: State, dataset: Dataset, num_steps: int | None = None, *, log_num_flops: bool = False
@@ -190,36 +203,89 @@ class Loop:
         """
         num_steps = _checks.optional_integer("num_steps", num_steps, minimum=0)
         _datasets.check("dataset", dataset)
-        run = self._component.run
-        if run is None:
-            state, outputs = self._call_alone(state, dataset, num_steps)
-        elif self._component.trains:
-            state, outputs = self._train_in(run, state, dataset, num_steps)
+        if self._supervisor is None:
+            result = self._call_alone(state, dataset, num_steps)
         else:
-            state, outputs = self._with_hooks(run, state, dataset, num_steps)
-            self._component.note_outputs(outputs)
-            run.end_loop(outputs)
+            result = self._call(self._supervisor, state, dataset, num_steps)
         if log_num_flops:
             StepProgram.of(self._step).counters.log_flops()
+        return result
+
+    def _call(
+        self, supervisor: Supervisor, state: State, dataset: Dataset, num_steps: int | None
+    ) -> tuple[State, Outputs]:
+        start = supervisor.begin(self._state, state)
+        if isinstance(start, Outputs):
+            return state, start
+        began = start.progress.began
+        steps = start.limits.loop_length(began, num_steps)
+        if steps is not None:
+            steps = max(0, steps - (supervisor.keeper.clock.steps - began.steps))
+        if start.stream is not None:
+            dataset = self._training_data(supervisor, start, start.stream, dataset)
+        with self._starting(start):
+            state, outputs = self._with_hooks(supervisor, start, state, dataset, steps)
+        supervisor.end(self._state, state, outputs, was_idle=num_steps == 0)
         return state, outputs
+
+    @contextlib.contextmanager
+    def _starting(self, start: Start) -> Iterator[None]:
+        """Within this block, `run` goes on from `start`, and begins with the batches that were read ahead."""
+        with contextlib.ExitStack() as stack:
+            if start.stream is not None:
+                self._feed = stack.enter_context(start.stream.lent_to(self._state, lambda: Feed(self._tuning)))
+            self._start = start
+            self._has_used_start = False
+            try:
+                yield
+            finally:
+                self._start = None
+
+    def _run_steps(
+        self, supervisor: Supervisor, state: State, dataset: Dataset, num_steps: int | None
+    ) -> tuple[State, Outputs]:
+        self._show_state_to_hooks(supervisor)
+        fresh = LoopProgress(supervisor.keeper.clock, Accumulator())
+        start = self._start or Start(fresh)
+        if self._has_used_start:  # An override calls `run` more than once.
+            start = start._replace(progress=fresh)
+        self._has_used_start = True
+        feed = self._feed if self._feed and start.stream is not None else Feed(self._tuning)
+        return self._runner.run(supervisor, start, feed, state, dataset, num_steps)
+
+    def _training_data(self, supervisor: Supervisor, start: Start, stream: Stream, dataset: Dataset) -> Dataset:
+        """An iterator may be one that reads from the stream, such as `map(augment, stream)`."""
+        if not isinstance(dataset, Iterator) and not _overrides.overrides(self, Loop, "__call__"):
+            raise ValueError(
+                f"The loop {self.name!r} got a {type(dataset).__name__}, whose position the run cannot save. "
+                "Pass it the `Stream` that the `RunContext` was given."
+            )
+        if dataset is stream and _overrides.overrides(self, Loop, "begin", "run"):
+            return HookData(supervisor, start, stream, StepProgram.of(self._step))
+        return dataset
 
     # Alone.
 
     def _call_alone(self, state: State, dataset: Dataset, num_steps: int | None) -> tuple[State, Outputs]:
+        if self._state.may_roll_back:
+            raise ValueError(
+                "A rollback takes the data back too, which a loop that is used alone cannot. Put the loop into "
+                "an `OuterLoop`, or into a `RunContext` with a `Stream`."
+            )
+        trains = self._state.info.trains
         clock = self._clock_at(state)
-        self._align_schedules(clock)
+        self._state.align_schedules(clock, has_jumped=clock.steps != self._lone_clock.steps)
         length = _datasets.length_of(dataset) if num_steps is None else num_steps
-        expected_steps = clock.steps + length if self._component.trains and length else None
-        run = RunContext([self], clock=clock, expected_steps=expected_steps)
+        expected_steps = clock.steps + length if trains and length else None
+        alone = Standalone(self._state.actions, state, clock, self._coordinator_for(state))
         try:
-            with self._component.alone(), run.running(state):
-                state, outputs = self._with_hooks(run, state, dataset, num_steps)
-                run.stage(state)
+            with alone.running(self.name if trains else None, expected_steps), self.supervised_by(alone):
+                state, outputs = self._call(alone, state, dataset, num_steps)
         finally:
-            self._lone_clock = run.clock
+            self._lone_clock = alone.keeper.clock
             self._lone_clock_time = time.monotonic()
-        if run.stop_request:
-            raise run.stop_request.with_result(state, outputs)
+        if alone.keeper.stop_request:
+            raise alone.keeper.stop_request.with_result(state, outputs)
         return state, outputs
 
     def _clock_at(self, state: State) -> Clock:
@@ -228,151 +294,124 @@ class Loop:
         idle = 0.0 if self._lone_clock_time is None else time.monotonic() - self._lone_clock_time
         return dataclasses.replace(clock, steps=clock.steps if step is None else step, seconds=clock.seconds + idle)
 
-    def _align_schedules(self, clock: Clock) -> None:
-        """Makes schedules count from here, if the state does not go on from the last call."""
-        trains = self._component.trains
-        for listed in self._component.action_lists:
-            for every in listed.schedules():
-                if every.unit == "epochs" or (every.unit in ("examples", "tokens") and not trains):
-                    raise ValueError(
-                        f"{every} needs the clock of an `OuterLoop` or a `RunContext`. Here, use an integer interval."
-                    )
-            if clock.steps < listed.last.steps or (trains and clock.steps != self._lone_clock.steps):
-                listed.seek(clock, listed.skipped)
-
-    # Training within a run.
-
-    def _train_in(
-        self, run: RunContext, state: State, dataset: Dataset, num_steps: int | None
-    ) -> tuple[State, Outputs]:
-        self._check_data(run, dataset)
-        replayed = run.replayed_outputs()
-        if replayed is not None:
-            return state, replayed
-        progress = run.begin_train_loop(state)
-        if progress is None:
-            return state, Outputs(name=self.name, step=run.clock.steps)
-
-        lengths = [length for length in (num_steps, run.loop_length()) if length is not None]
-        steps_before_restart = run.clock.steps - progress.began.steps
-        steps = max(0, min(lengths) - steps_before_restart) if lengths else None
-        if run.data is not None and dataset is run.data and _overrides.overrides(self, Loop, "begin", "run"):
-            dataset = HookData(run, run.data, progress.began, StepProgram.of(self._step))
-        with self._runner.continuing(run, progress):
-            state, outputs = self._with_hooks(run, state, dataset, steps, progress.is_resumed)
-
-        if run.clock.steps > progress.began.steps:
-            self._component.note_outputs(outputs)
-            run.end_train_loop(state, outputs)
-        elif run.stop_request or num_steps == 0:
-            run.end_train_loop(state, None)
-        else:
-            raise ValueError(f"The loop {self.name!r} ran no step, though there is data left. Check its hooks.")
-        return state, outputs
-
-    def _check_data(self, run: RunContext, dataset: Dataset) -> None:
-        """An iterator may be one that reads from the stream, such as `map(augment, stream)`."""
-        is_foreign = run.data is not None and not isinstance(dataset, Iterator)
-        if is_foreign and not _overrides.overrides(self, Loop, "__call__"):
-            raise ValueError(
-                f"The loop {self.name!r} got a {type(dataset).__name__}, whose position the run cannot save. "
-                "Pass it the `Stream` that the `RunContext` was given."
-            )
+    def _coordinator_for(self, state: State) -> Coordinator:
+        return Coordinator(enabled=Coordinator().active and self._state.info.spans_processes(state))
 
     # Hooks and actions.
 
-    def _show_state_to_hooks(self, run: RunContext) -> None:
-        if run.ownership and _overrides.overrides(self, Loop, *_HOOKS):
-            run.ownership.show_to(self, *_HOOKS)
+    def _show_state_to_hooks(self, supervisor: Supervisor) -> None:
+        ownership = supervisor.actions.ownership
+        if ownership and _overrides.overrides(self, Loop, *_HOOKS):
+            ownership.show_to(self, *_HOOKS)
 
     def _with_hooks(
-        self, run: RunContext, state: State, dataset: Dataset, steps: int | None, is_resumed: bool = False
+        self, supervisor: Supervisor, start: Start, given: State, dataset: Dataset, steps: int | None
     ) -> tuple[State, Outputs]:
-        component = self._component
-        stats = LoopStats(run, component.trains, component.counts_tokens)
-        given_state = state
-        given_dataset = dataset
-        self._show_state_to_hooks(run)
-        if is_resumed:
+        loop = self._state
+        trains = loop.info.trains
+        keeper = supervisor.keeper
+        stats = LoopStats(loop.info, supervisor.timer, keeper.clock)
+        self._show_state_to_hooks(supervisor)
+        if start.progress.is_resumed:
             # The state went through `begin` before the restart, but the dataset did not.
-            _, dataset = _results.pair(self.begin(_states.frozen(state)(), dataset), "`begin`", "(state, dataset)")
+            state = given
+            _, data = _results.pair(self.begin(_states.frozen(given)(), dataset), "`begin`", "(state, dataset)")
         else:
             self.loop_count += 1
-            wants_stop = component.run_due(component.begin_actions, state, None, self.loop_count)
-            if run.synchronize(wants_stop) and component.trains:
+            wants_stop = self._run_actions(supervisor, loop.begin_actions, given, None)
+            if keeper.synchronize(wants_stop) and trains:
                 self.loop_count -= 1
-                return state, Outputs(name=self.name, step=run.clock.steps)
-            state, dataset = _results.pair(self.begin(state, dataset), "`begin`", "(state, dataset)")
+                return given, Outputs(name=self.name, step=keeper.clock.steps)
+            state, data = _results.pair(self.begin(given, dataset), "`begin`", "(state, dataset)")
+            settle_first_epoch(supervisor, start)
 
-        rolling_back = self._guard.rolling_back(component.review) if self._guard else contextlib.nullcontext()
-        with run.timer.timing("steps" if component.trains else "eval"), rolling_back:
-            state, outputs = self._call_run_hook(run, state, dataset, steps, given_dataset)
-        run.synchronize()
-        if component.trains and run.stop_request and not outputs.num_steps:
+        with supervisor.timer.timing("steps" if trains else "eval"):
+            state, outputs = self._with_rollback(supervisor, start, state, data, steps, dataset)
+        keeper.synchronize()
+        has_run_dry = start.stream is not None and steps != 0
+        if trains and keeper.clock.steps == start.progress.began.steps and (keeper.stop_request or has_run_dry):
             self.loop_count -= 1
-            return given_state, outputs
+            return given, outputs
 
-        outputs.trains = component.trains
-        outputs.clock = run.clock
-        outputs.num_members = component.num_members
-        stats.write_to(outputs)
-        ended_state, entries = _results.pair(self.end(state, outputs), "`end`", "(state, outputs)")
+        outputs.trains = trains
+        outputs.clock = keeper.clock
+        stats.write_to(outputs, keeper.clock)
+        ended, entries = _results.pair(self.end(state, outputs), "`end`", "(state, outputs)")
         if entries is not outputs:
             outputs = outputs.with_entries(_checked_entries("`end`", entries))
-        seen_state = result = ended_state
-        if self._evaluates:
-            result = given_state
-            if ended_state is state:
-                seen_state = given_state
-            elif ended_state is not given_state:
-                component.warn_once(
-                    "`end` of the eval loop %r changed the state. Its actions see that, but training does not: "
-                    "override `end` of the train loop instead."
-                )
-        run.synchronize(component.run_due(component.end_actions, seen_state, outputs, self.loop_count))
-        stats.write_to(outputs)
-        return result, outputs
+        if self._evaluates and ended is state:
+            ended = given
+        elif self._evaluates and ended is not given:
+            loop.warn_once(
+                "`end` of the eval loop %r changed the state. Its actions see that, but training does not: "
+                "override `end` of the train loop instead."
+            )
+        keeper.synchronize(self._run_actions(supervisor, loop.end_actions, ended, outputs))
+        stats.write_to(outputs, keeper.clock)
+        return given if self._evaluates else ended, outputs
+
+    def _run_actions(self, supervisor: Supervisor, actions: ActionList, state: State, outputs: Outputs | None) -> bool:
+        return not self._state.is_muted and supervisor.actions.run_due(actions, state, outputs, self.loop_count)
+
+    def _with_rollback(
+        self, supervisor: Supervisor, start: Start, state: State, data: Dataset, steps: int | None, given: Dataset
+    ) -> tuple[State, Outputs]:
+        try:
+            return self._call_run_hook(supervisor, start, state, data, steps, given)
+        except NonFiniteError as error:
+            if not self._state.info.rolls_back or error.cause == "parameters":
+                raise
+            accumulator = start.progress.accumulator
+            outputs = accumulator.outputs(self.name, start.progress.began.steps + accumulator.num_steps)
+            raise recovery.rollback_for(error, self._max_rollbacks, self._state.end_actions.actions, outputs) from error
 
     def _call_run_hook(
-        self, run: RunContext, state: State, dataset: Dataset, steps: int | None, given_dataset: Dataset
+        self, supervisor: Supervisor, start: Start, state: State, data: Dataset, steps: int | None, given: Dataset
     ) -> tuple[State, Outputs]:
         """Calls `run`. For an override that takes the steps by itself, keeps the clock and the guard."""
-        before = run.clock.steps
-        state, result = _results.pair(self.run(state, dataset, steps), "`run`", "(state, outputs)")
-        counts = given_dataset.counts if isinstance(given_dataset, HookData) else []
-        tokens = given_dataset.tokens if isinstance(given_dataset, HookData) else 0
-        is_manual = self._component.trains and run.clock.steps == before and _overrides.overrides(self, Loop, "run")
+        keeper = supervisor.keeper
+        before = keeper.clock.steps
+        state, result = _results.pair(self.run(state, data, steps), "`run`", "(state, outputs)")
+        counts = given.counts if isinstance(given, HookData) else []
+        tokens = given.tokens if isinstance(given, HookData) else 0
+        has_moved = keeper.clock.steps != before
+        is_manual = self._state.info.trains and not has_moved and _overrides.overrides(self, Loop, "run")
         if is_manual:
-            _catch_up_with(run, state, counts, tokens)
+            _hook_data.catch_up_with(supervisor, start.stream, state, Counts(len(counts), sum(counts), tokens))
         outputs = result
         if not isinstance(result, Outputs):
             outputs = Outputs(
                 _checked_entries("`run`", result),
                 name=self.name,
-                step=run.clock.steps,
-                num_steps=run.clock.steps - before,
+                step=keeper.clock.steps,
+                num_steps=keeper.clock.steps - before,
                 num_examples=sum(counts),
                 counts=counts or None,
                 num_tokens=tokens,
             )
         if is_manual and self._guard:
             self._guard.check_outputs(outputs, before)
-            self._guard.check_state(state, StepProgram.of(self._step), run.clock.steps)()
+            self._guard.check_state(StateHandle.of(state), StepProgram.of(self._step), keeper.clock.steps)()
         return state, outputs
 
 
-def _catch_up_with(run: RunContext, state: State, counts: list[int], tokens: int) -> None:
-    """Brings the run to where a hook that took the steps by itself has got to."""
-    epochs = None
-    if run.data is not None:
-        run.data.consume(run.data.read_position)
-        epochs = run.data.position.epochs
-    step = _states.step_of(state)
-    run.advance(len(counts) if step is None else step - run.clock.steps, sum(counts), epochs, tokens=tokens)
-    alarms = run.actions.alarms
-    request = alarms.poll(run.clock)
-    if request:
-        alarms.handle(request, lambda: Snapshot(jax.block_until_ready(state), run.clock))
+def _checked_donate(donate: bool | str, program: StepProgram, evaluates: bool) -> Donate:
+    if isinstance(donate, str):
+        if donate != "auto":
+            raise ValueError(f'`donate` must be "auto", True or False; got {donate!r}.')
+        return "auto"
+    if donate and program.fn is None:
+        raise ValueError("`donate=True` needs a step that the loop compiles. Wrap it in `FunctionStep`.")
+    if donate and evaluates:
+        raise ValueError("An eval loop returns the state it was given, so it cannot donate it. Drop `donate`.")
+    return bool(donate)
+
+
+def _checked_steps_per_call(steps_per_call: int | str) -> int | None:
+    if isinstance(steps_per_call, str):
+        _checks.one_of("steps_per_call", steps_per_call, ["auto"])
+        return None
+    return _checks.integer("steps_per_call", steps_per_call)
 
 
 def _checked_entries(who: str, outputs: object) -> Mapping[str, Any] | None:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from etils import epath
 
+from jaxloop._engine import Executor, StateHandle, Steps
 from jaxloop._jaxpr import _nan_origin
 from jaxloop._jaxpr._nan_origin import Origin
 from jaxloop._state import _batches, _finite, _states, _static
@@ -15,8 +16,6 @@ from jaxloop._state._finite import Role
 from jaxloop._util import _text, _tree
 from jaxloop.distributed import Coordinator
 from jaxloop.errors import NonFiniteError
-from jaxloop.loop._executor import CallInputs, Executor
-from jaxloop.loop._in_place import Updater
 from jaxloop.step import StepProgram
 from jaxloop.types import Batch, State
 
@@ -31,6 +30,14 @@ _ADVICE = {
 _STAGES = {"forward": "the forward pass", "gradient": "the gradient", "optimizer": "the optimizer's update"}
 
 
+class CallInputs(NamedTuple):
+    """What a call began with. `state` is None if it was not kept."""
+
+    state: StateHandle | None
+    steps: Steps
+    steps_before: int
+
+
 class _StepInputs(NamedTuple):
     number: int
     state: State
@@ -40,7 +47,6 @@ class _StepInputs(NamedTuple):
 def explained(
     error: NonFiniteError,
     executor: Executor,
-    updater: Updater,
     calls: Sequence[CallInputs],
     began: int,
     directory: epath.Path | None,
@@ -54,7 +60,7 @@ def explained(
     """
     try:
         with jax.transfer_guard("allow"):
-            repeatable = [] if Coordinator().active else _with_states(calls, updater)
+            repeatable = [] if Coordinator().active else _with_states(calls)
             if not repeatable:
                 return _from_batches(error, calls)
             found, suspect = _traced_back(error, executor, repeatable, began)
@@ -69,19 +75,20 @@ def explained(
         found.add_note(f"Nothing was saved for `debug.replay`: {failure}")
         return found
     message = f"{found} To run that step again eagerly: `debug.replay(step, {str(directory)!r})`."
-    return NonFiniteError(message, found.step, cause=found.cause, line=found.line)
+    return NonFiniteError(message, found.step, cause=found.cause, line=found.line, reason=found.reason)
 
 
-def _with_states(calls: Sequence[CallInputs], updater: Updater) -> list[CallInputs]:
+def _with_states(calls: Sequence[CallInputs]) -> list[CallInputs]:
     """Returns the last calls whose states are at hand, or can be computed again."""
     repeatable: list[CallInputs] = []
     for call in reversed(calls):
-        carry = call.carry
-        if carry is None and len(repeatable) < _MOST_RECOMPUTED_STATES:
-            carry = updater.carry_at(call.steps_before)
-        if carry is None:
+        if call.state is None:
             break
-        repeatable.insert(0, call._replace(carry=carry))
+        if len(repeatable) >= _MOST_RECOMPUTED_STATES and call.state.is_overwritten():
+            break
+        if not call.state.recover():
+            break
+        repeatable.insert(0, call)
     return repeatable
 
 
@@ -89,8 +96,8 @@ def _bad_leaves_of_batch(calls: Sequence[CallInputs], number: int) -> dict[str, 
     """Returns the leaves of that step's batch that are not finite; none if it is no longer at hand."""
     for call in calls:
         offset = number - 1 - call.steps_before
-        if 0 <= offset < call.steps:
-            leaves = _named_leaves("batch", call.chunk.batch(call.row + offset))
+        if 0 <= offset < call.steps.length:
+            leaves = _named_leaves("batch", call.steps.chunk.batch(call.steps.row + offset))
             local = [(path, leaf) for path, leaf in leaves if getattr(leaf, "is_fully_addressable", True)]
             return {path: leaf for path, leaf in local if _nan_origin.is_bad(leaf)}
     return {}
@@ -120,11 +127,13 @@ def _from_batches(error: NonFiniteError, calls: Sequence[CallInputs]) -> NonFini
 def _replayed(executor: Executor, calls: Sequence[CallInputs], last: int) -> Iterator[_StepInputs]:
     """Yields the inputs of each step up to `last`."""
     for call in calls:
-        carry = call.carry
-        for i in range(min(call.steps, last - call.steps_before)):
+        state = call.state
+        assert state is not None
+        chunk, row, length, _ = call.steps
+        for i in range(min(length, last - call.steps_before)):
             if i:
-                carry = executor.call(carry, call.chunk, call.row + i - 1, 1).carry
-            yield _StepInputs(call.steps_before + i + 1, executor.state(carry), call.chunk.batch(call.row + i))
+                state = executor.call(state, Steps(chunk, row + i - 1, 1)).state
+            yield _StepInputs(call.steps_before + i + 1, state.peek(), chunk.batch(row + i))
 
 
 def _arrays_of(step: _StepInputs) -> list[Any]:
@@ -170,12 +179,9 @@ def _traced_back(
     if oldest == began:
         first = next(_replayed(executor, calls, began + 1))
         return _error(error, began + 1, "parameters", f"the parameters were bad before it, with {place}"), first
-    found = NonFiniteError(
-        f"There is {place} since step {oldest} or an earlier one, which can no longer be run again. {error.finding} "
-        "With shorter loops, this shows sooner.",
-        oldest,
-    )
-    return found, suspect
+    since = f"{place} since step {oldest} or an earlier one, which can no longer be run again"
+    message = f"There is {since}. {error.finding} With shorter loops, this shows sooner."
+    return NonFiniteError(message, oldest, reason=f"there is {since}"), suspect
 
 
 def _origin(
@@ -228,7 +234,7 @@ def _of_operation(error: NonFiniteError, number: int, cause: str, origin: Origin
 
 def _error(first: NonFiniteError, number: int, cause: str, what: str, line: str | None = None) -> NonFiniteError:
     message = f"Step {number} is the first bad one: {what}. {first.finding} {_ADVICE[cause]}"
-    return NonFiniteError(message, number, cause=cause, line=line)
+    return NonFiniteError(message, number, cause=cause, line=line, reason=what)
 
 
 def _named_leaves(root: str, tree: object) -> list[tuple[str, Any]]:

@@ -1,4 +1,4 @@
-"""Sets up the pipeline for one run of a loop: its executor, its feed and its monitors."""
+"""Sets up the engine and the driver for one run of a loop."""
 
 import contextlib
 import functools
@@ -8,20 +8,29 @@ from collections.abc import Callable, Iterator
 import jax
 
 from jaxloop._adapt import _datasets
+from jaxloop._engine import (
+    CompiledExecutor,
+    Donate,
+    Donation,
+    Executor,
+    Feed,
+    Lockstep,
+    Pipeline,
+    StateHandle,
+    StepwiseExecutor,
+    Tuning,
+)
 from jaxloop._jaxpr import _peaks
 from jaxloop._util import _settings
-from jaxloop.loop._component import Component
-from jaxloop.loop._executor import Executor
-from jaxloop.loop._feed import Feed
-from jaxloop.loop._fused import FusedExecutor
+from jaxloop.errors import NonFiniteError
+from jaxloop.loop import _postmortem
+from jaxloop.loop._driver import Driver
 from jaxloop.loop._guard import NonFiniteGuard
 from jaxloop.loop._hook_data import watched
-from jaxloop.loop._lockstep import Lockstep
-from jaxloop.loop._monitors import monitors_for
-from jaxloop.loop._pipeline import Pipeline
-from jaxloop.loop._stepwise import StepwiseExecutor
-from jaxloop.outputs import Accumulator, Outputs
-from jaxloop.run import LoopProgress, RunContext
+from jaxloop.loop._loop_state import LoopState
+from jaxloop.loop._reading import Reading
+from jaxloop.loop._supervisor import Start, Supervisor
+from jaxloop.outputs import Outputs
 from jaxloop.step import BaseStep, StepProgram
 from jaxloop.types import Batch, Dataset, Output, State
 
@@ -34,82 +43,81 @@ class Runner:
     def __init__(
         self,
         step: StepLike,
-        component: Component,
+        loop: LoopState,
+        guard: NonFiniteGuard | None,
+        tuning: Tuning,
         *,
         steps_per_call: int | None,
-        guard: NonFiniteGuard | None,
+        donate: Donate,
         peak_flops: float | None,
     ) -> None:
         self._step = step
-        self._component = component
-        self._steps_per_call = steps_per_call
+        self._loop = loop
         self._guard = guard
+        self._tuning = tuning
+        self._steps_per_call = steps_per_call
+        self._donate = donate
         self._peak_flops = peak_flops
         self._executors: dict[bool, Executor] = {}
-        self._next_progress: LoopProgress | None = None
-        self._feed: Feed | None = None
 
-    @contextlib.contextmanager
-    def continuing(self, run: RunContext, progress: LoopProgress) -> Iterator[None]:
-        """Within this block, `run` adds to `progress`, and starts with the batches that were read ahead.
-
-        These cannot be its arguments, because it is reached through `Loop.run`, which users override.
-        """
-        with contextlib.ExitStack() as stack:
-            if run.data is not None:
-                self._feed = stack.enter_context(run.data.lent_to(self._component, Feed))
-                self._component.note_feed(self._feed)
-            self._next_progress = progress
-            try:
-                yield
-            finally:
-                self._next_progress = None
-                self._feed = None
-
-    def run(self, run: RunContext, state: State, dataset: Dataset, num_steps: int | None) -> tuple[State, Outputs]:
-        """Takes `num_steps` steps; if that is None, goes on until the data ends or a monitor ends the loop."""
-        component = self._component
-        progress = self._next_progress or LoopProgress(run.clock, Accumulator())
-        self._next_progress = None
-        steps = math.inf if num_steps is None else num_steps
+    def run(
+        self, supervisor: Supervisor, start: Start, feed: Feed, state: State, dataset: Dataset, num_steps: int | None
+    ) -> tuple[State, Outputs]:
+        """Takes `num_steps` steps; if that is None, goes on until the data ends or a limit is met."""
         tokens = 0
-        if steps:
-            executor = self._executor()
-            if executor.program.has_host_hooks:
-                run.ownership.show_to(self._step, "__call__", "begin", "end")
-            lockstep = self._lockstep(run, executor)
-            feed = self._feed or Feed()
-            pipeline = Pipeline(
+        if num_steps != 0:
+            with supervisor.keeper.coordinator.guard():
+                state, tokens = self._drive(supervisor, start, feed, state, dataset, num_steps)
+        clock = supervisor.keeper.clock
+        outputs = start.progress.accumulator.outputs(self._loop.name, clock.steps)
+        # A train loop may have begun before a restart.
+        outputs.num_tokens = clock.tokens - start.progress.began.tokens if self._loop.info.trains else tokens
+        return state, outputs
+
+    def _drive(
+        self, supervisor: Supervisor, start: Start, feed: Feed, state: State, dataset: Dataset, num_steps: int | None
+    ) -> tuple[State, int]:
+        executor = self._executor()
+        program = executor.program
+        ownership = supervisor.actions.ownership
+        if program.has_host_hooks:
+            ownership.show_to(self._step, "__call__", "begin", "end")
+        if self._guard:
+            self._guard.begin(state, program)
+        coordinator = supervisor.keeper.coordinator
+        lockstep = self._lockstep(supervisor, executor)
+        donation = Donation(executor, self._donate, ownership, self._tuning, may_replay=not coordinator.active)
+        first = start.last_state.followed_by(state) if start.last_state else StateHandle.of(state)
+        pipeline = Pipeline(executor, feed, first, donation, lockstep, self._tuning)
+        steps_before = supervisor.keeper.clock.steps
+        with self._reading(supervisor, start, feed, dataset, executor, num_steps) as reading:
+            driver = Driver(
+                self._loop,
+                supervisor,
+                start,
                 executor,
-                feed,
-                run,
-                progress,
-                monitors_for(component, executor.program, run, progress, lockstep is not None),
-                updater=component.updater,
-                trains=component.trains,
-                lockstep=lockstep,
-                guard=self._guard,
+                pipeline,
+                reading,
+                self._guard,
+                num_steps=math.inf if num_steps is None else num_steps,
+                is_in_lockstep=lockstep is not None,
                 peak_flops=self._peak_of_all_devices,
             )
-            with run.coordinator.guard(), self._reading(feed, run, dataset, executor, steps):
-                state = pipeline.run(state, steps)
-            tokens = pipeline.tokens_done
-            if run.keeps_state and pipeline.steps_done and component.trains:
-                run.ownership.release()
-            if component.trains and pipeline.steps_done and executor.program.end_actions.actions:
-                component.note_last_step(
-                    functools.partial(progress.accumulator.last_step, component.name, run.clock.steps)
-                )
-            if not (component.trains and (run.stop_request or run.data is not None)):
-                self._check_length(run, pipeline.steps_done, num_steps)
-        outputs = progress.accumulator.outputs(component.name, run.clock.steps)
-        # A train loop may have begun before a restart.
-        outputs.num_tokens = run.clock.tokens - progress.began.tokens if component.trains else tokens
-        return state, outputs
+            try:
+                state = driver.run()
+            except NonFiniteError as error:
+                if error.finding is None or program.fn is None or not driver.recent_calls:
+                    raise
+                directory = None if self._loop.info.rolls_back else supervisor.actions.save_dir
+                explained = _postmortem.explained(error, executor, driver.recent_calls, steps_before, directory)
+            else:
+                self._note_end(supervisor, start, pipeline.steps_dispatched, num_steps)
+                return state, driver.tokens
+        raise explained
 
     @functools.cached_property
     def _peak_of_all_devices(self) -> float | None:
-        partitioner = StepProgram.of(self._step).partitioner
+        partitioner = self._loop.info.program.partitioner
         mesh = partitioner.mesh if partitioner else None
         devices = [jax.local_devices()[0]] if mesh is None else list(mesh.devices.flat)
         peak = self._peak_flops or _peaks.flops_of(devices[0].device_kind)
@@ -118,65 +126,80 @@ class Runner:
     def _executor(self) -> Executor:
         """Returns the executor of the last call, unless the step or the debug settings have changed."""
         program = StepProgram.of(self._step)
-        fuses = program.unfused_reason is None and not _settings.is_debugging()
-        executor = self._executors.get(fuses)
-        if executor is not None and (program.fn is None or executor.program.cache is program.cache):
+        is_debugging = _settings.is_debugging()
+        executor = self._executors.get(is_debugging)
+        if executor is not None and (program.fn is None or _is_same_step(executor.program, program)):
             return executor
-        placement = program.partitioner.make_placement() if fuses and program.partitioner else None
+        placement = None
+        if program.partitioner and program.unfused_reason is None and not is_debugging:
+            placement = program.partitioner.make_placement()
         if placement is None:
-            executor = StepwiseExecutor(program)
+            executor = StepwiseExecutor(program, self._tuning, is_debugging)
         else:
-            executor = FusedExecutor(program, placement, self._steps_per_call, self._guard is not None)
-        self._executors[fuses] = executor
+            executor = CompiledExecutor(program, self._tuning, placement, self._steps_per_call)
+        self._executors[is_debugging] = executor
         # A plain function is plainly not compiled, and `steps_per_call=1` asks for this.
         if program.unfused_reason and program.partitioner is not None and self._steps_per_call != 1:
-            self._component.warn_once(
+            self._loop.warn_once(
                 "The steps of the loop %r are not fused, so small ones run many times slower: %s. "
                 "If that is intended, pass `steps_per_call=1`.",
                 program.unfused_reason,
             )
         return executor
 
-    def _lockstep(self, run: RunContext, executor: Executor) -> Lockstep | None:
-        program = executor.program
-        trains = self._component.trains
-        is_local = program.fn is not None and program.partitioner and not program.partitioner.spans_processes()
-        if not run.coordinator.active or (is_local and not trains):
+    def _lockstep(self, supervisor: Supervisor, executor: Executor) -> Lockstep | None:
+        coordinator = supervisor.keeper.coordinator
+        if not coordinator.active:
             return None
-        return Lockstep(executor, run.coordinator, trains)
+        program = executor.program
+        trains = self._loop.info.trains
+        is_local = program.fn is not None and program.partitioner and not program.partitioner.spans_processes()
+        return None if is_local and not trains else Lockstep(executor, coordinator, trains)
 
+    @contextlib.contextmanager
     def _reading(
-        self, feed: Feed, run: RunContext, dataset: Dataset, executor: Executor, steps: float
-    ) -> contextlib.AbstractContextManager[None]:
-        stream = run.data if self._component.trains else None
-        if stream is not None and dataset is stream:
-            # What is read past this loop's end stays with the stream, for the next loop.
-            return feed.reading(stream, executor, steps=run.left("steps"), stream=stream, **_amounts_left(run))
-        with run.timer.timing("input"):  # A signal may break into the wait for input.
-            iterable = _datasets.opened(dataset)
-        has_an_end = steps < math.inf or (self._component.trains and (run.limits or run.loop_ends))
-        if not has_an_end and getattr(iterable, "is_endless", False) is True:
-            raise ValueError("The dataset repeats without end. Give `num_steps`, or use `repeat=False`.")
-        with run.timer.timing("input"):
-            iterator = iter(iterable)
-        if stream is None:
-            return feed.reading(iterator, executor, steps=steps)
-        if run.monitors.use_snapshots or run.rolls_back:
-            before = stream.read_position if feed.has_waiting else stream.position
-            iterator = watched(iterator, stream, before, self._component, run.rolls_back)
-        return feed.reading(iterator, executor, steps=steps, stream=stream, **_amounts_left(run))
+        self,
+        supervisor: Supervisor,
+        start: Start,
+        feed: Feed,
+        dataset: Dataset,
+        executor: Executor,
+        num_steps: int | None,
+    ) -> Iterator[Reading]:
+        stream = start.stream
+        is_the_stream = stream is not None and dataset is stream
+        iterable = iterator = dataset
+        if not is_the_stream:
+            with supervisor.timer.timing("input"):  # A signal may break into the wait for input.
+                iterable = _datasets.opened(dataset)
+                if num_steps is None and not start.limits and _datasets.is_endless(iterable):
+                    raise ValueError("The dataset repeats without end. Give `num_steps`, or use `repeat=False`.")
+                iterator = iter(iterable)
+            if stream is not None and start.checks_position:
+                before = stream.read_position if feed.has_waiting else stream.position
+                iterator = watched(iterator, stream, before, self._loop, start.needs_one_batch_a_step)
+        is_fixed = _datasets.is_fixed(dataset) or _datasets.is_fixed(iterable)
+        keeper = supervisor.keeper
+        with feed.reading(iterator, executor, stream):
+            yield Reading(
+                feed, executor, keeper, supervisor.timer, stream=stream, is_fixed=is_fixed, goes_on=is_the_stream
+            )
 
-    def _check_length(self, run: RunContext, done: int, asked: int | None) -> None:
+    def _note_end(self, supervisor: Supervisor, start: Start, done: int, asked: int | None) -> None:
+        loop = self._loop
+        if loop.info.trains and done and loop.info.program.end_actions.actions:
+            steps = supervisor.keeper.clock.steps
+            loop.note_last_step(functools.partial(start.progress.accumulator.last_step, loop.name, steps))
+        if loop.info.trains and (supervisor.keeper.stop_request or start.stream is not None):
+            return
         if not done:
             raise ValueError(
-                f"The loop {self._component.name!r} got no batches: its dataset is empty, or an iterator that is "
-                "already spent. To read data more than once, pass a list, a loader, or a function that returns an "
-                "iterator."
+                f"The loop {loop.name!r} got no batches: its dataset is empty, or an iterator that is already spent. "
+                "To read data more than once, pass a list, a loader, or a function that returns an iterator."
             )
-        has_other_ends = self._component.trains and (run.limits or run.loop_ends)
-        if asked is not None and done < asked and not has_other_ends:
-            self._component.warn_once("The data of the loop %r ended after %d of %d steps.", done, asked)
+        if asked is not None and done < asked and not start.limits:
+            loop.warn_once("The data of the loop %r ended after %d of %d steps.", done, asked)
 
 
-def _amounts_left(run: RunContext) -> dict[str, float]:
-    return {unit: run.left(unit) for unit in ("examples", "tokens")}
+def _is_same_step(old: StepProgram, new: StepProgram) -> bool:
+    return old.cache is new.cache and old.unfused_reason == new.unfused_reason

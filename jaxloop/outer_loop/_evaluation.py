@@ -51,7 +51,7 @@ class EvalSpec:
         _checks.optional_integer("num_steps", self.num_steps)
         if self.eval_loop_interval is not None:
             check_interval("eval_loop_interval", self.eval_loop_interval)
-        if self.num_steps is None and getattr(self.dataset, "is_endless", False) is True:
+        if self.num_steps is None and _datasets.is_endless(self.dataset):
             raise ValueError("The dataset repeats without end. Give `num_steps`, or use `repeat=False`.")
         if not (self.should_eval_fn is None or callable(self.should_eval_fn)):
             raise TypeError(f"`should_eval_fn` must be a function of an `EvalContext`; got {self.should_eval_fn!r}.")
@@ -87,17 +87,17 @@ class Evaluation:
             if not self._was_vetoed:
                 self._evaluate(run, state)
         self._trigger.done(run.clock)
-        run.stage(state)
+        run.stage(state, only=self.loop.name)
 
     def recover_outputs(self, run: RunContext, state: State) -> None:
         """Repeats an evaluation from before a restart, for its outputs alone. Its actions saw it then."""
         if self.outputs is None and not self._was_vetoed:
-            with self.loop.as_component().muted():
+            with self.loop.loop_state.muted():
                 self._evaluate(run, state)
 
     def _evaluate(self, run: RunContext, state: State) -> None:
-        with run.timer.timing("input"):
-            # Always epoch 0, so that a shuffled loader gives the same batches to every evaluation.
+        # Always epoch 0, so that a shuffled loader gives the same batches to every evaluation.
+        with run.timing("input"):
             dataset = _datasets.opened(self._spec.dataset, epoch=0)
         _, self.outputs = self.loop(state, dataset, self._spec.num_steps)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from absl import logging
 
 from jaxloop._state import _states
-from jaxloop.run import Request, RunContext, Snapshot
+from jaxloop.run import MonitorHooks, Request, RunView, Snapshot
 from jaxloop.schedule import Clock
 from jaxloop.types import State
 
@@ -17,7 +17,6 @@ class InterruptKeeper:
     keeps_state = False
 
     def __init__(self) -> None:
-        self._run: RunContext | None = None
         self._snapshot: Snapshot | None = None
         self._is_same_start: Callable[[State], bool] = lambda state: False
 
@@ -31,17 +30,13 @@ class InterruptKeeper:
         return snapshot
 
     @contextlib.contextmanager
-    def attach(self, run: RunContext) -> Iterator[None]:
-        self._run = run
-        try:
-            yield
-        finally:
-            self._run = None
+    def attach(self, run: RunView) -> Iterator[MonitorHooks]:
+        def keep_snapshot(error: BaseException | None) -> None:
+            if isinstance(error, KeyboardInterrupt) and vars(error).get("state") is not None:
+                self._snapshot = run.snapshot()
+                logging.warning("Interrupted at step %d. Make the same call to go on.", self._snapshot.clock.steps)
 
-    def finish(self, error: BaseException | None) -> None:
-        if self._run is not None and isinstance(error, KeyboardInterrupt) and getattr(error, "state", None) is not None:
-            self._snapshot = self._run.snapshot()
-            logging.warning("Interrupted at step %d. Make the same call to go on.", self._snapshot.clock.steps)
+        yield MonitorHooks(finish=keep_snapshot)
 
     def deadline(self, clock: Clock) -> Mapping[str, float]:
         return {}

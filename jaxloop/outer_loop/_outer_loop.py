@@ -15,16 +15,16 @@ from jaxloop._state import _states
 from jaxloop._util import _checks, _repr, _settings
 from jaxloop.checkpoint import CheckpointSpec
 from jaxloop.data import Stream
-from jaxloop.errors import CheckpointError, Rollback
+from jaxloop.errors import Rollback
 from jaxloop.eval_loop import EvalLoop
 from jaxloop.loop import Loop
-from jaxloop.outer_loop import _first_state, _wiring
+from jaxloop.outer_loop import _first_state, _origin, _wiring
 from jaxloop.outer_loop._evaluation import EvalContext, EvalSpec, Evaluation
 from jaxloop.outer_loop._interrupted import InterruptKeeper
 from jaxloop.outputs import STOP_LOOP, Outputs
-from jaxloop.run import Checkpointer, RunContext, SignalHandler, Snapshot
+from jaxloop.run import Checkpointer, RunContext, SignalHandler
 from jaxloop.schedule import Clock, Every
-from jaxloop.step import Step, StepProgram
+from jaxloop.step import StepProgram
 from jaxloop.types import Dataset, State, Usage
 
 # A run that is one loop would never come to a number of loops.
@@ -36,26 +36,6 @@ class _LastCall(NamedTuple):
 
     clock: Clock
     is_its_state: Callable[[State], bool]
-
-
-class _Start(NamedTuple):
-    """Where a call begins.
-
-    Attributes:
-        state: The caller's state. It is still a function if the snapshot makes it needless.
-        make_first_state: Returns that state again, for a rollback.
-        is_ours: Whether its arrays are made for this run alone.
-        clock: The last call's clock, if `state` is where that ended.
-        snapshot: What to restore, if anything.
-        continues: Whether the caller's state stands, with what was changed in it since the last call.
-    """
-
-    state: State
-    make_first_state: Callable[[], State]
-    is_ours: bool
-    clock: Clock | None
-    snapshot: Snapshot | None
-    continues: bool
 
 
 class OuterLoop:
@@ -95,7 +75,7 @@ class OuterLoop:
     def __repr__(self) -> str:
         return _repr.of(
             self,
-            loops=[loop.name for loop in (self._train_loop, *self._eval_loops) if loop],
+            loops=[loop.name for loop in self._loops()],
             checkpoints=self._spec and self._spec.checkpoint_dir,
         )
 
@@ -161,77 +141,48 @@ class OuterLoop:
         loop_ends: list[Every],
     ) -> tuple[State, Outputs]:
         saver = self._checkpointer(loop_ends)
-        keepers = [self._keeper] if saver is None and _settings.is_in_notebook() else []
-        state, make_first_state, is_ours, clock, snapshot, continues = self._start(train, state, saver, limits)
-        start = clock or Clock(steps=0 if _first_state.is_function(state) else _states.step_of(state) or 0)
-        data = self._stream_of(dataset, limits, continues or bool(keepers and snapshot))
-        evaluations = [Evaluation(loop, spec, start) for loop, spec in zip(self._eval_loops, specs, strict=True)]
+        keeper = self._keeper if saver is None and _settings.is_in_notebook() else None
+        origin = _origin.find(train, state, self._clock_to_continue(state), saver, keeper, limits)
+        self._last_call = None
+        data = self._stream_of(dataset, limits, origin.continues or bool(keeper and origin.snapshot))
+        pairs = zip(self._eval_loops, specs, strict=True)
+        evaluations = [Evaluation(loop, spec, origin.first_clock) for loop, spec in pairs]
+        keeps_state = any(map(_may_keep_results, self._loops()))
         run = RunContext(
             [train, *self._eval_loops],
             data,
             limits=limits,
-            monitors=[saver] if saver else keepers,
+            monitors=[monitor for monitor in (saver, keeper) if monitor],
             components={evaluation.loop.name: evaluation for evaluation in evaluations},
             loop_ends=loop_ends,
-            clock=clock,
-            keeps_state=any(map(_may_keep_results, (train, *self._eval_loops))),
+            clock=origin.last_clock,
+            keeps_state=keeps_state,
+            changes_data=any(spec.should_eval_fn for spec in specs),
         )
-        if run.rolls_back and train.as_component().donates and not is_ours:
+        if self._may_roll_back() and train.loop_state.info.donates and not origin.is_ours:
             raise ValueError("A rollback may need the first state, which `donate=True` gives away. Pass a function.")
-        donate = is_ours
-        if snapshot:
-            restored = run.restore(snapshot)
-            for evaluation in evaluations:
-                if evaluation.loop.name not in snapshot.components:
-                    evaluation.start_at(snapshot.clock)
-            if not continues:  # Otherwise the caller's state stands, with what was changed in it since.
-                state = restored
-                donate = True
-            if snapshot.progress is None and len(loop_ends) == 1 and loop_ends[0].steps:
-                train.as_component().set_count(snapshot.clock.steps // loop_ends[0].steps)
-            del restored, snapshot  # They would hold a state for the length of the run.
+        state, donate = origin.restored_into(run, train, evaluations, loop_ends)
 
         earlier_usage = Usage()
         while True:
             try:
-                with run.running(state, donate=donate and not run.keeps_state):
-                    if keepers or (saver and saver.uses_snapshots):
+                with run.running(state, donate=donate and not keeps_state):
+                    if keeper or (saver and saver.uses_snapshots):
                         run.add_monitor(SignalHandler())
                     while not _evaluate_and_commit(run, state, evaluations):
                         state, _ = train(state, data, run.loop_length())
-                    _finish(run, train, state, evaluations)
+                    run.run_final_actions(train, state)
+                    _evaluate_last_step(run, state, evaluations, EvalContext(run.clock.steps, run.loop_count))
                 break
             except Rollback as rollback:
                 traceback.clear_frames(rollback.__traceback__)  # They hold the bad state.
                 del state
                 earlier_usage += run.usage()
-                state = run.roll_back(rollback, make_first_state())
-                if continues and run.clock.steps == start.steps:
-                    state = make_first_state()  # With what the caller has changed in it since it was saved.
-                donate = is_ours
+                state = origin.rolled_back(run, rollback)
+                donate = origin.is_ours
 
         self._last_call = _LastCall(run.clock, _states.recognizer(state))
-        return state, _result(run, train.as_component().last_outputs, train.name, evaluations, earlier_usage)
-
-    def _start(self, train: Loop, state: State, saver: Checkpointer | None, limits: Mapping[str, float]) -> _Start:
-        is_ours = _first_state.is_function(state)
-        make_first_state = state if is_ours else _states.frozen(state)
-        clock = None if is_ours else self._clock_to_continue(state)
-        if saver:
-            snapshot = _load(saver, train, state, clock, limits)
-        else:
-            snapshot = self._keeper.take(state) if _settings.is_in_notebook() else None
-        self._last_call = None
-        continues = clock is not None and (snapshot is None or clock.steps == snapshot.clock.steps)
-        if snapshot is None or (continues and snapshot.progress is None):  # A bare state holds less than we know.
-            snapshot = None
-            state = state() if is_ours else state
-        if saver and not continues and _has_own_restore(train):
-            if snapshot is None:
-                state = train.step.restore_model(state, saver.directory)
-                return _Start(state, _states.frozen(state), False, clock, None, continues)
-            snapshot = dataclasses.replace(snapshot, state=train.step.restore_model(snapshot.state, saver.directory))
-        return _Start(state, make_first_state, is_ours, clock, snapshot, continues)
+        return state, _result(run, train.loop_state.last_outputs, train.name, evaluations, earlier_usage)
 
     def _evaluate_only(self, state: State, specs: list[EvalSpec]) -> tuple[State, Outputs]:
         start = Clock(steps=_states.step_of(state) or 0)
@@ -257,7 +208,7 @@ class OuterLoop:
     def _clock_to_continue(self, state: State) -> Clock | None:
         """Returns the clock of the last call, if `state` is where that call ended."""
         last = self._last_call
-        if last is None:
+        if last is None or _first_state.is_function(state):
             return None
         step = _states.step_of(state)
         if step is None:
@@ -273,12 +224,15 @@ class OuterLoop:
             stream.limit_epochs(epochs)
             return stream
         fast_forward = self._spec is None or self._spec.fast_forward
-        track_state = self._spec is not None or (bool(_datasets.accessors(dataset)) and self._rolls_back())
+        track_state = self._spec is not None or (bool(_datasets.accessors(dataset)) and self._may_roll_back())
         self._stream = Stream(dataset, epochs, fast_forward=fast_forward, track_state=track_state)
         return self._stream
 
-    def _rolls_back(self) -> bool:
-        return RunContext([loop for loop in (self._train_loop, *self._eval_loops) if loop]).rolls_back
+    def _loops(self) -> list[Loop]:
+        return [loop for loop in (self._train_loop, *self._eval_loops) if loop]
+
+    def _may_roll_back(self) -> bool:
+        return any(loop.loop_state.may_roll_back for loop in self._loops())
 
     # For scripts in which an instance named `outer_loop` hides the module.
     CheckpointSpec = CheckpointSpec
@@ -305,39 +259,13 @@ def _loop_ends(train: Loop, loop_steps: int | None, limits: Mapping[str, float],
     if "epochs" in limits:
         return [Every(epochs=1)]
     evaluations = [spec.eval_loop_interval for spec in specs if isinstance(spec.eval_loop_interval, Every)]
-    return evaluations + train.as_component().schedules(with_step=False)
+    return evaluations + train.loop_state.schedules(with_step=False)
 
 
 def _may_keep_results(loop: Loop) -> bool:
     """A subclass's own `__call__` sees the states on their way in and out."""
     promise = _overrides.declared(loop, "keeps_state", ("__call__",))
     return _overrides.overrides(loop, Loop, "__call__") and promise is not False
-
-
-def _has_own_restore(train: Loop) -> bool:
-    return isinstance(train.step, Step) and _overrides.overrides(train.step, Step, "restore_model")
-
-
-def _load(
-    saver: Checkpointer, train: Loop, state: State, clock: Clock | None, limits: Mapping[str, float]
-) -> Snapshot | None:
-    is_ours = _first_state.is_function(state)
-    if is_ours:
-        if not saver.can_load():
-            return None
-        state = state() if saver.needs_frozen else _first_state.shapes_of(state, StepProgram.of(train.step))
-    # A call that goes on from the last one may be ahead of every checkpoint.
-    min_step = clock.steps if clock else 0
-    donate = (is_ours and saver.needs_frozen) or (train.as_component().donates and clock is None)
-    snapshot = saver.load(like=state, min_step=min_step, donate=donate)
-    if snapshot and snapshot.clock.steps > limits.get("steps", snapshot.clock.steps):
-        source = "`start_from`" if snapshot.is_fork else saver.directory
-        raise CheckpointError(
-            f"{source} holds step {snapshot.clock.steps}, which is past "
-            f"`train_total_steps={limits['steps']}`. Raise the total; or, to go back to an earlier step, restore it "
-            "and train into another directory."
-        )
-    return snapshot
 
 
 def _follow(
@@ -351,8 +279,8 @@ def _follow(
         context = EvalContext(run.clock.steps, count, is_continuous_eval=True)
         for evaluation in evaluations:
             evaluation.run_if_due(run, state, context)
-        run.actions.flush()
-        if run.stop_request:
+        run.flush()
+        if run.is_stopping:
             return state, None
     if context is None:
         logging.warning("No checkpoint of %s was evaluated.", spec.checkpoint_dir)
@@ -366,12 +294,6 @@ def _evaluate_and_commit(run: RunContext, state: State, evaluations: list[Evalua
         evaluation.run_if_due(run, state, context)
     run.commit(state)
     return run.stop_reason is not None
-
-
-def _finish(run: RunContext, train: Loop, state: State, evaluations: list[Evaluation]) -> None:
-    train.as_component().finish(state)
-    run.stage(state)
-    _evaluate_last_step(run, state, evaluations, EvalContext(run.clock.steps, run.loop_count))
 
 
 def _evaluate_last_step(run: RunContext, state: State, evaluations: list[Evaluation], context: EvalContext) -> None:
@@ -388,7 +310,9 @@ def _result(run: RunContext, last: Outputs | None, name: str, evaluations: list[
         outputs[STOP_LOOP] = True
     outputs.stop_reason = run.stop_reason
     outputs.usage = earlier + run.usage()
-    outputs.history = run.journal.history()
+    outputs.history = run.history()
+    if outputs.clock is None:  # The run was finished before this launch.
+        outputs.clock = run.clock
     return outputs
 
 

@@ -1,5 +1,6 @@
 """The mistakes in wiring an `OuterLoop` that can be told before it runs."""
 
+import itertools
 from collections.abc import Sequence
 
 from absl import logging
@@ -13,16 +14,12 @@ from jaxloop.step import StepProgram
 
 
 def check_parts(train_loop: Loop | None, eval_loops: Sequence[EvalLoop], spec: CheckpointSpec | None) -> None:
-    if train_loop is not None and not (isinstance(train_loop, Loop) and train_loop.as_component().trains):
+    if train_loop is not None and not (isinstance(train_loop, Loop) and train_loop.loop_state.info.trains):
         raise TypeError(f"`train_loop` must be a `TrainLoop(step)`; got a {type(train_loop).__name__}.")
     for loop in eval_loops:
         if not isinstance(loop, EvalLoop):
             raise TypeError(f"`eval_loops` must hold `EvalLoop(step)`s; it holds a {type(loop).__name__}.")
-    components = [loop.as_component() for loop in dict.fromkeys(eval_loops)]
-    taken = [component.name for component in components if not component.may_be_renamed]
-    for component in components:
-        component.avoid_names(taken)
-        taken.append(component.name)
+    _number_unnamed(eval_loops)
     names = [loop.name for loop in (train_loop, *eval_loops) if loop is not None]
     if not names:
         raise ValueError("`OuterLoop` has nothing to run. Give it a `train_loop`, `eval_loops`, or both.")
@@ -49,6 +46,16 @@ def check_eval_specs(eval_loops: Sequence[EvalLoop], specs: Sequence[EvalSpec]) 
             f"There are {len(eval_loops)} eval loop(s), {[loop.name for loop in eval_loops]}, but "
             f"{len(specs)} eval spec(s). Pass one `EvalSpec` for each loop, in the same order."
         )
+
+
+def _number_unnamed(eval_loops: Sequence[EvalLoop]) -> None:
+    loops = list(dict.fromkeys(eval_loops))
+    taken = [loop.name for loop in loops if not loop.has_default_name]
+    for loop in loops:
+        if loop.has_default_name and loop.name in taken:
+            numbered = (f"{loop.name}_{count}" for count in itertools.count(2))
+            loop.loop_state.rename(next(name for name in numbered if name not in taken))
+        taken.append(loop.name)
 
 
 def _check_meshes(train_loop: Loop, eval_loop: Loop) -> None:

@@ -83,10 +83,7 @@ class Placement:
         Returns:
             The placed columns.
         """
-        # A CPU reads host arrays where they are. An accelerator's transfer can overlap with its work.
-        if jax.default_backend() == "cpu":
-            return columns
-        return jax.device_put(columns)
+        return columns  # The compiled call moves them, at a fraction of the cost of `jax.device_put`.
 
     def constrain(self, batch: Batch, is_global: bool = True) -> Batch:
         """Says how the step should split a batch. This runs under the trace, before the step.

@@ -8,8 +8,8 @@ import jax
 from jaxloop._util import _json
 from jaxloop.checkpoint import Restored
 from jaxloop.data import Position
-from jaxloop.run._snapshot import Snapshot
 from jaxloop.schedule import Clock
+from jaxloop.types import Snapshot
 
 _NO_PROGRESS: dict[str, Any] = {"loops": {}, "stop": None, "outputs": None, "unfinished": None, "uncommitted": False}
 

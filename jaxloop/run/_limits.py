@@ -5,17 +5,22 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from absl import logging
 
-from jaxloop._adapt import _datasets
+from jaxloop._adapt import _datasets, _hooks
 from jaxloop._util import _checks
 from jaxloop.data import Stream
 from jaxloop.errors import StopTraining
-from jaxloop.run._loops import LoopComponent
+from jaxloop.loop import NO_TOKENS, Limits, LoopState
+from jaxloop.run._ledger import Ledger
 from jaxloop.schedule import Clock, Every
 
 _COUNTED_UNITS = ("steps", "epochs", "examples", "tokens")
 
 
-def checked(limits: Mapping[str, float] | None) -> dict[str, float]:
+def checked(totals: Mapping[str, float] | None, loop_ends: Sequence[Every] | None) -> Limits:
+    return Limits(_checked_totals(totals), _checked_schedules(loop_ends))
+
+
+def _checked_totals(limits: Mapping[str, float] | None) -> dict[str, float]:
     if not isinstance(limits, Mapping | None):
         raise TypeError(f'`limits` must be a dict such as `{{"steps": 1000}}`; got {limits!r}.')
     result: dict[str, float] = {}
@@ -29,7 +34,7 @@ def checked(limits: Mapping[str, float] | None) -> dict[str, float]:
     return result
 
 
-def checked_schedules(loop_ends: Sequence[Every] | None) -> list[Every]:
+def _checked_schedules(loop_ends: Sequence[Every] | None) -> list[Every]:
     schedules = _checks.listed("loop_ends", loop_ends)
     for every in schedules:
         if not isinstance(every, Every):
@@ -37,13 +42,23 @@ def checked_schedules(loop_ends: Sequence[Every] | None) -> list[Every]:
     return schedules
 
 
-def check_units_are_counted(intervals: Sequence[object], data: Stream | None, loops: Sequence[LoopComponent]) -> None:
+def apply(limits: Limits, data: Stream | None, ledger: Ledger, monitors: Sequence[object]) -> None:
+    """Tells the stream its number of epochs, and checks that the run counts every unit that anything waits for."""
+    if data is not None and "epochs" in limits.totals:
+        data.limit_epochs(int(limits.totals["epochs"]))
+    if ledger.train_loop is None:
+        return
+    intervals = [_hooks.interval_of(part) for part in (*monitors, *ledger.components.values())]
+    intervals += [every for loop in ledger.loops for every in loop.schedules()]
+    intervals += limits.loop_ends
+    intervals += [Every(**{unit: 1}) for unit in limits.totals]
+    check_units_are_counted(intervals, data, ledger.loops)
+
+
+def check_units_are_counted(intervals: Sequence[object], data: Stream | None, loops: Sequence[LoopState]) -> None:
     units = {interval.unit for interval in intervals if isinstance(interval, Every)}
-    if "tokens" in units and not any(loop.trains and loop.counts_tokens for loop in loops):
-        raise ValueError(
-            "A limit or an interval in tokens needs a train step that counts them, such as "
-            '`Step(..., count_tokens=lambda batch: batch["mask"].sum())`.'
-        )
+    if "tokens" in units and not any(loop.info.trains and loop.info.counts_tokens for loop in loops):
+        raise ValueError(NO_TOKENS)
     if "epochs" in units and not (data is not None and data.counts_epochs):
         raise ValueError(
             "`Every(epochs=...)` needs `train_epochs` or `Stream(epochs=...)`, or a dataset that marks its epochs, "
@@ -63,16 +78,11 @@ def expected_steps(limits: Mapping[str, float], data: Stream | None) -> int | No
     return None if most == math.inf else int(most)
 
 
-def first_met(limits: Mapping[str, float], clock: Clock) -> str | None:
-    """Returns the unit of a limit that the clock has reached."""
-    return next((unit for unit, limit in limits.items() if getattr(clock, unit) >= limit), None)
-
-
-def reason_in_clock(limits: Mapping[str, float], clock: Clock, stop: StopTraining | None) -> str | None:
+def reason_in_clock(limits: Limits, clock: Clock, stop: StopTraining | None) -> str | None:
     """Returns the `stop_reason` that can be told without reading data."""
     if stop is not None:
         return "stopped"
-    unit = first_met(limits, clock)
+    unit = limits.first_met(clock)
     if unit is None:
         return None
     return "time_limit" if unit == "seconds" else "completed"
@@ -87,13 +97,13 @@ def warn_of_exhausted_data(step: int, is_shared: bool) -> None:
     )
 
 
-def warn_of_met_limit(limits: Mapping[str, float], clock: Clock) -> None:
-    unit = first_met(limits, clock)
+def warn_of_met_limit(limits: Limits, clock: Clock) -> None:
+    unit = limits.first_met(clock)
     if unit is not None:
         logging.warning(
             "There was nothing to train at step %d: the limit of %s %s is a total, and is already met.",
             clock.steps,
-            limits[unit],
+            limits.totals[unit],
             unit,
         )
 

@@ -13,8 +13,7 @@ from jaxloop.checkpoint import Restored, Store
 from jaxloop.distributed import Coordinator
 from jaxloop.errors import CheckpointError
 from jaxloop.run import _format
-from jaxloop.run._snapshot import Snapshot
-from jaxloop.types import Attempt, History, Repair, State
+from jaxloop.types import Attempt, History, Repair, Snapshot, State
 
 _STAYS_STOPPED = ". That was decided earlier; to train on, use `CheckpointSpec(ignore_stop=True)`"
 

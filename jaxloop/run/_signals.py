@@ -13,10 +13,9 @@ from typing import Any, NamedTuple, Self
 
 from jaxloop._util import _repr
 from jaxloop.errors import Preempted
-from jaxloop.run._context import RunContext
-from jaxloop.run._monitor import Request
-from jaxloop.run._snapshot import Snapshot
+from jaxloop.run._monitor import MonitorHooks, RunView
 from jaxloop.schedule import Clock
+from jaxloop.types import Request, Snapshot
 
 _SECONDS_FOR_A_READ = 1.0
 _SECONDS_TO_CATCH_UP = 0.5
@@ -55,7 +54,7 @@ class SignalHandler:
     """
 
     def __init__(self) -> None:
-        self._run: RunContext | None = None
+        self._run: RunView | None = None
         self._earlier_handlers: dict[int, Any] = {}
         self._reset()
 
@@ -98,12 +97,12 @@ class SignalHandler:
             raise self._exception()
 
     @contextlib.contextmanager
-    def attach(self, run: RunContext) -> Iterator[None]:
+    def attach(self, run: RunView) -> Iterator[MonitorHooks]:
         """Handles signals for the length of a run."""
         self._run = run
         try:
             with self:
-                yield
+                yield MonitorHooks(finish=self._stop_catching_up)
         finally:
             self._run = None
 
@@ -125,8 +124,8 @@ class SignalHandler:
         if Request.SAVE in agreed:
             self._save_request = Request.NONE
 
-    def finish(self, error: BaseException | None) -> None:
-        """Stops waiting for further steps, since none will come."""
+    def _stop_catching_up(self, error: BaseException | None) -> None:
+        """The run is ending, so no further steps will come."""
         self._catch_up = None
 
     def _on_signal(self, number: int, frame: types.FrameType | None) -> None:
@@ -148,7 +147,7 @@ class SignalHandler:
         if run is None:
             return
         if self._is_reading() and run.data is not None and not run.coordinator.active:
-            step = run.clock.steps + run.data.num_ahead
+            step = run.clock().steps + run.data.num_ahead
             self._catch_up = _CatchUp(step, self._seconds_without_compiling() + _SECONDS_TO_CATCH_UP)
         if hasattr(signal, "pthread_kill") and not self._closed.is_set():
             self._nudger.start()

@@ -2,8 +2,8 @@
 
 import enum
 
+from jaxloop.loop import LoopProgress
 from jaxloop.outputs import Accumulator
-from jaxloop.run._loops import LoopProgress
 from jaxloop.schedule import Clock
 
 
@@ -32,9 +32,11 @@ class Training:
 
     Attributes:
         progress: The loop that is `RUNNING` or `INTERRUPTED`.
+        stop_reason: Why training is over; None while it is not.
     """
 
     def __init__(self, progress: LoopProgress | None = None, had_returned: bool = False) -> None:
+        self.stop_reason: str | None = None
         self.progress = progress
         self.status = Status.IDLE
         if progress is not None:
@@ -52,6 +54,9 @@ class Training:
                 "The train loop has not returned: it is still running, or it raised an error that was caught. "
                 "After an error, leave `running`, and `restore` a snapshot before you go on."
             )
+
+    def conclude(self, stop_reason: str | None) -> None:
+        self.stop_reason = stop_reason
 
     def commit(self) -> None:
         self.check_not_running()

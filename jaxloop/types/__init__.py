@@ -2,7 +2,12 @@
 
 from jaxloop._adapt._google import Array, BatchSpec, PRNGType, Scalar
 from jaxloop.types._history import Attempt, History, Repair
+from jaxloop.types._position import Holder as Holder
+from jaxloop.types._position import Position as Position
+from jaxloop.types._request import Request as Request
 from jaxloop.types._run import ActionLike, Dataset, Run
+from jaxloop.types._snapshot import Snapshot as Snapshot
+from jaxloop.types._snapshot import is_donated as is_donated
 from jaxloop.types._usage import Usage
 from jaxloop.types._values import (
     Batch,

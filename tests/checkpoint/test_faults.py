@@ -19,12 +19,12 @@ import pytest
 import jaxloop as jl
 from jaxloop import checkpoint
 from jaxloop._cli import main
+from jaxloop._engine import Donation
 from jaxloop._storage import _paths, _retry
 from jaxloop.checkpoint import _orbax
 from jaxloop.checkpoint._format import RESCUE
 from jaxloop.checkpoint._reading import Checkpoint
 from jaxloop.errors import CheckpointError, DamagedCheckpointError
-from jaxloop.loop import _in_place
 from tests import parts
 from tests.checkpoint.test_resume import at, terminate
 
@@ -342,14 +342,14 @@ def test_a_function_resumes_from_a_step_that_was_held_back(tmp_path, said):
 
 
 def test_ctrl_c_does_not_come_between_a_call_and_its_record(monkeypatch):
-    call = _in_place.Updater.call
+    call = Donation.call
 
     def interrupted(*arguments):
         result = call(*arguments)
         signal.raise_signal(signal.SIGINT)
         return result
 
-    monkeypatch.setattr(_in_place.Updater, "call", interrupted)
+    monkeypatch.setattr(Donation, "call", interrupted)
     with pytest.raises(KeyboardInterrupt) as caught:
         jl.OuterLoop(jl.TrainLoop(STEP, donate=True, steps_per_call=1))(parts.counter, parts.numbers(9, 5), 9)
     assert caught.value.state == {"step": 1, "total": 5}

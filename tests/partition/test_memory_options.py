@@ -10,8 +10,7 @@ import pytest
 
 import jaxloop as jl
 from jaxloop._cli import main
-from jaxloop._state import _states
-from tests import parts
+from tests import engine, parts
 
 
 class Offloading(jl.FSDPPartitioner):
@@ -49,7 +48,7 @@ def test_each_equals_one_device_and_resumes_under_the_others(tmp_path, said, fir
 @pytest.mark.parametrize("options", [{"donate": True}, {"donate": "auto"}, {"steps_per_call": 2}])
 def test_host_memory_with_every_way_to_update(tmp_path, monkeypatch, options):
     expected = fit(tmp_path / "plain", "host", 4, donate=False)
-    monkeypatch.setattr(_states, "SMALL_STATE_BYTES", 0)
+    engine.tune(monkeypatch, small_state_bytes=0)
     parts.assert_close(fit(tmp_path / "other", "host", 4, **options), expected)
 
 

@@ -105,7 +105,7 @@ def own_loop(directory, dataset):
                         evaluate(state, Batches({}, count=2))
                         due.done(run.clock)
                     run.commit(state)
-            return state, run.journal.history()
+            return state, run.history()
         except jl.Rollback as rollback:
             state = run.roll_back(rollback, first)
 

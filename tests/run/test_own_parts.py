@@ -1,5 +1,9 @@
 """A user's actions and steps get what the built-in ones get, in any loop."""
 
+import contextlib
+import sys
+import types
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -112,3 +116,71 @@ def test_a_change_by_an_eval_steps_action_is_not_lost_in_silence(said):
     returned, outputs = jl.EvalLoop(step)(state, parts.numbers(3))
     assert (returned["total"], outputs["total"]) == (8, [8, 4, 2])
     assert len(said("training does not")) == 1
+
+
+def test_a_misspelt_hook_is_named(said):
+    with pytest.raises(TypeError, match=r"`on_run_start`, which is no hook.*`on_run_begin`"):
+        jl.TrainLoop(parts.adder(), end_actions=[type("Own", (parts.Seen,), {"on_run_start": print})()])
+    jl.TrainLoop(parts.adder(), end_actions=[type("Own", (parts.Seen,), {"on_epoch_end": print})()])
+    assert said("`on_epoch_end`, which is no hook")
+
+
+@pytest.mark.parametrize("forwards_attach", [True, False])
+def test_a_monitor_that_forwards_to_a_checkpointer(forwards_attach, tmp_path):
+    saver = jl.Checkpointer(jl.CheckpointSpec(tmp_path, interval=jl.Every(steps=2), keep=None))
+    names = ["deadline", "poll", "handle", *["attach"] * forwards_attach]
+    monitor = types.SimpleNamespace(**{name: getattr(saver, name) for name in names})
+    train = jl.TrainLoop(parts.adder())
+    data = jl.data.Stream(parts.numbers(5))
+    refusal = contextlib.nullcontext() if forwards_attach else pytest.raises(RuntimeError, match="forward `attach`")
+    with refusal, jl.RunContext([train], data, monitors=[monitor]).running(parts.counter()):
+        train(parts.counter(), data)
+    assert jl.checkpoint.steps(tmp_path) == ([2, 4, 5] if forwards_attach else [])
+
+
+def test_a_lone_loop_builds_no_run():
+    modules = set()
+    loop = jl.TrainLoop(parts.adder())
+    sys.setprofile(lambda frame, event, argument: modules.add(frame.f_globals.get("__name__", "")))
+    try:
+        loop(parts.counter(), parts.numbers(3))
+    finally:
+        sys.setprofile(None)
+    assert "jaxloop.loop._standalone" in modules
+    assert not [name for name in modules if name.startswith(("jaxloop.run", "jaxloop.recovery"))]
+
+
+def test_a_finished_run_that_is_launched_again_has_its_clock(tmp_path):
+    for _ in range(2):
+        outer = jl.OuterLoop(jl.TrainLoop(parts.adder()), None, jl.CheckpointSpec(tmp_path))
+        clock = outer(parts.counter(), parts.numbers(9), 6, 3)[1].clock
+        assert (clock.steps, clock.examples) == (6, 6)
+
+
+def test_the_work_for_snapshots_grows_with_the_eval_loops_and_no_faster(tmp_path):
+    def states_read(count):
+        reads = []
+        step = parts.reader()
+
+        def counting():
+            action = parts.Seen()
+            action.get_state = lambda: reads.append(1)
+            action.set_state = print
+            return action
+
+        loops = [jl.EvalLoop(step, end_actions=[counting()]) for _ in range(count)]
+        outer = jl.OuterLoop(jl.TrainLoop(parts.adder()), loops, jl.CheckpointSpec(tmp_path / str(count)))
+        outer(parts.counter(), parts.numbers(4), 4, 2, [jl.EvalSpec(parts.numbers(1))] * count)
+        return len(reads)
+
+    assert states_read(20) <= 10 * states_read(2)
+
+
+def test_a_rollback_gives_the_whole_reason():
+    def update(state, x):
+        return {"step": state["step"] + 1}, {"loss": jnp.log(1. - x).sum()}  # fmt: skip
+
+    loop = jl.TrainLoop(jl.FunctionStep(update), on_nonfinite="rollback")
+    batches = [np.zeros(1, np.float32), np.full(1, 2, np.float32), np.zeros(1, np.float32)]
+    (repair,) = jl.OuterLoop(loop)({"step": 0}, batches, 2)[1].history.rollbacks
+    assert "jnp.log(1. - x).sum()" in repair.reason

@@ -5,7 +5,7 @@ import io
 import sys
 import time
 import zlib
-from collections.abc import Callable, Set
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -25,7 +25,7 @@ _SECONDS_PER_UPLOAD = 30.0
 
 
 class Journal:
-    """The `types.History` of a `RunContext`. It is that run's `journal`. Only process 0 writes."""
+    """The `types.History` of a `RunContext`. Only process 0 writes."""
 
     def __init__(self) -> None:
         self._earlier = History()
@@ -61,9 +61,9 @@ class Journal:
                 first_step=first_step, last_step=first_step, started=started, seconds={}, setup=setup
             )
 
-    def note_programs(self, checksums: Set[int]) -> None:
+    def note_programs(self, checksums: set[int]) -> None:
         """Notes the compiled steps that the attempt runs."""
-        if self._attempt is not None and not checksums <= set(self._attempt.programs):
+        if self._attempt is not None and not checksums.issubset(self._attempt.programs):
             self._attempt = dataclasses.replace(self._attempt, programs=sorted({*self._attempt.programs, *checksums}))
             self._write_if_possible()
 

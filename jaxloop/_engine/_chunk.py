@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxloop._engine import _host_memory
+from jaxloop._engine._budget import Budget
 from jaxloop._state import _batches
 from jaxloop._util import _arrays
 from jaxloop.data import Position
-from jaxloop.loop import _host_memory
 from jaxloop.types import Batch
 
 Column = np.ndarray | list[Any]
@@ -48,10 +49,10 @@ class Block:
     """Up to `capacity` batches of one signature, stacked.
 
     Attributes:
-        signature: None for a block of one batch that may hold anything, for steps that are run one by one.
+        signature: None for a block of one batch that may hold anything, for steps with host hooks.
         size: How many batches it holds.
         first: The place of its first batch in the chunk.
-        placed: The columns on the device, once an executor has put them there.
+        placed: None until an executor has made it ready to run. Then the columns on the device, if it runs those.
     """
 
     def __init__(self, signature: BatchSignature | None, capacity: int, batch: Batch, first: int = 0) -> None:
@@ -62,6 +63,7 @@ class Block:
         self.placed: list[Any] | None = None
         leaves = signature.leaves if signature else ()
         self._columns = [_empty_column(leaf, capacity) for leaf in leaves]
+        self._narrow: list[Column] = []
         # Flat tuples, since `add` unpacks them for every step.
         self._slots = [(i, self._columns[i], *leaf) for i, leaf in enumerate(leaves)]
         if signature is None:
@@ -72,7 +74,8 @@ class Block:
 
     @property
     def nbytes(self) -> int:
-        return _arrays.bytes_of(self.placed)
+        leaves = self.signature.leaves if self.signature else ()
+        return self.capacity * _arrays.bytes_of([jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves])
 
     def set_placed(self, placed: list[Any]) -> None:
         self.placed = placed
@@ -108,25 +111,38 @@ class Block:
             return self._unstacked
         return self.signature.structure.unflatten([column[row] for column in self._columns])
 
-    def columns(self, paths: list[str]) -> list[Any]:
-        """Returns the leaves in JAX's dtypes, stacked unless the capacity is one. Rows past `size` are never run."""
-        return [self._finished(path, column) for path, column in zip(paths, self._columns, strict=True)]
+    def narrow(self, paths: list[str]) -> None:
+        """Casts the columns to JAX's dtypes, for `row` and `stacked`. No batch may be added afterwards."""
+        self._narrow = [self._narrowed(path, column) for path, column in zip(paths, self._columns, strict=True)]
 
-    def _finished(self, path: str, column: Column) -> np.ndarray | jax.Array:
+    def row(self, row: int) -> list[Any]:
+        """Returns the leaves of one batch."""
+        return [column[row] if isinstance(column, list) else column[row, ...] for column in self._narrow]
+
+    def stacked(self, start: int, stop: int) -> list[Any]:
+        """Returns the leaves of these batches, stacked. Rows past `size` hold anything, and are never run."""
+        return [self._stacked(column, start, stop) for column in self._narrow]
+
+    def _narrowed(self, path: str, column: Column) -> Column:
         if isinstance(column, list):
-            if self.capacity == 1:
-                return column[0]
-            if all(type(leaf) is np.ndarray for leaf in column[: self.size]):
-                stacked = _host_memory.empty((self.capacity, *column[0].shape), column[0].dtype)
-                stacked[: self.size] = column[: self.size]
-                return stacked
-            return _stack(column[: self.size] + column[:1] * (self.capacity - self.size))
+            return column
         filled = column[: self.size]
         narrow = _batches.narrowed(path, filled)
-        if narrow is not filled:
-            column = _host_memory.empty(column.shape, narrow.dtype)
-            column[: self.size] = narrow
-        return column if self.capacity > 1 else column[0, ...]
+        if narrow is filled:
+            return column
+        column = _host_memory.empty(column.shape, narrow.dtype)
+        column[: self.size] = narrow
+        return column
+
+    def _stacked(self, column: Column, start: int, stop: int) -> np.ndarray | jax.Array:
+        if not isinstance(column, list):
+            return column[start:stop]
+        leaves = column[start : min(stop, self.size)]
+        if all(type(leaf) is np.ndarray for leaf in leaves):
+            stacked = _host_memory.empty((stop - start, *leaves[0].shape), leaves[0].dtype)
+            stacked[: len(leaves)] = leaves
+            return stacked
+        return _stack(leaves + leaves[:1] * (stop - start - len(leaves)))
 
 
 class Chunk:
@@ -165,7 +181,6 @@ class Chunk:
 
     @property
     def nbytes(self) -> int:
-        """The memory of the blocks that have been placed."""
         return sum(block.nbytes for block in self.blocks)
 
     def advance(self, steps: int) -> None:
@@ -173,13 +188,16 @@ class Chunk:
         if self._local is not None:
             self._local.advance(steps)
 
-    def steps_to_reach(self, examples: float = math.inf, tokens: float = math.inf) -> float:
-        """Returns after how many of the batches that are left either amount is reached; more than all if neither is."""
-        steps = math.inf
-        for counts, amount in (self.counts, examples), (self.tokens, tokens):
-            if counts and amount < math.inf:
+    def steps_within(self, budget: Budget) -> float:
+        """Returns how many of the batches that are left the budget allows, apart from its seconds."""
+        steps = min(self.left, budget.steps)
+        for counts, amount in (self.counts, budget.examples), (self.tokens, budget.tokens):
+            if amount < math.inf and counts:
                 totals = list(itertools.accumulate(counts[self.cursor :]))
                 steps = min(steps, bisect.bisect_left(totals, amount) + 1)
+        if budget.last_epoch < math.inf and self.positions:
+            row = bisect.bisect_left(self.positions, budget.last_epoch, self.cursor, key=lambda place: place.epochs)
+            steps = min(steps, row - self.cursor + 1)
         return steps
 
     def stand_for(self, local: "Chunk | None", counts: list[int], tokens: list[int], positions: list[Position]) -> None:

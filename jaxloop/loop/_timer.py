@@ -4,12 +4,13 @@ import collections
 import concurrent.futures
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 
 from jaxloop._jaxpr._cost import Work
 from jaxloop._util._arrays import is_ready
+from jaxloop.schedule import Clock
 from jaxloop.types import Usage
 
 # A block that is shorter than this is not worth a thread that watches the device.
@@ -25,10 +26,10 @@ class Timer:
     """
 
     def __init__(self, now: Callable[[], float] | None = None) -> None:
-        self._now = now or time.perf_counter
+        self.now = now or time.perf_counter
         self._spent = Usage().seconds
         self._purpose = "steps"
-        self._since = self._now()
+        self._since = self.now()
         self._brief_purposes: set[str] = set()
         self._steps_by_work = collections.Counter[Work]()
         self._peak_flops: float | None = None
@@ -85,9 +86,10 @@ class Timer:
         """Books time that passed before the timer started."""
         self._spent[purpose] += seconds
 
-    def count_work(self, work: Work, steps: int, peak_flops: float | None) -> None:
-        """Notes train steps of known work, and the most FLOP/s of the devices that ran them."""
-        self._steps_by_work[work] += steps
+    def count_work(self, work: Sequence[tuple[Work, int]], peak_flops: float | None) -> None:
+        """Notes numbers of train steps of known work, and the most FLOP/s of the devices that ran them."""
+        for each, steps in work:
+            self._steps_by_work[each] += steps
         self._peak_flops = peak_flops or self._peak_flops
 
     def note_early_call(self, result: jax.Array | None) -> None:
@@ -116,14 +118,17 @@ class Timer:
         needed = sum((work.flops - work.recomputed_flops) * count for work, count in self._steps_by_work.items())
         return needed / self._peak_flops
 
-    def usage(self, steps: int, examples: int, tokens: int = 0) -> Usage:
-        """Returns the summary of a run that has trained on that many steps, examples and tokens."""
+    def usage(self, first: Clock, last: Clock) -> Usage:
+        """Returns the summary of a run that has trained from one reading of the clock to another."""
+        steps = last.steps - first.steps
+        examples = last.examples - first.examples
+        tokens = last.tokens - first.tokens
         flops = sum(work.flops * count for work, count in self._steps_by_work.items())
         recomputed = sum(work.recomputed_flops * count for work, count in self._steps_by_work.items())
         return Usage(self.read(), steps, examples, flops, self._peak_flops, tokens, recomputed)
 
     def _switch(self, purpose: str) -> str:
-        now = self._now()
+        now = self.now()
         previous = self._purpose
         self._spent[previous] += now - self._since
         self._purpose = purpose
@@ -139,4 +144,4 @@ class Timer:
     def _time_when_ready(self, array: jax.Array) -> float:
         with contextlib.suppress(RuntimeError, ValueError):  # The loop meets a failed call itself.
             array.block_until_ready()
-        return self._now()
+        return self.now()

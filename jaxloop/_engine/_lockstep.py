@@ -1,34 +1,18 @@
 """Makes the processes of a job run the same steps, on chunks that they have each read for themselves."""
 
 import copy
-import math
 from typing import Any, NamedTuple
 
 import jax
 
 from jaxloop import distributed
+from jaxloop._engine._budget import Budget, Proposal
+from jaxloop._engine._chunk import Chunk
+from jaxloop._engine._executor import Executor
 from jaxloop._state import _batches
 from jaxloop._util import _tree
 from jaxloop.distributed import Coordinator
-from jaxloop.loop._chunk import Chunk
-from jaxloop.loop._executor import Executor
-from jaxloop.run import Request
-
-
-class Proposal(NamedTuple):
-    """What one process would do next.
-
-    Attributes:
-        steps: The most steps for the next call; 0 ends the loop.
-        examples: The number of examples after which the call must end.
-        tokens: The same, in tokens.
-        request: What its monitors ask for first.
-    """
-
-    steps: int
-    examples: float = math.inf
-    tokens: float = math.inf
-    request: Request = Request.NONE
+from jaxloop.types import Request
 
 
 class _Offer(NamedTuple):
@@ -54,16 +38,20 @@ class Lockstep:
         self._partitioner = program.partitioner if spans else None
         self._structure: Any = None
 
-    def agree(self, chunk: Chunk | None, proposal: Proposal) -> tuple[Chunk | None, Proposal]:
-        """Returns the chunk to run, with the examples of all processes in its counts, and what all will do."""
-        own = [proposal.steps, proposal.examples, proposal.tokens, proposal.request.value, chunk and self._offer(chunk)]
+    def agree(self, chunk: Chunk | None, proposal: Proposal, budget: Budget) -> tuple[Chunk, Proposal] | None:
+        """Returns the chunk to run, with the examples of all processes in its counts, and what all will do.
+
+        It is None if the loop ends, which any process asks for by proposing no steps.
+        """
+        offer = chunk and self._offer(chunk)
+        own = [proposal.steps, budget.examples, budget.tokens, proposal.request.value, offer]
         proposals = self._coordinator.gather("the next steps", own)
         all_steps, all_examples, all_tokens, requests, replies = zip(*proposals, strict=True)
         offers = [reply and _Offer(*reply) for reply in replies]
         steps = min(all_steps)
         has_data = all(offers) if self._trains else any(offers)
         if not steps or not has_data:
-            return None, Proposal(0)
+            return None
         if self._partitioner is not None and self._partitioner.mesh is not None:
             distributed.connect(self._partitioner.mesh)
 
@@ -75,11 +63,11 @@ class Lockstep:
         else:
             agreed_chunk = self._joined(chunk, [offer for offer in offers if offer])
             steps = 1
-        steps = int(min(steps, agreed_chunk.steps_to_reach(min(all_examples), min(all_tokens))))
+        steps = int(agreed_chunk.steps_within(Budget(steps, min(all_examples), min(all_tokens))))
         request = Request.NONE
         for value in requests:
             request |= Request(value)
-        return agreed_chunk, Proposal(steps, request=request)
+        return agreed_chunk, Proposal(steps, request)
 
     def _offer(self, chunk: Chunk) -> _Offer:
         batch = chunk.batch(chunk.cursor)
@@ -95,7 +83,7 @@ class Lockstep:
             chunk.restack(chunk.blocks[0].signature, chunk.capacity)
         self._executor.place(chunk)
         rows = range(chunk.cursor, chunk.cursor + steps)
-        if self._executor.counts_by_shape:
+        if self._executor.program.counts_by_shape:
             counts = [[offer.examples] * steps for offer in offers]
         else:
             counts = self._coordinator.gather("counting examples", chunk.counts[rows.start : rows.stop])

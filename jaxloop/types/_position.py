@@ -39,11 +39,15 @@ class Position:
         return self.epoch + self.last
 
     def end_epoch(self) -> None:
-        """Notes that the batch has turned out to be the last of its epoch."""
+        """Internal. Notes that the batch has turned out to be the last of its epoch."""
         self.last = True
 
+    def set_state(self, state: Any) -> None:
+        """Internal. Notes what the user's code has made of the dataset's state since the batch."""
+        self.state = state
+
     def follow_on(self, used: "Position") -> None:
-        """Notes that the batch is left out, and that `used` is the place before it."""
+        """Internal. Notes that the batch is left out, and that `used` is the place before it."""
         self.serial = used.serial
         self.passed = used.passed + 1
 

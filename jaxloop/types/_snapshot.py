@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 
-from jaxloop.data import Position
 from jaxloop.schedule import Clock
-from jaxloop.types import State
+from jaxloop.types._position import Position
+from jaxloop.types._values import State
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -1,0 +1,96 @@
+"""What a loop asks of whoever supervises it: a run, or a `Standalone` if it is used alone."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from typing import Literal, NamedTuple, Protocol
+
+from jaxloop._engine import StateHandle
+from jaxloop.data import Stream
+from jaxloop.loop._clock import ClockKeeper
+from jaxloop.loop._lifecycle import ActionRunner
+from jaxloop.loop._limits import Deadline, Limits
+from jaxloop.loop._loop_state import LoopState
+from jaxloop.loop._timer import Timer
+from jaxloop.outputs import Accumulator, Outputs
+from jaxloop.schedule import Clock
+from jaxloop.types import Position, Request, State
+
+Phase = Literal["train", "commit", "other"]
+"""Where monitors are polled: between the calls of a train loop, in a commit, or anywhere else."""
+
+
+@dataclasses.dataclass
+class LoopProgress:
+    """A loop that is under way.
+
+    Attributes:
+        began: The clock at its start.
+        accumulator: The outputs of its steps so far.
+        is_resumed: Whether it began before a restart, so that its begin actions have run already.
+    """
+
+    began: Clock
+    accumulator: Accumulator
+    is_resumed: bool = False
+
+    def begin_after_epoch(self, epochs: int) -> None:
+        """Notes that the batch before the loop has turned out to end an epoch."""
+        self.began = dataclasses.replace(self.began, epochs=epochs)
+
+
+class Start(NamedTuple):
+    """How a loop is to run.
+
+    Attributes:
+        progress: The loop, fresh or resumed.
+        limits: Those of the run, for a train loop.
+        stream: The run's training data, for a train loop.
+        last_state: The state that the run last knew of, for a train loop.
+        may_read_next_loop: Whether nothing that runs between two train loops has a say in the data.
+        checks_position: Whether the run may go back to the stream's position, which must then be that of the batches.
+        needs_one_batch_a_step: Whether the run finds a batch by its step.
+    """
+
+    progress: LoopProgress
+    limits: Limits = Limits()
+    stream: Stream | None = None
+    last_state: StateHandle | None = None
+    may_read_next_loop: bool = False
+    checks_position: bool = False
+    needs_one_batch_a_step: bool = False
+
+
+class Supervisor(Protocol):
+    """A loop calls its supervisor, and never the other way round.
+
+    Attributes:
+        keeper: The clock, which a train loop advances.
+        timer: Where the time goes.
+        actions: Calls the actions.
+    """
+
+    keeper: ClockKeeper
+    timer: Timer
+    actions: ActionRunner
+
+    def begin(self, loop: LoopState, state: State) -> Start | Outputs:
+        """Returns how the loop is to run; or its outputs, if it ran before a restart or if training is over."""
+
+    def driving(self, drain: Callable[[], None]) -> contextlib.AbstractContextManager[object]:
+        """Goes around the loop's calls. `drain` waits for those in flight, and has them recorded."""
+
+    def deadline(self, clock: Clock) -> Deadline:
+        """Returns where the next call of a train loop must end, for the monitors' sake."""
+
+    def poll(self, phase: Phase) -> Request:
+        """Returns what the monitors of this process ask for."""
+
+    def handle(self, agreed: Request) -> None:
+        """Acts on the requests of all processes. It may raise, to leave the run."""
+
+    def record(self, state: StateHandle, clock: Clock, position: Position | None) -> None:
+        """Notes that the train steps up to `clock` are done and good."""
+
+    def end(self, loop: LoopState, state: State, outputs: Outputs, *, was_idle: bool) -> None:
+        """Notes what the loop returns. It `was_idle` if it was asked for no steps."""
