@@ -1,4 +1,4 @@
-"""What release 0.1.0 wrote keeps resuming, and what it named keeps working."""
+"""What earlier versions wrote keeps resuming. What release 0.1.0 named keeps working, or is in the changelog."""
 
 import ast
 import dataclasses
@@ -13,10 +13,12 @@ import shutil
 import pytest
 
 import jaxloop as jl
+from jaxloop._cli import main
 from tests import parts
-from tests.fixtures import released_run, released_tuning
+from tests.fixtures import released_run, released_tuning, stored_runs
 
 RELEASE = parts.ROOT / "tests/fixtures/release_0.1.0"
+STORED = parts.ROOT / "tests/fixtures/commit_c678631"
 API = (RELEASE / "api.txt").read_text().splitlines()
 
 
@@ -80,6 +82,33 @@ def test_lora_factors_and_injected_hyperparameters_resume(tmp_path, said, rate):
     assert_matches(weights, json.loads((RELEASE / "tuning/unbroken.json").read_text()))
     assert said("from step 4")
     assert len(said("The script sets")) == (rate != 0.03)
+
+
+def unbroken(kind):
+    return json.loads((STORED / f"unbroken_{kind}.json").read_text())
+
+
+@pytest.mark.parametrize("cut", stored_runs.CUTS)
+def test_a_stored_run_opens_whole_and_ends_like_an_unbroken_one(cut, tmp_path, said):
+    kind, step = stored_runs.CUTS[cut]
+    directory = shutil.copytree(STORED / cut, tmp_path / cut)
+    checkpoints = directory / "checkpoints"
+    assert jl.checkpoint.steps(checkpoints)[-1] == step
+    assert main(["inspect", str(checkpoints), "--verify"]) == 0
+    attempts = jl.types.History.read(checkpoints).attempts
+    assert (attempts[-1].last_step, attempts[-1].ending) == (step, "preempted")
+
+    assert_matches(stored_runs.run(directory, kind, resuming=True), unbroken(kind))
+    # Going back further, or meeting the bad batch again, would give the same result.
+    *earlier, resumed = jl.types.History.read(checkpoints).attempts
+    assert (tuple(earlier), resumed.first_step) == (attempts, step)
+    assert not (checkpoints / "damaged").exists()
+    assert not said("not saved")
+
+
+@pytest.mark.parametrize("kind", stored_runs.KINDS)
+def test_an_unbroken_run_ends_like_the_stored_one(kind, tmp_path):
+    assert_matches(stored_runs.run(tmp_path, kind), unbroken(kind))
 
 
 def find(name):
