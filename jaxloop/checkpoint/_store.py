@@ -226,7 +226,8 @@ class Store(_directory.WritableDirectory):
             except Exception as error:
                 with contextlib.suppress(Exception):
                     self._writer.close()
-                if _retry.code_of(error) in _retry.MISSING and self._was_taken_away():
+                # Orbax and TensorStore report some files that have gone without any code.
+                if _retry.code_of(error) in (None, *_retry.MISSING) and self._was_taken_away():
                     # This kind of failure is retried, and the next attempt makes the directory again.
                     raise OSError(errno.ESTALE, "The directory is gone") from error
                 self._pruner.tidy(prune=False)

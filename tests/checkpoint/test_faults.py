@@ -20,7 +20,7 @@ import jaxloop as jl
 from jaxloop import checkpoint
 from jaxloop._cli import main
 from jaxloop._storage import _paths, _retry
-from jaxloop.checkpoint import _orbax
+from jaxloop.checkpoint import _orbax, _store
 from jaxloop.checkpoint._format import RESCUE
 from jaxloop.checkpoint._reading import Checkpoint
 from jaxloop.errors import CheckpointError, DamagedCheckpointError
@@ -228,9 +228,40 @@ def test_a_log_over_quota_does_not_prevent_the_checkpoint(tmp_path):
 @pytest.mark.parametrize("interval", [1, 99])
 def test_a_directory_that_is_moved_meanwhile_is_reported(tmp_path, said, what, interval):
     directory = tmp_path / "run"
-    fit(directory, 4, at(2, lambda: (directory / what).rename(tmp_path / "moved")), interval=interval)
-    assert steps(directory)[-1] == 4
-    assert said("was moved or deleted during the run")
+
+    def move_between_saves():
+        _store._worker.submit(lambda: None).result()
+        (directory / what).rename(tmp_path / "moved")
+
+    fit(directory, 4, at(2, move_between_saves), interval=interval)
+    assert steps(directory) == ([2, 3, 4] if interval == 1 else [4])
+    assert len(said("was moved or deleted during the run. It is made again, without the earlier checkpoints")) == 1
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        FileNotFoundError(errno.ENOENT, "No such file or directory"),
+        ValueError("No ArrayMetadata found for process_index=0 in the checkpoint directory"),
+        ValueError('NOT_FOUND: Error writing "step/0" in OCDBT database'),
+    ],
+    ids=["python", "orbax", "tensorstore"],
+)
+def test_a_save_whose_directory_is_moved_is_made_again(tmp_path, monkeypatch, said, error):
+    """Which error a move causes depends on how far the save has come."""
+    wait = _orbax.Saver.wait
+
+    def move_and_fail(self):
+        wait(self)
+        monkeypatch.setattr(_orbax.Saver, "wait", wait)
+        (tmp_path / "ck").rename(tmp_path / "moved")
+        raise error
+
+    monkeypatch.setattr(_orbax.Saver, "wait", move_and_fail)
+    fit(tmp_path, 2)
+    assert steps(tmp_path) == [1, 2]
+    assert main(["inspect", str(tmp_path / "ck"), "--verify"]) == 0
+    assert len(said("was moved or deleted during the run. It is made again, without the earlier checkpoints")) == 1
 
 
 @pytest.mark.parametrize("writer", [jl.writers.JsonlWriter, jl.writers.CsvWriter])
