@@ -23,7 +23,6 @@ from jaxloop.models._wrapper import matching_paths
 from jaxloop.types import Context, PyTree
 
 _Shape = tuple[int, ...]
-_WIDEST_FILTER = 11
 
 
 class LoRA(Reparametrized):
@@ -213,13 +212,13 @@ class LoRA(Reparametrized):
 
 
 def _may_be_a_stack(path: str, shapes: dict[str, _Shape]) -> bool:
-    """Tells stacks from the kernels of convolutions and of attention, as far as shapes can."""
+    """Whether a weight has three axes or more, and no bias beside it shows that it is a single layer."""
     shape = shapes[path]
     if len(shape) < 3:
         return False
     parent, slash, _ = path.rpartition("/")
     bias = shapes.get(f"{parent}{slash}bias")
-    if bias is not None:  # Stacked layers have stacked biases.
-        return len(bias) > 1 and bias[0] == shape[0] and bias[-1] > 1
-    filters = (shape[:2], shape[2:]) if len(shape) == 4 else ()
-    return not any(height == width <= _WIDEST_FILTER for height, width in filters)
+    if bias is None:
+        return True
+    # Stacked layers have stacked biases.
+    return len(bias) > 1 and bias[0] == shape[0] and bias[-1] > 1

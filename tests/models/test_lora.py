@@ -37,12 +37,19 @@ def test_stacked_layers_get_factors_of_their_own(said, batch_axes, low, high):
 
 
 def test_kernels_of_convolutions_and_attention_are_not_taken_for_stacks(said):
-    layers = [nn.Conv(4, (3, 3), use_bias=False), nn.Conv(4, (3, 3)), nn.MultiHeadAttention(2)]
+    layers = [nn.Conv(4, (3, 3)), nn.MultiHeadAttention(2)]
     step = jl.Step(KEY, LoRA(nn.Sequential(layers), 1, "kernel"), loss_fn=lambda model, x, ctx: model(x).sum())
     step.initialize_model((1, 3, 3, 2))
     step = jl.Step(KEY, LoRA(eqx.nn.Conv1d(2, 4, 3, key=KEY), 1, "weight"))
     step.initialize_model((2, 5))
     assert not said()
+
+
+@pytest.mark.parametrize("shape", [(3, 3, 2, 4), (6, 6, 8, 48), (4, 16, 16)])
+def test_a_shape_alone_does_not_show_that_a_weight_is_one_layer(said, shape):
+    for batch_axes, warnings in ((0, 0), (None, 1)):
+        jl.Step(KEY, LoRA({"kernel": jnp.zeros(shape)}, 1, "kernel", batch_axes=batch_axes)).initialize_model(X)
+        assert len(said("batch_axes=0")) == warnings
 
 
 def test_batch_axes_without_a_stack_is_refused():
