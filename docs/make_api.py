@@ -1,5 +1,10 @@
-"""Writes the API reference from the docstrings: python docs/make_api.py"""
+"""Writes the API reference from the docstrings: python docs/make_api.py
 
+A name is public if its module's `__all__` lists it. So are the members of a public class, apart from those whose
+docstring begins with "Internal.". With `--pin`, this also rewrites the list of public names that the tests check.
+"""
+
+import argparse
 import dataclasses
 import enum
 import functools
@@ -13,6 +18,7 @@ from typing import NamedTuple
 import jaxloop
 
 PAGE = pathlib.Path(__file__).with_name("api.md")
+PINNED = PAGE.parent.parent / "tests/api.txt"
 
 _LIST_SECTIONS = ("Args", "Attributes", "Raises")
 _TEXT_SECTIONS = ("Returns", "Yields", "Note", "Example", "Examples")
@@ -60,6 +66,24 @@ def entries() -> Iterator[Entry]:
                 yield Entry(module_name, name + _constructor_signature(value), value.__doc__, members)
             else:
                 yield Entry(module_name, name + signature(value), value.__doc__, [])
+
+
+def public_names() -> Iterator[str]:
+    """Yields every public name and member, with its signature."""
+    yield from (name for name in jaxloop.__all__ if name[0].isupper())
+    for module, head, _, members in entries():
+        yield f"{module}.{head}"
+        yield from (f"{module}.{head.partition('(')[0]}.{member}" for member, _ in members)
+
+
+def is_internal(cls: type, name: str) -> bool:
+    """Whether a member is marked as internal. An override without a docstring is what it overrides."""
+    for base in cls.__mro__:
+        definition = vars(base).get(name)
+        is_documented = isinstance(definition, property | functools.cached_property) or inspect.isroutine(definition)
+        if is_documented and definition.__doc__:
+            return definition.__doc__.lstrip().startswith("Internal.")
+    return False
 
 
 def signature(function: Callable) -> str:
@@ -125,6 +149,8 @@ def _members(cls: type, public_classes: set[type]) -> Iterator[Member]:
 def _is_listed(name: str, cls: type) -> bool:
     if name.startswith("tree_"):  # The pytree protocol is for JAX to call.
         return False
+    if is_internal(cls, name):
+        return False
     if _is_protocol(cls) and name in ("__iter__", "__next__", "__len__", "__getitem__", "__enter__", "__exit__"):
         return True
     return name == "__call__" or not name.startswith("_")
@@ -176,4 +202,9 @@ def page() -> str:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pin", action="store_true", help="Also rewrite tests/api.txt.")
+    arguments = parser.parse_args()
     PAGE.write_text(page(), encoding="utf-8")
+    if arguments.pin:
+        PINNED.write_text("".join(f"{name}\n" for name in sorted(set(public_names()))), encoding="utf-8")

@@ -63,7 +63,7 @@ class Preempted(SystemExit):
         super().__init__(code)
 
     def set_state(self, state: Any) -> None:
-        """Sets `state`."""
+        """Internal. Sets `state`."""
         self.state = state
 
 
@@ -107,7 +107,7 @@ class StopTraining(Exception):
     outputs: Any = None
 
     def with_result(self, state: Any, outputs: Any) -> Self:
-        """Sets `state` and `outputs`, and returns this exception."""
+        """Internal. Sets `state` and `outputs`, and returns this exception."""
         self.state = state
         self.outputs = outputs
         return self

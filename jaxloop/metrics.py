@@ -19,7 +19,7 @@ from jax.typing import ArrayLike
 
 from jaxloop._util import _arrays
 
-__all__ = ["Collect", "Confusion", "Max", "Mean", "Metric", "Min", "Std", "Sum", "is_metric", "merge_all"]
+__all__ = ["Collect", "Confusion", "Max", "Mean", "Metric", "Min", "Std", "Sum"]
 
 # A JAX array in a step, and a NumPy array on the host.
 _Array: TypeAlias = Any

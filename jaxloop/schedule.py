@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from jaxloop._util import _checks, _repr
 
-__all__ = ["Clock", "Every", "Interval", "Trigger", "check_interval"]
+__all__ = ["Clock", "Every", "Interval", "Trigger"]
 
 # Checkpoints hold a clock under these names.
 _UNITS = ("steps", "examples", "epochs", "seconds", "tokens")
@@ -31,12 +31,12 @@ class Clock:
     tokens: int = 0
 
     def to_dict(self) -> dict[str, float]:
-        """Returns the readings by unit."""
+        """Internal. Returns the readings by unit."""
         return dict(vars(self))
 
     @classmethod
     def from_dict(cls, readings: Mapping[str, Any]) -> Self:
-        """Undoes `to_dict`."""
+        """Internal. Undoes `to_dict`."""
         return cls(**{unit: readings[unit] for unit in _UNITS if unit in readings})
 
 
@@ -170,11 +170,11 @@ class Trigger:
         self._done_step = clock.steps
 
     def on_train_begin(self) -> None:
-        """Called by a `RunContext` while a train loop is under way. Nothing is due until it has ended."""
+        """Internal. Called by a `RunContext` while a train loop is under way. Nothing is due until it has ended."""
         self._is_held = True
 
     def on_train_end(self) -> None:
-        """Called by a `RunContext` when the train loop has ended."""
+        """Internal. Called by a `RunContext` when the train loop has ended."""
         self._is_held = False
 
     def get_state(self) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """What is promised, and what is not carried over from google/jaxloop."""
 
+import re
+
 import jax
 import optax
 import pytest
@@ -9,16 +11,28 @@ from docs import make_api
 from tests import parts
 
 
-def public_names():
-    yield from (name for name in jl.__all__ if name[0].isupper())
-    for module, head, _, members in make_api.entries():
-        yield f"{module}.{head}"
-        yield from (f"{module}.{head.partition('(')[0]}.{member}" for member, _ in members)
-
-
 def test_the_public_names_and_signatures_are_those_that_are_pinned():
-    """Add new ones to api.txt. A line there may gain an optional argument; any other change breaks programs."""
-    assert set(public_names()) == set((parts.ROOT / "tests/api.txt").read_text().splitlines())
+    """A line may gain an optional argument. Any other change breaks programs, and belongs in the changelog."""
+    pinned = set(make_api.PINNED.read_text().splitlines())
+    assert set(make_api.public_names()) == pinned, "If that is meant, run: python docs/make_api.py --pin"
+
+
+def test_what_is_internal_is_not_in_the_reference():
+    names = {name.partition("(")[0] for name in make_api.public_names()}
+    assert {"checkpoint.save", "writers.Writer.rewind", "writers.JsonlWriter.rewind"} <= names
+    assert jl.checkpoint.Store and jl.writers.JsonlWriter.batched
+    assert not {"checkpoint.Store", "writers.Writer.batched", "writers.JsonlWriter.batched"} & names
+
+
+def test_the_manual_and_the_examples_use_only_public_names():
+    pages = [page for page in parts.ROOT.glob("docs/*.md") if page.stem not in ("api", "architecture")]
+    modules = "|".join(name for name in jl.__all__ if name.islower())
+    faults = []
+    for path in (parts.ROOT / "README.md", *pages, *parts.ROOT.glob("examples/*.py")):
+        for module, name in re.findall(rf"\b(?:jl|jaxloop)\.({modules})\.(\w+)", path.read_text()):
+            if name not in getattr(jl, module).__all__:
+                faults.append(f"{path.name}: {module}.{name}")
+    assert not faults
 
 
 def test_the_reference_is_up_to_date():

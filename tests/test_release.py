@@ -13,6 +13,7 @@ import shutil
 import pytest
 
 import jaxloop as jl
+from docs import make_api
 from jaxloop._cli import main
 from tests import parts
 from tests.fixtures import released_run, released_tuning, stored_runs
@@ -119,6 +120,8 @@ def find(name):
     module = importlib.import_module(f"jaxloop.{first}")
     assert getattr(jl, first) is module
     assert rest[0] in module.__all__
+    if len(rest) == 2:
+        assert not make_api.is_internal(getattr(module, rest[0]), rest[1])
     return functools.reduce(getattr, rest, module)
 
 
@@ -192,15 +195,38 @@ def faults_of(line):
     return [f"{name}: {fault}" for fault in broken_calls(released, current_parameters(value))]
 
 
-def test_every_released_name_and_argument_still_works():
+def has_left(name):
+    return bool(faults_of(name))
+
+
+def is_announced(name, changelog):
+    """Whether a name has left, and the changelog gives it in full. A class that has left stands for its members."""
+    owner = name.rpartition(".")[0]
+    if "." in owner and is_announced(owner, changelog):
+        return True
+    return has_left(name) and f"`{name}`" in changelog
+
+
+def test_every_released_name_and_argument_still_works_or_is_in_the_changelog():
     assert len(API) == 333
-    assert [fault for line in API for fault in faults_of(line)] == []
+    changelog = (parts.ROOT / "CHANGELOG.md").read_text()
+    promised = [line for line in API if not is_announced(line.partition("(")[0], changelog)]
+    assert [fault for line in promised for fault in faults_of(line)] == []
+
+
+def test_the_changelog_excuses_only_what_it_names_and_has_left():
+    changelog = "`checkpoint.Store`, `checkpoint.save`, `writers.Writer`"
+    assert is_announced("checkpoint.Store.save", changelog)
+    for name in ("checkpoint.Manifest", "checkpoint.save", "writers.Writer.batched"):
+        assert not is_announced(name, changelog)
 
 
 @pytest.mark.parametrize(
     ("line", "fault"),
     [
         ("checkpoint.load(directory)", "not public"),
+        ("checkpoint.Store", "not public"),
+        ("writers.Writer.batched()", "not public"),
         ("checkpoint.save(directory, state, step=None, force=False)", "`force` is gone"),
         ("checkpoint.save(state, directory, step=None)", "`state` has moved"),
         ("checkpoint.save(directory, state, step=0)", "no longer defaults to 0"),
@@ -215,5 +241,5 @@ def test_a_break_of_the_api_would_be_found(line, fault):
 def test_a_top_level_name_is_the_same_class_as_in_its_module():
     names = [line.partition("(")[0] for line in API]
     for name in names:
-        if name.count(".") == 1 and name.partition(".")[2] in names:
+        if name.count(".") == 1 and name.partition(".")[2] in names and not has_left(name):
             assert find(name) is find(name.partition(".")[2]), name

@@ -1,6 +1,8 @@
 """Actions observe a run, on a schedule. Any callable `(state, outputs)` is one."""
 
-from jaxloop.actions._base import Action, ActionList, needs_outputs
+from jaxloop.actions._base import Action
+from jaxloop.actions._base import ActionList as ActionList
+from jaxloop.actions._base import needs_outputs as needs_outputs
 from jaxloop.actions._early_stopping import EarlyStoppingAction
 from jaxloop.actions._profile import ProfileAction
 from jaxloop.actions._progress import ProgressAction
@@ -10,12 +12,11 @@ from jaxloop.actions._spikes import SpikeAction
 from jaxloop.actions._summary import SummaryAction
 from jaxloop.actions._system import SystemStatsAction
 from jaxloop.actions._watchdog import WatchdogAction
-from jaxloop.types import ActionLike, MetricType, MetricWithMetadata
+from jaxloop.types import ActionLike as ActionLike
+from jaxloop.types import MetricType, MetricWithMetadata
 
 __all__ = [
     "Action",
-    "ActionLike",
-    "ActionList",
     "CheckpointAction",
     "EarlyStoppingAction",
     "ExportAction",
@@ -28,5 +29,4 @@ __all__ = [
     "SummaryAction",
     "SystemStatsAction",
     "WatchdogAction",
-    "needs_outputs",
 ]

@@ -114,14 +114,15 @@ class Coordinator:
                 raise
 
     def saving(self) -> contextlib.AbstractContextManager[None]:
-        """Returns a context around a save. After an error, the job waits for that, for up to an hour."""
+        """Internal. Returns a context around a save. After an error, the job waits for that, for up to an hour."""
         return _failure_state.saving()
 
     def announce(self, error: BaseException) -> bool:
-        """Makes the other processes raise at their next exchange. Call it within a `guard`, before cleaning up.
+        """Internal. Makes the other processes raise at their next exchange.
 
-        If the outermost guard has not been left within 15 seconds, not counting those spent `saving`, this process logs
-        the error and exits. There is no such limit after a signal, or when all processes have failed by themselves.
+        Call it within a `guard`, before cleaning up. If the outermost guard has not been left within 15 seconds, not
+        counting those spent `saving`, this process logs the error and exits. There is no such limit after a signal, or
+        when all processes have failed by themselves.
 
         Args:
             error: The error. It is sent only once, however often it is announced.

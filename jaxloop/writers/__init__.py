@@ -1,7 +1,8 @@
 """Writers record metrics. They have the methods of `clu.metric_writers.MetricWriter`."""
 
 from jaxloop.writers._background import BackgroundWriter
-from jaxloop.writers._base import Writer, outcome_of
+from jaxloop.writers._base import Writer
+from jaxloop.writers._base import outcome_of as outcome_of
 from jaxloop.writers._comet import CometWriter
 from jaxloop.writers._console import ConsoleWriter
 from jaxloop.writers._csv import CsvWriter
@@ -22,5 +23,4 @@ __all__ = [
     "TensorBoardWriter",
     "WandbWriter",
     "Writer",
-    "outcome_of",
 ]

@@ -142,11 +142,11 @@ class Writer(abc.ABC):
         """
 
     def batched(self) -> contextlib.AbstractContextManager[None]:
-        """Returns a block for many writes in a row. A writer may hold them back until its end."""
+        """Internal. Returns a block for many writes in a row. A writer may hold them back until its end."""
         return contextlib.nullcontext()
 
     def scalars_after(self, step: int) -> list[tuple[int, Mapping[str, Any]]]:
-        """Returns the steps and the values of the later rows, if the writer can read its log back.
+        """Internal. Returns the steps and the values of the later rows, if the writer can read its log back.
 
         Args:
             step: The step that a run is about to go on from.
