@@ -10,6 +10,7 @@ import random
 import shutil
 import signal
 import stat
+import threading
 import time
 
 import jax.numpy as jnp
@@ -23,6 +24,7 @@ from jaxloop._storage import _paths, _retry
 from jaxloop.checkpoint import _orbax, _store
 from jaxloop.checkpoint._format import RESCUE
 from jaxloop.checkpoint._reading import Checkpoint
+from jaxloop.checkpoint._writing import StepWriter
 from jaxloop.errors import CheckpointError, DamagedCheckpointError
 from jaxloop.loop import _in_place
 from tests import parts
@@ -350,17 +352,23 @@ def test_the_best_step_may_be_saved_again_without_metrics(tmp_path):
 
 
 def test_a_failed_save_is_followed_by_a_rescue(tmp_path, monkeypatch):
-    start = _orbax.Saver.start
+    start, finish = StepWriter.start, StepWriter.finish
+    has_gone_on = threading.Event()
 
-    def refusing_step_2(self, path, *arguments):
-        if path.name == "2":
-            time.sleep(0.2)
+    def start_but_for_step_2(self, step, *arguments):
+        if step != 2:
+            start(self, step, *arguments)
+
+    def finish_but_for_step_2(self, step):
+        if step == 2:
+            assert has_gone_on.wait(120)
             raise OSError(errno.ENOSPC, "No space left")
-        start(self, path, *arguments)
+        finish(self, step)
 
-    monkeypatch.setattr(_orbax.Saver, "start", refusing_step_2)
-    with pytest.raises(CheckpointError, match="Saving step 2"):
-        fit(tmp_path, 9)
+    monkeypatch.setattr(StepWriter, "start", start_but_for_step_2)
+    monkeypatch.setattr(StepWriter, "finish", finish_but_for_step_2)
+    with pytest.raises(CheckpointError, match=r"Saving step 2.*No space left"):
+        fit(tmp_path, 9, at(3, has_gone_on.set))
     assert steps(tmp_path) == [1, 3]
 
 

@@ -3,11 +3,15 @@
 import pathlib
 import sys
 import threading
+import time
+import traceback
 
 import jax
 
 import jaxloop as jl
+from jaxloop.actions import _watchdog
 from tests.recovery import runs
+from tests.recovery.clock import PATIENCE, Clock
 
 directory, fault = pathlib.Path(sys.argv[1]), sys.argv[2]
 partitioner = None
@@ -19,10 +23,24 @@ if len(sys.argv) > 3:
     partitioner = jl.DataParallelPartitioner()
 is_last = jax.process_index() == jax.process_count() - 1
 has_asked = False
+clock = Clock()
+# The watchdog's own save either ends, or hangs like the one before it.
+_watchdog._LEAST_SECONDS_TO_SAVE = 0 if fault == "save" else 600
+
+
+def run_waits_for_a_save():
+    frames = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident])
+    waits = (jl.checkpoint.Store.wait.__code__, jl.checkpoint.Store.wait_until_started.__code__)
+    return any(frame.f_code in waits for frame, _ in frames)
 
 
 def hang_in(place):
-    if fault == place and is_last:
+    if fault != place:
+        return
+    while place == "save" and not run_waits_for_a_save():
+        time.sleep(0.01)
+    clock.start()
+    if is_last:
         threading.Event().wait()
 
 
@@ -46,7 +64,7 @@ def action(state, outputs):
 
 
 bad = {23: 1, 33: 100, 44: float("nan")} if fault in ("rollback", "twin") else {}
-actions = [action, jl.SpikeAction(window=16), jl.WatchdogAction(4 if fault in ("loader", "action", "save") else 600)]
+actions = [action, jl.SpikeAction(window=16), jl.WatchdogAction(PATIENCE)]
 options = {"actions": actions, "partitioner": partitioner, "on_nonfinite": "rollback"}
 state, _ = runs.fit(directory, Data(bad, is_twin=fault == "twin"), spec={"interval": 2}, **options)
 print(jl.distributed.to_host(state.params).tolist())

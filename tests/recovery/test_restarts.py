@@ -30,16 +30,21 @@ def result(directory, fault, processes=1):
     return done[0].stdout.splitlines()[-1], parts.read_log(directory)
 
 
+@pytest.fixture(scope="module")
+def twin(tmp_path_factory):
+    return result(tmp_path_factory.mktemp("twin"), "none")
+
+
 @pytest.mark.parametrize(
     ("place", "waited_for", "saved"),
     [("loader", "the next batch", 20), ("action", "an action", 30), ("save", "a save", 20)],
 )
-def test_a_hang_ends_the_process_and_the_run_goes_on_exactly(tmp_path, place, waited_for, saved):
+def test_a_hang_ends_the_process_and_the_run_goes_on_exactly(tmp_path, twin, place, waited_for, saved):
     (hung,) = launch(tmp_path / "run", place)
     assert hung.returncode == 124
     assert f"while waiting for {waited_for}" in hung.stderr and "in hang_in" in hung.stderr
     assert place == "loader" or jl.checkpoint.steps(tmp_path / "run/checkpoints")[-1] == saved
-    assert result(tmp_path / "run", "none") == result(tmp_path / "twin", "none")
+    assert result(tmp_path / "run", "none") == twin
     assert [each.ending for each in jl.types.History.read(tmp_path / "run/checkpoints").attempts] == [
         "hung",
         "completed",
@@ -57,37 +62,43 @@ def test_two_processes_roll_back_together_even_if_one_asks(tmp_path):
     assert len(list((tmp_path / "run/checkpoints/skipped").iterdir())) == 6
 
 
-def test_the_watchdog_allows_for_compiling(tmp_path):
+def test_the_watchdog_allows_for_compiling():
     script = """
-import sys, time, jaxloop as jl
+import threading, jaxloop as jl
+from tests.recovery.clock import PATIENCE, Clock
+clock = Clock()
 def slow_to_trace(total, x):
-    time.sleep(5)
+    clock.advance(5)
     return total + x, None
-watchdog = jl.WatchdogAction(2, compile_seconds=float(sys.argv[1]))
-jl.TrainLoop(jl.FunctionStep(slow_to_trace), end_actions=[watchdog])(0.0, [1.0] * 3)
-time.sleep(2.5)
+for compile_seconds in (600, 2):
+    watchdog = jl.WatchdogAction(PATIENCE, compile_seconds=compile_seconds)
+    jl.TrainLoop(jl.FunctionStep(lambda *given: slow_to_trace(*given)), end_actions=[watchdog])(0.0, [1.0] * 3)
+    for thread in threading.enumerate():
+        if thread.name == "jaxloop-watchdog":
+            thread.join()
+    print("passed with", compile_seconds, flush=True)
 """
-    parts.python("-c", script, 600)
-    stuck = parts.python("-c", script, 2, check=False)
-    assert (stuck.returncode, "waiting for the compiler" in stuck.stderr) == (124, True)
+    done = parts.python("-c", script, check=False)
+    assert (done.returncode, done.stdout) == (124, "passed with 600\n"), done.stderr
+    assert "waiting for the compiler" in done.stderr
 
 
 def test_the_watchdog_allows_for_reading_up_to_a_position(tmp_path):
     script = """
-import sys, time, jaxloop as jl
-def batches():
-    while True:
-        time.sleep(pause)
+import sys, jaxloop as jl
+from tests.recovery.clock import PATIENCE, Clock
+clock = Clock()
+def slow_batches():
+    for _ in range(8):
+        clock.advance(0.4 * PATIENCE)
         yield 1.0
+    yield 1.0
 loop = jl.TrainLoop(jl.FunctionStep(lambda total, x: (total + x, None)))
-outer_loop = jl.OuterLoop(loop, [], jl.CheckpointSpec(sys.argv[1]))
-pause = 0
-outer_loop(0.0, batches, 100)
-pause = 0.08
-loop = jl.TrainLoop(loop.step, end_actions=[jl.WatchdogAction(5)])
-jl.OuterLoop(loop, [], jl.CheckpointSpec(sys.argv[1]))(0.0, batches, 101)
+jl.OuterLoop(loop, [], jl.CheckpointSpec(sys.argv[1]))(0.0, iter([1.0] * 9), 8)
+loop = jl.TrainLoop(loop.step, end_actions=[jl.WatchdogAction(PATIENCE)])
+print(jl.OuterLoop(loop, [], jl.CheckpointSpec(sys.argv[1]))(0.0, slow_batches, 9)[0])
 """
-    parts.python("-c", script, tmp_path)
+    assert parts.python("-c", script, tmp_path).stdout == "9.0\n"
 
 
 def killed_at_step_50(root, **options):
