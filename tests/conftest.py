@@ -6,7 +6,7 @@ import tempfile
 import jax
 import pytest
 
-from tests import compilation, s3
+from tests import compilation, s3, tiers
 
 jax.config.update("jax_num_cpu_devices", 8)
 
@@ -17,6 +17,9 @@ SLOW_FILES = ("test_jobs.py", "test_examples.py", "test_package.py", "test_proce
 def pytest_addoption(parser):
     parser.addoption("--optimized", action="store_true", help="Compile with XLA's default settings, which is slower.")
     parser.addoption("--draws", default="16", help="The seeds of the differential tests: a count, or `first:end`.")
+    parser.addoption("--tier", choices=["quick", "full"], help="Run one of the tiers in tests/tiers.py.")
+    parser.addoption("--most-cases", type=int, help="Run a sample of that many cases of each test function.")
+    parser.addoption("--seed", default="0", help="Any text, which draws the samples; or `all`, for every case.")
 
 
 def pytest_generate_tests(metafunc):
@@ -34,8 +37,12 @@ def pytest_configure(config):
         compilation.use_quick_flags()
 
 
-def pytest_collection_modifyitems(items):
-    """Runs the long tests first, so that no worker is left alone with one at the end."""
+def pytest_collection_modifyitems(config, items):
+    options = (config.getoption(name) for name in ("tier", "seed", "most_cases"))
+    selected = tiers.select([item.nodeid for item in items], *options)
+    config.hook.pytest_deselected(items=[item for item in items if item.nodeid not in selected])
+    items[:] = [item for item in items if item.nodeid in selected]
+    # The long tests come first, so that no worker is left alone with one at the end.
     items.sort(key=lambda item: item.path.name not in SLOW_FILES)
 
 
@@ -51,6 +58,13 @@ def _ctrl_c_interrupts():
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, inherited)
+
+
+@pytest.fixture(scope="session")
+def drawn(pytestconfig):
+    """Returns a function that samples some of a test's own cases in a tier, and gives all of them otherwise."""
+    seed = pytestconfig.getoption("seed") if pytestconfig.getoption("tier") else "all"
+    return lambda cases, count: tiers.draw(cases, count, seed)
 
 
 @pytest.fixture

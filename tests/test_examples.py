@@ -145,10 +145,11 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
-def straight_and_cut(tmp_path, example, cut, picture, *arguments):
-    """Returns what the example prints, having checked that a run that is terminated at step `cut` ends the same."""
-    command = [f"examples/{example}.py", *arguments, "--workdir"]
-    printed = parts.python(*command, tmp_path / "straight").stdout
+# The step at which each is terminated.
+CUTS = {"gan": 2500, "ppo": 20, "pinn": 1250, "mnist1d_sweep": 500}
+
+
+def assert_a_cut_changes_nothing(tmp_path, command, cut, printed):
     assert parts.python("-c", TERMINATE_AFTER_LOGGING, cut, *command, tmp_path / "cut", check=False).returncode == 143
     assert parts.python(*command, tmp_path / "cut").stdout == printed
     for straight in (tmp_path / "straight").rglob("checkpoints"):
@@ -158,28 +159,41 @@ def straight_and_cut(tmp_path, example, cut, picture, *arguments):
             jl.checkpoint.Checkpoint.find(resumed).manifest.leaves
             == jl.checkpoint.Checkpoint.find(straight).manifest.leaves
         )
-    assert (tmp_path / "straight" / picture).stat().st_size > 5000
-    return list(map(float, re.findall(r"\d+\.\d+", printed)))
 
 
-def test_gan(tmp_path):
-    radius, spread, emptiest = straight_and_cut(tmp_path, "gan", 2500, "samples.png")
+@pytest.fixture
+def straight_and_cut(tmp_path, drawn):
+    """Gives a function that returns the numbers that an example prints. If it is drawn, it is also cut and resumed."""
+
+    def run(example, picture, *arguments):
+        command = [f"examples/{example}.py", *arguments, "--workdir"]
+        printed = parts.python(*command, tmp_path / "straight").stdout
+        assert (tmp_path / "straight" / picture).stat().st_size > 5000
+        if example in drawn(CUTS, 1):
+            assert_a_cut_changes_nothing(tmp_path, command, CUTS[example], printed)
+        return list(map(float, re.findall(r"\d+\.\d+", printed)))
+
+    return run
+
+
+def test_gan(straight_and_cut):
+    radius, spread, emptiest = straight_and_cut("gan", "samples.png")
     assert abs(radius - 2) < 0.2
     assert spread < 0.4
     assert emptiest > 0.04
 
 
-def test_ppo(tmp_path):
-    assert straight_and_cut(tmp_path, "ppo", 20, "return.png")[0] >= 475
+def test_ppo(straight_and_cut):
+    assert straight_and_cut("ppo", "return.png")[0] >= 475
 
 
-def test_pinn(tmp_path):
-    after_adam, after_lbfgs = straight_and_cut(tmp_path, "pinn", 1250, "solution.png")
+def test_pinn(straight_and_cut):
+    after_adam, after_lbfgs = straight_and_cut("pinn", "solution.png")
     assert after_lbfgs <= 1e-3 < after_adam
 
 
-def test_mnist1d_sweep(tmp_path):
-    medians = straight_and_cut(tmp_path, "mnist1d_sweep", 500, "accuracy.png", "--seeds=1")[::3]
+def test_mnist1d_sweep(straight_and_cut):
+    medians = straight_and_cut("mnist1d_sweep", "accuracy.png", "--seeds=1")[::3]
     assert medians == pytest.approx([31.5, 65.1, 92.3], abs=3)
 
 

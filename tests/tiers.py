@@ -1,0 +1,140 @@
+"""Which tests `make test` runs, and which are left to `make test-full`. Without `--tier`, pytest runs all it is given.
+
+A key is a file below `tests/`, or `file::function`, which counts before its file. A value is a number of cases for each
+function: a test without parameters has one.
+"""
+
+import collections
+import hashlib
+
+ALL = None
+
+# How many cases the quick tier runs. It runs all cases of a test that is not listed.
+QUICK = {
+    "actions/test_observers.py::test_the_record_of_two_launches": 0,
+    "actions/test_summary.py": 1,
+    "checkpoint/test_buckets.py": 0,
+    "checkpoint/test_buckets.py::test_a_follower_sees_new_steps": 1,
+    "checkpoint/test_faults.py": 1,
+    "checkpoint/test_files.py": 2,
+    "checkpoint/test_forks.py": 1,
+    "checkpoint/test_processes.py": 0,
+    "checkpoint/test_processes.py::test_sigkill_during_a_save": 1,
+    "checkpoint/test_relaunch.py": 1,
+    "checkpoint/test_resume.py": 2,
+    "checkpoint/test_resume.py::test_slow_steps_are_not_queued_up_behind_a_signal": 0,
+    "differential/test_draws.py": 4,
+    "differential/test_draws.py::test_rare_combinations": 0,
+    "distributed/test_jobs.py": 0,
+    "distributed/test_jobs.py::test_signals_and_errors_after_jaxs_own_initialize": 1,
+    "models/test_libraries.py": 3,
+    "models/test_lora.py": 2,
+    "models/test_variables.py": 2,
+    "models/test_wrappers.py": 1,
+    "partition/test_memory_options.py": 1,
+    "partition/test_memory_options.py::test_each_conforms": 0,
+    "partition/test_meshes.py": 1,
+    "partition/test_meshes.py::test_mistakes": ALL,
+    "partition/test_own_partitioner.py::test_a_placement_passes_the_check": 0,
+    "recovery/test_restarts.py": 0,
+    "recovery/test_restarts.py::test_a_resume_that_differs_is_reported_once": 1,
+    "recovery/test_restarts.py::test_the_watchdog_allows_for_compiling": 1,
+    "recovery/test_rollback.py": 1,
+    "recovery/test_rollback.py::test_a_kill_after_any_write_of_the_rollback": 0,
+    "recovery/test_rollback.py::test_after_too_many_the_run_stops_with_its_last_good_state": 0,
+    "recovery/test_rollback.py::test_an_epoch_ends_where_the_twins_does": 0,
+    "run/test_own_loop.py::test_interruptions_anywhere_change_nothing": 1,
+    "step/test_added_losses.py": 1,
+    "step/test_existing_updates.py": 2,
+    "step/test_optax.py": 4,
+    "step/test_optax.py::test_also_when_frozen_and_in_microbatches": 1,
+    "step/test_own_code.py": 2,
+    "step/test_recipes.py": 1,
+    "step/test_stages.py": 1,
+    "step/test_updates.py": 1,
+    "step/test_vmap.py": 1,
+    "step/test_vmap.py::test_the_run_fails_once_all_have_diverged": 0,
+    "test_debug.py": 2,
+    "test_debug.py::test_the_compilation_cache_serves_the_next_launch": 0,
+    "test_exact_data.py": 2,
+    "test_exact_logs.py": 2,
+    "test_examples.py": 0,
+    "test_examples.py::test_plain_functions": 1,
+    "test_harvest.py": 2,
+    "test_in_place.py": 2,
+    "test_nn.py": 1,
+    "test_nn.py::test_flax_layers_train_in_a_step": 0,
+    "test_notebooks.py": 0,
+    "test_outer_loop.py::test_results_do_not_depend_on_loop_lengths_or_actions": 2,
+    "test_outer_loop.py::test_the_time_limit_ends_a_fused_loop_on_endless_data": 0,
+    "test_package.py::test_a_short_soak": 0,
+    "test_package.py::test_a_short_soak_with_repairs": 0,
+    "test_package.py::test_the_accelerator_benchmark_runs_small_on_a_cpu": 0,
+    "test_package.py::test_the_code_in_the_docs_runs": 0,
+    "test_plan.py::test_a_state_of_six_terabytes_from_the_command_line": 0,
+    "test_prefetch.py::test_a_forked_process_is_told_that_the_thread_is_gone": 0,
+    "test_prefetch.py::test_a_script_ends_cleanly_while_the_thread_reads": 0,
+    "test_release.py::test_an_unbroken_run_ends_as_it_did_in_the_release": 0,
+    "test_release.py::test_an_unbroken_run_ends_like_the_stored_one": 0,
+    "test_release.py::test_the_same_cuts_resume_exactly_today": 0,
+    "test_running_ahead.py::test_a_run_far_ahead_is_the_run_of_single_steps": 2,
+    "test_serving.py::test_a_fresh_process_gives_the_same_predictions": 0,
+    "test_testing.py": 1,
+    "test_testing.py::test_check_model_passes_sound_ones": 0,
+    "test_testing.py::test_check_resume": 0,
+    "test_testing.py::test_sound_partitioners_pass": 0,
+    "test_together.py": 0,
+}
+
+# The large matrices: how many of the other cases the full tier runs. `--seed` draws them, and `--seed all` takes all.
+SAMPLED = {
+    "checkpoint/test_buckets.py": 1,
+    "checkpoint/test_faults.py::test_each_operation_fails_once_and_for_good": 6,
+    "checkpoint/test_resume.py::test_the_data_goes_on_where_it_was": 7,
+    "differential/test_draws.py::test_a_run_equals_the_plain_loop": 6,
+    "models/test_lora.py::test_any_use_of_a_weight_has_the_value_and_the_gradient_of_the_sum": 6,
+    "partition/test_memory_options.py::test_each_conforms": 1,
+    "partition/test_memory_options.py::test_each_equals_one_device_and_resumes_under_the_others": 3,
+    "partition/test_meshes.py::test_training_equals_that_on_one_device": 2,
+    "recovery/test_restarts.py::test_no_warning_if_it_is_exact_or_was_changed_on_purpose": 2,
+    "recovery/test_rollback.py::test_a_kill_after_any_write_of_the_rollback": 1,
+    "recovery/test_rollback.py::test_an_epoch_ends_where_the_twins_does": 2,
+    "recovery/test_rollback.py::test_any_rollbacks_in_any_order": 4,
+    "recovery/test_rollback.py::test_spikes": 3,
+    "step/test_optax.py::test_an_optimizer_equals_its_own_loop": 14,
+    "test_exact_logs.py::test_a_row_covers_all_steps_since_the_last": 5,
+    "test_harvest.py::test_random_nestings_agree_with_plain_python": 4,
+    "test_package.py::test_a_short_soak": 1,
+}
+
+
+def select(test_ids, tier, seed, most_cases=ALL):
+    """Returns the ids of the tests to run. The quick tier is the same for every seed."""
+    by_function = collections.defaultdict(list)
+    for test_id in test_ids:
+        by_function[test_id.removeprefix("tests/").partition("[")[0]].append(test_id)
+    selected = set()
+    for function, cases in by_function.items():
+        selected.update(draw(_of_tier(function, cases, tier, seed), most_cases, seed))
+    return selected
+
+
+def draw(cases, count, seed):
+    """Returns `count` of the cases, by their names alone, so that all workers agree."""
+    if seed == "all":
+        return list(cases)
+    return sorted(cases, key=lambda case: hashlib.sha256(f"{seed} {case}".encode()).digest())[:count]
+
+
+def _of_tier(function, cases, tier, seed):
+    if tier is None:
+        return cases
+    quick = draw(cases, _count(QUICK, function), "quick")
+    if tier == "quick":
+        return quick
+    return draw([case for case in cases if case not in quick], _count(SAMPLED, function), seed)
+
+
+def _count(table, function):
+    file = function.partition("::")[0]
+    return table.get(function, table.get(file, ALL))
