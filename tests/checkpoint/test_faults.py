@@ -10,6 +10,7 @@ import random
 import shutil
 import signal
 import stat
+import threading
 import time
 
 import jax.numpy as jnp
@@ -21,9 +22,10 @@ from jaxloop import checkpoint
 from jaxloop._cli import main
 from jaxloop._engine import Donation
 from jaxloop._storage import _paths, _retry
-from jaxloop.checkpoint import _orbax
+from jaxloop.checkpoint import _orbax, _store
 from jaxloop.checkpoint._format import RESCUE
 from jaxloop.checkpoint._reading import Checkpoint
+from jaxloop.checkpoint._writing import StepWriter
 from jaxloop.errors import CheckpointError, DamagedCheckpointError
 from tests import parts
 from tests.checkpoint.test_resume import at, terminate
@@ -228,9 +230,40 @@ def test_a_log_over_quota_does_not_prevent_the_checkpoint(tmp_path):
 @pytest.mark.parametrize("interval", [1, 99])
 def test_a_directory_that_is_moved_meanwhile_is_reported(tmp_path, said, what, interval):
     directory = tmp_path / "run"
-    fit(directory, 4, at(2, lambda: (directory / what).rename(tmp_path / "moved")), interval=interval)
-    assert steps(directory)[-1] == 4
-    assert said("was moved or deleted during the run")
+
+    def move_between_saves():
+        _store._worker.submit(lambda: None).result()
+        (directory / what).rename(tmp_path / "moved")
+
+    fit(directory, 4, at(2, move_between_saves), interval=interval)
+    assert steps(directory) == ([2, 3, 4] if interval == 1 else [4])
+    assert len(said("was moved or deleted during the run. It is made again, without the earlier checkpoints")) == 1
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        FileNotFoundError(errno.ENOENT, "No such file or directory"),
+        ValueError("No ArrayMetadata found for process_index=0 in the checkpoint directory"),
+        ValueError('NOT_FOUND: Error writing "step/0" in OCDBT database'),
+    ],
+    ids=["python", "orbax", "tensorstore"],
+)
+def test_a_save_whose_directory_is_moved_is_made_again(tmp_path, monkeypatch, said, error):
+    """Which error a move causes depends on how far the save has come."""
+    wait = _orbax.Saver.wait
+
+    def move_and_fail(self):
+        wait(self)
+        monkeypatch.setattr(_orbax.Saver, "wait", wait)
+        (tmp_path / "ck").rename(tmp_path / "moved")
+        raise error
+
+    monkeypatch.setattr(_orbax.Saver, "wait", move_and_fail)
+    fit(tmp_path, 2)
+    assert steps(tmp_path) == [1, 2]
+    assert main(["inspect", str(tmp_path / "ck"), "--verify"]) == 0
+    assert len(said("was moved or deleted during the run. It is made again, without the earlier checkpoints")) == 1
 
 
 @pytest.mark.parametrize("writer", [jl.writers.JsonlWriter, jl.writers.CsvWriter])
@@ -319,17 +352,23 @@ def test_the_best_step_may_be_saved_again_without_metrics(tmp_path):
 
 
 def test_a_failed_save_is_followed_by_a_rescue(tmp_path, monkeypatch):
-    start = _orbax.Saver.start
+    start, finish = StepWriter.start, StepWriter.finish
+    has_gone_on = threading.Event()
 
-    def refusing_step_2(self, path, *arguments):
-        if path.name == "2":
-            time.sleep(0.2)
+    def start_but_for_step_2(self, step, *arguments):
+        if step != 2:
+            start(self, step, *arguments)
+
+    def finish_but_for_step_2(self, step):
+        if step == 2:
+            assert has_gone_on.wait(120)
             raise OSError(errno.ENOSPC, "No space left")
-        start(self, path, *arguments)
+        finish(self, step)
 
-    monkeypatch.setattr(_orbax.Saver, "start", refusing_step_2)
-    with pytest.raises(CheckpointError, match="Saving step 2"):
-        fit(tmp_path, 9)
+    monkeypatch.setattr(StepWriter, "start", start_but_for_step_2)
+    monkeypatch.setattr(StepWriter, "finish", finish_but_for_step_2)
+    with pytest.raises(CheckpointError, match=r"Saving step 2.*No space left"):
+        fit(tmp_path, 9, at(3, has_gone_on.set))
     assert steps(tmp_path) == [1, 3]
 
 
