@@ -1,6 +1,6 @@
 """Times this tree and an earlier commit in turns, on the cases of `speed.py` whose loader never waits.
 
-python benchmarks/against_release.py [--commit 0599a0d] [--cases mlp,cnn] [--rounds 7]
+python benchmarks/against_release.py [--commit c678631] [--cases mlp,cnn] [--rounds 7]
 
 Each side has a process of its own, and only one of them works at a time. Both run this tree's benchmark code.
 A ratio above 1 means that this tree is slower.
@@ -24,7 +24,7 @@ ROOT = pathlib.Path(__file__).resolve().parent.parent
 # A shorter turn would mostly time the scheduler, so a quick loop is repeated.
 MIN_TURN_SECONDS = 0.3
 
-COMMIT = flags.DEFINE_string("commit", "0599a0d", "What to compare with; by default, release 0.1.0.")
+COMMIT = flags.DEFINE_string("commit", "c678631", "What to compare with.")
 NAMES = flags.DEFINE_list("cases", None, "What to time; by default, all.")
 ROUNDS = flags.DEFINE_integer("rounds", 7, "Timed turns for each loop on each side.", lower_bound=1)
 

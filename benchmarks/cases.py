@@ -17,7 +17,7 @@ import contenders
 import jax
 import numpy as np
 from timing import check_that_they_train
-from workloads import WORKLOADS
+from workloads import TINY, TINY_DEEP, WORKLOADS
 
 import jaxloop as jl
 
@@ -75,6 +75,7 @@ def training(name, options):
     if name in ("mlp", "deep"):
         import libraries
 
+        loops["not fixed"] = with_jaxloop(batches, data=itertools.cycle)
         loops["NNX"] = with_jaxloop(batches, model=libraries.in_nnx(workload))
         loops["Equinox"] = with_jaxloop(batches, model=libraries.in_equinox(workload))
     if name == "mlp":
@@ -107,19 +108,38 @@ def replay_buffer(options):
     return _pair("The first MLP with a replay buffer of 160 MB, loops of 20", workload, loops, options)
 
 
+def unfused(workload, options):
+    batches = workload.batches()
+    loops = {
+        "hand": contenders.by_hand(workload, batches),
+        "jaxloop": contenders.with_jaxloop(workload, batches, steps_per_call=1),
+        "not fixed": contenders.with_jaxloop(workload, batches, steps_per_call=1, data=itertools.cycle),
+    }
+    return _pair(f"{workload.title}, steps_per_call=1", workload, loops, options)
+
+
+def step_alone(options):
+    loops = contenders.steps_alone(TINY, TINY.batches())
+    return _pair(f"{TINY.title}, the step called alone", TINY, loops, options)
+
+
 def four_shapes(options):
-    workload = WORKLOADS["mlp"]
     sizes = np.random.default_rng(0).choice([8, 16, 24, 32], 997)
-    batches = workload.batches(len(sizes))
+    batches = TINY.batches(len(sizes))
     batches = [{name: x[:size] for name, x in batch.items()} for batch, size in zip(batches, sizes, strict=True)]
-    loops = {"hand": contenders.by_hand(workload, batches), "jaxloop": contenders.with_jaxloop(workload, batches)}
-    return _pair("The first MLP with batches of four shapes in random order", workload, loops, options)
+    loops = {
+        "hand": contenders.by_hand(TINY, batches),
+        "jaxloop": contenders.with_jaxloop(TINY, batches),
+        "not fixed": contenders.with_jaxloop(TINY, batches, data=itertools.cycle),
+    }
+    return _pair("The tiny MLP with batches of four shapes in random order", TINY, loops, options)
 
 
 def action_on_each_step(options):
-    workload = dataclasses.replace(WORKLOADS["mlp"], steps=2000)
+    workload = dataclasses.replace(TINY, steps=1500)
     loops = contenders.reading_each_step(workload, workload.batches())
-    return _pair("The first MLP with an action that reads each step's loss", workload, loops, options)
+    loops["not fixed"] = contenders.reading_each_step(workload, workload.batches(), itertools.cycle)["jaxloop"]
+    return _pair("The tiny MLP with an action that reads each step's loss", workload, loops, options)
 
 
 def evaluation(options):
@@ -198,9 +218,14 @@ def slow_loader(options, *, burst, alone=False):
                 time.sleep(burst * seconds_per_step)
             yield batch
 
+    def declared_fixed(batches):
+        dataset = functools.partial(slow, batches)
+        dataset.is_fixed = True
+        return dataset
+
     loops = {
         "step alone": fast,
-        "jaxloop": maker(workload, batches, data=slow),
+        "jaxloop": maker(workload, batches, data=slow if alone else declared_fixed),
         "with prefetch": maker(workload, batches, data=lambda batches: jl.data.prefetch(slow(batches))),
     }
     # In reverse, so that the loaders do not sleep for the time that `fast` takes to compile.
@@ -215,6 +240,9 @@ def slow_loader(options, *, burst, alone=False):
 WITH_READY_LOADER = {
     **{name: functools.partial(training, name) for name in WORKLOADS},
     "replay": replay_buffer,
+    "unfused": functools.partial(unfused, TINY),
+    "unfused_deep": functools.partial(unfused, TINY_DEEP),
+    "step_alone": step_alone,
     "shapes": four_shapes,
     "each_step": action_on_each_step,
     "eval": evaluation,

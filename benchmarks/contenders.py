@@ -26,6 +26,12 @@ class MeanLoss:
         self.losses.append(outputs.summary()["loss"])
 
 
+class FixedCycle(itertools.cycle):
+    """Batches that say, as an `ArrayLoader` does, that they do not depend on the training."""
+
+    is_fixed = True
+
+
 def objective(model, params, batch):
     return loss_fn(functools.partial(model.apply, {"params": params}), batch)
 
@@ -64,7 +70,7 @@ def by_hand(workload, batches):
     return train
 
 
-def reading_each_step(workload, batches):
+def reading_each_step(workload, batches, data=FixedCycle):
     """Returns a hand loop and `OuterLoop`, which both read the loss on the host after every step."""
     update_state = jax.jit(lambda state, batch: update(workload.model, *state, batch), donate_argnums=0)
     fresh = starter(workload)
@@ -82,7 +88,7 @@ def reading_each_step(workload, batches):
     def read_loss(state, outputs):
         seen.append(float(outputs["loss"]))
 
-    return {"hand": hand, "jaxloop": with_jaxloop(workload, batches, end_actions=[read_loss])}
+    return {"hand": hand, "jaxloop": with_jaxloop(workload, batches, data=data, end_actions=[read_loss])}
 
 
 def with_replay_buffer(workload, batches, rows):
@@ -123,7 +129,7 @@ def with_replay_buffer(workload, batches, rows):
     def ours():
         losses = []
         loop = jl.TrainLoop(function_step, end_actions=[MeanLoss(losses)])
-        jl.OuterLoop(loop)(fresh(), itertools.cycle(batches), workload.steps, workload.loop_steps)
+        jl.OuterLoop(loop)(fresh(), FixedCycle(batches), workload.steps, workload.loop_steps)
         return losses
 
     return {"hand": hand, "jaxloop": ours}
@@ -144,7 +150,9 @@ def limit(workload, batches):
     return lambda: np.asarray(run(fresh(), stacked)[1])[:, 0].reshape(-1, workload.loop_steps).mean(1)
 
 
-def with_jaxloop(workload, batches, partitioner=None, *, model=None, data=itertools.cycle, extras=None, **options):
+def with_jaxloop(
+    workload, batches, partitioner=None, *, model=None, data=FixedCycle, extras=None, steps_per_call="auto", **options
+):
     """`OuterLoop` with default settings, and an action that reads the summary of each loop.
 
     `extras()` returns further actions, and a `CheckpointSpec` or None.
@@ -155,11 +163,38 @@ def with_jaxloop(workload, batches, partitioner=None, *, model=None, data=iterto
 
     def train():
         losses, (actions, spec) = [], extras() if extras else ([], None)
-        loop = jl.TrainLoop(step, end_actions=[MeanLoss(losses), *actions])
+        loop = jl.TrainLoop(step, end_actions=[MeanLoss(losses), *actions], steps_per_call=steps_per_call)
         jl.OuterLoop(loop, None, spec)(state, data(batches), workload.steps, workload.loop_steps)
         return losses
 
     return train
+
+
+def steps_alone(workload, batches):
+    """Returns a `jax.jit` that does not donate, and a `Step`, each called in a Python loop."""
+    jitted = jax.jit(lambda state, batch: update(workload.model, *state, batch))
+    fresh = starter(workload)
+    step = jl.Step(jax.random.key(0), workload.model, OPTIMIZER, train=True, loss_fn=loss_fn)
+    first = step.initialize_model(batches[0])
+
+    def by_jit(state, batch):
+        params, opt_state, metrics = jitted(state, batch)
+        return (params, opt_state), metrics
+
+    def train(call, make_state, loss_of):
+        state = make_state()
+        data = itertools.cycle(batches)
+        losses = []
+        for _ in range(workload.steps // workload.loop_steps):
+            for batch in itertools.islice(data, workload.loop_steps):
+                state, outputs = call(state, batch)
+            losses.append(float(loss_of(outputs)))
+        return losses
+
+    return {
+        "hand": functools.partial(train, by_jit, fresh, lambda metrics: np.asarray(metrics)[0]),
+        "jaxloop": functools.partial(train, step, lambda: first, lambda outputs: outputs["loss"]),
+    }
 
 
 def with_train_loop(workload, batches, *, data=itertools.cycle):

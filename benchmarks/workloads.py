@@ -13,12 +13,13 @@ LOOP_STEPS = 100
 
 class MLP(nn.Module):
     widths: tuple[int, ...]
+    classes: int = 10
 
     @nn.compact
     def __call__(self, x):
         for width in self.widths:
             x = nn.relu(nn.Dense(width)(x))
-        return nn.Dense(10)(x)
+        return nn.Dense(self.classes)(x)
 
 
 class CNN(nn.Module):
@@ -83,12 +84,13 @@ class Workload:
     batch_size: int
     steps: int
     loop_steps: int = LOOP_STEPS
+    classes: int = 10
 
     def batches(self, count=50):
-        """Returns NumPy batches of ten noisy classes, which every model here can learn."""
+        """Returns NumPy batches of noisy classes, which every model here can learn."""
         rng = np.random.default_rng(0)
-        centres = rng.normal(size=(10, *self.shape))
-        labels = rng.integers(10, size=(count, self.batch_size), dtype=np.int32)
+        centres = rng.normal(size=(self.classes, *self.shape))
+        labels = rng.integers(self.classes, size=(count, self.batch_size), dtype=np.int32)
         return [{"x": (centres[y] + rng.normal(size=centres[y].shape)).astype(np.float32), "y": y} for y in labels]
 
     def params(self):
@@ -111,3 +113,5 @@ WORKLOADS = {
     "large": Workload("200 MB of state, batch 4, loops of 5", MLP((2048,) * 4), (2048,), 4, steps=30, loop_steps=5),
     "gpt": TextWorkload("nanoGPT's CPU recipe", GPT(65, 128, 4, 4), (64,), 12, steps=40, loop_steps=20),
 }
+TINY = Workload("MLP 40-48-8, batch 32", MLP((48,), classes=8), (40,), 32, steps=3000, classes=8)
+TINY_DEEP = dataclasses.replace(TINY, title="MLP of 25 layers of width 48", model=MLP((48,) * 24, 8), steps=600)
