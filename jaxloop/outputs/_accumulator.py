@@ -1,5 +1,7 @@
 """Gathers the outputs of steps, a stack of them at a time, into `Outputs`."""
 
+import functools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,11 +12,14 @@ from absl import logging
 from jaxloop import metrics
 from jaxloop.outputs import _merging, _series, _stored
 from jaxloop.outputs._outputs import Outputs
+from jaxloop.outputs._parts import PARTS
 from jaxloop.outputs._stored import Record, Restored
-from jaxloop.outputs._values import Skipped, Stack, Value, flatten_outputs, stack_outputs
+from jaxloop.outputs._values import Averaged, Skipped, Stack, Value, flatten_outputs, skips_covering, stack_outputs
 from jaxloop.types import Output
 
 _ARRAY_LIKE = (jax.Array, np.ndarray, np.generic, int, float)
+# A sum whose estimate is below this has not wrapped around in 32 bits.
+_SMALL_SUM = 2**30
 
 
 class Accumulator:
@@ -41,6 +46,11 @@ class Accumulator:
         """How many steps have been added."""
         return len(self._record.counts)
 
+    @property
+    def num_members(self) -> int | None:
+        """If the steps were those of a `VmapStep`, the number of its members."""
+        return self._record.num_members
+
     def add(self, stacked: Mapping[str, Value], counts: Sequence[int]) -> None:
         """Adds consecutive steps.
 
@@ -48,9 +58,12 @@ class Accumulator:
             stacked: Their outputs by name. Each leaf is a NumPy array with a row for each step.
             counts: The examples in each step.
         """
-        start = self.num_steps
+        start = len(self._record.counts)
         for name, value in stacked.items():
-            self._append(name, Stack(value, counts, start))
+            if name == PARTS:
+                self._record.note_parts(value)
+            else:
+                self._append(name, Stack(value, counts, start))
         self._record.counts.extend(counts)
 
     def outputs(self, name: str, step: int) -> Outputs:
@@ -61,6 +74,7 @@ class Accumulator:
             step: The global step.
         """
         outputs = Outputs(name=name, step=step, num_steps=self.num_steps, counts=self._record.counts)
+        outputs.num_members = self.num_members
         _fill(outputs, self._record)
         return outputs
 
@@ -71,14 +85,17 @@ class Accumulator:
             name: The loop's name.
             step: The global step.
         """
-        record = self._record.only_step(self._last_place())
-        outputs = Outputs(name=name, step=step, num_steps=1, counts=record.counts)
+        record = self._record
+        place = self._last_place()
+        outputs = Outputs(name=name, step=step, num_steps=1, counts=record.counts[place:])
+        outputs.num_members = record.num_members
         outputs._is_one_step = True
-        self._shown = _plain_scalars(record)
-        if self._shown:
-            outputs.update(self._shown)
-        else:
-            self._shown = {key: series.entries[0] for key, series in _fill(outputs, record).items()}
+        numbers = _last_numbers(record)
+        if numbers is None:
+            self._shown = {key: series.entries[0] for key, series in _fill(outputs, record.only_step(place)).items()}
+            return outputs
+        self._shown, of_metrics = numbers
+        outputs._put_numbers(self._shown, functools.partial(_merged_last_step, of_metrics, record.counts[place]))
         return outputs
 
     def changes_in(self, outputs: Mapping[str, Value]) -> tuple[Output, list[str]]:
@@ -90,12 +107,14 @@ class Accumulator:
         Returns:
             The arguments for `amend`: the new and the changed entries, and the names that were removed.
         """
-        changes = {
-            name: value
-            for name, value in outputs.items()
-            if name not in self._shown or not _series.is_same(value, self._shown[name])
-        }
-        return changes, [name for name in self._shown if name not in outputs]
+        shown = self._shown
+        changes = {}
+        for name, value in outputs.items():
+            if name not in shown or not _series.is_same(value, shown[name]):
+                changes[name] = value
+        if not changes and len(outputs) == len(shown):
+            return {}, []
+        return changes, [name for name in shown if name not in outputs]
 
     def amend(self, changes: Mapping[str, Value], removed: Iterable[str] = ()) -> None:
         """Replaces, adds or removes outputs of the last step. An output covers only the steps that have it.
@@ -134,9 +153,9 @@ class Accumulator:
         self._record = _stored.decode(saved)
 
     def _last_place(self) -> int:
-        if not self.num_steps:
+        if not self._record.counts:
             raise ValueError("There is no last step yet. Call `add` first.")
-        return self.num_steps - 1
+        return len(self._record.counts) - 1
 
     def _append(self, name: str, stack: Stack) -> None:
         stacks = self._record.stacks.setdefault(name, [])
@@ -183,38 +202,84 @@ def _as_entry(value: Value) -> Value:
 
 
 def _not_skipped(record: Record, name: str) -> np.ndarray:
-    """Returns for each step whether it counts in an output's summary. "critic/skipped" covers "critic/loss"."""
+    """Returns for each step whether it counts in an output's summary."""
     included = np.ones(len(record.counts), bool)
-    for source in {"skipped", f"{name.partition('/')[0]}/skipped"} - {name}:
+    for source in skips_covering(name):
         for stack in record.stacks.get(source, ()):
             if isinstance(stack.value, Skipped):
                 included[stack.start : stack.stop] &= stack.value.total == 0
     return included
 
 
-def _loss_first(names: Iterable[str]) -> list[str]:
-    return sorted(names, key=lambda name: (name != "loss", name))
+@functools.lru_cache(64)
+def _loss_first(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(sorted(names, key=lambda name: (name != "loss", name)))
 
 
-def _plain_scalars(record: Record) -> Output:
-    """Returns the outputs of a record of one step if they need no merging, which costs more than a small step."""
-    values = {name: record.stacks[name][0].value for name in _loss_first(record.stacks)}
-    if all(type(value) is np.ndarray and value.ndim == 1 and value.dtype.kind in "biuf" for value in values.values()):
-        return {} if record.edits else {name: value.item() for name, value in values.items()}
-    return {}
+def _last_numbers(record: Record) -> tuple[Output, dict[str, Stack]] | None:
+    """The short way to the last step, since merging costs more than a small step does.
+
+    Returns:
+        The step's outputs as numbers, and the stacks of those that are metrics. None unless all are simple numbers.
+    """
+    num_steps = len(record.counts)
+    if record.num_members:
+        return None
+    for edits in record.edits.values():
+        if num_steps - 1 in edits:
+            return None
+    numbers = {}
+    of_metrics = {}
+    for name in _loss_first(tuple(record.stacks)):
+        stack = record.stacks[name][-1]
+        if stack.stop < num_steps:
+            continue
+        number = _last_number(stack.value)
+        if number is None:
+            return None
+        numbers[name] = number
+        if type(stack.value) is not np.ndarray:
+            of_metrics[name] = stack
+    return numbers, of_metrics
+
+
+def _last_number(value: Value) -> float | None:
+    """Returns the last step's value from a stack of scalars, of means or of sums; else None."""
+    kind = type(value)
+    if kind is np.ndarray:
+        return value.item(-1) if value.ndim == 1 and value.dtype.kind in "biuf" else None
+    if kind not in (Averaged, metrics.Mean, Skipped, metrics.Sum):
+        return None
+    total = _last_number(value.total)
+    if total is None:
+        return None
+    if kind is Averaged or kind is metrics.Mean:
+        weight = value.weight.item(-1)
+        return total / weight if weight else math.nan
+    return total if abs(value.estimate.item(-1)) < _SMALL_SUM else None
+
+
+def _merged_last_step(stacks: dict[str, Stack], count: int) -> Outputs:
+    """Returns the outputs of the step with which these stacks end."""
+    record = Record([count])
+    for name, stack in stacks.items():
+        record.stacks[name] = [stack.between(stack.stop - 1, stack.stop)._replace(start=0)]
+    outputs = Outputs()
+    _fill(outputs, record)
+    return outputs
 
 
 def _fill(outputs: Outputs, record: Record) -> dict[str, _series.Series]:
     """Puts the record's entries and merged metrics into `outputs`, the loss first. Returns their series."""
     counts = np.array(record.counts)
     filled = {}
-    for name in _loss_first(record.stacks):
+    for name in _loss_first(tuple(record.stacks)):
         stacks = _stored.rebuilt(record.stacks[name])
         if stacks is None:
             logging.warning("The output %r of the loop that was interrupted could not be rebuilt.", name)
             continue
         included = _not_skipped(record, name)
-        by_name, merged = _merging.merge(name, stacks, included)
+        by_name, merged = _merging.merge(name, stacks, counts, included)
         if merged is not None:
             outputs.metrics[name] = merged
         for key, series in by_name.items():

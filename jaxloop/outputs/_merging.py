@@ -27,23 +27,24 @@ def values_of(name: str, metric: Value) -> Output:
         return _computed_if_defined(name, metric)
 
 
-def merge(name: str, stacks: list[Stack], included: np.ndarray) -> tuple[dict[str, Series], Value]:
+def merge(name: str, stacks: list[Stack], counts: np.ndarray, included: np.ndarray) -> tuple[dict[str, Series], Value]:
     """Returns an output's series by name, and its merged metric or None. A metric may give several series.
 
-    `included` says for each step of the loop whether it counts in summaries.
+    For each step of the loop, `counts` has its examples, and `included` says whether it counts in summaries.
     """
     stacks = _of_one_kind(name, stacks)
-    counts = np.concatenate([stack.counts for stack in stacks])
     steps = np.arange(stacks[0].start, stacks[-1].stop)
-    if len(steps) != len(counts):  # Some steps in between lack this output.
+    if len(steps) != sum([len(stack.counts) for stack in stacks]):  # Some steps in between lack this output.
         steps = np.concatenate([np.arange(stack.start, stack.stop) for stack in stacks])
-    empty = Series([], steps, counts, some_or_all(included[steps]))
+    empty = Series([], steps, counts[steps], some_or_all(included[steps]))
     first = stacks[0].value
     if isinstance(first, metrics.Collect):
         entries = [entry for stack in stacks for entry in _entries(stack.value.values)]
         return {name: dataclasses.replace(empty, entries=entries)}, None
     if not metrics.is_metric(first):
         return {name: _plain_series(stacks, empty)}, None
+    if type(first) in (Averaged, metrics.Mean) and first.total.ndim == 1:
+        return _merge_means(name, stacks, empty)
     if isinstance(first, metrics.Metric) and first.vectorized:
         return _merge_at_once(name, stacks, empty)
     return _merge_one_by_one(name, stacks, empty)
@@ -81,6 +82,19 @@ def _plain_series(stacks: list[Stack], empty: Series) -> Series:
         mean = weighted_mean(scalars[empty.included], empty.weights[empty.included])
         return dataclasses.replace(empty, entries=_entries(scalars), exact=mean)
     return dataclasses.replace(empty, entries=[entry for stack in stacks for entry in stack.unstacked()])
+
+
+def _merge_means(name: str, stacks: list[Stack], empty: Series) -> tuple[dict[str, Series], Value]:
+    """`_merge_at_once` for the commonest metric, without the cost of pytrees."""
+    totals = _arrays.widen(np.concatenate([stack.value.total for stack in stacks]))
+    weights = _arrays.widen(np.concatenate([stack.value.weight for stack in stacks]))
+    with np.errstate(invalid="ignore", divide="ignore"):
+        total = totals[empty.included].sum()
+        weight = weights[empty.included].sum()
+        means = np.where(weights != 0, totals / weights, np.nan)
+        mean = (total / weight).item() if weight else np.nan
+    series = Series(means.tolist(), empty.steps, weights, empty.included, "mean", mean)
+    return {name: series}, stacks[0].value.from_fields(total=total, weight=weight)
 
 
 def _merge_at_once(name: str, stacks: list[Stack], empty: Series) -> tuple[dict[str, Series], Value]:

@@ -1,7 +1,9 @@
 """What a loop returns."""
 
+import functools
+import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -45,8 +47,6 @@ class Outputs(dict[str, Value]):
         stats: `steps_per_sec`, `examples_per_sec`, `seconds`, and the parts of that time:
             `input_seconds`, `compile_seconds`, `action_seconds` and `save_seconds`. Where they are known, also
             `tokens_per_sec` and `mfu`.
-        metrics: The merged metric behind each output that was one, such as a `Confusion` with its `matrix`.
-            Editing entries does not change it.
         evals: From `OuterLoop` only: the last outputs of each eval loop, by name.
         stop_reason: From `OuterLoop` only: "completed", "data_exhausted", "time_limit" or "stopped".
         usage: From `OuterLoop` only: where the time of the whole call went.
@@ -80,17 +80,30 @@ class Outputs(dict[str, Value]):
         self.num_members: int | None = None
         self.trains = False
         self.stats: dict[str, float] = {}
-        self.metrics: dict[str, Value] = {}
         self.evals: dict[str, Outputs] = {}
         self.stop_reason: str | None = None
         self.usage: Usage | None = None
         self.history: History | None = None
-        self._counts = None if counts is None else np.array(counts)
-        if self._counts is not None and not num_examples:
-            self.num_examples = int(self._counts.sum())
-        self._series: dict[str, Series] = {}
+        self._counts: list[int] | None = None
+        if counts is not None:
+            self._counts = counts.copy() if isinstance(counts, list) else np.asarray(counts).tolist()
+            self.num_examples = num_examples or sum(map(int, self._counts))
         self._collected: dict[str, Value] = {}
         self._is_one_step = False
+        self._numbers: Mapping[str, float] = {}
+        self._merge_metrics: Callable[[], Outputs] | None = None
+
+    @functools.cached_property
+    def metrics(self) -> dict[str, Value]:
+        """The merged metric behind each output that was one, such as a `Confusion` with its `matrix`.
+
+        Editing entries does not change it.
+        """
+        return self._merge_metrics().metrics if self._merge_metrics else {}
+
+    @functools.cached_property
+    def _series(self) -> dict[str, Series]:
+        return self._merge_metrics()._series if self._merge_metrics else {}
 
     def __repr__(self) -> str:
         parts = [f"{self.name or 'loop'} at step {self.step}", f"{self.num_steps} step(s)"]
@@ -216,7 +229,7 @@ class Outputs(dict[str, Value]):
             entries: The new lists by name, such as the plain dict that a hook returned.
         """
         other = Outputs(entries)
-        vars(other).update(vars(self))
+        vars(other).update(vars(self), metrics=self.metrics, _series=self._series)
         return other
 
     def get_state(self) -> dict[str, Any]:
@@ -235,6 +248,8 @@ class Outputs(dict[str, Value]):
             "stats": self.stats,
             "scalars": scalars,
         }
+        if self.num_members:
+            saved["num_members"] = self.num_members
         return _json.encode(saved, "outputs")
 
     @classmethod
@@ -250,6 +265,7 @@ class Outputs(dict[str, Value]):
         )
         outputs.stats = saved["stats"]
         outputs.num_tokens = saved.get("num_tokens", 0)
+        outputs.num_members = saved.get("num_members")
         for name, (entries, summary) in saved["scalars"].items():
             size = len(entries)
             outputs._put(
@@ -265,7 +281,16 @@ class Outputs(dict[str, Value]):
         else:
             self._series[name] = series
 
+    def _put_numbers(self, values: Mapping[str, float], merge_metrics: Callable[[], "Outputs"]) -> None:
+        """Fills in one step. Most actions read only its numbers, so its metrics are merged when they are asked for."""
+        self.update(values)
+        self._numbers = values
+        self._merge_metrics = merge_metrics
+
     def _summary_of(self, name: str) -> Value:
+        number = self._numbers.get(name)
+        if number is self[name] and type(number) is float and math.isfinite(number):
+            return number
         if name in self._collected and self._collected[name] is self[name]:
             return None
         series = self._series_of(name)

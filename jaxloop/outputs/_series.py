@@ -40,7 +40,7 @@ class Series:
 
     def handed_out(self) -> list[Value]:
         """Returns entries that may be edited without changing those that `summary` compares them with."""
-        if self.exact is None or np.ndim(self.exact) == 0:
+        if not isinstance(self.exact, np.ndarray) or self.exact.ndim == 0:
             return list(self.entries)
         return [copied(entry) for entry in self.entries]
 
@@ -117,13 +117,13 @@ def is_same(one: Value, other: Value) -> bool:
     return np.array_equal(one, other, equal_nan=True)
 
 
-def average(entries: list[Value], counts: np.ndarray | None) -> Value:
+def average(entries: list[Value], counts: Sequence[int] | None) -> Value:
     """Averages scalars over examples and arrays over elements. Returns None for anything else."""
     if not _are_numeric(entries):
         return None
     arrays = [_arrays.widen(entry) for entry in entries]
     if counts is not None and len(counts) == len(arrays) and not any(array.ndim for array in arrays):
-        return weighted_mean(np.stack(arrays), counts)
+        return weighted_mean(np.stack(arrays), np.array(counts))
     return _mean_of_elements(arrays)
 
 

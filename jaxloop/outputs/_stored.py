@@ -10,6 +10,7 @@ from absl import logging
 
 from jaxloop import metrics
 from jaxloop._util import _json, _tree
+from jaxloop.outputs._parts import Parts
 from jaxloop.outputs._values import Averaged, Skipped, Stack, Value
 from jaxloop.types import MetricWithMetadata
 
@@ -40,15 +41,20 @@ class Record:
         counts: The examples in each step.
         stacks: The stacks of each output, in order. No list is empty.
         edits: For entries that are computed from a metric: their new values by step, with None for removed ones.
+        num_members: For a population, the size of the first axis of its metrics.
     """
 
     counts: list[int] = dataclasses.field(default_factory=list)
     stacks: dict[str, list[Stack]] = dataclasses.field(default_factory=dict)
     edits: dict[str, dict[int, Value]] = dataclasses.field(default_factory=dict)
+    num_members: int | None = None
+
+    def note_parts(self, parts: Parts) -> None:
+        self.num_members = parts.num_members
 
     def first_steps(self, stop: int) -> "Record":
         """Returns the record as it was after `stop` steps."""
-        record = Record(self.counts[:stop])
+        record = Record(self.counts[:stop], num_members=self.num_members)
         for name, stacks in self.stacks.items():
             if stacks[0].start < stop:
                 record.stacks[name] = [stack.between(0, stop) for stack in stacks if stack.start < stop]
@@ -135,12 +141,14 @@ def encode(record: Record) -> dict[str, Any]:
         if edits:
             optional["edits"][name] = _encode_edits(edits)
     saved.update({key: value for key, value in optional.items() if value})
+    if record.num_members:
+        saved["num_members"] = record.num_members
     return _json.encode(saved, "outputs")
 
 
 def decode(encoded: Mapping[str, Any]) -> Record:
     saved = _json.decode(encoded)
-    record = Record(saved["counts"].tolist())
+    record = Record(saved["counts"].tolist(), num_members=saved.get("num_members"))
     for name, stored in saved["stacks"].items():
         sizes = [len(counts) for _, _, counts in stored]
         starts = saved.get("starts", {}).get(name) or _starts_without_gaps(sizes, len(record.counts))

@@ -36,6 +36,11 @@ class Skipped(metrics.Sum):
     """
 
 
+def skips_covering(name: str) -> set[str]:
+    """Returns the names under which a `Skipped` applies to an output: "critic/skipped" covers "critic/loss"."""
+    return {"skipped", f"{name.partition('/')[0]}/skipped"} - {name}
+
+
 class Stack(NamedTuple):
     """One output of consecutive steps.
 

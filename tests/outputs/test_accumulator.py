@@ -46,6 +46,20 @@ def test_the_last_step_has_values_in_place_of_lists():
     assert last.summary() == {"loss": 3}
 
 
+def test_the_last_step_of_simple_numbers_agrees_with_the_merged_one():
+    wrapped = metrics.Sum.from_fields(total=np.int32(-(2**31)), estimate=np.float32(2**31))
+    simple = {"loss": mean(0.1, 3, Averaged), "empty": mean(0, 0), "sum": total(4), "plain": 2.5, "flag": True}
+    for step in (simple, {**simple, "wrapped": wrapped}):
+        accumulator = gathered(step, step)
+        seen = accumulator.last_step("train", 2)
+        accumulator.add(stack_outputs({"loss": mean(9, 9, Averaged)}), [1])
+        merged = outputs_of(gathered(step))
+        np.testing.assert_equal(dict(seen), {name: entries[0] for name, entries in merged.items()})
+        assert pickle.loads(pickle.dumps(seen)).summary() == seen.summary() == merged.summary()
+        assert (seen.metrics["loss"].weight, seen.lacks_weight("empty")) == (3, True)
+        assert accumulator.last_step("train", 3) == {"loss": 9}
+
+
 def test_there_must_be_a_last_step():
     with pytest.raises(ValueError, match="no last step"):
         Accumulator().amend({"loss": 1})
