@@ -17,19 +17,24 @@ from jaxloop._util._tree import Leaf, PyTree
 
 def as_arrays(batch: PyTree) -> PyTree:
     """Returns the batch with JAX's dtypes. Host leaves are copied, so a loader may reuse its buffers."""
-    for path, leaf in _tree.named_leaves(batch):
-        if not isinstance(leaf, jax.Array) and not _is_numeric(np.asarray(leaf).dtype):
-            raise TypeError(
-                f"{_tree.under('batch', path)} is {_tree.describe(leaf)}, but a batch can hold only numbers and arrays "
-                "of numbers. Drop or encode it in the dataset, or in `Step.preprocess_batch`."
-            )
+    leaves, structure = jax.tree.flatten(batch)
+    try:
+        return jax.tree.unflatten(structure, [_as_array("", leaf) for leaf in leaves])
+    except (TypeError, OverflowError):
+        pass  # Paths cost more than the copies do, so only the message gets them.
     return _tree.map_named(_as_array, batch)
 
 
 def _as_array(path: str, leaf: Leaf) -> jax.Array | np.ndarray:
-    if isinstance(leaf, jax.Array):
+    if type(leaf) is not np.ndarray and isinstance(leaf, jax.Array):
         return leaf
-    return narrowed(path, np.array(leaf))
+    array = np.array(leaf)
+    if not _is_numeric(array.dtype):
+        raise TypeError(
+            f"{_tree.under('batch', path)} is {_tree.describe(leaf)}, but a batch can hold only numbers and arrays "
+            "of numbers. Drop or encode it in the dataset, or in `Step.preprocess_batch`."
+        )
+    return narrowed(path, array)
 
 
 def _is_numeric(dtype: np.dtype) -> bool:
@@ -46,7 +51,7 @@ def narrowed(path: str, array: np.ndarray, root: str = "batch") -> np.ndarray:
     narrow = array.astype(dtype)
     if array.dtype.kind in "iu":
         wrapped = narrow != array
-        if wrapped.any():
+        if np.count_nonzero(wrapped):
             raise OverflowError(
                 f"{_tree.under(root, path)} holds {array[wrapped].flat[0]}, which does not fit JAX's {dtype}. "
                 "Use smaller numbers, or turn on `jax_enable_x64`."

@@ -81,6 +81,27 @@ def as_array(path: str, leaf: Leaf) -> jax.Array:
     )
 
 
+def is_settled(leaves: list[Leaf], others: list[Leaf]) -> bool:
+    """Whether a state's leaves are as a compiled step returns them, so that none has to be converted or moved.
+
+    They are concrete arrays of fixed types. All are committed to their devices, or else none is, nor any of `others`.
+    """
+    if not all(map(_is_concrete, set(map(type, leaves)))):
+        return False
+    if any([getattr(leaf, "weak_type", False) for leaf in leaves]):
+        return False
+    committed = [leaf.committed for leaf in leaves]
+    if all(committed):
+        return True
+    arrays = [leaf for leaf in others if type(leaf) is not np.ndarray and not isinstance(leaf, jax.core.Tracer)]
+    return not any(committed) and not any([getattr(leaf, "committed", False) for leaf in arrays])
+
+
+@functools.lru_cache(64)
+def _is_concrete(kind: type) -> bool:
+    return issubclass(kind, jax.Array) and not issubclass(kind, jax.core.Tracer)
+
+
 def as_arrays(state: PyTree) -> PyTree:
     """Applies `as_array` to every leaf. Returns `state` itself if none needs it."""
     leaves = jax.tree.leaves(state)
