@@ -1,15 +1,67 @@
 """Carries a state over from one step to another."""
 
+from collections.abc import Callable
+
+import jax
 import optax
 from absl import logging
 
-from jaxloop._state import _hyperparams
-from jaxloop._util import _tree
+from jaxloop import distributed, models
+from jaxloop._state import _eval_weights, _hyperparams, _states
+from jaxloop._util import _arrays, _tree
 from jaxloop._util._tree import Leaf
+from jaxloop.partition import Partitioner
+from jaxloop.step import _tracing
+from jaxloop.step._model import variables_of
 from jaxloop.types import PyTree, TrainState
 
 
-def with_weights_of(old: TrainState, fresh: PyTree, field: str) -> PyTree:
+def adopted(
+    state: TrainState, fresh_state_for: Callable[[TrainState], TrainState], partitioner: Partitioner
+) -> TrainState:
+    """Returns `state` as another step needs it. `fresh_state_for` gives that step's first state for some weights."""
+
+    def adopt(old: TrainState) -> TrainState:
+        fresh = fresh_state_for(old)
+        if _eval_weights.nodes_in(old.opt_state) and not _eval_weights.nodes_in(fresh.opt_state):
+            fresh = fresh_state_for(old.replace(params=_eval_weights.of(old.params, old.opt_state, old.step)))
+        return _with_progress_of(old, fresh)
+
+    if "diverged" in getattr(state, "extras", ()):
+        raise ValueError("That is the state of a `VmapStep`. Adopt one of its members: `sweep.member(state, 0)`.")
+    state = _states.as_arrays(state)
+    shardings = None
+    if partitioner.mesh is not None:
+        shapes = partitioner.abstract_state(lambda _: adopt(state), None)
+        shardings = jax.tree.map(lambda leaf: leaf.sharding, shapes)
+        state = jax.tree.map(lambda leaf: leaf if _is_on(leaf, partitioner) else distributed.uncommitted(leaf), state)
+    with _tracing.context_of(partitioner):
+        return jax.jit(lambda old: adopt(_arrays.in_device_memory(old)), out_shardings=shardings)(state)
+
+
+def variables_for(model: models.Model, old: TrainState, fresh: TrainState | None) -> models.Variables:
+    """Returns the variables of `old` for this model. Those that it lacks come from `fresh`."""
+    variables = variables_of(old)
+    if fresh is not None:
+        collections = variables_of(fresh)._asdict()
+        variables = models.Variables(**{name: _with_weights_of(old, tree, name) for name, tree in collections.items()})
+    try:
+        merged = jax.eval_shape(model.merge_params, variables.params)
+    except ValueError as error:
+        raise ValueError("This step's model has weights that the state lacks. Pass `spec` too.") from error
+    if _tree.has_unnamed_keys(merged):
+        raise ValueError(
+            "The state has adapters, such as LoRA's, which this step's model lacks. Adopt "
+            "`state.replace(params=model.merge(state))`."
+        )
+    return variables
+
+
+def _is_on(array: jax.Array, partitioner: Partitioner) -> bool:
+    return getattr(array.sharding, "mesh", None) == partitioner.mesh
+
+
+def _with_weights_of(old: TrainState, fresh: PyTree, field: str) -> PyTree:
     """Returns one of a model's collections, with the old value wherever the path and the shape are the same."""
     values = dict(_tree.named_leaves(getattr(old, field)))
     paths = {path for path, _ in _tree.named_leaves(fresh)}
@@ -32,7 +84,7 @@ def with_weights_of(old: TrainState, fresh: PyTree, field: str) -> PyTree:
     return _tree.map_named(kept, fresh)
 
 
-def with_progress_of(old: TrainState, fresh: TrainState) -> TrainState:
+def _with_progress_of(old: TrainState, fresh: TrainState) -> TrainState:
     """Keeps the step count, and the leaves of the optimizer and of `extras` that mean the same in both states."""
     scripts_own = {*_hyperparams.constants(fresh.opt_state), *_counts_of_schedules(fresh.opt_state)}
     _warn_of_new_moments(old.opt_state, fresh.opt_state)

@@ -1,35 +1,33 @@
 """What all steps share: compilation, the host hooks and the actions around a pure `run`."""
 
 import abc
-import contextvars
 import dataclasses
 import functools
-import time
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, SupportsInt
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, SupportsInt
 
 import jax
+import optax
 
-from jaxloop._adapt import _google, _overrides, _results
+from jaxloop._adapt import _google, _results
+from jaxloop._adapt._steps import StepOverrides
 from jaxloop._jaxpr._recompile import shape_of
-from jaxloop._state import _batches, _states, _static
+from jaxloop._state import _batches, _static
 from jaxloop._util import _repr, _settings, _tree
 from jaxloop.actions import ActionLike, ActionList
-from jaxloop.errors import StopTraining
-from jaxloop.outputs import Accumulator, flatten_outputs, stack_outputs
+from jaxloop.outputs import flatten_outputs
 from jaxloop.partition import Partitioner, SingleDevicePartitioner
-from jaxloop.schedule import Clock
-from jaxloop.step import _edits, _pmap, _tracing, _weights
+from jaxloop.step import _adapter, _kernel, _pmap, _tracing, _weights
+from jaxloop.step._actions import StepActions
 from jaxloop.step._compiled import CompiledStep
 from jaxloop.step._counters import StepCounters
+from jaxloop.step._kernel import Env, Kernel
 from jaxloop.step._program import StepProgram, call_as_it_is
 from jaxloop.step._weights import Nested, Shown
-from jaxloop.types import Batch, Output, State
+from jaxloop.types import Batch, Output, PyTree, State
 
 Count = Callable[[Batch], SupportsInt]
-
-# `run` takes only a state and a batch, so the batch's place in an evaluation reaches it this way.
-batch_index: contextvars.ContextVar[int | jax.Array] = contextvars.ContextVar("batch_index", default=0)
 
 
 class BaseStep(abc.ABC):
@@ -43,6 +41,13 @@ class BaseStep(abc.ABC):
         count_examples: Returns the examples in a preprocessed batch on the host; by default, its number of rows.
         count_tokens: Returns the tokens in such a batch. They move the run's clock, and weight nothing.
     """
+
+    # A class whose `run` only applies `_own_kernel` names it here, so that loops can go straight to that kernel.
+    _built_in_run: ClassVar[object] = None
+    # For the fields of `StepProgram` with these names.
+    _initializes = False
+    _has_loss = True
+    _optimizers: Mapping[str, optax.GradientTransformation] = types.MappingProxyType({})
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -64,19 +69,15 @@ class BaseStep(abc.ABC):
             raise TypeError(f"`train` must be True or False; got {train!r}.")
         self._partitioner = partitioner or SingleDevicePartitioner()
         self._train = train
-        self._begin_actions = ActionList("begin_actions", begin_actions)
-        self._end_actions = ActionList("end_actions", end_actions)
-        self._kind = "train" if train else "eval"
-        self._counters = StepCounters(f"The {self._kind} step")
+        kind = "train" if train else "eval"
+        self._counters = StepCounters(f"The {kind} step")
         self._counts_rows = count_examples is None
         self._example_counter = _checked_count("count_examples", count_examples) or _batches.Counter()
         self._count_tokens = _checked_count("count_tokens", count_tokens)
-        self._type_keeper = _weights.TypeKeeper()
+        self._begin_actions = ActionList("begin_actions", begin_actions)
+        self._end_actions = ActionList("end_actions", end_actions)
+        self._lone_actions = StepActions(kind, self._begin_actions, self._end_actions, self._counters)
         self._compiled_step: CompiledStep | None = None
-        # The clock of a step that is called without a loop.
-        self._examples_seen = 0
-        self._tokens_seen = 0
-        self._first_call_time: float | None = None
 
     def __repr__(self) -> str:
         return _repr.by_arguments(self)
@@ -155,33 +156,39 @@ class BaseStep(abc.ABC):
             **jit_options: Such as `donate_argnums` or `compiler_options`.
         """
         compiled = self._new_compiled_step(jit_options)
-        compiled.partitioned(is_indexed=False, donate=False)  # A misspelt option fails here, and changes nothing.
+        compiled.check_options()  # A misspelt option fails here, and changes nothing.
         self._compiled_step = compiled
 
     def program(self) -> StepProgram:
         """Returns all that a loop needs from this step, as it is now."""
         compiled = self._compiled()
+        overrides = self._find_overrides()
+        kernel = self._kernel_for(overrides)
         program = StepProgram(
-            fn=self._run_checked,
-            call=self._call_for_loop,
+            fn=self._apply_checked,
+            call=self._call_around_hooks if overrides.has_host_hooks else self._call_for_loop,
+            kernel=kernel,
+            initializes=self._initializes,
+            has_loss=self._has_loss or overrides.run,
+            optimizers=self._optimizers,
             partitioner=self.partitioner,
             trains=self.train,
-            preprocess=self.preprocess_batch if _overrides.overrides(self, BaseStep, "preprocess_batch") else None,
+            preprocess=self.preprocess_batch if overrides.preprocess_batch else None,
             count_examples=lambda batch: int(self.count_examples(batch)),
-            counts_by_shape=self._counts_rows and not _overrides.overrides(self, BaseStep, "count_examples"),
+            counts_by_shape=self._counts_rows and not overrides.count_examples,
             count_tokens=self._count_tokens,
-            frozen_paths=self._frozen_paths,
+            frozen_paths=kernel.frozen_paths,
             begin_actions=self._begin_actions,
             end_actions=self._end_actions,
             jit_options=compiled.jit_options,
             cache=compiled.cache,
-            unfused_reason=self._unfused_reason(),
-            has_host_hooks=_overrides.overrides(self, BaseStep, "__call__", "begin", "end"),
+            unfused_reason=_unfused_reason(overrides, compiled.jit_options, self.partitioner),
+            has_host_hooks=overrides.has_host_hooks,
             counters=self._counters,
-            _run=self._run_for_loops,
+            _run=self._apply_kernel,
             _state_for=self._state_shapes_for,
         )
-        if not _overrides.overrides(self, BaseStep, "__call__"):
+        if not overrides.call:
             return program
         return dataclasses.replace(
             program,
@@ -208,74 +215,35 @@ class BaseStep(abc.ABC):
         """
         batch = self.preprocess_batch(batch)
         if self._begin_actions.actions or self._end_actions.actions:
-            state, outputs, shown = self._call_with_actions(state, batch)
+            sizes = int(self.count_examples(batch)), self._count_tokens(batch) if self._count_tokens else 0
+            state, outputs, shown = self._lone_actions.around(self._call_with_hooks, state, batch, *sizes)
         else:
-            state, outputs, shown = self._call_with_hooks(state, batch)
-        _weights.announce(shown)
+            state, outputs, shown = self._call_with_hooks(state, batch, keeps_types=_adapter.is_listened_to())
+        _adapter.announce(shown)
         if log_num_flops:
             self._counters.log_flops()
         return state, outputs
 
-    def _unfused_reason(self) -> str | None:
-        if _overrides.overrides(self, BaseStep, "__call__"):
-            return "its `__call__` is overridden. Override `run` or `preprocess_batch` instead, or use an action"
-        if _overrides.overrides(self, BaseStep, "begin"):
-            return "its `begin` is overridden. Move that work into `preprocess_batch` or `run`"
-        if _overrides.overrides(self, BaseStep, "end"):
-            return "its `end` is overridden. Move that work into `run`, or into an action of the loop"
-        if self._compiled().jit_options:
-            return (
-                "`compile()` gave it options for `jax.jit`. Drop them; to donate the state, pass `donate` to the loop"
-            )
-        if self.partitioner.make_placement() is None:
-            name = type(self.partitioner).__name__
-            return f"`{name}.make_placement()` returns None. Have it return a `Placement`"
-        return None
-
-    def _call_with_actions(self, state: State, batch: Batch) -> tuple[State, Nested, list[Shown]]:
-        examples = int(self.count_examples(batch))
-        clock = self._clock(state)
-        count = 1 + (clock.steps if self.train else self._counters.calls)
-        stop = self._begin_actions.run_due(state, None, count, clock)
-        _raise_if_asked(stop, state, None)
-
-        state, outputs, shown = self._call_with_hooks(state, batch)
-        self._counters.add_calls(1)
-        self._examples_seen += examples
-        self._tokens_seen += self._count_tokens(batch) if self._count_tokens else 0
-
-        clock = self._clock(state)
-        if self._end_actions.any_due(count, clock):
-            accumulator = Accumulator()
-            accumulator.add(stack_outputs(flatten_outputs(_weights.with_types(outputs, shown))), [examples])
-            seen = accumulator.last_step(self._kind, clock.steps)
-            stop = self._end_actions.run_due(state, seen, count, clock)
-            outputs = _edits.apply(outputs, *accumulator.changes_in(seen))
-            _raise_if_asked(stop, state, outputs)
-        return state, outputs, shown
-
-    def _clock(self, state: State) -> Clock:
-        """The clock of a step that is called without a loop."""
-        steps = _states.step_of(state)
-        if steps is None:
-            steps = self._counters.calls
-        if self._first_call_time is None:
-            self._first_call_time = time.monotonic()
-        return Clock(steps, self._examples_seen, 0, time.monotonic() - self._first_call_time, self._tokens_seen)
-
     def _call_for_loop(
         self, state: State, batch: Batch, *, index: int = 0, donate: bool = False, is_global: bool = False
     ) -> tuple[State, Output]:
-        state, outputs, shown = self._call_with_hooks(state, batch, index, donate, is_global)
+        return self._compiled()(state, batch, "typed", index, donate, is_global)
+
+    def _call_around_hooks(self, state: State, batch: Batch, **options: Any) -> tuple[State, Output]:
+        state, outputs, shown = self._call_with_hooks(state, batch, **options)
         return state, flatten_outputs(_weights.with_types(outputs, shown))
 
     def _call_with_hooks(
-        self, state: State, batch: Batch, index: int = 0, donate: bool = False, is_global: bool = False
+        self, state: State, batch: Batch, keeps_types: bool = True, **options: Any
     ) -> tuple[State, Nested, list[Shown]]:
-        """Runs `begin`, the compiled step and `end`. The last result holds the weights of the averages."""
+        """Runs `begin`, the compiled step and `end`. With `keeps_types`, the last result has the outputs' types."""
         state, batch = _results.pair(self.begin(state, batch), "`begin`", "(state, batch)")
-        state, outputs, typed = self._compiled()(state, batch, index, donate, is_global)
-        shown = _weights.pair_up(outputs, typed)
+        if keeps_types:
+            state, (outputs, typed) = self._compiled()(state, batch, "both", **options)
+            shown = _weights.pair_up(outputs, typed)
+        else:
+            state, outputs = self._compiled()(state, batch, "scalars", **options)
+            shown = []
         state, outputs = _results.pair(self.end(state, outputs), "`end`", "(state, outputs)")
         return state, outputs, shown
 
@@ -288,49 +256,85 @@ class BaseStep(abc.ABC):
     def _new_compiled_step(self, jit_options: dict[str, Any]) -> CompiledStep:
         def run(state: State, batch: Batch, index: int | jax.Array) -> tuple[State, Nested]:
             if not _settings.jit_is_off():
-                self._note_flops(state, batch)
-            return self._run_checked(state, batch, index)
+                # The FLOPs for these shapes are counted when someone asks for them.
+                shapes = jax.tree.map(shape_of, (state, batch))
+                self._counters._note_jaxpr(lambda: _tracing.trace(self._apply_kernel, self.partitioner, *shapes)[0])
+            return self._apply_checked(state, batch, index)
 
-        return CompiledStep(run, self.partitioner, self._counters, jit_options)
+        return CompiledStep(run, self.partitioner, self._counters, jit_options, self.train)
 
-    def _note_flops(self, state: State, batch: Batch) -> None:
-        """Has the FLOPs for these shapes counted, when someone asks for them."""
-        shapes = jax.tree.map(shape_of, (state, batch))
-        self._counters._note_jaxpr(lambda: _tracing.trace(self._run_for_loops, self.partitioner, *shapes)[0])
-
-    def _run_checked(self, state: State, batch: Batch, index: int | jax.Array) -> tuple[State, Nested]:
+    def _apply_checked(self, state: State, batch: Batch, index: int | jax.Array) -> tuple[State, Nested]:
         """Runs the step under a trace, and checks what it returns."""
         if not _settings.jit_is_off():
             self._counters._note_trace(state, batch)
         before = jax.tree.map(lambda leaf: leaf, state)  # `run` may change a dict in place.
-        token = batch_index.set(index)
-        try:
-            state, outputs = self._run_for_loops(state, batch)
-        finally:
-            batch_index.reset(token)
-        _check_state(before, state)
-        _check_outputs(outputs)
+        state, outputs = self._apply_kernel(state, batch, index)
+        _kernel.check_state(before, state)
+        _kernel.check_outputs(outputs)
         return state, outputs
 
-    def _run_for_loops(self, state: State, batch: Batch) -> tuple[State, Nested]:
-        """Like `run`, but averages and skips have their types."""
+    def _apply_kernel(self, state: State, batch: Batch, index: int | jax.Array = 0) -> tuple[State, Nested]:
+        kernel = self._kernel_for(self._find_overrides())
         given = _static.shown(state)
         try:
-            result, outputs = self._run_with_types(given, batch)
+            result, outputs = kernel.apply(given, batch, Env(batch_index=index))
         except NameError as error:
             _pmap.explain_unbound_axis(error)
             raise
         return result if given is state else _static.hidden(result), _weights.for_loops(outputs)
 
-    def _run_with_types(self, state: State, batch: Batch) -> tuple[State, Nested]:
-        return self._type_keeper.run(self.run, state, batch)
+    def _find_overrides(self) -> StepOverrides:
+        return StepOverrides.of(self, BaseStep, type(self)._built_in_run)
+
+    def _kernel_for(self, overrides: StepOverrides) -> Kernel:
+        if overrides.run or self._own_kernel is None:
+            return self._adapted_kernel
+        return self._own_kernel
+
+    @property
+    def _own_kernel(self) -> Kernel | None:
+        """The kernel behind a built-in `run`."""
+        return None
+
+    @functools.cached_property
+    def _adapted_kernel(self) -> Kernel:
+        own = self._own_kernel
+        return _adapter.RunKernel(self._call_run, self._first_state, own.frozen_paths if own else lambda state: ())
+
+    def _call_run(self, state: State, batch: Batch) -> tuple[State, Nested]:
+        return self.run(state, batch)
+
+    def _first_state(self, batch: Batch, env: Env) -> State:
+        if self._own_kernel is None:
+            raise TypeError(f"A {type(self).__name__} cannot make its own state. Use a `FunctionStep` with `init_fn`.")
+        return self._own_kernel.init(batch, env)
+
+    def _example_batch(self, spec: PyTree) -> Batch:
+        return _batches.as_arrays(self.preprocess_batch(_batches.from_spec(spec)))
+
+    def _run_initializer(self, init: Callable[[Batch], State], batch: Batch) -> State:
+        """Makes the state where it will live."""
+        with _settings.as_asked():
+            state = self.partitioner.shard_init_fn(lambda batch: _static.hidden(init(batch)))(batch)
+        return _static.shown(state)
 
     def _state_shapes_for(self, batch: Batch | None) -> State | None:
         """Returns the shapes of this step's state, if it can tell them without having run."""
         return None
 
-    def _frozen_paths(self, state: State) -> Collection[str]:
-        return ()
+
+def _unfused_reason(overrides: StepOverrides, jit_options: Mapping[str, Any], partitioner: Partitioner) -> str | None:
+    if overrides.call:
+        return "its `__call__` is overridden. Override `run` or `preprocess_batch` instead, or use an action"
+    if overrides.begin:
+        return "its `begin` is overridden. Move that work into `preprocess_batch` or `run`"
+    if overrides.end:
+        return "its `end` is overridden. Move that work into `run`, or into an action of the loop"
+    if jit_options:
+        return "`compile()` gave it options for `jax.jit`. Drop them; to donate the state, pass `donate` to the loop"
+    if partitioner.make_placement() is None:
+        return f"`{type(partitioner).__name__}.make_placement()` returns None. Have it return a `Placement`"
+    return None
 
 
 def _checked_count(name: str, count: Count | None) -> Callable[[Batch], int] | None:
@@ -348,23 +352,3 @@ def _checked_count(name: str, count: Count | None) -> Callable[[Batch], int] | N
         return int(value)
 
     return checked
-
-
-def _raise_if_asked(stop: StopTraining | None, state: State, outputs: Nested) -> None:
-    if stop:
-        raise stop.with_result(state, outputs)
-
-
-def _check_state(before: State, after: State) -> None:
-    changes = _tree.differences("state", before, after)
-    if changes:
-        raise TypeError(
-            f"The step changed the state's form: {_tree.some(changes)}. It must return the structure, "
-            "shapes and dtypes that it got; cast the result, or give the first state that form."
-        )
-
-
-def _check_outputs(outputs: Nested) -> None:
-    for path, leaf in _tree.named_leaves(outputs):
-        if not (_tree.is_array(leaf) or isinstance(leaf, int | float | complex)):
-            raise TypeError(f"The output {path!r} is {_tree.describe(leaf)}; a step can return only arrays.")

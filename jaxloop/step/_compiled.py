@@ -4,23 +4,41 @@ import collections
 import contextlib
 import re
 import time
-from collections.abc import Callable, Hashable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from absl import logging
 
+from jaxloop._adapt import _overrides
 from jaxloop._state import _batches, _states, _static
 from jaxloop._util import _arrays, _settings
 from jaxloop.distributed import Coordinator
-from jaxloop.partition import Partitioner
-from jaxloop.step import _weights
+from jaxloop.outputs import flatten_outputs
+from jaxloop.partition import Partitioner, SingleDevicePartitioner
+from jaxloop.step import _tracing, _weights
 from jaxloop.step._counters import StepCounters
-from jaxloop.step._weights import Nested, StepFn
-from jaxloop.types import Batch, Output, State
+from jaxloop.step._weights import Nested
+from jaxloop.types import Batch, State
 
 IndexedStepFn: TypeAlias = Callable[[State, Batch, int | jax.Array], tuple[State, Any]]
+
+Form: TypeAlias = Literal["scalars", "typed", "both"]
+"""How a call returns its outputs. Every array that it returns costs time, so a caller asks only for what it reads.
+
+"scalars" is how user code sees them, and "typed" is flat, for a loop. "both" is a pair: the scalars, and the entries
+that have a type.
+"""
+
+
+class _Variant(NamedTuple):
+    """What sets a step's executables apart, besides the shapes."""
+
+    form: Form = "scalars"
+    donates: bool = False
+    packs_index: bool = False
 
 
 class CompiledStep:
@@ -32,80 +50,116 @@ class CompiledStep:
     """
 
     def __init__(
-        self, fn: IndexedStepFn, partitioner: Partitioner, counters: StepCounters, jit_options: dict[str, Any]
+        self,
+        fn: IndexedStepFn,
+        partitioner: Partitioner,
+        counters: StepCounters,
+        jit_options: dict[str, Any],
+        trains: bool,
     ) -> None:
         self.jit_options = jit_options
         self.cache: dict[Hashable, Any] = {}
         self._fn = fn
         self._partitioner = partitioner
         self._counters = counters
+        self._trains = trains
+        self._is_plain_jit = not jit_options and _is_one_plain_device(partitioner)
         self._in_flight: collections.deque[jax.Array] = collections.deque()
 
     def __call__(
-        self, state: State, batch: Batch, index: int, donate: bool, is_global: bool
-    ) -> tuple[State, Nested, Output]:
-        """Returns the state, the outputs as user code sees them, and the averages and skips with their types."""
-        batch = _batches.as_arrays(batch)
-        placed = place_batch(self._partitioner, batch, is_global)
-        visible = state
-        state = _static.hidden(visible)
-        has_static_leaves = state is not visible
-        state = _states.as_arrays(state)
-        if self._partitioner.mesh is None:
-            state = _committed_alike(state, placed)
-        is_indexed = bool(index) and hasattr(state, "step") and hasattr(state, "replace")
-        if is_indexed:
-            # A partitioner compiles functions of exactly two arguments, so the index travels with the step.
-            state = state.replace(step=_with_index(state.step, index))
-        traces = self._counters.traces
+        self, state: State, batch: Batch, form: Form, index: int = 0, donate: bool = False, is_global: bool = False
+    ) -> tuple[State, Any]:
+        """Returns the next state, and the outputs in this form."""
+        counters = self._counters
+        traces = counters.traces
         started = time.perf_counter()
-        if placed is None and batch is not None:
-            compiled = self._for_unsplit_batches(is_indexed, state)
-        else:
-            compiled = self.partitioned(is_indexed, donate)
-            batch = placed
+        batch = _batches.as_arrays(batch)
+        variant = _Variant(form, donate, False)
         with _settings.as_asked():
-            state, (outputs, typed, token) = compiled(state, batch)
-        if self._counters.traces != traces:
-            _static.check_nothing_is_tied(visible)
-            self._counters.note_compilation(time.perf_counter() - started)
+            if self._is_plain_jit:
+                result = self._call_jit(state, batch, index, variant)
+            else:
+                result = self._call_partitioner(state, batch, index, variant, is_global)
+        if counters.traces != traces:
+            _static.check_nothing_is_tied(state)
+            counters.note_compilation(time.perf_counter() - started)
+        return result
+
+    def check_options(self) -> None:
+        """Raises if `jax.jit` does not know one of the options."""
+        self._executable(_Variant())
+
+    def _call_jit(self, state: State, batch: Batch, index: int, variant: _Variant) -> tuple[State, Any]:
+        """The short way, for one device. `jax.jit` moves the batch for a fraction of what `device_put` costs."""
+        has_static_leaves = False
+        if not _states.is_settled(jax.tree.leaves(state), jax.tree.leaves(batch)):
+            state, has_static_leaves = self._settled(state, batch)
+        # An evaluation always passes the index, so that its first batch shares an executable with the others.
+        indices = (np.int32(index),) if index or not self._trains else ()
+        with jax.transfer_guard_host_to_device("allow"):
+            if _settings.jit_is_off():
+                batch = jax.device_put(batch)
+            state, (outputs, _) = self._executable(variant)(state, batch, *indices)
+        return _static.shown(state) if has_static_leaves else state, outputs
+
+    def _call_partitioner(
+        self, state: State, batch: Batch, index: int, variant: _Variant, is_global: bool
+    ) -> tuple[State, Any]:
+        placed = place_batch(self._partitioner, batch, is_global)
+        has_static_leaves = False
+        if not _states.is_settled(jax.tree.leaves(state), jax.tree.leaves(placed)):
+            state, has_static_leaves = self._settled(state, placed)
+        if index and _can_carry_index(state):
+            # A partitioner compiles functions of exactly two arguments, so the index travels with the step.
+            state = _with_step(state, _with_index(_states.field(state, "step"), index))
+            variant = variant._replace(packs_index=True)
+        if placed is None and batch is not None:
+            state, (outputs, token) = self._call_unsplit(state, batch, variant._replace(donates=False))
+        else:
+            state, (outputs, token) = self._executable(variant)(state, placed)
         self._limit_calls_in_flight(token)
-        return _static.shown(state) if has_static_leaves else state, outputs, typed
+        return _static.shown(state) if has_static_leaves else state, outputs
 
-    def partitioned(self, is_indexed: bool, donate: bool) -> StepFn:
-        key = (is_indexed, donate)
-        if key not in self.cache:
-            options = {"donate_argnums": 0} if donate else {}
-            self.cache[key] = self._partitioner.partition(self._one_step(is_indexed), **(options | self.jit_options))
-        return self.cache[key]
+    def _settled(self, visible: State, batch: Batch) -> tuple[State, bool]:
+        """Returns the state as a compiled step takes and returns it, and whether some leaves had to be hidden."""
+        hidden = _static.hidden(visible)
+        state = _states.as_arrays(hidden)
+        if self._partitioner.mesh is None:
+            state = _committed_alike(state, batch)
+        return state, hidden is not visible
 
-    def _for_unsplit_batches(self, is_indexed: bool, state: State) -> StepFn:
-        """Compiles the step for a batch of which every device gets all rows. The state stays laid out as it is."""
+    def _executable(self, variant: _Variant) -> Callable[..., Any]:
+        compiled = self.cache.get(variant)
+        if compiled is None:
+            options = self._options(variant, self.jit_options)
+            compiled = self.cache[variant] = self._partitioner.partition(self._one_step(variant), **options)
+        return compiled
+
+    def _options(self, variant: _Variant, given: Mapping[str, Any]) -> dict[str, Any]:
+        options = {"donate_argnums": 0, **given} if variant.donates else dict(given)
+        return options
+
+    def _call_unsplit(self, state: State, batch: Batch, variant: _Variant) -> tuple[State, Any]:
+        """Runs a batch of which every device gets all rows. The state stays laid out as it is."""
         leaves, structure = jax.tree.flatten(state)
         shardings = tuple(leaf.sharding if leaf.committed else None for leaf in leaves)
-        key = ("unsplit", is_indexed, structure, shardings)
+        key = ("unsplit", variant, structure, shardings)
         if key not in self.cache:
             logging.warning("A batch's rows do not divide among the devices, so each device runs all of them.")
-            state_shardings = jax.tree.unflatten(structure, shardings)
-            self.cache[key] = jax.jit(self._one_step(is_indexed), out_shardings=(state_shardings, None))
-        compiled = self.cache[key]
+            options = self._options(variant, {"out_shardings": (jax.tree.unflatten(structure, shardings), None)})
+            self.cache[key] = jax.jit(self._one_step(variant), **options)
         mesh = self._partitioner.mesh
+        with contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh):
+            return self.cache[key](state, batch)
 
-        def call(state: State, batch: Batch) -> tuple[State, Any]:
-            with contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh):
-                return compiled(state, batch)
-
-        return call
-
-    def _one_step(self, is_indexed: bool) -> StepFn:
-        def step(state: State, batch: Batch) -> tuple[State, tuple[Nested, Output, jax.Array]]:
-            index = 0
-            if is_indexed:
-                index = state.step[1]
-                state = state.replace(step=state.step[0])
+    def _one_step(self, variant: _Variant) -> Callable[..., Any]:
+        def step(state: State, batch: Batch, index: int | jax.Array = 0) -> tuple[State, tuple[Any, jax.Array | None]]:
+            if variant.packs_index:
+                number, index = _states.field(state, "step")
+                state = _with_step(state, number)
             state, outputs = self._fn(state, batch, index)
-            token = jnp.zeros(())  # Something to wait on that is never donated.
-            return state, (_weights.as_scalars(outputs), _weights.typed_entries(outputs), token)
+            token = None if self._is_plain_jit else jnp.zeros(())  # Something to wait on that is never donated.
+            return state, (_in_form(outputs, variant.form), token)
 
         return step
 
@@ -129,6 +183,17 @@ def place_batch(partitioner: Partitioner, batch: Batch, is_global: bool) -> Batc
     return partitioner.shard_global_batch(batch)
 
 
+def _is_one_plain_device(partitioner: Partitioner) -> bool:
+    return not _overrides.overrides(partitioner, SingleDevicePartitioner, "shard_batch", "partition")
+
+
+def _in_form(outputs: Nested, form: Form) -> Any:
+    if form == "typed":
+        return flatten_outputs(outputs)
+    scalars = _weights.as_scalars(outputs)
+    return scalars if form == "scalars" else (scalars, _weights.typed_entries(outputs))
+
+
 def _committed_alike(state: State, batch: Batch) -> State:
     leaves, structure = jax.tree.flatten(state)
     others = jax.tree.leaves(batch)
@@ -136,6 +201,14 @@ def _committed_alike(state: State, batch: Batch) -> State:
         return state
     committed = _arrays.committed_alike(leaves, others)
     return state if committed is leaves else jax.tree.unflatten(structure, committed)
+
+
+def _can_carry_index(state: State) -> bool:
+    return _states.counts_steps(state) and (type(state) is dict or hasattr(state, "replace"))
+
+
+def _with_step(state: State, step: jax.Array) -> State:
+    return {**state, "step": step} if type(state) is dict else state.replace(step=step)
 
 
 @_arrays.jit

@@ -1,5 +1,6 @@
 """The gradient of a batch's loss and of the model's penalties, in one go or by microbatches."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
@@ -15,7 +16,11 @@ from jaxloop.types import Batch, Output, PyTree
 # The model's variables that are not trained, by the name of their field in `TrainState`.
 Mutables: TypeAlias = dict[str, PyTree]
 # `(params, mutables, batch, the microbatch's index or None) -> (outputs, mutables)`.
-Forward: TypeAlias = Callable[[PyTree, Mutables, Batch, jax.Array | None], tuple[Output, Mutables]]
+ForwardFn: TypeAlias = Callable[[PyTree, Mutables, Batch, jax.Array | None], tuple[Output, Mutables]]
+# `(params, batch) -> (the scalar to differentiate, whatever else was computed)`.
+Objective: TypeAlias = Callable[[PyTree, Batch], tuple[jax.Array, PyTree]]
+# `(objective, params, batch) -> (grads, whatever else the objective computed)`.
+GradientFn: TypeAlias = Callable[[Objective, PyTree, Batch], tuple[PyTree, PyTree]]
 
 # Flax's FP8 layers keep their scales in this collection, and give the new ones as their "gradient".
 _OVERWRITTEN = "_overwrite_with_gradient"
@@ -38,81 +43,102 @@ class _Sums(NamedTuple):
     mutables: Mutables
 
 
-def of_batch(
-    forward: Forward, params: PyTree, mutables: Mutables, batch: Batch, loss_scale: jax.Array | None
-) -> Gradients:
-    def scaled_objective(params: PyTree, mutables: Mutables) -> tuple[jax.Array, Mutables, Output]:
-        outputs, new_mutables = forward(params, mutables, batch, None)
+def backpropagate(objective: Objective, params: PyTree, batch: Batch) -> tuple[PyTree, PyTree]:
+    """The default `GradientFn`."""
+    return jax.grad(objective, has_aux=True)(params, batch)
+
+
+@dataclasses.dataclass(frozen=True)
+class Backward:
+    """Wraps the stage that computes a gradient in the loss's scale and in microbatches.
+
+    Attributes:
+        forward: The model with its loss.
+        gradient_fn: That stage.
+        mutables: The model's other variables before the step.
+        loss_scale: None for a model that needs none.
+    """
+
+    forward: ForwardFn
+    gradient_fn: GradientFn
+    mutables: Mutables
+    loss_scale: jax.Array | None
+
+    def of_batch(self, batch: Batch, params: PyTree) -> Gradients:
+        def scaled_objective(params: PyTree, mutables: Mutables, batch: Batch) -> tuple[jax.Array, Mutables, Output]:
+            outputs, new_mutables = self.forward(params, mutables, batch, None)
+            value = _loss.objective(outputs)
+            if self.loss_scale is not None:
+                value *= self.loss_scale
+            return value, new_mutables, outputs
+
+        grads, new_mutables, outputs = self._differentiate(scaled_objective, params, self.mutables, batch)
         value = _loss.objective(outputs)
-        if loss_scale is not None:
-            value *= loss_scale
-        return value, new_mutables, outputs
+        if self.loss_scale is not None:
+            grads = _divided(grads, self.loss_scale, like=params)
+        return Gradients(value, grads, outputs, new_mutables)
 
-    grads, new_mutables, outputs = _differentiate(scaled_objective, params, mutables)
-    value = _loss.objective(outputs)
-    if loss_scale is not None:
-        grads = _divided(grads, loss_scale, like=params)
-    return Gradients(value, grads, outputs, new_mutables)
+    def of_microbatches(self, microbatches: Microbatches, params: PyTree) -> Gradients:
+        """Adds up the gradients of the microbatches' totals, and divides once by the weight of them all."""
+
+        def add_microbatch(
+            whole: Output | None, sums: _Sums, batch: Batch, index: jax.Array, rows: int
+        ) -> tuple[_Sums, Output]:
+            def scaled_total(params: PyTree, mutables: Mutables, batch: Batch) -> tuple[jax.Array, Mutables, PyTree]:
+                outputs, new_mutables = self.forward(params, mutables, batch, index)
+                total, weight = _total_and_weight(outputs["loss"], rows)
+                weight = _without_gradient(weight)
+                weight_so_far = sums.weight + weight.astype(sums.weight.dtype)
+                if whole is not None:
+                    total += _added_totals(outputs, rows, whole, microbatches.rows)
+                if _loss.PENALTY in outputs:
+                    # It joins the last microbatch, which knows what the sum will be divided by.
+                    is_last = index == microbatches.count - 1
+                    total += jnp.where(is_last, _loss.nonzero(weight_so_far), 0) * outputs[_loss.PENALTY]
+                # The scale suits a mean. A sum's gradient would overflow in float16.
+                factor = 1 if self.loss_scale is None else self.loss_scale / _loss.nonzero(weight)
+                return total * factor, new_mutables, (outputs, weight_so_far, factor)
+
+            grads, mutables, (outputs, weight, factor) = self._differentiate(scaled_total, params, sums.mutables, batch)
+            summed = jax.tree.map(lambda so_far, grad: so_far + grad.astype(so_far.dtype) / factor, sums.grads, grads)
+            return _Sums(summed, weight, mutables), outputs
+
+        zeros = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, jnp.promote_types(leaf.dtype, "float32")), params)
+        start = _Sums(zeros, jnp.zeros((), float), self.mutables)
+        sums, outputs = microbatches.scan(functools.partial(add_microbatch, None), start)
+        if _loss.added_keys(outputs):
+            # Each loss is divided by a weight of its own. Of the first pass, the compiler keeps only what gives those.
+            sums, outputs = microbatches.scan(functools.partial(add_microbatch, outputs), start)
+        value = _loss.objective(outputs)
+        grads = _divided(sums.grads, _loss.nonzero(sums.weight), like=params)
+        return Gradients(value, grads, outputs, sums.mutables)
+
+    def _differentiate(
+        self,
+        fn: Callable[[PyTree, Mutables, Batch], tuple[jax.Array, Mutables, PyTree]],
+        params: PyTree,
+        mutables: Mutables,
+        batch: Batch,
+    ) -> tuple[PyTree, Mutables, PyTree]:
+        """Returns the gradient of `fn`'s first result in place of that result."""
+        model_state = mutables["model_state"]
+        scales = model_state.get(_OVERWRITTEN) if isinstance(model_state, dict) else None
+
+        def objective(inputs: tuple[PyTree, PyTree], batch: Batch) -> tuple[jax.Array, tuple[Mutables, PyTree]]:
+            params, scales = inputs
+            value, new_mutables, others = fn(params, _with_scales(mutables, scales), batch)
+            return value, (new_mutables, others)
+
+        (grads, new_scales), (new_mutables, others) = self.gradient_fn(objective, (params, scales), batch)
+        # For a complex weight, the direction of steepest ascent is the conjugate of what JAX returns.
+        grads = jax.tree.map(lambda grad: grad.conj() if jnp.iscomplexobj(grad) else grad, grads)
+        return grads, _with_scales(new_mutables, new_scales), others
 
 
-def of_microbatches(
-    forward: Forward, params: PyTree, mutables: Mutables, microbatches: Microbatches, loss_scale: jax.Array | None
-) -> Gradients:
-    """Adds up the gradients of the microbatches' totals, and divides once by the weight of them all."""
-
-    def add_microbatch(
-        whole: Output | None, sums: _Sums, batch: Batch, index: jax.Array, rows: int
-    ) -> tuple[_Sums, Output]:
-        def scaled_total(params: PyTree, mutables: Mutables) -> tuple[jax.Array, Mutables, PyTree]:
-            outputs, new_mutables = forward(params, mutables, batch, index)
-            total, weight = _total_and_weight(outputs["loss"], rows)
-            weight = _without_gradient(weight)
-            weight_so_far = sums.weight + weight.astype(sums.weight.dtype)
-            if whole is not None:
-                total += _added_totals(outputs, rows, whole, microbatches.rows)
-            if _loss.PENALTY in outputs:
-                # It joins the last microbatch, which knows what the sum will be divided by.
-                is_last = index == microbatches.count - 1
-                total += jnp.where(is_last, _loss.nonzero(weight_so_far), 0) * outputs[_loss.PENALTY]
-            # The scale suits a mean. A sum's gradient would overflow in float16.
-            factor = 1 if loss_scale is None else loss_scale / _loss.nonzero(weight)
-            return total * factor, new_mutables, (outputs, weight_so_far, factor)
-
-        grads, new_mutables, (outputs, weight, factor) = _differentiate(scaled_total, params, sums.mutables)
-        summed = jax.tree.map(lambda so_far, grad: so_far + grad.astype(so_far.dtype) / factor, sums.grads, grads)
-        return _Sums(summed, weight, new_mutables), outputs
-
-    zeros = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, jnp.promote_types(leaf.dtype, "float32")), params)
-    start = _Sums(zeros, jnp.zeros((), float), mutables)
-    sums, outputs = microbatches.scan(functools.partial(add_microbatch, None), start)
-    if _loss.added_keys(outputs):
-        # Each loss is divided by a weight of its own. Of the first pass, the compiler keeps only what gives those.
-        sums, outputs = microbatches.scan(functools.partial(add_microbatch, outputs), start)
-    value = _loss.objective(outputs)
-    grads = _divided(sums.grads, _loss.nonzero(sums.weight), like=params)
-    return Gradients(value, grads, outputs, sums.mutables)
-
-
-def _differentiate(
-    fn: Callable[[PyTree, Mutables], tuple[jax.Array, Mutables, PyTree]], params: PyTree, mutables: Mutables
-) -> tuple[PyTree, Mutables, PyTree]:
-    """Returns the gradient of `fn`'s first result in place of that result."""
-    model_state = mutables["model_state"]
-    scales = model_state.get(_OVERWRITTEN) if isinstance(model_state, dict) else None
-
-    def with_scales(mutables: Mutables, scales: PyTree) -> Mutables:
-        if scales is None:
-            return mutables
-        return {**mutables, "model_state": {**mutables["model_state"], _OVERWRITTEN: scales}}
-
-    def objective(params: PyTree, scales: PyTree) -> tuple[jax.Array, tuple[Mutables, PyTree]]:
-        value, new_mutables, others = fn(params, with_scales(mutables, scales))
-        return value, (new_mutables, others)
-
-    (grads, new_scales), (new_mutables, others) = jax.grad(objective, (0, 1), has_aux=True)(params, scales)
-    # For a complex weight, the direction of steepest ascent is the conjugate of what JAX returns.
-    grads = jax.tree.map(lambda grad: grad.conj() if jnp.iscomplexobj(grad) else grad, grads)
-    return grads, with_scales(new_mutables, new_scales), others
+def _with_scales(mutables: Mutables, scales: PyTree) -> Mutables:
+    if scales is None:
+        return mutables
+    return {**mutables, "model_state": {**mutables["model_state"], _OVERWRITTEN: scales}}
 
 
 def _added_totals(outputs: Output, rows: int, whole: Output, all_rows: int) -> jax.Array:

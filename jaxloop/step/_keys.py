@@ -37,6 +37,11 @@ def fold_in(keys: Keys, number: int | jax.Array) -> Keys:
     return jax.tree.map(lambda key: jax.random.fold_in(key, number), keys)
 
 
+def of_member(keys: Keys, member: jax.Array | None) -> Keys:
+    """Returns the base keys of one member of a population, or `keys` outside one."""
+    return keys if member is None else fold_in(keys, member)
+
+
 def for_evaluation(keys: Keys, batch_index: int | jax.Array) -> Keys:
     return fold_in(fold_in(keys, _EVAL_STREAM), batch_index)
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxloop import metrics
-from jaxloop.outputs import Skipped
+from jaxloop.outputs import PARTS, Skipped, skips_covering
 from jaxloop.types import MetricWithMetadata, Output
 
 _ELEMENTWISE = (metrics.Mean, metrics.Sum, metrics.Min, metrics.Max)
@@ -36,26 +36,31 @@ def _stack(trees: list[Any]) -> Any:
     return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
 
 
-def is_skipped(outputs: Output) -> jax.Array:
-    skipped = outputs.get("skipped")
-    return skipped.total != 0 if isinstance(skipped, Skipped) else jnp.array(False)
+def is_skipped(outputs: Output, name: str) -> jax.Array:
+    """Whether the update was skipped to which the output of this name belongs."""
+    found = jnp.array(False)
+    for source in sorted(skips_covering(name)):
+        skipped = outputs.get(source)
+        if isinstance(skipped, Skipped):
+            found |= skipped.total != 0
+    return found
 
 
 def as_metrics(outputs: Output, rows: int, has_diverged: jax.Array) -> Output:
     """Converts one member's outputs. Its means leave out a step that it skipped, and are NaN once it has diverged."""
-    skipped = is_skipped(outputs)
 
-    def convert(value: Any) -> Any:
+    def convert(name: str, value: Any) -> Any:
         if isinstance(value, Skipped):
             return metrics.Sum(value.total)
         if not (metrics.is_metric(value) or isinstance(value, MetricWithMetadata)):
             value = metrics.Mean(value) if jnp.ndim(value) else metrics.Mean(value, rows)
         if not isinstance(value, metrics.Mean):
             return value
+        skipped = is_skipped(outputs, name)
         total = jnp.where(has_diverged, jnp.nan, jnp.where(skipped, 0, value.total))
         return metrics.Mean.from_fields(total=total, weight=jnp.where(skipped, 0, value.weight))
 
-    return {name: convert(value) for name, value in outputs.items()}
+    return {name: convert(name, value) for name, value in outputs.items() if name != PARTS}
 
 
 def for_host(outputs: Output) -> Output:

@@ -1,24 +1,13 @@
 """Several models that are trained together."""
 
-import collections
-import dataclasses
-import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-
-from jaxloop import metrics, partition
-from jaxloop._adapt import _overrides
-from jaxloop._state import _batches
-from jaxloop._util import _settings, _tree
+from jaxloop import partition
 from jaxloop.actions import ActionLike
-from jaxloop.outputs import flatten_outputs
-from jaxloop.step import _composite, _weights
+from jaxloop.step import _adapter, _composite
 from jaxloop.step._base import BaseStep, Count
-from jaxloop.step._others import Others
-from jaxloop.step._program import StepProgram
+from jaxloop.step._sequence import SequenceKernel
 from jaxloop.step._step import Step
 from jaxloop.types import Batch, Output, PyTree, State, TrainState
 
@@ -52,6 +41,8 @@ class MultiStep(BaseStep):
         (9.0, 3.0)
     """
 
+    _initializes = True
+
     def __init__(
         self,
         steps: Mapping[str, Step],
@@ -64,7 +55,8 @@ class MultiStep(BaseStep):
     ) -> None:
         self._steps = _checked_steps(steps)
         self._order = _checked_order(self._steps, order)
-        first = self._steps[self._order[0]].program()
+        programs = {name: step.program() for name, step in self._steps.items()}
+        first = programs[self._order[0]]
         super().__init__(
             partition.combine({name: step.partitioner for name, step in self._steps.items()}),
             any(step.train for step in self._steps.values()),
@@ -73,6 +65,8 @@ class MultiStep(BaseStep):
             count_examples=count_examples or (None if first.counts_by_shape else first.count_examples),
             count_tokens=count_tokens or first.count_tokens,
         )
+        self._optimizers = {name: each.optimizers[""] for name, each in programs.items() if each.optimizers}
+        self._sequence = SequenceKernel(self._steps, self._order)
 
     @property
     def steps(self) -> Mapping[str, Step]:
@@ -89,12 +83,21 @@ class MultiStep(BaseStep):
             spec: As for `Step.initialize_model`.
             states: Those that you have made yourself, such as a teacher's, by name.
         """
+        return self._run_initializer(*self.initializer(spec, states))
+
+    def initializer(
+        self, spec: PyTree, states: Mapping[str, TrainState] | None = None
+    ) -> tuple[Callable[[Batch], State], Batch]:
+        """Returns what `initialize_model` would run, as `Step.initializer` does.
+
+        Args:
+            spec: As for `initialize_model`.
+            states: As for `initialize_model`.
+        """
         given = dict(states or {})
         if unknown := given.keys() - self._steps.keys():
             raise ValueError(f"`states` has {sorted(unknown)}, but the steps are {list(self._steps)}.")
-        batch = _batches.as_arrays(self.preprocess_batch(_batches.from_spec(spec)))
-        with _settings.as_asked():
-            return self.partitioner.shard_init_fn(functools.partial(self._first_state, given))(batch)
+        return lambda batch: self._sequence.init_beside(given, batch, _adapter.current_env()), self._example_batch(spec)
 
     def bind(self, state: State) -> dict[str, Any]:
         """Returns each model with its weights, as `Step.bind` does.
@@ -104,9 +107,6 @@ class MultiStep(BaseStep):
         """
         return {name: step.bind(state[name]) for name, step in self._steps.items()}
 
-    def program(self) -> StepProgram:
-        return dataclasses.replace(super().program(), losses_of=self._losses_of)
-
     def run(self, state: State, batch: Batch) -> tuple[State, Output]:
         """Runs the steps in their order. Pure. The outputs of a step that runs several times are merged.
 
@@ -114,79 +114,13 @@ class MultiStep(BaseStep):
             state: The state before them.
             batch: A preprocessed batch.
         """
-        state, outputs = self._compute(state, batch)
-        return state, _weights.shown_as_scalars(outputs)
+        return _adapter.run(self._sequence, state, batch)
 
-    def _run_with_types(self, state: State, batch: Batch) -> tuple[State, Output]:
-        is_overridden = _overrides.overrides(self, MultiStep, "run")
-        return super()._run_with_types(state, batch) if is_overridden else self._compute(state, batch)
+    _built_in_run = run
 
-    def _compute(self, state: State, batch: Batch) -> tuple[State, Output]:
-        missing = [name for name in ("step", *self._steps) if not isinstance(state, Mapping) or name not in state]
-        if missing:
-            raise TypeError(f"The state has no {missing[0]!r}. Make it with the `MultiStep`'s `initialize_model`.")
-        state = dict(state)
-        by_name = collections.defaultdict(list)
-        for name in self._order:
-            step = self._steps[name]
-            with self._others(state).shown(), step.program().context():
-                state[name], outputs = step._run_with_types(state[name], batch)
-            for key, value in flatten_outputs(_weights.for_loops(outputs)).items():
-                by_name[f"{name}/{key}"].append(value)
-        if self.train:
-            state["step"] = state["step"] + 1
-        return state, {key: _merged(values) for key, values in by_name.items()}
-
-    def _others(self, states: Mapping[str, TrainState]) -> Others:
-        return Others(
-            {
-                name: functools.partial(step.bind, states[name]) if name in states else None
-                for name, step in self._steps.items()
-            }
-        )
-
-    def _first_state(self, given: dict[str, TrainState], batch: Batch) -> State:
-        states = dict(given)
-        errors: dict[str, Exception | None] = {name: None for name in self._steps if name not in given}
-        for _ in range(len(errors) + 1):
-            errors = {name: error for name in errors if (error := self._initialize(name, states, batch))}
-        for error in filter(None, errors.values()):
-            error.add_note(
-                f"The losses of {list(errors)} did not run to their end. If each needs another model before it calls "
-                "its own, initialise one yourself, and pass it as `states={name: step.initialize_model(...)}`."
-            )
-            raise error
-        return {"step": jnp.zeros((), jnp.int32), **states}
-
-    def _initialize(self, name: str, states: dict[str, TrainState], batch: Batch) -> Exception | None:
-        """Puts a step's state into `states`, whole or not. Returns the error at which its loss stopped, if any."""
-        others = self._others(states)
-        try:
-            with others.shown():
-                states[name] = self._steps[name]._first_state(batch, None, None, {})
-        except ValueError:
-            if others.error is None:  # Otherwise, a wrapper has missed parameters that do not exist yet.
-                raise
-        return others.error
-
-    def _losses_of(self, stacked: Output, steps_before: int) -> dict[str, Output]:
-        names = dict.fromkeys(name for name in self._order if self._steps[name].train)
-        return {name: {key: stacked.get(f"{name}/{key}") for key in ("loss", "skipped")} for name in names}
-
-    def _frozen_paths(self, state: State) -> Collection[str]:
-        paths = []
-        for name, step in self._steps.items():
-            all_params = [_tree.under("params", path) for path, _ in _tree.named_leaves(state[name].params)]
-            paths += [f"{name}/{path}" for path in (step._frozen_paths(state[name]) if step.train else all_params)]
-        return paths
-
-
-def _merged(values: list[Any]) -> Any:
-    if len(values) == 1:
-        return values[0]
-    if metrics.is_metric(values[0]):
-        return metrics.merge_all(values)
-    return jnp.mean(jnp.stack(values), 0) if isinstance(values[0], jax.Array) else values[-1]
+    @property
+    def _own_kernel(self) -> SequenceKernel:
+        return self._sequence
 
 
 def _checked_steps(steps: Mapping[str, Step]) -> dict[str, Step]:
@@ -195,14 +129,19 @@ def _checked_steps(steps: Mapping[str, Step]) -> dict[str, Step]:
     for name, step in steps.items():
         if not isinstance(name, str) or name in ("", "step", "params", "opt_state") or "/" in name:
             raise ValueError(f'A step cannot be named {name!r}. Choose a word such as "critic".')
-        _composite.check_part("MultiStep", f"The step {name!r}", step)
+        if not isinstance(step, Step):
+            raise TypeError(
+                f"The step {name!r} is a {type(step).__name__}, but a `MultiStep` takes `Step`s. For an update of "
+                "your own, subclass `Step` and override `run`."
+            )
+        _composite.check_part("MultiStep", f"The step {name!r}", step.program())
     return dict(steps)
 
 
 def _checked_order(steps: dict[str, Step], order: Sequence[str] | None) -> list[str]:
     training = [name for name, step in steps.items() if step.train]
     if order is None:
-        order = training or [name for name, step in steps.items() if step._has_own_loss()] or list(steps)
+        order = training or [name for name, step in steps.items() if step.program().has_loss] or list(steps)
     if isinstance(order, str) or not order or not set(order) <= steps.keys():
         raise ValueError(f"`order` must be a list of the steps' names, {list(steps)}; got {order!r}.")
     if idle := [name for name in training if name not in order]:

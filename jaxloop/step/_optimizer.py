@@ -35,30 +35,56 @@ class _FrozenWeight:
         return int(np.prod(self.shape))
 
 
-def probed_state(optimizer: optax.GradientTransformation | None) -> PyTree:
+class Optimizer:
+    """A step's optimizer, with what is known of its kind.
+
+    Attributes:
+        given: The optimizer as the user gave it.
+    """
+
+    def __init__(self, given: optax.GradientTransformation) -> None:
+        self.given = given
+        self._probed_state = probed_state(given)
+
+    def check_usable(self) -> None:
+        """Refuses one that a step's gradient does not suit. One with masks shows that once it has been fitted."""
+        kinds = (optax.contrib.DifferentiallyPrivateAggregateState, optax.LookaheadState)
+        for node in jax.tree.leaves(self._probed_state, lambda node: isinstance(node, kinds)):
+            if isinstance(node, optax.contrib.DifferentiallyPrivateAggregateState):
+                raise ValueError(
+                    "`dpsgd` and `differentially_private_aggregate` need a gradient for each example, but a step has "
+                    "that of the batch. Override `run`, and compute them with `jax.vmap(jax.grad(...))` in place of "
+                    "`super().run`."
+                )
+            if isinstance(node, optax.LookaheadState) and node is not self._probed_state:
+                raise ValueError("`optax.lookahead` must be outermost. Write `optax.lookahead(optax.chain(...), ...)`.")
+
+    def is_lookahead(self, model: models.Model, trainable: Trainable, params: PyTree) -> bool:
+        if self._probed_state is None:
+            optimizer = _fitted(self.given, model, trainable, params)
+            self._probed_state = jax.eval_shape(optimizer.init, trainable.select(params))
+        return isinstance(self._probed_state, optax.LookaheadState)
+
+    def fitted(
+        self, model: models.Model, trainable: Trainable, params: PyTree, as_given: bool = False
+    ) -> optax.GradientTransformation:
+        """Returns an optimizer for `trainable.select(params)`. Unless `as_given`, lookahead keeps its slow weights."""
+        if as_given or not self.is_lookahead(model, trainable, params):
+            return _fitted(self.given, model, trainable, params)
+        return _fitted(_with_slow_weights(self.given), model, trainable, params)
+
+
+def probed_state(optimizer: optax.GradientTransformation) -> PyTree:
     """Returns the shapes of the optimizer's state for some weights; None if its masks need the real ones."""
     weights = jax.ShapeDtypeStruct((2, 2), np.float32)
     try:
         # Any optimizer takes these for a pytree, and lookahead warns of anything else.
-        return optimizer and jax.eval_shape(optimizer.init, optax.LookaheadParams(weights, weights))
+        return jax.eval_shape(optimizer.init, optax.LookaheadParams(weights, weights))
     except Exception:
         return None
 
 
-def check_usable(opt_state: PyTree) -> None:
-    """Refuses the optimizers that a step's gradient does not suit."""
-    kinds = (optax.contrib.DifferentiallyPrivateAggregateState, optax.LookaheadState)
-    for node in jax.tree.leaves(opt_state, lambda node: isinstance(node, kinds)):
-        if isinstance(node, optax.contrib.DifferentiallyPrivateAggregateState):
-            raise ValueError(
-                "`dpsgd` and `differentially_private_aggregate` need a gradient for each example, but a step has that "
-                "of the batch. Override `run`, and compute them with `jax.vmap(jax.grad(...))`."
-            )
-        if isinstance(node, optax.LookaheadState) and node is not opt_state:
-            raise ValueError("`optax.lookahead` must be outermost. Write `optax.lookahead(optax.chain(...), ...)`.")
-
-
-def with_slow_weights(lookahead: optax.GradientTransformation) -> optax.GradientTransformation:
+def _with_slow_weights(lookahead: optax.GradientTransformation) -> optax.GradientTransformation:
     """Returns an optimizer of the fast weights alone, which keeps the slow ones in its state."""
 
     def init(params: PyTree) -> PyTree:
@@ -74,7 +100,7 @@ def with_slow_weights(lookahead: optax.GradientTransformation) -> optax.Gradient
     return optax.GradientTransformation(init, update)
 
 
-def fitted(
+def _fitted(
     optimizer: optax.GradientTransformation, model: models.Model, trainable: Trainable, params: PyTree
 ) -> optax.GradientTransformation:
     """Returns an optimizer for `trainable.select(params)`, which has None for frozen weights, in plain containers.

@@ -1,7 +1,5 @@
 """The other models of a `MultiStep`, as a `loss_fn` finds them in `ctx.models`."""
 
-import contextlib
-import contextvars
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
@@ -53,15 +51,6 @@ class Others(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._binders)
 
-    @contextlib.contextmanager
-    def shown(self) -> Iterator[None]:
-        """Makes these the `ctx.models` of the steps that run within the block."""
-        token = current.set(self)
-        try:
-            yield
-        finally:
-            current.reset(token)
-
     def as_far_as_possible(self, loss: Callable[[], object]) -> object:
         """Runs a loss to initialise its model. Returns None if it fails after it has asked for another model."""
         try:
@@ -71,7 +60,3 @@ class Others(Mapping[str, Any]):
                 raise
             self.error = error
             return None
-
-
-# `run` takes only a state and a batch.
-current: contextvars.ContextVar[Others] = contextvars.ContextVar("others", default=Others({}))  # noqa: B039

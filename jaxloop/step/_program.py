@@ -7,15 +7,17 @@ from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, Protocol
 
 import jax.extend.core
+import optax
 
 from jaxloop._state import _batches, _states
 from jaxloop._storage import _paths
 from jaxloop.actions import ActionList
-from jaxloop.outputs import flatten_outputs
+from jaxloop.outputs import flatten_outputs, losses_in
 from jaxloop.partition import Partitioner
-from jaxloop.step import _compiled, _replay, _tracing, _weights
+from jaxloop.step import _adapter, _compiled, _replay, _tracing
 from jaxloop.step._compiled import IndexedStepFn
 from jaxloop.step._counters import StepCounters
+from jaxloop.step._kernel import Kernel
 from jaxloop.step._weights import StepFn
 from jaxloop.types import Batch, Output, State
 
@@ -40,6 +42,10 @@ class StepProgram:
         call: Runs one step: `(state, batch, *, index=0, donate=False, is_global=False) -> (state, outputs)`, with
             the hooks `begin` and `end`, but without actions or preprocessing. The outputs are flat by name, and
             averages have their weights. `is_global` says that the batch holds the rows of all processes.
+        kernel: The core of `fn`, for a step that is made of other steps; None for a plain function.
+        initializes: Whether the step can make its own state, with `initializer` or the kernel's `init`.
+        has_loss: Whether the step was told what to compute. A `Step` that has only a model may just hold it.
+        optimizers: Those that the step was given, by their model's name. A lone model's name is empty.
         partitioner: Where the state and the batches live; None for a plain function.
         trains: Whether the step updates the state.
         params_of: Returns the parameters in a state.
@@ -73,6 +79,10 @@ class StepProgram:
 
     fn: IndexedStepFn | None
     call: Call
+    kernel: Kernel | None = None
+    initializes: bool = False
+    has_loss: bool = True
+    optimizers: Mapping[str, optax.GradientTransformation] = dataclasses.field(default_factory=dict, repr=False)
     partitioner: Partitioner | None
     trains: bool
     params_of: Callable[[State], Any] = _states.params_of
@@ -81,7 +91,7 @@ class StepProgram:
     counts_by_shape: bool = True
     count_tokens: Callable[[Batch], int] | None = None
     frozen_paths: Callable[[State], Collection[str]] = lambda state: ()
-    losses_of: Callable[[Output, int], Mapping[str, Output]] = lambda stacked, steps_before: {"": stacked}
+    losses_of: Callable[[Output, int], Mapping[str, Output]] = losses_in
     num_members: int | None = None
     begin_actions: ActionList = dataclasses.field(default_factory=lambda: ActionList("begin_actions", ()))
     end_actions: ActionList = dataclasses.field(default_factory=lambda: ActionList("end_actions", ()))
@@ -172,5 +182,5 @@ def call_as_it_is(
     step: StepFn, state: State, batch: Batch, *, index: int = 0, donate: bool = False, is_global: bool = False
 ) -> tuple[State, Output]:
     """`StepProgram.call` for a step that can only be called, and so has no use for the options."""
-    state, outputs = _weights.call_on_host(step, state, batch)
+    state, outputs = _adapter.call_on_host(step, state, batch)
     return state, flatten_outputs(outputs)

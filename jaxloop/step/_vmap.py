@@ -2,43 +2,44 @@
 
 import dataclasses
 import operator
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from absl import logging
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxloop import metrics, partition
-from jaxloop._state import _batches, _finite, _hyperparams
-from jaxloop._util import _checks, _settings, _tree
+from jaxloop import partition
+from jaxloop._util import _checks
 from jaxloop.actions import ActionLike
-from jaxloop.outputs import flatten_outputs
-from jaxloop.step import _composite, _members, _optimizer, _weights
+from jaxloop.step import _adapter, _composite, _population
 from jaxloop.step._base import BaseStep
+from jaxloop.step._function import FunctionStep
+from jaxloop.step._kernel import Env
+from jaxloop.step._multi import MultiStep
+from jaxloop.step._population import PopulationKernel
 from jaxloop.step._program import StepProgram
 from jaxloop.step._step import Step
-from jaxloop.types import Batch, Output, PyTree, TrainState
+from jaxloop.step._swept import Hyperparams
+from jaxloop.types import Batch, Output, PyTree, State
 
-# In `extras` and among the outputs: the step at which each member diverged, or 0.
-_DIVERGED = "diverged"
+_Part: TypeAlias = Step | MultiStep | FunctionStep
 
 
 class VmapStep(BaseStep):
     """Runs a step for several seeds or hyperparameters at once.
 
-    Member `i` equals a run of `step` with the base key `jax.random.fold_in(key, i)`, to rounding. The state is a
-    `TrainState` whose arrays have a first axis of members, except for `step`. A summary has a vector for each metric.
+    Member `i` equals a run of `step` with the base key `jax.random.fold_in(key, i)`, to rounding. The state's arrays
+    have a first axis of members, except for `step`; `member` gives that of one. A summary has a vector for each metric.
 
     A member whose loss or weights stop being finite is reported once, and keeps its last good state. The output
     "diverged" holds the step at which that happened, or 0. Only when all have diverged does the loop raise.
 
     Args:
-        step: A train or an eval `Step`. With a `DataParallelPartitioner`, the members are split among its devices.
+        step: A `Step`, a `MultiStep`, or a `FunctionStep`, which needs an `init_fn` if it trains. With a
+            `DataParallelPartitioner`, the members are split among its devices.
         size: The number of members.
-        hyperparams: For names of `optax.inject_hyperparams`, a value for each member.
+        hyperparams: For names of `optax.inject_hyperparams`, a value for each member. In a `MultiStep`, a name such
+            as "critic/learning_rate" is for one of its steps.
         batch_axis: The axis along which a batch holds one for each member. With None, all get the same.
         begin_actions: Called before a step.
         end_actions: Called after a step, with its outputs.
@@ -56,7 +57,7 @@ class VmapStep(BaseStep):
 
     def __init__(
         self,
-        step: Step,
+        step: _Part,
         size: int,
         *,
         hyperparams: Mapping[str, Sequence[float]] | None = None,
@@ -64,16 +65,20 @@ class VmapStep(BaseStep):
         begin_actions: Sequence[ActionLike] = (),
         end_actions: Sequence[ActionLike] = (),
     ) -> None:
-        _composite.check_part("VmapStep", "`step`", step)
+        inner = _checked_program(step)
+        assert inner.kernel is not None
+        if hyperparams and not step.train:
+            raise ValueError("`hyperparams` are for a step that trains. Drop them from the evaluation's `VmapStep`.")
         self._step = step
         self._size = _checks.integer("size", size)
         self._batch_axis = _checks.optional_integer("batch_axis", batch_axis, minimum=0)
-        self._hyperparams = _checked_hyperparams(hyperparams or {}, self._size, step)
-        inner = step.program()
+        swept = Hyperparams(hyperparams or {}, self._size, inner.optimizers)
+        self._population = PopulationKernel(inner.kernel, self._size, self._batch_axis, step.train, swept)
+        self._initializes = inner.initializes
         counts_rows = inner.counts_by_shape and batch_axis is None
         count_tokens = inner.count_tokens
         super().__init__(
-            _partitioner_for(step.partitioner, self._size, batch_axis),
+            _partitioner_for(step, self._size, batch_axis),
             step.train,
             begin_actions,
             end_actions,
@@ -89,31 +94,23 @@ class VmapStep(BaseStep):
     def preprocess_batch(self, batch: Batch) -> Batch:
         return self._step.preprocess_batch(batch)
 
-    def initialize_model(self, spec: PyTree, **options: Any) -> TrainState:
+    def initialize_model(self, spec: PyTree, **options: Any) -> State:
         """Returns the state of all members at step 0. An NNX or Equinox model needs `Lazy` for their weights to differ.
 
         Args:
             spec: As for `Step.initialize_model`. With a `batch_axis`, it has that axis.
-            **options: Further arguments of `Step.initializer`.
+            **options: Further arguments of the inner step's `initializer`.
         """
-        _, example = self._step.initializer(spec, **options)
-        example = self._first_batch(example)
+        init, example = self._step.initializer(spec, **options)
 
-        def init_member(index: jax.Array, batch: Batch) -> TrainState:
-            init, _ = self._step._as_member(index).initializer(spec, **options)
-            return init(batch)
+        def init_member(batch: Batch, env: Env) -> State:
+            with _adapter.given(env):
+                return init(batch)
 
-        def init(_: None) -> TrainState:
-            state = jax.vmap(init_member, (0, None))(jnp.arange(self._size), example)
-            extras = {**state.extras, _DIVERGED: jnp.zeros(self._size, jnp.int32)}
-            return state.replace(
-                step=jnp.zeros((), jnp.int32), opt_state=self._with_hyperparams(state.opt_state), extras=extras
-            )
+        # The example is no argument, since a partitioner would take its first axis for rows.
+        return self._run_initializer(lambda _: self._population.init_with(init_member, example, Env()), None)
 
-        with _settings.as_asked():
-            return self.partitioner.shard_init_fn(init)(None)
-
-    def member(self, state: TrainState, index: int) -> TrainState:
+    def member(self, state: State, index: int) -> State:
         """Returns one member's state, which the inner step can bind, evaluate or train on.
 
         Args:
@@ -122,83 +119,28 @@ class VmapStep(BaseStep):
         """
         if not 0 <= operator.index(index) < self._size:
             raise IndexError(f"There is no member {index}; they count from 0 to {self._size - 1}.")
-        return jax.tree.map(operator.itemgetter(index), self._stacked(state)).replace(step=state.step)
+        return self._population.member(state, index)
 
     def program(self) -> StepProgram:
-        return dataclasses.replace(super().program(), num_members=self._size, losses_of=self._losses_of)
+        return dataclasses.replace(super().program(), num_members=self._size)
 
-    def run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Output]:
+    def run(self, state: State, batch: Batch) -> tuple[State, Output]:
         """Runs the step for all members. Pure. Each output is a metric, whose `compute` gives a value for each.
 
         Args:
             state: The state before the step.
             batch: A preprocessed batch.
         """
-        rows = _batches.rows_of(self._first_batch(batch)) or 1
+        return _adapter.run(self._population, state, batch)
 
-        def run_member(index: jax.Array, old: TrainState, diverged: jax.Array, batch: Batch) -> tuple[PyTree, Output]:
-            new, nested = self._step._as_member(index)._run_with_types(old.replace(step=state.step), batch)
-            outputs = flatten_outputs(_weights.for_loops(nested))
-            if not self.train:
-                return None, _members.as_metrics(outputs, rows, diverged > 0)
-            diverged = jnp.where((diverged == 0) & _has_diverged(new, outputs), state.step + 1, diverged)
-            kept = jax.tree.map(lambda old, new: _unless(diverged > 0, old, new), old, new.replace(step=None))
-            outputs = {**_members.as_metrics(outputs, rows, diverged > 0), _DIVERGED: metrics.Max(diverged)}
-            return (kept, diverged), outputs
+    _built_in_run = run
 
-        stacked = self._stacked(state)
-        run_all = jax.vmap(run_member, (0, 0, 0, self._batch_axis))
-        result, outputs = run_all(jnp.arange(self._size), stacked, state.extras[_DIVERGED], batch)
-        if self.train:
-            stacked, diverged = result
-            state = stacked.replace(step=state.step + 1, extras={**stacked.extras, _DIVERGED: diverged})
-        return state, _members.for_host(outputs)
-
-    def _stacked(self, state: TrainState) -> TrainState:
-        """Returns the part of the state that has an axis of members."""
-        found = state.extras.get(_DIVERGED) if isinstance(state, TrainState) else None
-        if found is None or found.shape != (self._size,):
-            raise TypeError(f"The state is not one of {self._size} members. Use the `VmapStep`'s `initialize_model`.")
-        return state.replace(step=None, extras={name: x for name, x in state.extras.items() if name != _DIVERGED})
+    @property
+    def _own_kernel(self) -> PopulationKernel:
+        return self._population
 
     def _first_batch(self, batch: Batch) -> Batch:
-        """Returns the first member's batch."""
-        axis = self._batch_axis
-        if axis is None:
-            return batch
-        for path, leaf in _tree.named_leaves(batch):
-            if np.shape(leaf)[axis : axis + 1] != (self._size,):
-                raise ValueError(
-                    f"{_tree.under('batch', path)} is {_tree.describe(leaf)}, but with `batch_axis={axis}` that axis "
-                    f"needs an entry for each of the {self._size} members."
-                )
-        return jax.tree.map(lambda leaf: leaf[(slice(None),) * axis + (0,)], batch)
-
-    def _with_hyperparams(self, opt_state: PyTree) -> PyTree:
-        constants = _hyperparams.constants(opt_state)
-        _check_injected(self._hyperparams, constants)
-
-        def value_of(path: str, leaf: jax.Array) -> jax.Array:
-            values = self._hyperparams.get(path.rpartition("/")[2]) if path in constants else None
-            if values is None:
-                return leaf
-            if not _tree.is_inexact(leaf) and (values.astype(leaf.dtype) != values).any():
-                raise ValueError(f"{path} is {leaf.dtype}, which cannot hold {values}. In the optimizer, write `0.0`.")
-            return jnp.asarray(values, leaf.dtype)
-
-        return _tree.map_named(value_of, opt_state)
-
-    def _losses_of(self, stacked: Output, steps_before: int) -> dict[str, Output]:
-        """Reports the members that have diverged in these steps. The run's loss is bad only once all have."""
-        diverged = stacked[_DIVERGED].value
-        steps = diverged[-1]
-        is_last = steps.all() & (steps == steps.max())
-        for member in np.flatnonzero((steps > steps_before) & ~is_last):
-            logging.warning("Member %d diverged at step %d, and is left behind.", member, steps[member])
-        return {"every member": {"loss": np.where(diverged.all(1), np.nan, 0)}}
-
-    def _frozen_paths(self, state: TrainState) -> Collection[str]:
-        return self._step._frozen_paths(jax.eval_shape(lambda state: self.member(state, 0), state))
+        return _population.first_batch(batch, self._batch_axis, self._size)
 
 
 class _ByMember(partition.MeshPartitioner):
@@ -219,49 +161,28 @@ class _ByMember(partition.MeshPartitioner):
         return PartitionSpec(*[None] * self._batch_axis, self.data_axis)
 
 
-def _partitioner_for(given: partition.Partitioner, size: int, batch_axis: int | None) -> partition.Partitioner:
+def _checked_program(step: _Part) -> StepProgram:
+    rule = "a `VmapStep` takes `Step`s, `MultiStep`s, and `FunctionStep`s that can make their state"
+    if not isinstance(step, _Part):
+        raise TypeError(f"`step` is a {type(step).__name__}, but {rule}. Wrap a pure function in `FunctionStep`.")
+    program = step.program()
+    if program.trains and not program.initializes:
+        raise TypeError(f"`step` has no `init_fn`, but {rule}. Give it `init_fn=lambda key, batch: state`.")
+    _composite.check_part("VmapStep", "`step`", program)
+    return program
+
+
+def _partitioner_for(step: _Part, size: int, batch_axis: int | None) -> partition.Partitioner:
+    given = step.partitioner
     if given.mesh is None:
         return given
-    if not isinstance(given, partition.DataParallelPartitioner):
-        raise ValueError(
-            f"A `VmapStep` splits its members, not their weights, so it cannot use a {type(given).__name__}. Give "
-            "the step a `DataParallelPartitioner`, or none."
-        )
+    for part in step.steps.values() if isinstance(step, MultiStep) else [step]:
+        if not isinstance(part.partitioner, partition.DataParallelPartitioner):
+            raise ValueError(
+                "A `VmapStep` splits its members, not their weights, so it cannot use a "
+                f"{type(part.partitioner).__name__}. Give the step a `DataParallelPartitioner`, or none."
+            )
     if size % given.count_data_shards():
         raise ValueError(f"{size} members do not split among {given.count_data_shards()} devices. Use a multiple.")
+    assert given.data_axis is not None
     return _ByMember(given.mesh, given.data_axis, batch_axis)
-
-
-def _has_diverged(state: TrainState, outputs: Output) -> jax.Array:
-    vital = [each for each in _finite.watched(state) if each.role in (_finite.Role.PARAMETER, _finite.Role.STATISTIC)]
-    is_bad = jnp.array(False)
-    for leaf in jax.tree.leaves(outputs.get("loss")):
-        is_bad |= ~jnp.isfinite(leaf).all()
-    return (is_bad & ~_members.is_skipped(outputs)) | _finite.traced_bad_flags(vital).any()
-
-
-def _unless(condition: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
-    return new if new is old else jnp.where(condition, old, new)
-
-
-def _checked_hyperparams(hyperparams: Mapping[str, Sequence[float]], size: int, step: Step) -> dict[str, np.ndarray]:
-    values = {name: np.asarray(each) for name, each in hyperparams.items()}
-    for name, array in values.items():
-        if array.shape != (size,):
-            raise ValueError(f"`hyperparams[{name!r}]` needs a value for each of the {size} members; got {array}.")
-    if values and not step.train:
-        raise ValueError("`hyperparams` are for a step that trains. Drop them from the evaluation's `VmapStep`.")
-    state = _optimizer.probed_state(step._optimizer) if values else None
-    if state is not None:
-        _check_injected(values, _hyperparams.constants(state))
-    return values
-
-
-def _check_injected(names: Collection[str], constants: Collection[str]) -> None:
-    known = sorted({path.rpartition("/")[2] for path in constants})
-    for name in names:
-        if name not in known:
-            raise ValueError(
-                f"`hyperparams` has {name!r}, but the optimizer's injected constants are {known}. Make it as "
-                f"`optax.inject_hyperparams(optax.adam)({name}=...)`, with a number rather than a schedule."
-            )

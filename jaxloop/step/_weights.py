@@ -3,11 +3,9 @@
 Between a step and a loop, the mean of an array is an `Averaged`, which holds its weight, and a skip is a `Skipped`.
 An overridden `run`, a hook or a wrapper gets real arrays instead, since no stand-in works with all of JAX: it would
 fail in `lax.select`, and in a `lax.cond` whose other branch returns a number. What that code returns under the same
-name has the same type and weight, whatever it did to the value.
+name has the same type and weight, whatever it did to the value. It does not see the `Parts`, which are put back too.
 """
 
-import contextlib
-import contextvars
 import numbers
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -15,12 +13,10 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from absl import logging
 
 from jaxloop import distributed, metrics
-from jaxloop._adapt import _results
 from jaxloop._util import _tree
-from jaxloop.outputs import Averaged, Skipped
+from jaxloop.outputs import PARTS, Averaged, Parts, Skipped
 from jaxloop.types import Batch, Output, State
 
 StepFn: TypeAlias = Callable[[State, Batch], tuple[State, Any]]
@@ -46,30 +42,24 @@ class ArrayMean(metrics.Mean):
 
 
 class Shown(NamedTuple):
-    """An output that user code was given as a plain scalar."""
+    """An output that user code was given as a plain scalar, or not at all."""
 
     name: str
     scalar: jax.Array | None
-    typed: metrics.Mean | Skipped
-
-
-_shown: contextvars.ContextVar[list[Shown] | None] = contextvars.ContextVar("shown", default=None)
+    typed: metrics.Mean | Skipped | Parts
 
 
 def typed_entries(outputs: Nested) -> Output:
-    """Returns the averages and skips by their flat names."""
-    return {name: value for name, value in _entries(outputs) if isinstance(value, ArrayMean | Averaged | Skipped)}
+    """Returns the averages, the skips and the `Parts` by their flat names."""
+    kinds = (ArrayMean, Averaged, Skipped, Parts)
+    return {name: value for name, value in _entries(outputs) if isinstance(value, kinds)}
 
 
 def as_scalars(outputs: Nested) -> Nested:
+    """Returns the outputs as user code sees them."""
+    if isinstance(outputs, dict) and PARTS in outputs:
+        outputs = {name: value for name, value in outputs.items() if name != PARTS}
     return _map_entries(lambda name, value: _as_scalar(value), outputs)
-
-
-def shown_as_scalars(outputs: Nested) -> Nested:
-    """Returns what a public `run` gives its caller, and announces that."""
-    scalars = as_scalars(outputs)
-    announce(pair_up(scalars, typed_entries(outputs)))
-    return scalars
 
 
 def for_loops(outputs: Nested) -> Nested:
@@ -85,19 +75,16 @@ def for_loops(outputs: Nested) -> Nested:
 
 def pair_up(scalars: Nested, typed: Output) -> list[Shown]:
     """Returns the plain form of each typed output, beside that."""
-    return [Shown(name, value, typed[name]) for name, value in _entries(scalars) if name in typed]
-
-
-def announce(shown: Sequence[Shown]) -> None:
-    """Tells the step or the loop that runs the caller, if there is one, what the caller is being given."""
-    listener = _shown.get()
-    if listener is not None:
-        listener.extend(shown)
+    plain = dict(_entries(scalars))
+    return [Shown(name, plain.get(name), value) for name, value in typed.items()]
 
 
 def with_types(outputs: Nested, shown: Sequence[Shown]) -> Nested:
     """Gives the scalars that user code returned the types and weights of those that it was shown."""
-    by_name = {each.name: each.typed for each in shown}
+    if not (shown and isinstance(outputs, dict)):
+        return outputs
+    by_name = {each.name: each.typed for each in shown if not isinstance(each.typed, Parts)}
+    parts = [each.typed for each in shown if isinstance(each.typed, Parts)]
 
     def restore(name: str, value: Any) -> object:
         for each in shown:
@@ -107,76 +94,32 @@ def with_types(outputs: Nested, shown: Sequence[Shown]) -> Nested:
             return _like(by_name[name], value)
         return value
 
-    return _map_entries(restore, outputs) if shown else outputs
+    restored = _map_entries(restore, outputs)
+    return {**restored, PARTS: parts[-1]} if parts else restored
 
 
-def call_on_host(fn: StepFn, state: State, batch: Batch) -> tuple[State, Nested]:
-    """Calls a function that no step compiles. The outputs of the steps that it calls keep their types."""
-    with _listening() as shown:
-        state, outputs = _results.pair(fn(state, batch), "A step", "(state, outputs)")
-    # What is traced inside would be announced in the first call only.
-    concrete = [each for each in shown if not isinstance(each.scalar, jax.core.Tracer)]
-    return state, with_types(outputs, concrete)
+def lost_averages(outputs: Nested, shown: Sequence[Shown], rows: set[int]) -> list[str]:
+    """Returns the names of the averages whose weights user code has dropped. `rows` are the batch's leading sizes."""
+    kept = typed_entries(outputs)
+    lost = []
+    for name, _, typed in shown:
+        if not isinstance(typed, metrics.Mean):
+            continue
+        if name in kept or any(typed is value for value in kept.values()):
+            continue
+        if isinstance(typed, ArrayMean) and typed.size in rows:
+            continue  # A mean over the rows has the weight that a plain scalar gets anyway.
+        lost.append(name)
+    return lost
 
 
-class TypeKeeper:
-    """Traces one step's own code, so that the outputs which it takes from `Step.run` keep their types."""
-
-    def __init__(self) -> None:
-        self._by_shapes: dict[tuple[object, ...], list[Shown]] = {}
-        self._has_warned = False
-
-    def run(self, fn: StepFn, state: State, batch: Batch) -> tuple[State, Nested]:
-        shapes = tuple(np.shape(leaf) for leaf in jax.tree.leaves(batch))
-        with _listening() as shown:
-            state, outputs = _results.pair(fn(state, batch), "A step", "(state, outputs)")
-        if shown:
-            self._by_shapes[shapes] = _without_values(shown)
-        else:
-            # An inner `jax.jit` does not run `Step.run` again for shapes that it has seen.
-            shown = self._by_shapes.get(shapes, [])
-        outputs = with_types(outputs, shown)
-        self._warn_of_lost_weights(outputs, shown, rows={shape[0] for shape in shapes if shape})
-        return state, outputs
-
-    def _warn_of_lost_weights(self, outputs: Nested, shown: Sequence[Shown], rows: set[int]) -> None:
-        if self._has_warned:
-            return
-        kept = typed_entries(outputs)
-        lost = [
-            each.name
-            for each in shown
-            if each.name not in kept
-            and not any(each.typed is value for value in kept.values())
-            and isinstance(each.typed, metrics.Mean)
-            # A mean over the rows has the weight that a plain scalar gets anyway.
-            and not (isinstance(each.typed, ArrayMean) and each.typed.size in rows)
-        ]
-        plain = [name for name, value in _entries(outputs) if _is_scalar(value)]
-        if lost and plain:
-            self._has_warned = True
-            logging.warning(
-                "The step does not return the averages %s under those names, so their weights are lost: its scalars "
-                "%s are averaged over examples, not over elements. If one was made from such an average, keep the "
-                "name, or return a `metrics.Mean` from `loss_fn`.",
-                lost,
-                plain,
-            )
+def plain_scalars(outputs: Nested) -> list[str]:
+    return [name for name, value in _entries(outputs) if _is_scalar(value)]
 
 
-@contextlib.contextmanager
-def _listening() -> Iterator[list[Shown]]:
-    shown: list[Shown] = []
-    token = _shown.set(shown)
-    try:
-        yield shown
-    finally:
-        _shown.reset(token)
-
-
-def _without_values(shown: Sequence[Shown]) -> list[Shown]:
+def without_values(shown: Sequence[Shown]) -> list[Shown]:
     """Returns what stays valid after the trace: the types and the static weights."""
-    static = [each for each in shown if isinstance(each.typed, ArrayMean | Skipped)]
+    static = [each for each in shown if isinstance(each.typed, ArrayMean | Skipped | Parts)]
     return [Shown(each.name, None, jax.tree.map(lambda _: 0, each.typed)) for each in static]
 
 

@@ -1,0 +1,182 @@
+"""The kernel of a `Step`: the forward pass, the gradient, and the update that the recipe makes of it."""
+
+import functools
+
+import jax
+import optax
+from absl import logging
+
+from jaxloop import models
+from jaxloop._state import _eval_weights
+from jaxloop._util import _tree
+from jaxloop.partition import Partitioner, SingleDevicePartitioner
+from jaxloop.step import _extra_args, _gradients, _loss, _optimizer, _recipe
+from jaxloop.step._forward import Forward, InitOptions
+from jaxloop.step._gradients import GradientFn, Mutables
+from jaxloop.step._kernel import Env
+from jaxloop.step._microbatches import Microbatches
+from jaxloop.step._optimizer import Optimizer
+from jaxloop.step._recipe import Recipe, Trainable
+from jaxloop.types import Batch, Output, PyTree, TrainState
+
+
+class ModelKernel:
+    """One update or one evaluation of a model.
+
+    Args:
+        forward: The model with its loss.
+        optimizer: None for a step that has none.
+        recipe: The step's options.
+        partitioner: It says along which axes microbatches are cut.
+        state_class: What `init` makes.
+        gradient_fn: The stage that computes the gradient.
+
+    Attributes:
+        has_applied: Whether `apply` has been called.
+    """
+
+    def __init__(
+        self,
+        forward: Forward,
+        optimizer: Optimizer | None,
+        recipe: Recipe,
+        partitioner: Partitioner,
+        state_class: type[TrainState],
+        gradient_fn: GradientFn = _gradients.backpropagate,
+    ) -> None:
+        self.forward = forward
+        self.has_applied = False
+        self._model = forward.model
+        self._optimizer = optimizer
+        self._recipe = recipe
+        self._partitioner = partitioner
+        self._state_class = state_class
+        self._gradient_fn = gradient_fn
+
+    def init(self, batch: Batch, env: Env) -> TrainState:
+        return self.state_of(self.forward.init(batch, env, InitOptions()))
+
+    def apply(self, state: TrainState, batch: Batch, env: Env) -> tuple[TrainState, Output]:
+        is_first = not self.has_applied
+        self.has_applied = True
+        variables = variables_of(state) if self._recipe.train else self.variables_for_inference(state)
+        microbatches = self._microbatches(batch, env, is_first)
+        if self._recipe.train:
+            return self._train(state, _mutables(variables), batch, microbatches, env)
+
+        def evaluate(carry: None, batch: Batch, microbatch: jax.Array | None, rows: int = 0) -> tuple[None, Output]:
+            outputs, _ = self.forward.apply(variables, batch, env, state.step, microbatch)
+            return carry, outputs
+
+        _, outputs = evaluate(None, batch, None) if microbatches is None else microbatches.scan(evaluate, None)
+        return state, _loss.with_step_outputs(outputs, {})
+
+    def frozen_paths(self, state: TrainState) -> list[str]:
+        mask = _tree.named_leaves(self._model.trainable_mask(state.params))
+        return [_tree.under("params", path) for path, is_trained in mask if not is_trained]
+
+    def state_of(self, variables: models.Variables, for_own_update: bool = False) -> TrainState:
+        """Returns the state at step 0.
+
+        Args:
+            variables: The model's.
+            for_own_update: The user's code makes the update, so it gets the optimizer as it was given, with state for
+                integer parameters too.
+        """
+        params = variables.params
+        trainable = Trainable(self._model.trainable_mask(params)) if for_own_update else self._trainable(params)
+        trained = trainable.select(params)
+        if self._recipe.train and jax.tree.leaves(params) and not jax.tree.leaves(trained):
+            raise ValueError("Every parameter is frozen, so there is nothing to train. Narrow `where`.")
+        optimizer = self._optimizer and self._optimizer.fitted(self._model, trainable, params, for_own_update)
+        # Only the trained parameters get optimizer state.
+        state = self._state_class.create(
+            params=trained,
+            apply_fn=self._model.apply_fn,
+            tx=optimizer,
+            extras=self._recipe.initial_extras(trained),
+            **_mutables(variables),
+        )
+        if optimizer:
+            state = state.replace(opt_state=_optimizer.with_lasting_dtypes(optimizer, trained, state.opt_state))
+        return state.replace(params=params, tx=self._optimizer and self._optimizer.given)
+
+    def adapts_state(self, params: PyTree) -> bool:
+        """Whether `for_own_update` makes a difference to the state of these parameters."""
+        if not all(map(_is_differentiable, jax.tree.leaves(params))):
+            return True
+        return bool(self._optimizer and self._optimizer.is_lookahead(self._model, self._trainable(params), params))
+
+    def variables_for_inference(self, state: TrainState) -> models.Variables:
+        variables = variables_of(state)
+        if not self._recipe.use_ema:
+            return variables._replace(params=_eval_weights.of(state.params, state.opt_state, state.step))
+        trainable = self._trainable(state.params)
+        trained = trainable.select(state.params)
+        averaged = optax.tree.cast_like(_recipe.moving_average(state, trained), trained)
+        return variables._replace(params=trainable.merge(state.params, averaged))
+
+    def _train(
+        self, state: TrainState, mutables: Mutables, batch: Batch, microbatches: Microbatches | None, env: Env
+    ) -> tuple[TrainState, Output]:
+        if state.tx is None:
+            raise ValueError("The state has no optimizer state. Make it with the train step's `initialize_model`.")
+        assert self._optimizer is not None
+        trainable = self._trainable(state.params)
+        optimizer = self._optimizer.fitted(self._model, trainable, state.params)
+        self._optimizer.check_usable()
+
+        def forward(
+            trained: PyTree, mutables: Mutables, batch: Batch, microbatch: jax.Array | None
+        ) -> tuple[Output, Mutables]:
+            variables = models.Variables(trainable.merge(state.params, trained), **mutables)
+            outputs, variables = self.forward.apply(variables, batch, env, state.step, microbatch)
+            return outputs, _mutables(variables)
+
+        backward = _gradients.Backward(forward, self._gradient_fn, mutables, self._recipe.loss_scale(state))
+        if microbatches is None:
+            gradients_at = functools.partial(backward.of_batch, batch)
+        else:
+            gradients_at = functools.partial(backward.of_microbatches, microbatches)
+        gradients = gradients_at(trainable.select(state.params))
+        optimizer = _extra_args.supplied(optimizer, gradients, gradients_at)
+        new_state, of_step = self._recipe.update(state, optimizer, trainable, gradients)
+        return new_state, _loss.with_step_outputs(gradients.outputs, of_step)
+
+    def _microbatches(self, batch: Batch, env: Env, is_first: bool) -> Microbatches | None:
+        count = self._recipe.microbatches
+        if count == 1:
+            return None
+        # A population is split by its members, so each has all of its rows on one device.
+        partitioner = self._partitioner if env.member is None else SingleDevicePartitioner()
+        microbatches = Microbatches(batch, count, partitioner)
+        # A short last batch is no news, so only the first is reported.
+        if microbatches.count < count and is_first:
+            logging.warning(
+                "A device has only %d row(s) of this batch, so there are that many microbatches, not %d.",
+                microbatches.count,
+                count,
+            )
+        return microbatches
+
+    def _trainable(self, params: PyTree) -> Trainable:
+        flags, structure = jax.tree.flatten(self._model.trainable_mask(params))
+        pairs = zip(flags, jax.tree.leaves(params), strict=True)
+        return Trainable(jax.tree.unflatten(structure, [flag and _is_differentiable(leaf) for flag, leaf in pairs]))
+
+
+def variables_of(state: object) -> models.Variables:
+    if not isinstance(state, TrainState):
+        raise TypeError(
+            f"The state is a {type(state).__module__}.{type(state).__name__}, but this step needs a "
+            "`jaxloop.types.TrainState`, as `initialize_model` returns. For a state of your own, use `FunctionStep`."
+        )
+    return models.Variables(state.params, state.batch_stats, state.model_state)
+
+
+def _mutables(variables: models.Variables) -> Mutables:
+    return {"batch_stats": variables.batch_stats, "model_state": variables.model_state}
+
+
+def _is_differentiable(leaf: object) -> bool:
+    return _tree.is_inexact(leaf) or isinstance(leaf, float)
