@@ -246,7 +246,9 @@ def _trace(step: Step, spec: PyTree) -> tuple[State, Batch, jax.stages.Traced]:
         return program.fn(state, batch, 0)
 
     shardings = jax.tree.map(lambda leaf: leaf.sharding, state)
-    jitted = jax.jit(run, donate_argnums=0, out_shardings=(shardings, None))
+    jitted = jax.jit(
+        run, donate_argnums=0, out_shardings=(shardings, None), compiler_options=dict(program.compiler_options)
+    )
     with program.context():
         return state, batch, jitted.trace(state, batch)
 

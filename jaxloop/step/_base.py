@@ -29,6 +29,15 @@ from jaxloop.types import Batch, Output, PyTree, State
 
 Count = Callable[[Batch], SupportsInt]
 
+# Without the expander, XLA makes a scatter repeatable by running it as a sequential loop. Other platforms ignore these.
+DETERMINISTIC_OPTIONS: Mapping[str, Any] = types.MappingProxyType(
+    {
+        "xla_gpu_deterministic_ops": True,
+        "xla_gpu_exclude_nondeterministic_ops": True,
+        "xla_gpu_enable_scatter_determinism_expander": True,
+    }
+)
+
 
 class BaseStep(abc.ABC):
     """The interface of `Step` and `FunctionStep`. A subclass defines `run`.
@@ -40,6 +49,7 @@ class BaseStep(abc.ABC):
         end_actions: Called after a step, with its outputs.
         count_examples: Returns the examples in a preprocessed batch on the host; by default, its number of rows.
         count_tokens: Returns the tokens in such a batch. They move the run's clock, and weight nothing.
+        deterministic: Compile so that a GPU gives the same bits in every run, which may cost speed.
     """
 
     # A class whose `run` only applies `_own_kernel` names it here, so that loops can go straight to that kernel.
@@ -62,13 +72,16 @@ class BaseStep(abc.ABC):
         *,
         count_examples: Count | None = None,
         count_tokens: Count | None = None,
+        deterministic: bool = False,
     ) -> None:
         if not isinstance(partitioner, Partitioner | None):
             raise TypeError(f"`partitioner` must be an instance of `Partitioner`; got {partitioner!r}.")
-        if not isinstance(train, bool):
-            raise TypeError(f"`train` must be True or False; got {train!r}.")
+        for name, value in {"train": train, "deterministic": deterministic}.items():
+            if not isinstance(value, bool):
+                raise TypeError(f"`{name}` must be True or False; got {value!r}.")
         self._partitioner = partitioner or SingleDevicePartitioner()
         self._train = train
+        self._compiler_options = DETERMINISTIC_OPTIONS if deterministic else {}
         kind = "train" if train else "eval"
         self._counters = StepCounters(f"The {kind} step")
         self._counts_rows = count_examples is None
@@ -181,6 +194,7 @@ class BaseStep(abc.ABC):
             begin_actions=self._begin_actions,
             end_actions=self._end_actions,
             jit_options=compiled.jit_options,
+            compiler_options=dict(self._compiler_options),
             cache=compiled.cache,
             unfused_reason=_unfused_reason(overrides, compiled.jit_options, self.partitioner),
             has_host_hooks=overrides.has_host_hooks,
@@ -261,7 +275,7 @@ class BaseStep(abc.ABC):
                 self._counters._note_jaxpr(lambda: _tracing.trace(self._apply_kernel, self.partitioner, *shapes)[0])
             return self._apply_checked(state, batch, index)
 
-        return CompiledStep(run, self.partitioner, self._counters, jit_options, self.train)
+        return CompiledStep(run, self.partitioner, self._counters, jit_options, self._compiler_options, self.train)
 
     def _apply_checked(self, state: State, batch: Batch, index: int | jax.Array) -> tuple[State, Nested]:
         """Runs the step under a trace, and checks what it returns."""

@@ -39,6 +39,7 @@ class _Variant(NamedTuple):
     form: Form = "scalars"
     donates: bool = False
     packs_index: bool = False
+    is_nested: bool = False
 
 
 class CompiledStep:
@@ -55,6 +56,7 @@ class CompiledStep:
         partitioner: Partitioner,
         counters: StepCounters,
         jit_options: dict[str, Any],
+        compiler_options: Mapping[str, Any],
         trains: bool,
     ) -> None:
         self.jit_options = jit_options
@@ -62,6 +64,7 @@ class CompiledStep:
         self._fn = fn
         self._partitioner = partitioner
         self._counters = counters
+        self._compiler_options = compiler_options
         self._trains = trains
         self._is_plain_jit = not jit_options and _is_one_plain_device(partitioner)
         self._in_flight: collections.deque[jax.Array] = collections.deque()
@@ -74,7 +77,8 @@ class CompiledStep:
         traces = counters.traces
         started = time.perf_counter()
         batch = _batches.as_arrays(batch)
-        variant = _Variant(form, donate, False)
+        is_nested = bool(self._compiler_options) and _tracing.is_under_way()
+        variant = _Variant(form, donate, False, is_nested)
         with _settings.as_asked():
             if self._is_plain_jit:
                 result = self._call_jit(state, batch, index, variant)
@@ -137,6 +141,9 @@ class CompiledStep:
 
     def _options(self, variant: _Variant, given: Mapping[str, Any]) -> dict[str, Any]:
         options = {"donate_argnums": 0, **given} if variant.donates else dict(given)
+        # JAX takes compiler options only from the outermost `jit`.
+        if self._compiler_options and not variant.is_nested:
+            options["compiler_options"] = {**self._compiler_options, **(given.get("compiler_options") or {})}
         return options
 
     def _call_unsplit(self, state: State, batch: Batch, variant: _Variant) -> tuple[State, Any]:

@@ -32,6 +32,7 @@ class FunctionStep(BaseStep):
         count_tokens: Returns the tokens in such a batch. They move the run's clock, and weight nothing.
         init_fn: A pure `(key, batch) -> state`, for `initialize_model` and for a `VmapStep`.
         base_prng: The key, or the dict of keys, that `init_fn` gets; by default `jax.random.key(0)`.
+        deterministic: Compile so that a GPU gives the same bits in every run, which may cost speed.
 
     Example:
         >>> import jaxloop as jl
@@ -55,6 +56,7 @@ class FunctionStep(BaseStep):
         count_tokens: Count | None = None,
         init_fn: Callable[[Keys, Batch], State] | None = None,
         base_prng: Keys = None,
+        deterministic: bool = False,
     ) -> None:
         super().__init__(
             partitioner,
@@ -63,6 +65,7 @@ class FunctionStep(BaseStep):
             end_actions,
             count_examples=count_examples,
             count_tokens=count_tokens,
+            deterministic=deterministic,
         )
         if not callable(fn):
             raise TypeError(f"`fn` must be a function of a state and a batch; got {fn!r}.")

@@ -27,6 +27,7 @@ class MultiStep(BaseStep):
         end_actions: Called after them, with their outputs.
         count_examples: As for `Step`. By default, that of the first step to run, whose `preprocess_batch` is used too.
         count_tokens: Likewise.
+        deterministic: As for `Step`. It also holds if one of the steps has it.
 
     Example:
         >>> import jax, numpy as np, optax
@@ -52,6 +53,7 @@ class MultiStep(BaseStep):
         end_actions: Sequence[ActionLike] = (),
         count_examples: Count | None = None,
         count_tokens: Count | None = None,
+        deterministic: bool = False,
     ) -> None:
         self._steps = _checked_steps(steps)
         self._order = _checked_order(self._steps, order)
@@ -64,6 +66,7 @@ class MultiStep(BaseStep):
             end_actions,
             count_examples=count_examples or (None if first.counts_by_shape else first.count_examples),
             count_tokens=count_tokens or first.count_tokens,
+            deterministic=deterministic or any(program.compiler_options for program in programs.values()),
         )
         self._optimizers = {name: each.optimizers[""] for name, each in programs.items() if each.optimizers}
         self._sequence = SequenceKernel(self._steps, self._order)

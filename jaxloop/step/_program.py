@@ -60,6 +60,8 @@ class StepProgram:
         begin_actions: The step's actions, for the loop to call before a step.
         end_actions: Those to call after a step.
         jit_options: What `step.compile()` was given.
+        compiler_options: What to pass under that name to the outermost `jax.jit` around `fn`. It is empty unless the
+            step is `deterministic`.
         cache: Where a loop keeps its executables. After `step.compile()` it is a new dict.
         unfused_reason: Why the steps must run one per call, with the fix; None if they can be fused.
         has_host_hooks: Whether `call` shows the state to code on the host, which may hold on to it.
@@ -96,6 +98,7 @@ class StepProgram:
     begin_actions: ActionList = dataclasses.field(default_factory=lambda: ActionList("begin_actions", ()))
     end_actions: ActionList = dataclasses.field(default_factory=lambda: ActionList("end_actions", ()))
     jit_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    compiler_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     cache: dict[Hashable, Any] = dataclasses.field(default_factory=dict, repr=False)
     unfused_reason: str | None
     has_host_hooks: bool = True

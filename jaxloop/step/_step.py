@@ -55,6 +55,7 @@ class Step(BaseStep):
         count_examples: Returns the examples in a preprocessed batch on the host; by default, its number of rows.
         count_tokens: Returns the tokens in such a batch. They move the run's clock, and weight nothing.
         state_class: A subclass of `TrainState` for `initialize_model` to make. Its own fields need defaults.
+        deterministic: Compile so that a GPU gives the same bits in every run, which may cost speed.
 
     Example:
         >>> import jax
@@ -91,6 +92,7 @@ class Step(BaseStep):
         count_examples: Count | None = None,
         count_tokens: Count | None = None,
         state_class: type[TrainState] | None = None,
+        deterministic: bool = False,
     ) -> None:
         super().__init__(
             partitioner,
@@ -99,6 +101,7 @@ class Step(BaseStep):
             end_actions,
             count_examples=count_examples,
             count_tokens=count_tokens,
+            deterministic=deterministic,
         )
         _check_optimizer(optimizer, train)
         _check_loss_fn(loss_fn)

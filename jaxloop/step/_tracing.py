@@ -13,6 +13,13 @@ from jaxloop.step._weights import StepFn
 from jaxloop.types import Batch, Output, State
 
 
+def is_under_way() -> bool:
+    """Whether the caller runs under a transformation, such as `jit`, `scan` or `vmap`."""
+    current = jax.extend.core.get_opaque_trace_state()
+    with jax.core.eval_context():
+        return bool(current != jax.extend.core.get_opaque_trace_state())
+
+
 def context_of(partitioner: Partitioner | None) -> contextlib.AbstractContextManager[object]:
     if partitioner is None:
         return contextlib.nullcontext()

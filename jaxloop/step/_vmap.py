@@ -43,6 +43,7 @@ class VmapStep(BaseStep):
         batch_axis: The axis along which a batch holds one for each member. With None, all get the same.
         begin_actions: Called before a step.
         end_actions: Called after a step, with its outputs.
+        deterministic: As for `Step`. It also holds if `step` has it.
 
     Example:
         >>> import jax, numpy as np, optax
@@ -64,6 +65,7 @@ class VmapStep(BaseStep):
         batch_axis: int | None = None,
         begin_actions: Sequence[ActionLike] = (),
         end_actions: Sequence[ActionLike] = (),
+        deterministic: bool = False,
     ) -> None:
         inner = _checked_program(step)
         assert inner.kernel is not None
@@ -84,6 +86,7 @@ class VmapStep(BaseStep):
             end_actions,
             count_examples=None if counts_rows else lambda batch: inner.count_examples(self._first_batch(batch)),
             count_tokens=count_tokens and (lambda batch: count_tokens(self._first_batch(batch))),
+            deterministic=deterministic or bool(inner.compiler_options),
         )
 
     @property
