@@ -14,15 +14,26 @@ from absl import logging
 from jaxloop._util import _arrays, _tree
 from jaxloop._util._tree import Leaf, PyTree
 
+_NEVER_CAST = frozenset(map(np.dtype, ["bool", "uint8", "int8", "uint16", "int16", "int32", "float16", "float32"]))
+
 
 def as_arrays(batch: PyTree) -> PyTree:
     """Returns the batch with JAX's dtypes. Host leaves are copied, so a loader may reuse its buffers."""
-    leaves, structure = jax.tree.flatten(batch)
+    leaves, structure = as_flat_arrays(batch)
+    return structure.unflatten(leaves)
+
+
+def as_flat_arrays(batch: PyTree) -> tuple[list[Leaf], Any]:
+    """Returns the leaves and the structure of `as_arrays(batch)`."""
+    leaves, structure = jax.tree_util.tree_flatten(batch)
     try:
-        return jax.tree.unflatten(structure, [_as_array("", leaf) for leaf in leaves])
+        for i, leaf in enumerate(leaves):
+            is_usable = type(leaf) is np.ndarray and leaf.dtype in _NEVER_CAST
+            leaves[i] = leaf.copy("K") if is_usable else _as_array("", leaf)
+        return leaves, structure
     except (TypeError, OverflowError):
         pass  # Paths cost more than the copies do, so only the message gets them.
-    return _tree.map_named(_as_array, batch)
+    return [_as_array(path, leaf) for path, leaf in _tree.named_leaves(batch)], structure
 
 
 def _as_array(path: str, leaf: Leaf) -> jax.Array | np.ndarray:

@@ -16,6 +16,9 @@ from jaxloop._util._tree import Leaf, PyTree
 SMALL_STATE_BYTES = 4 * 2**20
 LARGE_STATE_BYTES = 128 * 2**20
 
+_is_weak = operator.attrgetter("aval.weak_type")
+_is_committed = operator.attrgetter("committed")
+
 
 def field(state: PyTree, name: str, default: PyTree = None) -> PyTree:
     """Returns `state.name` or `state["name"]`, or else `default`."""
@@ -88,13 +91,12 @@ def is_settled(leaves: list[Leaf], others: list[Leaf]) -> bool:
     """
     if not all(map(_is_concrete, set(map(type, leaves)))):
         return False
-    if any([getattr(leaf, "weak_type", False) for leaf in leaves]):
+    if any(map(_is_weak, leaves)):
         return False
-    committed = [leaf.committed for leaf in leaves]
-    if all(committed):
-        return True
-    arrays = [leaf for leaf in others if type(leaf) is not np.ndarray and not isinstance(leaf, jax.core.Tracer)]
-    return not any(committed) and not any([getattr(leaf, "committed", False) for leaf in arrays])
+    num_committed = sum(map(_is_committed, leaves))
+    if num_committed:
+        return num_committed == len(leaves)
+    return not any(leaf.committed for leaf in others if _is_concrete(leaf.__class__))
 
 
 @functools.lru_cache(64)

@@ -233,7 +233,8 @@ class BaseStep(abc.ABC):
             state, outputs, shown = self._lone_actions.around(self._call_with_hooks, state, batch, *sizes)
         else:
             state, outputs, shown = self._call_with_hooks(state, batch, keeps_types=_adapter.is_listened_to())
-        _adapter.announce(shown)
+        if shown:
+            _adapter.announce(shown)
         if log_num_flops:
             self._counters.log_flops()
         return state, outputs

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import re
 import time
 from collections.abc import Callable, Hashable, Mapping
@@ -42,6 +43,9 @@ class _Variant(NamedTuple):
     is_nested: bool = False
 
 
+_variant = functools.cache(_Variant)
+
+
 class CompiledStep:
     """A step's executables for one set of options for `jax.jit`.
 
@@ -76,13 +80,12 @@ class CompiledStep:
         counters = self._counters
         traces = counters.traces
         started = time.perf_counter()
-        batch = _batches.as_arrays(batch)
         is_nested = bool(self._compiler_options) and _tracing.is_under_way()
-        variant = _Variant(form, donate, False, is_nested)
-        with _settings.as_asked():
-            if self._is_plain_jit:
-                result = self._call_jit(state, batch, index, variant)
-            else:
+        variant = _variant(form, donate, False, is_nested)
+        if self._is_plain_jit and _has_default_settings():
+            result = self._call_jit(state, batch, index, variant)
+        else:
+            with _settings.as_asked():
                 result = self._call_partitioner(state, batch, index, variant, is_global)
         if counters.traces != traces:
             _static.check_nothing_is_tied(state)
@@ -95,32 +98,37 @@ class CompiledStep:
 
     def _call_jit(self, state: State, batch: Batch, index: int, variant: _Variant) -> tuple[State, Any]:
         """The short way, for one device. `jax.jit` moves the batch for a fraction of what `device_put` costs."""
+        columns, structure = _batches.as_flat_arrays(batch)
+        batch = structure.unflatten(columns)
         has_static_leaves = False
-        if not _states.is_settled(jax.tree.leaves(state), jax.tree.leaves(batch)):
+        if not _states.is_settled(jax.tree_util.tree_leaves(state), columns):
             state, has_static_leaves = self._settled(state, batch)
-        # An evaluation always passes the index, so that its first batch shares an executable with the others.
-        indices = (np.int32(index),) if index or not self._trains else ()
-        with jax.transfer_guard_host_to_device("allow"):
-            if _settings.jit_is_off():
-                batch = jax.device_put(batch)
-            state, (outputs, _) = self._executable(variant)(state, batch, *indices)
+        compiled = self._executable(variant)
+        if self._trains and not index:
+            state, (outputs, _) = compiled(state, batch)
+        else:  # Also the first batch of an evaluation, which so shares an executable with the others.
+            state, (outputs, _) = compiled(state, batch, np.int32(index))
         return _static.shown(state) if has_static_leaves else state, outputs
 
     def _call_partitioner(
         self, state: State, batch: Batch, index: int, variant: _Variant, is_global: bool
     ) -> tuple[State, Any]:
+        batch = _batches.as_arrays(batch)
         placed = place_batch(self._partitioner, batch, is_global)
         has_static_leaves = False
         if not _states.is_settled(jax.tree.leaves(state), jax.tree.leaves(placed)):
             state, has_static_leaves = self._settled(state, placed)
-        if index and _can_carry_index(state):
+        indices: tuple[jax.Array, ...] = ()
+        if self._is_plain_jit:
+            indices = (jax.device_put(np.int32(index)),) if index or not self._trains else ()
+        elif index and _can_carry_index(state):
             # A partitioner compiles functions of exactly two arguments, so the index travels with the step.
             state = _with_step(state, _with_index(_states.field(state, "step"), index))
             variant = variant._replace(packs_index=True)
         if placed is None and batch is not None:
             state, (outputs, token) = self._call_unsplit(state, batch, variant._replace(donates=False))
         else:
-            state, (outputs, token) = self._executable(variant)(state, placed)
+            state, (outputs, token) = self._executable(variant)(state, placed, *indices)
         self._limit_calls_in_flight(token)
         return _static.shown(state) if has_static_leaves else state, outputs
 
@@ -192,6 +200,14 @@ def place_batch(partitioner: Partitioner, batch: Batch, is_global: bool) -> Batc
 
 def _is_one_plain_device(partitioner: Partitioner) -> bool:
     return not _overrides.overrides(partitioner, SingleDevicePartitioner, "shard_batch", "partition")
+
+
+def _has_default_settings() -> bool:
+    """Whether `jax.jit` will run, and may move arrays from the host."""
+    guard: Any = jax.transfer_guard_host_to_device
+    if guard.value not in (None, "allow"):
+        return False
+    return not (_settings.jit_is_off() or _settings.is_set("JAXLOOP_DISABLE_JIT"))
 
 
 def _in_form(outputs: Nested, form: Form) -> Any:

@@ -1,5 +1,7 @@
 """The short way of a step that is called without a loop keeps every check."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -38,9 +40,9 @@ def test_a_bad_batch_is_named_after_good_ones():
 
 def test_a_state_that_is_edited_between_calls_is_not_compiled_again():
     step, state = warm()
-    for total in (5.0, jnp.asarray(5.0), np.float64(5)):
+    for total, guard in itertools.product((5.0, jnp.asarray(5.0), np.float64(5)), ("allow", "disallow")):
         state["total"] = total
-        with jax.transfer_guard("disallow"):
+        with jax.transfer_guard(guard):
             state, _ = step(state, np.ones(2))
     assert step.program().counters.traces == 1
     with pytest.raises(TypeError, match="state/total is a str"):
