@@ -16,6 +16,9 @@ from jaxloop._util._tree import Leaf, PyTree
 SMALL_STATE_BYTES = 4 * 2**20
 LARGE_STATE_BYTES = 128 * 2**20
 
+_is_weak = operator.attrgetter("aval.weak_type")
+_is_committed = operator.attrgetter("committed")
+
 
 def field(state: PyTree, name: str, default: PyTree = None) -> PyTree:
     """Returns `state.name` or `state["name"]`, or else `default`."""
@@ -79,6 +82,26 @@ def as_array(path: str, leaf: Leaf) -> jax.Array:
         f"{_tree.under('state', path)} is {_tree.describe(leaf)}, but a compiled step's state can hold only "
         "arrays and numbers. Keep it outside the state, or make it a static field."
     )
+
+
+def is_settled(leaves: list[Leaf], others: list[Leaf]) -> bool:
+    """Whether a state's leaves are as a compiled step returns them, so that none has to be converted or moved.
+
+    They are concrete arrays of fixed types. All are committed to their devices, or else none is, nor any of `others`.
+    """
+    if not all(map(_is_concrete, set(map(type, leaves)))):
+        return False
+    if any(map(_is_weak, leaves)):
+        return False
+    num_committed = sum(map(_is_committed, leaves))
+    if num_committed:
+        return num_committed == len(leaves)
+    return not any(leaf.committed for leaf in others if _is_concrete(leaf.__class__))
+
+
+@functools.lru_cache(64)
+def _is_concrete(kind: type) -> bool:
+    return issubclass(kind, jax.Array) and not issubclass(kind, jax.core.Tracer)
 
 
 def as_arrays(state: PyTree) -> PyTree:
