@@ -9,9 +9,9 @@ from collections.abc import Callable
 import jax
 from jax.sharding import PartitionSpec
 
+from jaxloop._engine import Tuning
 from jaxloop._jaxpr._recompile import shape_of
 from jaxloop._jaxpr._types import Jaxpr
-from jaxloop._state import _states
 from jaxloop._util import _checks, _text, _tree
 from jaxloop._util._arrays import bytes_of, bytes_per_device, in_device_memory, is_in_host_memory
 from jaxloop.partition import Placement
@@ -258,9 +258,10 @@ def _copied_bytes(leaves: list[Leaf], jaxpr: Jaxpr) -> int:
     changed = [leaf for i, leaf in enumerate(leaves) if jaxpr.outvars[i] is not jaxpr.invars[i]]
     rewritten = sum(leaf.bytes_per_device for leaf in changed)
     on_device = sum(leaf.bytes_per_device for leaf in changed if not leaf.on_host)
-    if rewritten > _states.LARGE_STATE_BYTES:
+    tuning = Tuning()
+    if rewritten > tuning.large_state_bytes:
         return on_device
-    return on_device * (_COPIES_OF_MEDIUM_STATE if rewritten > _states.SMALL_STATE_BYTES else _COPIES_OF_SMALL_STATE)
+    return on_device * (_COPIES_OF_MEDIUM_STATE if rewritten > tuning.small_state_bytes else _COPIES_OF_SMALL_STATE)
 
 
 def _abstract_batch(program: StepProgram, placement: Placement | None, example: Batch) -> Batch:

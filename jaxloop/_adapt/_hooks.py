@@ -2,12 +2,18 @@
 
 import dataclasses
 import difflib
+import dis
+import functools
+import inspect
+import types
 from collections.abc import Callable
 from typing import Any
 
 from absl import logging
 
 Hook = Callable[..., Any]
+
+_WAYS_TO_LOCALS = frozenset({"locals", "vars", "eval", "exec", "breakpoint", "set_trace", "f_locals"})
 
 
 def ignore(*arguments: object) -> None:
@@ -79,3 +85,26 @@ def is_resumable(part: object) -> bool:
 def is_built_in(action: object) -> bool:
     """Whether it is one of jaxloop's own, none of which has a say in the training data."""
     return type(action).__module__.startswith("jaxloop.")
+
+
+def ignores_state(action: object) -> bool:
+    """Whether the action's code never mentions its first argument, so that it can neither keep nor change the state."""
+    if isinstance(action, types.FunctionType):
+        return _ignores_argument(action.__code__, 0)
+    if isinstance(action, types.MethodType):
+        method = action.__func__
+    else:
+        method = inspect.getattr_static(type(action), "__call__")
+    return isinstance(method, types.FunctionType) and _ignores_argument(method.__code__, 1)
+
+
+@functools.lru_cache(256)
+def _ignores_argument(code: types.CodeType, index: int) -> bool:
+    if index >= code.co_argcount or code.co_varnames[index] in code.co_cellvars:
+        return False
+    if not _WAYS_TO_LOCALS.isdisjoint(code.co_names):
+        return False
+    name = code.co_varnames[index]
+    # One instruction may load two variables.
+    arguments = [each.argval for each in dis.get_instructions(code) if each.opcode in dis.haslocal]
+    return not any(name == argument or (type(argument) is tuple and name in argument) for argument in arguments)

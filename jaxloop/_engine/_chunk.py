@@ -1,6 +1,7 @@
 """Consecutive batches, stacked by shape so that they reach the device in few transfers."""
 
 import bisect
+import functools
 import itertools
 import math
 from typing import Any, NamedTuple, Self
@@ -63,7 +64,8 @@ class Block:
         self.placed: list[Any] | None = None
         leaves = signature.leaves if signature else ()
         self._columns = [_empty_column(leaf, capacity) for leaf in leaves]
-        self._narrow: list[Column] = []
+        self._narrow: list[Column] = list(self._columns)
+        self._num_narrow = 0
         # Flat tuples, since `add` unpacks them for every step.
         self._slots = [(i, self._columns[i], *leaf) for i, leaf in enumerate(leaves)]
         if signature is None:
@@ -72,10 +74,10 @@ class Block:
         else:
             self.add(batch)
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
         leaves = self.signature.leaves if self.signature else ()
-        return self.capacity * _arrays.bytes_of([jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves])
+        return self.capacity * sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
 
     def set_placed(self, placed: list[Any]) -> None:
         self.placed = placed
@@ -104,6 +106,7 @@ class Block:
                 return False
             column[row] = leaf
         self.size = row + 1
+        self.placed = None
         return True
 
     def batch(self, row: int) -> Batch:
@@ -112,8 +115,18 @@ class Block:
         return self.signature.structure.unflatten([column[row] for column in self._columns])
 
     def narrow(self, paths: list[str]) -> None:
-        """Casts the columns to JAX's dtypes, for `row` and `stacked`. No batch may be added afterwards."""
-        self._narrow = [self._narrowed(path, column) for path, column in zip(paths, self._columns, strict=True)]
+        """Casts the batches that were added since the last time to JAX's dtypes, for `row` and `stacked`."""
+        rows = slice(self._num_narrow, self.size)
+        for i, column in enumerate(self._columns):
+            if isinstance(column, list) or (self._num_narrow and self._narrow[i] is column):
+                continue
+            added = column[rows]
+            narrow = _batches.narrowed(paths[i], added)
+            if narrow is not added:
+                if self._narrow[i] is column:
+                    self._narrow[i] = _host_memory.empty(column.shape, narrow.dtype)
+                self._narrow[i][rows] = narrow
+        self._num_narrow = self.size
 
     def row(self, row: int) -> list[Any]:
         """Returns the leaves of one batch."""
@@ -122,17 +135,6 @@ class Block:
     def stacked(self, start: int, stop: int) -> list[Any]:
         """Returns the leaves of these batches, stacked. Rows past `size` hold anything, and are never run."""
         return [self._stacked(column, start, stop) for column in self._narrow]
-
-    def _narrowed(self, path: str, column: Column) -> Column:
-        if isinstance(column, list):
-            return column
-        filled = column[: self.size]
-        narrow = _batches.narrowed(path, filled)
-        if narrow is filled:
-            return column
-        column = _host_memory.empty(column.shape, narrow.dtype)
-        column[: self.size] = narrow
-        return column
 
     def _stacked(self, column: Column, start: int, stop: int) -> np.ndarray | jax.Array:
         if not isinstance(column, list):

@@ -245,10 +245,10 @@ class CompiledExecutor(Executor):
         key = (plan.traced, plan.cut, length)
         is_new = key not in self.program.cache
         if is_new:
-            options = {}
+            options = dict(self.program.compiler_options)
             if plan.cut.lengths is None:
                 fn = plan.traced.over_range(capacity)
-                options = cpu_loop_options(changed)
+                options |= cpu_loop_options(changed)
             else:
                 assert length is not None
                 fn = plan.traced.of_length(length, is_sealed=len(plan.cut.lengths) > 1)

@@ -1,16 +1,15 @@
 """Decides whether a call overwrites the state that it is given, or a copy of it."""
 
-import functools
 import weakref
-from collections.abc import Iterable
-from typing import Literal
+from collections.abc import Callable, Iterable
+from typing import Literal, NamedTuple
 
 import jax
 from absl import logging
 
 from jaxloop._adapt import _overrides
 from jaxloop._engine._executor import Call, Executor, Steps
-from jaxloop._engine._handle import Leaves, Replay, StateHandle
+from jaxloop._engine._handle import Leaves, StateHandle
 from jaxloop._engine._tuning import Tuning
 from jaxloop._util import _text
 
@@ -28,9 +27,9 @@ class Ownership:
     def __bool__(self) -> bool:
         return bool(self._arrays)
 
-    def claim(self, leaves: Iterable[object]) -> None:
+    def claim(self, arrays: Iterable[jax.Array]) -> None:
         """Notes that these arrays, and no others, are the run's alone."""
-        self._arrays = {id(leaf): weakref.ref(leaf) for leaf in leaves if isinstance(leaf, jax.Array)}
+        self._arrays = {id(array): weakref.ref(array) for array in arrays}
 
     def owns(self, leaf: object) -> bool:
         reference = self._arrays.get(id(leaf))
@@ -70,6 +69,40 @@ class Ownership:
         )
 
 
+class _Replay(NamedTuple):
+    """A state that was not overwritten, and the calls that lead on from it.
+
+    Attributes:
+        calls: A list that later replays share, and add to. The first `num_calls` are this one's.
+        began: When the intact state was set aside.
+        batch_bytes: The memory of the calls' batches.
+    """
+
+    executor: Executor
+    intact: StateHandle
+    calls: list[Steps]
+    num_calls: int
+    began: float
+    batch_bytes: int
+
+    def followed_by(self, steps: Steps) -> "_Replay":
+        calls = self.calls if len(self.calls) == self.num_calls else self.calls[: self.num_calls]
+        is_new_chunk = not calls or calls[-1].chunk is not steps.chunk
+        batch_bytes = self.batch_bytes + (steps.chunk.nbytes if is_new_chunk else 0)
+        calls.append(steps)
+        return _Replay(self.executor, self.intact, calls, len(calls), self.began, batch_bytes)
+
+    def leaves(self) -> Leaves:
+        calls = self.calls[: self.num_calls]
+        rewritten = {i for steps in calls for i in self.executor.rewritten(self.intact, steps.chunk)}
+        state = StateHandle(self.executor.copied(self.intact.leaves, sorted(rewritten)), self.intact.structure)
+        for steps in calls:
+            call = self.executor.call_in_place(state, steps)
+            call.fetch()
+            state = call.state
+        return state.leaves
+
+
 class Donation:
     """Makes the calls of an executor as the loop's `donate` says. With "auto", the state's size decides:
 
@@ -79,16 +112,28 @@ class Donation:
 
     Args:
         may_replay: Whether this process can repeat a call by itself.
+        has_short_calls: Whether the host looks at each step, and keeps no state. Copying a small state would then
+            cost more than its step, so it is treated like a medium one.
     """
 
     def __init__(
-        self, executor: Executor, donate: Donate, ownership: Ownership, tuning: Tuning, *, may_replay: bool
+        self,
+        executor: Executor,
+        donate: Donate,
+        ownership: Ownership,
+        tuning: Tuning,
+        *,
+        may_replay: bool,
+        has_short_calls: bool,
     ) -> None:
         self._executor = executor
         self._donate = donate
         self._ownership = ownership
         self._tuning = tuning
         self._may_replay = may_replay
+        self._last_result: Callable[[], StateHandle | None] = lambda: None
+        self._last_rewritten: list[int] = []
+        self._most_to_copy = 0 if has_short_calls else tuning.small_state_bytes
 
     @property
     def is_in_place(self) -> bool:
@@ -96,7 +141,7 @@ class Donation:
         executor = self._executor
         if self._donate != "auto":
             return self._donate
-        if not executor.can_donate or executor.rewritten_bytes <= self._tuning.small_state_bytes:
+        if not executor.can_donate or executor.rewritten_bytes <= self._most_to_copy:
             return False
         return self.is_large or (executor.is_pure and self._may_replay)
 
@@ -104,50 +149,49 @@ class Donation:
     def is_large(self) -> bool:
         return self._executor.rewritten_bytes > self._tuning.large_state_bytes
 
+    @property
+    def risks_state(self) -> bool:
+        """Whether a call that is interrupted may leave no way back to a valid state."""
+        return self.is_in_place and (self.is_large or self._donate is True)
+
     def call(self, state: StateHandle, steps: Steps) -> Call:
         executor = self._executor
         if not self.is_in_place:
             return executor.call(state, steps)
 
         rewritten = executor.rewritten(state, steps.chunk)
-        shared = []
-        if self._donate == "auto":
-            shared = [i for i in rewritten if not self._ownership.owns(state.leaves[i])]
+        # What the last call returned is the run's alone, unless it has been shared since, and holds no array twice.
+        is_last_result = state is self._last_result() and bool(self._ownership) and rewritten is self._last_rewritten
+        copied = [] if is_last_result else self._to_copy(state, rewritten)
         replay = None
-        if self._donate == "auto" and not self.is_large:
-            if shared or self._needs_new_copy(state.replay):
-                shared = rewritten
-            replay = self._replay_of(state, steps, rewritten, is_copied=bool(shared))
-        elif shared:
+        if not self.risks_state:
+            replay = state.replay
+            if copied or not isinstance(replay, _Replay) or self._is_too_long(replay):
+                copied = rewritten
+                # Without its own replay, which can now be freed.
+                intact = StateHandle(state.leaves, state.structure)
+                replay = _Replay(executor, intact, [], 0, self._tuning.now(), 0)
+            replay = replay.followed_by(steps)
+        elif copied:
             self._ownership.explain_copy(executor.rewritten_bytes)
 
-        leaves = executor.copied(state.leaves, sorted({*shared, *_repeated(state.leaves, rewritten)}))
-        call = executor.call_in_place(StateHandle(leaves, state.structure), steps, replay)
-        self._ownership.claim(call.state.leaves[i] for i in rewritten)
+        given = StateHandle(executor.copied(state.leaves, copied), state.structure) if copied else state
+        call = executor.call_in_place(given, steps, replay)
+        self._ownership.claim([call.state.leaves[i] for i in rewritten])
+        self._last_result = weakref.ref(call.state)
+        self._last_rewritten = rewritten
         return call
 
-    def _needs_new_copy(self, replay: Replay | None) -> bool:
-        if replay is None:
-            return True
+    def _to_copy(self, state: StateHandle, rewritten: list[int]) -> list[int]:
+        indices = set(_repeated(state.leaves, rewritten))
+        if self._donate == "auto":
+            indices.update(i for i in rewritten if not self._ownership.owns(state.leaves[i]))
+        return sorted(indices)
+
+    def _is_too_long(self, replay: _Replay) -> bool:
         if self._tuning.now() - replay.began > self._tuning.replay_seconds:
             return True
         return replay.batch_bytes > self._tuning.replay_bytes
-
-    def _replay_of(self, state: StateHandle, steps: Steps, rewritten: list[int], is_copied: bool) -> Replay:
-        executor = self._executor
-        structure = state.structure
-
-        def repeat(leaves: Leaves) -> Leaves:
-            call = executor.call_in_place(StateHandle(leaves, structure), steps)
-            call.fetch()
-            return call.state.leaves
-
-        copy = functools.partial(executor.copied, indices=rewritten)
-        if state.replay is None or is_copied:
-            intact = StateHandle(state.leaves, structure)  # Without its own replay, which can now be freed.
-            return Replay(intact, repeat, copy, self._tuning.now(), steps.chunk.nbytes)
-        new_bytes = 0 if steps.row else steps.chunk.nbytes
-        return Replay(state, repeat, copy, state.replay.began, state.replay.batch_bytes + new_bytes)
 
 
 def _repeated(leaves: Leaves, rewritten: list[int]) -> list[int]:

@@ -116,6 +116,10 @@ class Executor(abc.ABC):
         """Returns the big arrays of the state in which a step only replaces some rows, as in a replay buffer."""
         return []
 
+    def can_add(self, chunk: Chunk, steps: float) -> bool:
+        """Whether a chunk that has been run can take that many further batches."""
+        return not self._has_peers and chunk.size + steps <= chunk.capacity
+
     def add_shape(self, chunk: Chunk, batch: Batch) -> bool:
         """Adds a batch of a new shape to the chunk, if one call can run both."""
         return False

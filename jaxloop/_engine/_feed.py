@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxloop._engine._budget import Budget
 from jaxloop._engine._chunk import Chunk
@@ -34,10 +34,12 @@ class Feed:
         self._tuning = tuning
         self._ready: collections.deque[Chunk] = collections.deque()
         self._filling: Chunk | None = None
+        self._used: Chunk | None = None
         self._error: BaseException | None = None
         self._rejected: list[Batch] = []
         self._iterator: Iterator[Batch] = iter(())
         self._stream: Stream | None = None
+        self._executor: Any = None
         self._has_ended = False
         self._early: EarlyCall | None = None
 
@@ -45,6 +47,8 @@ class Feed:
     def reading(self, iterator: Iterator[Batch], executor: Executor, stream: Stream | None) -> Iterator[None]:
         """Reads from `iterator` within a `with` block. `stream` is the one that it is, or reads from."""
         self._iterator = iterator
+        if executor is not self._executor:
+            self._used = None
         self._executor = executor
         self._stream = stream
         self._has_ended = False
@@ -59,13 +63,13 @@ class Feed:
     def next_ready(self) -> Chunk | None:
         """The chunk that holds the next batch, if that has been read."""
         while self._ready and not self._ready[0].left:
-            self._ready.popleft()
+            self._used = self._ready.popleft()
         return self._ready[0] if self._ready else None
 
     @property
     def num_waiting(self) -> int:
         """How many batches have been read, and not yet run."""
-        return sum(chunk.left for chunk in self._ready) + (self._filling.size if self._filling else 0)
+        return sum(chunk.left for chunk in self._ready) + (self._filling.left if self._filling else 0)
 
     @property
     def has_waiting(self) -> bool:
@@ -75,11 +79,15 @@ class Feed:
         """Reads the next chunk, if those before it are used up. The budget counts from the last batch that was run."""
         if self.next_ready:
             return
+        used = self._used
+        self._used = None
+        if self._filling is None and used is not None and self._executor.can_add(used, budget.steps):
+            self._filling = used  # Opening a chunk for a few batches would cost more than their steps.
         self.attempt(lambda: self._fill(budget))
-        if not self._ready and self._filling is not None:
+        if not self.next_ready and self._filling is not None:
             self._ready.append(self._filling)
             self._filling = None
-        if self._ready:
+        if self.next_ready:
             with contextlib.suppress(Exception):  # The call that needs the chunk tries again, and raises.
                 self._executor.place(self._ready[0])
 
@@ -130,9 +138,9 @@ class Feed:
         program = executor.program
         steps_left, examples_left, tokens_left, _, last_epoch = budget
         if chunk is not None:
-            steps_left -= chunk.size
-            examples_left -= sum(chunk.counts)
-            tokens_left -= sum(chunk.tokens)
+            steps_left -= chunk.left
+            examples_left -= sum(chunk.counts[chunk.cursor :])
+            tokens_left -= sum(chunk.tokens[chunk.cursor :])
         iterator = self._iterator
         if self._rejected:
             iterator = itertools.chain(self._take_rejected(), iterator)
@@ -143,7 +151,7 @@ class Feed:
         while steps_left > 0 and examples_left > 0 and tokens_left > 0:
             if chunk is not None and chunk.size >= chunk.capacity:
                 break
-            if last_epoch < math.inf and chunk is not None and stream is not None and stream.has_reached(last_epoch):
+            if last_epoch < math.inf and chunk and chunk.left and stream and stream.has_reached(last_epoch):
                 break
             try:
                 batch = next(iterator)
@@ -165,7 +173,7 @@ class Feed:
                         deadline += now() - started  # Tracing is not the loader's time.
                         if chunk is not None:
                             self._ready.append(chunk)
-                            is_cut = True
+                            is_cut = chunk.left > 0
                         chunk = self._filling
             except BaseException:
                 self._rejected = [batch]  # A later call, with the cause mended, starts with it.

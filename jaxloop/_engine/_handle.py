@@ -1,8 +1,7 @@
 """The state at one instant."""
 
 import operator
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -12,22 +11,12 @@ from jaxloop.types import State
 Leaves = list[Any]
 
 
-class Replay(NamedTuple):
-    """How to compute a state again, after a later call has overwritten it.
+class Replay(Protocol):
+    """A way to compute a state again, after a later call has overwritten it."""
 
-    Attributes:
-        before: The state before the call that made it. Following these leads to one that was not overwritten.
-        repeat: Makes that call again. It overwrites the leaves that it is given.
-        copy: Returns leaves that `repeat` may overwrite.
-        began: When that intact state was set aside.
-        batch_bytes: The memory of all the batches since.
-    """
-
-    before: "StateHandle"
-    repeat: Callable[[Leaves], Leaves]
-    copy: Callable[[Leaves], Leaves]
-    began: float
-    batch_bytes: int
+    def leaves(self) -> Leaves:
+        """Returns the state's leaves, in new arrays."""
+        ...
 
 
 class StateHandle:
@@ -39,7 +28,7 @@ class StateHandle:
         replay: How to compute it again, if that can be done.
     """
 
-    __slots__ = ("_original", "leaves", "replay", "structure")
+    __slots__ = ("__weakref__", "_original", "leaves", "replay", "structure")
 
     def __init__(self, leaves: Leaves, structure: Any, replay: Replay | None = None, original: State = None) -> None:
         self.leaves = leaves
@@ -84,17 +73,10 @@ class StateHandle:
 
     def recover(self) -> bool:
         """Computes an overwritten state again, if its replay allows. Returns whether the state is valid now."""
-        replays = []
-        intact = self
-        while intact.is_overwritten():
-            if intact.replay is None:
-                return False
-            replays.append(intact.replay)
-            intact = intact.replay.before
-        if replays:
-            leaves = replays[-1].copy(intact.leaves)
-            for replay in reversed(replays):
-                leaves = replay.repeat(leaves)
-            self.leaves = leaves
-            self._original = None
+        if not self.is_overwritten():
+            return True
+        if self.replay is None:
+            return False
+        self.leaves = self.replay.leaves()
+        self._original = None
         return True

@@ -93,9 +93,9 @@ class Pipeline:
         return self._in_flight[-1].call.result if self._in_flight else None
 
     @property
-    def is_in_place(self) -> bool:
-        """Whether the next call may overwrite `state`."""
-        return self._donation.is_in_place
+    def risks_state(self) -> bool:
+        """Whether the next call overwrites the only copy of the state."""
+        return self._donation.risks_state
 
     @property
     def must_wait(self) -> bool:

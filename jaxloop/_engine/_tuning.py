@@ -32,7 +32,7 @@ class Tuning:
         replay_bytes: or once the batches for that take this much memory.
     """
 
-    now: Callable[[], float] = lambda: time.perf_counter()
+    now: Callable[[], float] = dataclasses.field(default_factory=lambda: time.perf_counter)
     call_seconds: float = 0.2
     slow_call_steps: int = 16
     slow_call_seconds: float = 1.3

@@ -12,10 +12,6 @@ from jaxloop._state import _batches
 from jaxloop._util import _arrays, _tree
 from jaxloop._util._tree import Leaf, PyTree
 
-# On one device. A small state costs next to nothing to copy or to search, and a large one must not be held twice.
-SMALL_STATE_BYTES = 4 * 2**20
-LARGE_STATE_BYTES = 128 * 2**20
-
 _is_weak = operator.attrgetter("aval.weak_type")
 _is_committed = operator.attrgetter("committed")
 

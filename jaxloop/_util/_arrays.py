@@ -22,9 +22,10 @@ MOST_CALLS_IN_FLIGHT = 16
 def fetched(arrays: list[jax.Array]) -> list[np.ndarray]:
     """`jax.device_get` for a list of fully addressable arrays, at a fraction of the cost."""
     with jax.transfer_guard_device_to_host("allow"):
-        for array in arrays[1:]:  # The first is read at once anyway.
-            array.copy_to_host_async()
-        return [np.asarray(array) for array in arrays]
+        if len(arrays) > 1 and jax.default_backend() != "cpu":
+            for array in arrays:
+                array.copy_to_host_async()
+        return list(map(np.asarray, arrays))
 
 
 def jit(fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -106,6 +106,10 @@ class ActionList:
         """Returns the intervals that are on the clock."""
         return [interval for interval in map(_hooks.interval_of, self.actions) if isinstance(interval, Every)]
 
+    def has_each_run(self) -> bool:
+        """Whether any of the actions is due at every run."""
+        return any(_hooks.interval_of(action) == 1 for action in self.actions)
+
     def due(self, count: int, clock: Clock) -> list[ActionLike]:
         """Returns the actions that `run_due` would call."""
         return [action for action in self.actions if self._is_due(action, count, clock)]

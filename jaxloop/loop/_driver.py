@@ -17,7 +17,7 @@ from jaxloop.loop._postmortem import CallInputs
 from jaxloop.loop._reading import Reading
 from jaxloop.loop._step_actions import StepActions
 from jaxloop.loop._supervisor import Start, Supervisor
-from jaxloop.outputs import Outputs
+from jaxloop.outputs import Outputs, losses_in
 from jaxloop.schedule import Clock
 from jaxloop.types import Request, State
 
@@ -130,7 +130,7 @@ class Driver:
         self._drain()
         self._check_step_count()
         if finish_check:
-            finish_check()
+            finish_check(self._start.progress.accumulator.scalar_ndim)
         self._executor.leave(pipeline.state)
         return pipeline.state.original()
 
@@ -274,6 +274,8 @@ class Driver:
         before = self._pipeline.state
         state = before.original()
         wants_stop = self._actions.run_due(actions.listed, state, outputs, actions.count(self._keeper.clock))
+        if not self._actions.may_change_state(actions.listed):
+            return wants_stop
         after = StateHandle.of(state)
         if not after.is_same(before):
             self._pipeline.replace_state(after)
@@ -300,7 +302,7 @@ class Driver:
             self.recent_calls.popleft()
         compiled = executor.compile_seconds
         # Until the call is noted, nothing leads to the only copy of a state that is updated in place.
-        with _interrupts.deferred() if pipeline.is_in_place else contextlib.nullcontext():
+        with _interrupts.deferred() if pipeline.risks_state else contextlib.nullcontext():
             with jax.profiler.TraceAnnotation("jaxloop/steps", after_step=steps_before, steps=steps):
                 counts = pipeline.dispatch(steps)
             self._clocks.append(self._keeper.advance(counts) if self._trains else self._keeper.clock)
@@ -341,7 +343,7 @@ class Driver:
         # A bad gradient shows only in a later loss, so the calls before this one are kept too.
         self.recent_calls.append(CallInputs(done.given, done.steps, steps_before))
         try:
-            for owner, outputs in self._executor.program.losses_of(done.outputs, steps_before).items():
+            for owner, outputs in losses_in(done.outputs, steps_before).items():
                 guard.check_losses(outputs, steps_before, owner)
         except NonFiniteError:
             self._pipeline.cancel()

@@ -88,8 +88,8 @@ class NonFiniteGuard:
 
     def check_state(
         self, state: StateHandle, program: StepProgram, step: int, buffers: Sequence[jax.Array] = ()
-    ) -> Callable[[], None]:
-        """Starts the check on the device. Returns the function that finishes it.
+    ) -> Callable[[int], None]:
+        """Starts the check on the device. Returns the function that finishes it, given the rank of a scalar output.
 
         Args:
             buffers: The big leaves in which a step only replaces some rows.
@@ -105,9 +105,9 @@ class NonFiniteGuard:
             searched = [each for each in candidates if self._must_search(each, exempt)]
         flags = _finite.bad_flags(searched)
 
-        def finish() -> None:
+        def finish(scalar_ndim: int) -> None:
             if _on_host(flags).any():
-                self._report_state(_flagged(searched, flags), watched, step, _scalar_ndim(state.peek()))
+                self._report_state(_flagged(searched, flags), watched, step, scalar_ndim)
             elif not is_small:
                 arrays = [each for each in candidates if isinstance(each.leaf, jax.Array)]
                 self._found_good = {each.path: weakref.ref(each.leaf) for each in arrays}
@@ -180,12 +180,6 @@ class NonFiniteGuard:
             logging.warning("%s Training goes on.", finding)
         self._has_warned = True
         self._loop_is_healthy = False
-
-
-def _scalar_ndim(state: State) -> int:
-    """Returns the rank of an optimizer's counters and best values, which have an axis if many are trained at once."""
-    ranks = [np.ndim(leaf) for path, leaf in _tree.named_leaves(state) if path.rpartition("/")[2] == "count"]
-    return min(ranks, default=0)
 
 
 def _on_host(flags: jax.Array) -> np.ndarray:

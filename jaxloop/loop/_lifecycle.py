@@ -8,7 +8,8 @@ from typing import Any
 
 from etils import epath
 
-from jaxloop._adapt._hooks import Hooks, ignore
+from jaxloop._adapt import _overrides
+from jaxloop._adapt._hooks import Hooks, ignore, ignores_state
 from jaxloop._engine import Ownership, StateHandle
 from jaxloop.actions import ActionList
 from jaxloop.checkpoint import Store
@@ -37,6 +38,7 @@ class ActionRunner:
         self._timer = timer
         self._actions = list({id(action): action for action in actions}.values())
         self._hooks = list(map(Hooks.of, self._actions))
+        self._blind = {id(action) for action in self._actions if ignores_state(action)}
         self._listeners = [hooks for hooks in self._hooks if hooks.on_progress is not ignore]
         self._saves_on_progress = any(hooks.get_state is not ignore for hooks in self._listeners)
         self._alarms: list[tuple[int, Callable[[], None]]] = []
@@ -96,12 +98,21 @@ class ActionRunner:
                 Store.wait_until_started()  # An end action may start an Orbax save of its own.
         if self.ownership:
             for action in actions.due(count, clock):
-                self.ownership.show_to(action, "__call__", "on_run_begin")
+                if id(action) not in self._blind:
+                    self.ownership.show_to(action, "__call__", "on_run_begin")
         with self.calling():
             stop = actions.run_due(state, outputs, count, clock)
         if stop is not None:
             self._keeper.stop(stop)
         return stop is not None
+
+    def may_keep_state(self, actions: ActionList) -> bool:
+        """Whether any action of the list may hold on to the state that it is given."""
+        seeing = [action for action in actions.actions if id(action) not in self._blind]
+        return any(_overrides.declared(action, "keeps_state", ("__call__",)) is not False for action in seeing)
+
+    def may_change_state(self, actions: ActionList) -> bool:
+        return not self._blind.issuperset(map(id, actions.actions))
 
     def report_progress(self) -> None:
         """Calls `on_progress`. That follows each call of the engine, and does not wait for the device."""

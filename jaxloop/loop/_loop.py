@@ -391,7 +391,7 @@ class Loop:
             )
         if is_manual and self._guard:
             self._guard.check_outputs(outputs, before)
-            self._guard.check_state(StateHandle.of(state), StepProgram.of(self._step), keeper.clock.steps)()
+            self._guard.check_state(StateHandle.of(state), StepProgram.of(self._step), keeper.clock.steps)(0)
         return state, outputs
 
 

@@ -86,7 +86,16 @@ class Runner:
             self._guard.begin(state, program)
         coordinator = supervisor.keeper.coordinator
         lockstep = self._lockstep(supervisor, executor)
-        donation = Donation(executor, self._donate, ownership, self._tuning, may_replay=not coordinator.active)
+        step_actions = program.end_actions
+        has_short_calls = step_actions.has_each_run() and not supervisor.actions.may_keep_state(step_actions)
+        donation = Donation(
+            executor,
+            self._donate,
+            ownership,
+            self._tuning,
+            may_replay=not coordinator.active,
+            has_short_calls=has_short_calls,
+        )
         first = start.last_state.followed_by(state) if start.last_state else StateHandle.of(state)
         pipeline = Pipeline(executor, feed, first, donation, lockstep, self._tuning)
         steps_before = supervisor.keeper.clock.steps

@@ -47,9 +47,9 @@ class Accumulator:
         return len(self._record.counts)
 
     @property
-    def num_members(self) -> int | None:
-        """If the steps were those of a `VmapStep`, the number of its members."""
-        return self._record.num_members
+    def scalar_ndim(self) -> int:
+        """Internal. The rank of what is a scalar to a single model: 1 for the members of a `VmapStep`."""
+        return 1 if self._record.num_members else 0
 
     def add(self, stacked: Mapping[str, Value], counts: Sequence[int]) -> None:
         """Adds consecutive steps.
@@ -74,7 +74,7 @@ class Accumulator:
             step: The global step.
         """
         outputs = Outputs(name=name, step=step, num_steps=self.num_steps, counts=self._record.counts)
-        outputs.num_members = self.num_members
+        outputs.num_members = self._record.num_members
         _fill(outputs, self._record)
         return outputs
 

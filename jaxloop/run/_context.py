@@ -187,7 +187,7 @@ class RunContext:
         with coordinator.guard():
             block = self._new_block(state, coordinator)
             if donate:
-                block.supervisor.actions.ownership.claim(jax.tree.leaves(state))
+                block.supervisor.actions.ownership.claim(_arrays_of(state))
             del state  # This frame lasts as long as the run.
             self._block = block
             self._monitor_hooks = block.supervisor.monitors.hooks
@@ -323,3 +323,7 @@ def _checked_loops(loops: Sequence[Loop]) -> list[Loop]:
         if not isinstance(loop, Loop):
             raise TypeError(f"`loops` must hold `TrainLoop`s and `EvalLoop`s; it holds a {type(loop).__name__}.")
     return listed
+
+
+def _arrays_of(state: State) -> list[jax.Array]:
+    return [leaf for leaf in jax.tree.leaves(state) if isinstance(leaf, jax.Array)]

@@ -12,7 +12,7 @@ import optax
 from jaxloop._state import _batches, _states
 from jaxloop._storage import _paths
 from jaxloop.actions import ActionList
-from jaxloop.outputs import flatten_outputs, losses_in
+from jaxloop.outputs import flatten_outputs
 from jaxloop.partition import Partitioner
 from jaxloop.step import _adapter, _compiled, _replay, _tracing
 from jaxloop.step._compiled import IndexedStepFn
@@ -54,9 +54,6 @@ class StepProgram:
         counts_by_shape: Whether that number follows from the batch's shapes alone.
         count_tokens: Returns the number of tokens in a preprocessed batch, if the step counts them.
         frozen_paths: Returns the paths in a state of the leaves that the step is known never to train.
-        losses_of: Gets the stacked outputs of some train steps, and the number of steps before them. It returns what
-            must be finite: for each name, a "loss" and perhaps a "skipped".
-        num_members: For a population, the size of the first axis of its metrics.
         begin_actions: The step's actions, for the loop to call before a step.
         end_actions: Those to call after a step.
         jit_options: What `step.compile()` was given.
@@ -93,8 +90,6 @@ class StepProgram:
     counts_by_shape: bool = True
     count_tokens: Callable[[Batch], int] | None = None
     frozen_paths: Callable[[State], Collection[str]] = lambda state: ()
-    losses_of: Callable[[Output, int], Mapping[str, Output]] = losses_in
-    num_members: int | None = None
     begin_actions: ActionList = dataclasses.field(default_factory=lambda: ActionList("begin_actions", ()))
     end_actions: ActionList = dataclasses.field(default_factory=lambda: ActionList("end_actions", ()))
     jit_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)

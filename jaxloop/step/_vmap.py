@@ -1,6 +1,5 @@
 """Many runs of one step in one compiled program."""
 
-import dataclasses
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -123,9 +122,6 @@ class VmapStep(BaseStep):
         if not 0 <= operator.index(index) < self._size:
             raise IndexError(f"There is no member {index}; they count from 0 to {self._size - 1}.")
         return self._population.member(state, index)
-
-    def program(self) -> StepProgram:
-        return dataclasses.replace(super().program(), num_members=self._size)
 
     def run(self, state: State, batch: Batch) -> tuple[State, Output]:
         """Runs the step for all members. Pure. Each output is a metric, whose `compute` gives a value for each.
