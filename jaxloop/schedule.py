@@ -1,6 +1,7 @@
 """The run's clock, and schedules on it."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -69,7 +70,7 @@ class Every:
     def __repr__(self) -> str:
         return f"Every({self.unit}={getattr(self, self.unit)})"
 
-    @property
+    @functools.cached_property
     def unit(self) -> str:
         """The name of the clock's field that this schedule reads."""
         return next(unit for unit in _UNITS if getattr(self, unit) is not None)

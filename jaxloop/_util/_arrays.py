@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxloop._util import _tree
+from jaxloop._util import _settings, _tree
 from jaxloop._util._tree import Leaf, PyTree
 
 KEY_BYTES = 8
@@ -21,7 +21,7 @@ MOST_CALLS_IN_FLIGHT = 16
 
 def fetched(arrays: list[jax.Array]) -> list[np.ndarray]:
     """`jax.device_get` for a list of fully addressable arrays, at a fraction of the cost."""
-    with jax.transfer_guard_device_to_host("allow"):
+    with _settings.allowing(jax.transfer_guard_device_to_host):
         if len(arrays) > 1 and jax.default_backend() != "cpu":
             for array in arrays:
                 array.copy_to_host_async()

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 _config: Any = jax.config  # Its options are attributes that are added at run time.
+_NOTHING = contextlib.nullcontext()
 
 
 def is_set(variable: str) -> bool:
@@ -20,6 +21,11 @@ def as_asked() -> contextlib.AbstractContextManager[Any]:
     if is_set("JAXLOOP_DISABLE_JIT"):
         return jax.disable_jit()
     return contextlib.nullcontext()
+
+
+def allowing(guard: Any) -> contextlib.AbstractContextManager[Any]:
+    """Returns a context that lifts one of JAX's transfer guards. Entering JAX's own costs a tenth of a small step."""
+    return _NOTHING if guard.value is None else guard("allow")
 
 
 def jit_is_off() -> bool:

@@ -298,7 +298,7 @@ class Driver:
                 "int64 needs `jax_enable_x64`."
             )
         steps = int(min(steps, self._last_step - steps_before))
-        while self.recent_calls and len(self.recent_calls) > pipeline.most_kept:
+        for _ in range(len(self.recent_calls) - pipeline.most_kept):
             self.recent_calls.popleft()
         compiled = executor.compile_seconds
         # Until the call is noted, nothing leads to the only copy of a state that is updated in place.

@@ -43,7 +43,11 @@ class NonFiniteGuard:
 
     def check_losses(self, stacked: Output, steps_before: int, owner: str = "") -> None:
         """Looks at the stacked outputs of the steps after `steps_before`. `owner` names one of several models."""
-        losses = [leaf for leaf in jax.tree.leaves(stacked.get("loss")) if leaf.dtype.kind in "fcV"]
+        loss = stacked.get("loss")
+        is_plain = type(loss) is np.ndarray and loss.ndim == 1 and loss.dtype.kind == "f" and "skipped" not in stacked
+        if is_plain and all(map(math.isfinite, loss.tolist())):
+            return  # The usual case, which must cost next to nothing when a call is one step.
+        losses = [leaf for leaf in jax.tree.leaves(loss) if leaf.dtype.kind in "fcV"]
         finite = [np.isfinite(loss) for loss in losses]
         skipped = stacked.get("skipped")
         if isinstance(skipped, Skipped):

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from jaxloop._util import _arrays
+from jaxloop._util import _arrays, _settings
 from jaxloop.types import Batch
 
 Column = np.ndarray | jax.Array
@@ -29,7 +29,7 @@ class Placement:
 
     def context(self) -> contextlib.AbstractContextManager[object]:
         """Returns the context in which steps are traced and called. A subclass may set its mesh here."""
-        return jax.transfer_guard_host_to_device("allow")
+        return _settings.allowing(jax.transfer_guard_host_to_device)
 
     def platform(self, leaves: list[jax.Array]) -> str:
         """Returns the platform on which steps run, such as `"cpu"`.
