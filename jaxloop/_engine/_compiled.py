@@ -33,7 +33,7 @@ class Plan(NamedTuple):
         paths: The paths of its leaves.
         changed: Where `traced.changed` stand among the state's leaves, which may include functions and settings.
         unchanged: Likewise.
-        runners: Its executables so far, by their length; None is the one for any range.
+        runners: Its executables so far: by their length, where None is any range, and by whether they overwrite.
     """
 
     traced: TracedStep
@@ -42,13 +42,14 @@ class Plan(NamedTuple):
     paths: list[str]
     changed: list[int]
     unchanged: list[int]
-    runners: dict[int | None, Runner]
+    runners: dict[tuple[int | None, bool], Runner]
 
 
 class CompiledExecutor(Executor):
     """Runs a call as a few compiled loops, or as a tight loop of single steps.
 
-    Every executable overwrites the arrays that it changes. A call that must leave its state valid copies them first.
+    A call that must leave its state valid copies it once, and overwrites the copy with each dispatch. If it is only a
+    few compiled loops on a CPU, each of those returns new arrays instead, which spares a dispatch.
     """
 
     is_pure = True
@@ -127,9 +128,14 @@ class CompiledExecutor(Executor):
     # Chunks.
 
     def open_chunk(self, batch: Batch, is_global: bool = False) -> Chunk:
-        signature = BatchSignature.of(batch, is_global or (self._has_peers and _batches.is_global(batch)))
+        is_global = is_global or (self._has_peers and _batches.is_global(batch))
+        return Chunk(Block(*self._stacking_of(batch, is_global), batch), is_global)
+
+    def _stacking_of(self, batch: Batch, is_global: bool) -> tuple[BatchSignature, int]:
+        """Returns the signature and the capacity of a block for such batches."""
+        signature = BatchSignature.of(batch, is_global)
         plan = self._plan(signature, batch)
-        return Chunk(Block(signature, plan.cut.capacity if plan else 1, batch), signature.is_global)
+        return signature, plan.cut.capacity if plan else 1
 
     def add_shape(self, chunk: Chunk, batch: Batch) -> bool:
         if self._has_peers or len(chunk.blocks) == self._tuning.chunk_shapes or chunk.blocks[0].signature is None:
@@ -139,6 +145,8 @@ class CompiledExecutor(Executor):
         first = self._plans.get(chunk.blocks[0].signature)
         # A first compilation may fail or take minutes, which must not happen in the middle of a call.
         if plan is None or first is None or not plan.runners or plan.cut.capacity <= chunk.size:
+            return False
+        if (plan.cut.lengths is None) != (first.cut.lengths is None):
             return False
         if plan.changed != first.changed or plan.traced.output_types != first.traced.output_types:
             return False
@@ -155,7 +163,7 @@ class CompiledExecutor(Executor):
 
     def place(self, chunk: Chunk) -> None:
         if chunk.blocks[0].signature is None:  # It was read under `jax.disable_jit()`.
-            chunk.restack(BatchSignature.of(chunk.batch(0), chunk.is_global), capacity=1)
+            chunk.restack(*self._stacking_of(chunk.batch(0), chunk.is_global))
         for block in chunk.blocks:
             assert block.signature is not None
             if block.placed is not None:
@@ -191,15 +199,17 @@ class CompiledExecutor(Executor):
         results = []
         work = []
         index = steps.batch_index
+        spans = chunk.spans(steps.row, steps.length)
+        donates = not copies or first.cut.lengths is not None or len(spans) >= self._tuning.spans_worth_a_copy
         with self._placement.context():
-            if copies:
+            if copies and donates:
                 changed = self._copies(changed, first.changed)
-            for block, start, stop in chunk.spans(steps.row, steps.length):
+            for block, start, stop in spans:
                 plan = plans[block]
                 for length, batches, where, begin, end in self._dispatches(plan, block, start, stop, index - start):
-                    if length not in plan.runners:
-                        has_compiled |= self._add_runner(plan, length, block.capacity, changed)
-                    changed, buffers = plan.runners[length](changed, unchanged, batches, where)
+                    if (length, donates) not in plan.runners:
+                        has_compiled |= self._add_runner(plan, length, donates, changed)
+                    changed, buffers = plan.runners[length, donates](changed, unchanged, batches, where)
                     results.append((buffers, begin, end))
                     if self._has_collectives:
                         self._limit_in_flight(buffers[0])
@@ -240,20 +250,21 @@ class CompiledExecutor(Executor):
             with contextlib.suppress(RuntimeError, ValueError):  # Whoever fetches the outputs meets the failure.
                 self._in_flight.popleft().block_until_ready()
 
-    def _add_runner(self, plan: Plan, length: int | None, capacity: int, changed: Arrays) -> bool:
+    def _add_runner(self, plan: Plan, length: int | None, donates: bool, changed: Arrays) -> bool:
         """Returns whether it has yet to be compiled. Loops over the same step share their executables."""
-        key = (plan.traced, plan.cut, length)
+        key = (plan.traced, plan.cut, length, donates)
         is_new = key not in self.program.cache
         if is_new:
             options = dict(self.program.compiler_options)
             if plan.cut.lengths is None:
-                fn = plan.traced.over_range(capacity)
+                fn = plan.traced.over_range(plan.cut.capacity)
                 options |= cpu_loop_options(changed)
             else:
                 assert length is not None
                 fn = plan.traced.of_length(length, is_sealed=len(plan.cut.lengths) > 1)
-            self.program.cache[key] = self._placement.jit(fn, changed, donate_argnums=0, compiler_options=options)
-        plan.runners[length] = self.program.cache[key]
+            donated = (0,) if donates else ()
+            self.program.cache[key] = self._placement.jit(fn, changed, donate_argnums=donated, compiler_options=options)
+        plan.runners[length, donates] = self.program.cache[key]
         return is_new
 
     # Plans.

@@ -22,6 +22,8 @@ class Tuning:
         chunk_steps: The most batches in a chunk.
         chunk_seconds: A chunk from a slow loader ends after this long.
         chunk_shapes: The most shapes in a chunk. A batch is tried against each in turn.
+        spans_worth_a_copy: With this many changes of shape in a call, it pays to compile each shape again, to
+            overwrite the states in between.
         cpu_chunk_bytes: A CPU gains nothing from a chunk that has left its cache.
         accelerator_chunk_bytes: An accelerator pays more for each transfer.
         accelerator_lengths: The lengths of an accelerator's compiled loops, longest first. Each is compiled apart.
@@ -41,6 +43,7 @@ class Tuning:
     chunk_steps: int = 100
     chunk_seconds: float = 0.1
     chunk_shapes: int = 16
+    spans_worth_a_copy: int = 16
     cpu_chunk_bytes: int = 12 * _MIB
     accelerator_chunk_bytes: int = 32 * _MIB
     accelerator_lengths: tuple[int, ...] = (16, 1)
