@@ -26,6 +26,7 @@ MIN_TURN_SECONDS = 0.3
 
 COMMIT = flags.DEFINE_string("commit", "c678631", "What to compare with.")
 NAMES = flags.DEFINE_list("cases", None, "What to time; by default, all.")
+LOOPS = flags.DEFINE_list("loops", None, "Which loops of each case to time; by default, all.")
 ROUNDS = flags.DEFINE_integer("rounds", 7, "Timed turns for each loop on each side.", lower_bound=1)
 
 # In a worker, the case that is being timed. Workers import jaxloop late, once they know from where.
@@ -105,7 +106,7 @@ def main(_):
             for worker in workers:
                 title, loops = worker.submit(prepare, name, scratch).result()
             print(title)
-            for who in loops:
+            for who in [who for who in loops if who in (LOOPS.value or loops)]:
                 compare(who, *workers)
 
 
