@@ -245,9 +245,48 @@ def test_a_large_state_is_copied_once_with_built_in_actions(large, copies, tmp_p
         assert_is_after(jl.checkpoint.restore(tmp_path / "saved", new_state(), step=steps), steps)
 
 
+def test_an_action_that_never_mentions_the_state_costs_no_copy(large, copies, said):
+    class Logger:
+        def __call__(self, state, outputs):
+            outputs.summary()
+
+        def method(self, state, outputs):
+            outputs.summary()
+
+    assert_is_after(fit(new_state, actions=[lambda state, outputs: None, Logger(), Logger().method]), 12)
+    assert not (copies or said("keeps_state"))
+
+
+def keepers(kept):
+    def by_closure(state, outputs):
+        kept.append((lambda: state)())
+
+    def by_locals(state, outputs):
+        kept.append(locals()["state"])
+
+    return [by_closure, by_locals, lambda *given: kept.append(given[0]), functools.partial(by_closure)]
+
+
+@pytest.mark.parametrize("index", range(4))
+def test_an_action_may_reach_the_state_in_any_way(size, index):
+    kept = []
+    fit(new_state, 5, step=jl.FunctionStep(update, end_actions=[keepers(kept)[index]]))
+    for steps, state in enumerate(kept, 1):
+        assert_is_after(state, steps)
+
+
+def test_a_nan_is_traced_when_an_action_follows_each_step(tmp_path):
+    data = np.arange(50, dtype=np.float32)
+    data[10] = 200
+    step = jl.FunctionStep(update, end_actions=[lambda state, outputs: None])
+    with pytest.raises(jl.errors.NonFiniteError, match=r"Step 11 .*test_in_place.py"):
+        fit(new_state(), spec=jl.CheckpointSpec(tmp_path), data=jl.data.ArrayLoader(data, 1), step=step)
+    assert_is_after(jl.checkpoint.restore(tmp_path, new_state()), 10)
+
+
 def test_the_copies_for_an_action_are_explained_once(large, copies, said):
     def plot_weights(state, outputs):
-        pass
+        assert state["weights"].shape == SHAPE
 
     fit(new_state, actions=[plot_weights])
     [warning] = said("keeps_state")

@@ -142,7 +142,9 @@ def test_seconds_limit_and_interval(monkeypatch):
     assert (outputs.stop_reason, evaluated) == ("time_limit", [4, 8, 10])
 
 
-def test_the_time_limit_ends_a_fused_loop_on_endless_data():
+def test_the_time_limit_ends_a_fused_loop_on_endless_data(monkeypatch):
+    ticks = itertools.count()
+    monkeypatch.setattr(time, "monotonic", lambda: next(ticks) * 0.01)
     state, outputs, trained, evaluated = run(itertools.repeat(np.ones(1)), train_total_seconds=0.5)
     assert outputs.stop_reason == "time_limit"
     assert trained == evaluated == [state["step"]] == [state["total"]]

@@ -6,7 +6,6 @@ import itertools
 import os
 import signal
 import threading
-import time
 import types
 
 import equinox as eqx
@@ -185,13 +184,15 @@ def test_parameters_that_only_the_host_can_name_are_checked_there():
         loop(State(0, np.nan), parts.numbers(5))
 
 
-def test_a_loader_that_really_stalls_stays_in_the_callers_thread():
+def test_a_loader_that_stalls_stays_in_the_callers_thread(monkeypatch):
     threads = set()
+    now = [0.0]
+    engine.tune(monkeypatch, now=lambda: now[0])
 
     def data():
         for i, batch in enumerate(parts.loader(repeat=True, drop_remainder=True)):
             threads.add(threading.current_thread())
-            time.sleep(0.02 * (i % 17 == 3))
+            now[0] += 0.2 * (i % 17 == 3)
             yield batch
 
     (train, _, state), seen = parts.build(), parts.Seen()

@@ -33,7 +33,7 @@ class Plan(NamedTuple):
         paths: The paths of its leaves.
         changed: Where `traced.changed` stand among the state's leaves, which may include functions and settings.
         unchanged: Likewise.
-        runners: Its executables so far: by their length, where None is any range, and by whether they overwrite.
+        runners: Its executables so far: by the batches that they take, and by whether they overwrite the state.
     """
 
     traced: TracedStep
@@ -42,7 +42,7 @@ class Plan(NamedTuple):
     paths: list[str]
     changed: list[int]
     unchanged: list[int]
-    runners: dict[tuple[int | None, bool], Runner]
+    runners: dict[tuple[int, bool], Runner]
 
 
 class CompiledExecutor(Executor):
@@ -224,11 +224,11 @@ class CompiledExecutor(Executor):
 
     def _dispatches(
         self, plan: Plan, block: Block, start: int, stop: int, first_index: int
-    ) -> Iterator[tuple[int | None, Leaves, np.ndarray, int, int]]:
-        """Cuts rows of a block into dispatches: the length, the arguments, and the rows of the outputs."""
+    ) -> Iterator[tuple[int, Leaves, np.ndarray, int, int]]:
+        """Yields for each dispatch how many batches it is given, those, `where`, and its range of output rows."""
         if plan.cut.lengths is None:
             assert block.placed is not None
-            yield None, block.placed, np.array([start, stop, first_index], np.int32), start, stop
+            yield block.capacity, block.placed, np.array([start, stop, first_index], np.int32), start, stop
             return
         assert block.signature is not None
         place = self._placement.place_batches
@@ -250,17 +250,16 @@ class CompiledExecutor(Executor):
             with contextlib.suppress(RuntimeError, ValueError):  # Whoever fetches the outputs meets the failure.
                 self._in_flight.popleft().block_until_ready()
 
-    def _add_runner(self, plan: Plan, length: int | None, donates: bool, changed: Arrays) -> bool:
+    def _add_runner(self, plan: Plan, length: int, donates: bool, changed: Arrays) -> bool:
         """Returns whether it has yet to be compiled. Loops over the same step share their executables."""
         key = (plan.traced, plan.cut, length, donates)
         is_new = key not in self.program.cache
         if is_new:
             options = dict(self.program.compiler_options)
             if plan.cut.lengths is None:
-                fn = plan.traced.over_range(plan.cut.capacity)
+                fn = plan.traced.over_range(length)
                 options |= cpu_loop_options(changed)
             else:
-                assert length is not None
                 fn = plan.traced.of_length(length, is_sealed=len(plan.cut.lengths) > 1)
             donated = (0,) if donates else ()
             self.program.cache[key] = self._placement.jit(fn, changed, donate_argnums=donated, compiler_options=options)

@@ -57,6 +57,9 @@ class Pipeline:
     A call is all the steps between two looks at the monitors, whether they run in one compiled loop or not.
 
     Attributes:
+        executor: Runs the steps.
+        feed: Holds the batches that have been read.
+        lockstep: Keeps the processes together, if several take part.
         state: The state after the last call that was dispatched.
         steps_dispatched: How many steps have been.
         work: The work in the steps of the last call, if it is known.
@@ -74,10 +77,10 @@ class Pipeline:
         self.state = executor.enter(state)
         self.steps_dispatched = 0
         self.work: Sequence[tuple[Work, int]] = ()
-        self._executor = executor
-        self._feed = feed
+        self.executor = executor
+        self.feed = feed
         self._donation = donation
-        self._lockstep = lockstep
+        self.lockstep = lockstep
         self._tuning = tuning
         self._in_flight: collections.deque[_InFlight] = collections.deque()
         self._agreed: Chunk | None = None
@@ -100,7 +103,7 @@ class Pipeline:
     @property
     def must_wait(self) -> bool:
         """Whether a call must be done before the next is planned: to time it, or to keep the processes together."""
-        return self._lockstep is not None or self._executor.pace.seconds is None
+        return self.lockstep is not None or self.executor.pace.seconds is None
 
     @property
     def most_kept(self) -> int:
@@ -111,19 +114,19 @@ class Pipeline:
 
     def is_far_behind(self) -> bool:
         """Whether the batches that have been read would take longer than a signal should wait."""
-        return self._feed.num_waiting * (self._executor.pace.seconds or 0) > self._tuning.seconds_in_flight
+        return self.feed.num_waiting * (self.executor.pace.seconds or 0) > self._tuning.seconds_in_flight
 
     def replace_state(self, state: StateHandle) -> None:
         """Goes on from a state that the user's code has changed. No call may be in flight."""
-        self.state = self._executor.enter(state)
+        self.state = self.executor.enter(state)
         self._early = None
 
     def make_room(self, budget: Budget) -> Iterator[Done]:
         """Waits until the next call may be queued. The calls in flight are bounded by their time and their memory."""
         if not self._in_flight:
             return iter(())
-        spare_steps = self._executor.pace.steps_in(self._tuning.seconds_in_flight)
-        spare_steps -= self._steps_for(self._feed.next_ready, budget)
+        spare_steps = self.executor.pace.steps_in(self._tuning.seconds_in_flight)
+        spare_steps -= self._steps_for(self.feed.next_ready, budget)
         may_stay = 0
         for queued in itertools.islice(reversed(self._in_flight), self._most_in_flight() - 1):
             spare_steps -= queued.steps.length
@@ -142,12 +145,12 @@ class Pipeline:
             budget: The most that the call may run. With no steps, this process asks to end the loop.
             request: What this process's monitors ask for.
         """
-        chunk = self._feed.next_ready if budget.steps > 0 else None
+        chunk = self.feed.next_ready if budget.steps > 0 else None
         proposal = Proposal(self._steps_for(chunk, budget), request)
         self._agreed = chunk
-        if self._lockstep is None:
+        if self.lockstep is None:
             return None if chunk is None else proposal
-        agreement = self._lockstep.agree(chunk, proposal, budget)
+        agreement = self.lockstep.agree(chunk, proposal, budget)
         if agreement is None:
             return None
         self._agreed, proposal = agreement
@@ -166,7 +169,7 @@ class Pipeline:
         examples = chunk.counts[rows]
         chunk.advance(length)
         given = None if self._donation.is_large and self._donation.is_in_place else self.state
-        self._in_flight.append(_InFlight(call, examples, self._feed.consume(chunk), given, steps))
+        self._in_flight.append(_InFlight(call, examples, self.feed.consume(chunk), given, steps))
         self.state = call.state
         self.work = call.work
         self.steps_dispatched += length
@@ -186,9 +189,9 @@ class Pipeline:
 
         That is left out unless dropping the call would leave no trace. Returns its result, if it was started.
         """
-        executor = self._executor
-        chunk = self._feed.next_ready
-        if chunk is None or self._lockstep or self._donation.is_in_place:
+        executor = self.executor
+        chunk = self.feed.next_ready
+        if chunk is None or self.lockstep or self._donation.is_in_place:
             return None
         if not (self._early_calls_pay and executor.is_pure and executor.is_warm_for(chunk)):
             return None
@@ -200,7 +203,7 @@ class Pipeline:
             call = executor.call(self.state, steps)
         except Exception:  # The loop that gets to this call, if one does, makes it again and meets the same failure.
             return None
-        self._feed.swap_early_call(EarlyCall(self.state, steps, call))
+        self.feed.swap_early_call(EarlyCall(self.state, steps, call))
         return call.result
 
     def _steps_for(self, chunk: Chunk | None, budget: Budget) -> int:
@@ -212,19 +215,19 @@ class Pipeline:
             return 1
         if self._early is not None and self._early.steps.chunk is chunk:
             return int(min(steps, self._early.steps.length))
-        pace = self._executor.pace
+        pace = self.executor.pace
         tuning = self._tuning
         wanted = pace.steps_in(tuning.call_seconds)
-        if self._executor.gains_from_long_calls:
+        if self.executor.gains_from_long_calls:
             wanted = max(wanted, min(tuning.slow_call_steps, pace.steps_in(tuning.slow_call_seconds)))
         if budget.seconds < math.inf:
             wanted = min(wanted, pace.steps_in(max(tuning.call_seconds, budget.seconds)))
         return int(max(1, min(steps, wanted)))
 
     def _most_in_flight(self) -> int:
-        bytes_per_call = self._executor.chunk_bytes
+        bytes_per_call = self.executor.chunk_bytes
         if not self._donation.is_in_place:
-            bytes_per_call += self._executor.rewritten_bytes
+            bytes_per_call += self.executor.rewritten_bytes
         return max(2, min(_arrays.MOST_CALLS_IN_FLIGHT, self._tuning.bytes_in_flight // max(1, bytes_per_call)))
 
     def _wait_for(self, count: int) -> Iterator[Done]:
@@ -237,7 +240,7 @@ class Pipeline:
             with jax.profiler.TraceAnnotation("jaxloop/wait"), contextlib.suppress(RuntimeError, ValueError):
                 last.result.block_until_ready()
         steps = sum(queued.steps.length for queued in oldest)
-        self._executor.pace.note(steps, oldest[0].call.dispatched, self._tuning.now(), has_waited)
+        self.executor.pace.note(steps, oldest[0].call.dispatched, self._tuning.now(), has_waited)
         for call, examples, position, given, steps_of_call in oldest:
             try:
                 outputs = call.fetch()

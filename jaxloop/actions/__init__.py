@@ -12,7 +12,6 @@ from jaxloop.actions._spikes import SpikeAction
 from jaxloop.actions._summary import SummaryAction
 from jaxloop.actions._system import SystemStatsAction
 from jaxloop.actions._watchdog import WatchdogAction
-from jaxloop.types import ActionLike as ActionLike
 from jaxloop.types import MetricType, MetricWithMetadata
 
 __all__ = [

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 
 import jax
 
-from jaxloop._engine import Budget, Done, Executor, Pipeline, StateHandle
+from jaxloop._engine import Budget, Done, Pipeline, StateHandle
 from jaxloop.errors import NonFiniteError
 from jaxloop.loop import _interrupts
 from jaxloop.loop._guard import NonFiniteGuard, check_step_count, last_countable_step
-from jaxloop.loop._limits import Deadline, earliest, first_met
+from jaxloop.loop._horizon import Horizon
 from jaxloop.loop._loop_state import LoopState
 from jaxloop.loop._postmortem import CallInputs
 from jaxloop.loop._reading import Reading
@@ -20,8 +20,6 @@ from jaxloop.loop._supervisor import Start, Supervisor
 from jaxloop.outputs import Outputs, losses_in
 from jaxloop.schedule import Clock
 from jaxloop.types import Request, State
-
-_NO_STEPS = Budget(steps=0)
 
 
 class Driver:
@@ -37,13 +35,10 @@ class Driver:
         loop: LoopState,
         supervisor: Supervisor,
         start: Start,
-        executor: Executor,
         pipeline: Pipeline,
+        horizon: Horizon,
         reading: Reading,
         guard: NonFiniteGuard | None,
-        *,
-        num_steps: float,
-        is_in_lockstep: bool,
         peak_flops: float | None,
     ) -> None:
         self.tokens = 0
@@ -53,25 +48,21 @@ class Driver:
         self._supervisor = supervisor
         self._keeper = supervisor.keeper
         self._actions = supervisor.actions
-        self._start = start
-        self._executor = executor
+        self._accumulator = start.progress.accumulator
+        self._executor = pipeline.executor
         self._pipeline = pipeline
         self._reading = reading
         self._guard = guard
-        self._num_steps = num_steps
-        self._is_in_lockstep = is_in_lockstep
+        self._horizon = horizon
         self._peak_flops = peak_flops
-        self._begin_actions = StepActions(executor.program, trains=self._trains, at_begin=True)
-        self._end_actions = StepActions(executor.program, trains=self._trains, at_begin=False)
-        self._end = start.limits.end_of_loop(start.progress.began)
+        self._last_step = last_countable_step(pipeline.state.peek()) if self._trains else math.inf
         # A process that evaluates by itself, while others take part in the run, cannot agree with them on anything.
-        self._polls = is_in_lockstep or not self._keeper.coordinator.active
+        self._polls = pipeline.lockstep is not None or not self._keeper.coordinator.active
         # The clock after each call that is in flight.
         self._clocks: collections.deque[Clock] = collections.deque()
 
     def run(self) -> State:
         """Runs until the steps are done, the data ends, or a limit or a monitor ends the loop."""
-        self._last_step = last_countable_step(self._pipeline.state.peek()) if self._trains else math.inf
         with self._supervisor.driving(self._drain_for_monitors):
             try:
                 while self._make_call():
@@ -92,12 +83,13 @@ class Driver:
             self._actions.ring_alarms()
             self._record_after_users_code()
 
-        budget = self._read_next_call()
+        budget = Budget(steps=0)
         request = Request.NONE
-        if budget.steps > 0:
+        if self._reading.before_call():
+            budget = self._horizon.for_call()
             # First, so that a signal that comes during the wait is not kept waiting for another call.
             self._retire(pipeline.make_room(budget))
-            if self._reading.feed.next_ready or self._is_in_lockstep:
+            if pipeline.feed.next_ready or pipeline.lockstep:
                 request = self._poll()
         compiled = self._executor.compile_seconds
         proposal = pipeline.agree(budget, request)
@@ -106,13 +98,13 @@ class Driver:
             return False
 
         self._dispatch(proposal.steps)
-        self._read_ahead()
+        self._reading.after_call()
         if pipeline.must_wait:
             self._drain()
             self._check_step_count()
-        if self._is_in_lockstep:
+        if self._pipeline.lockstep:
             self._keeper.synchronize()
-        if self._end_actions.are_due(self._keeper.clock):
+        if self._horizon.end_actions.are_due(self._keeper.clock):
             self._run_end_actions()
         self._actions.report_progress()
         return True
@@ -124,103 +116,15 @@ class Driver:
             steps = self._keeper.clock.steps
             buffers = self._executor.buffers(pipeline.state)
             finish_check = self._guard.check_state(pipeline.state, self._executor.program, steps, buffers)
-        if self._may_read_next_loop() and pipeline.steps_dispatched:
-            budget = self._budget_until(self._end_of_next_loop(), self._deadline())
+        if pipeline.steps_dispatched and self._reading.reads_next_loop():
+            budget = self._horizon.for_call(of_next_loop=True)
             self._supervisor.timer.note_early_call(pipeline.start_next_loop(budget))
         self._drain()
         self._check_step_count()
         if finish_check:
-            finish_check(self._start.progress.accumulator.scalar_ndim)
+            finish_check(self._accumulator.scalar_ndim)
         self._executor.leave(pipeline.state)
         return pipeline.state.original()
-
-    # How far to go.
-
-    def _is_over(self) -> bool:
-        if self._pipeline.steps_dispatched >= self._num_steps:
-            return True
-        clock = self._keeper.clock
-        if not self._trains or clock.steps == self._start.progress.began.steps:
-            return False
-        return self._keeper.stop_request is not None or first_met(self._end, clock) is not None
-
-    def _deadline(self) -> Deadline:
-        """Returns where the next call must end for an action, an alarm or a monitor."""
-        clock = self._keeper.clock
-        deadlines = [self._begin_actions.deadline(clock), self._end_actions.deadline(clock)]
-        if self._trains:
-            deadlines += [self._actions.next_alarm(), self._supervisor.deadline(clock)]
-        return earliest(*deadlines)
-
-    def _end_of_this_loop(self) -> Deadline:
-        steps_left = self._num_steps - self._pipeline.steps_dispatched
-        return earliest(self._end, {"steps": self._keeper.clock.steps + steps_left})
-
-    def _end_of_next_loop(self) -> Deadline:
-        clock = self._keeper.clock
-        limits = self._start.limits
-        length = math.inf if limits.loop_ends else clock.steps - self._start.progress.began.steps
-        return limits.end_of_loop(clock, length)
-
-    def _budget_until(self, *deadlines: Deadline) -> Budget:
-        return Budget.until(earliest(*deadlines), self._keeper.clock)
-
-    # Reading. No batch is read before the user's code that comes before it has run, unless the data is fixed.
-
-    def _read_next_call(self) -> Budget:
-        """Reads the batches of the next call, unless that was done. Returns how far it may go."""
-        reading = self._reading
-        if not self._is_over():
-            reading.update_epochs(self._pipeline, may_read=True)
-        if self._is_over():
-            return _NO_STEPS
-        if not reading.feed.next_ready:
-            reading.read(self._budget_for_reading(), self._pipeline)
-            reading.update_epochs(self._pipeline, may_read=False)
-        reading.feed.raise_if_due()
-        if self._pipeline.is_far_behind():
-            reading.feed.raise_interruption()
-        return _at_least_one(self._budget_until(self._end_of_this_loop(), self._deadline()))
-
-    def _read_ahead(self) -> None:
-        """Reads on while the device works. That is also how the end of an epoch shows."""
-        reading = self._reading
-        may_read = self._executor.reads_ahead and (reading.is_fixed or not self._is_users_code_due())
-        if self._is_over():
-            may_read = may_read and self._may_read_next_loop()
-        reading.update_epochs(self._pipeline, may_read=may_read)
-        if not may_read or reading.feed.next_ready:
-            return
-        # With several processes, the clock has not heard of an epoch's end yet.
-        has_ended_epoch = reading.stream and reading.stream.position.epochs >= self._end.get("epochs", math.inf)
-        if not (self._is_over() or has_ended_epoch):
-            reading.read(self._budget_for_reading(), self._pipeline)
-        elif self._may_read_next_loop():
-            reading.read(self._budget_for_reading(self._end_of_next_loop()), self._pipeline)
-        reading.update_epochs(self._pipeline, may_read=False)
-
-    def _budget_for_reading(self, end: Deadline | None = None) -> Budget:
-        if not self._executor.reads_ahead:
-            return Budget(steps=1)
-        deadlines = [end or self._end_of_this_loop()]
-        if not self._reading.is_fixed:
-            clock = self._keeper.clock
-            deadlines.append(self._end_actions.deadline(clock, only_users=True))
-            # A begin action runs once its step's batch has been read, since there may be none.
-            if self._begin_actions.are_due(clock):
-                deadlines.append({"steps": clock.steps + 1})
-            deadlines.append(self._begin_actions.deadline(clock, only_users=True))
-            if self._trains:
-                deadlines.append(self._actions.next_alarm())
-        return _at_least_one(self._budget_until(*deadlines))
-
-    def _is_users_code_due(self) -> bool:
-        return self._end_actions.are_due(self._keeper.clock) or (self._trains and self._actions.is_alarm_due())
-
-    def _may_read_next_loop(self) -> bool:
-        if not (self._reading.goes_on and self._start.may_read_next_loop):
-            return False
-        return self._keeper.stop_request is None and self._start.limits.first_met(self._keeper.clock) is None
 
     # Monitors and actions.
 
@@ -228,13 +132,11 @@ class Driver:
         request = Request.NONE
         if self._polls:
             request = self._supervisor.poll("train" if self._trains else "other")
-        if request:
-            has_steps = self._keeper.clock.steps > self._start.progress.began.steps
-            if self._trains and Request.STOP in request:
-                request |= Request.END_LOOP
-            elif not (self._trains and has_steps):
-                request &= ~Request.END_LOOP
-        if self._begin_actions.are_due(self._keeper.clock):
+        if self._trains and Request.STOP in request:
+            request |= Request.END_LOOP
+        elif request and not self._horizon.has_steps:
+            request &= ~Request.END_LOOP
+        if self._horizon.begin_actions.are_due(self._keeper.clock):
             request |= Request.CALLBACK
         return request
 
@@ -247,20 +149,20 @@ class Driver:
         if Request.CALLBACK not in agreed:
             return True
         wants_stop = False
-        if self._begin_actions.are_due(self._keeper.clock):
+        if self._horizon.begin_actions.are_due(self._keeper.clock):
             self._drain()
-            wants_stop = self._run_step_actions(self._begin_actions, None)
-            self._reading.reread_state(of_next_batch=True)
-        if self._is_in_lockstep:
+            wants_stop = self._run_step_actions(self._horizon.begin_actions, None)
+            self._reading.after_users_code(has_read_next_batch=True)
+        if self._pipeline.lockstep:
             wants_stop = self._keeper.synchronize(wants_stop)
         return not (wants_stop and self._trains)
 
     def _run_end_actions(self) -> None:
         """What they change in place in the step's outputs goes into the loop's."""
         self._drain()
-        accumulator = self._start.progress.accumulator
+        accumulator = self._accumulator
         outputs = accumulator.last_step(self._loop.name, self._keeper.clock.steps)
-        self._run_step_actions(self._end_actions, outputs)
+        self._run_step_actions(self._horizon.end_actions, outputs)
         changes, removed = accumulator.changes_in(outputs)
         if changes or removed:
             accumulator.amend(changes, removed)
@@ -307,6 +209,7 @@ class Driver:
                 counts = pipeline.dispatch(steps)
             self._clocks.append(self._keeper.advance(counts) if self._trains else self._keeper.clock)
         self._book_compilation(compiled)
+        self._horizon.note_steps(steps)
         self.tokens += counts.tokens
         if executor.program.fn is not None:
             executor.program.counters.add_calls(steps)
@@ -335,7 +238,7 @@ class Driver:
             clock = self._clocks.popleft()
             if self._guard:
                 self._check(self._guard, done, clock.steps - done.steps.length)
-            self._start.progress.accumulator.add(done.outputs, done.examples)
+            self._accumulator.add(done.outputs, done.examples)
             if self._trains:
                 self._supervisor.record(done.state, clock, done.position)
 
@@ -348,11 +251,11 @@ class Driver:
         except NonFiniteError:
             self._pipeline.cancel()
             if self._loop.info.rolls_back:  # An action may find an earlier cause in these outputs.
-                self._start.progress.accumulator.add(done.outputs, done.examples)
+                self._accumulator.add(done.outputs, done.examples)
             raise
 
     def _record_after_users_code(self) -> None:
-        self._reading.reread_state()
+        self._reading.after_users_code()
         if self._pipeline.steps_dispatched:
             self._record_now()
 
@@ -363,10 +266,3 @@ class Driver:
     def _check_step_count(self) -> None:
         if self._reading.stream is not None:
             check_step_count(self._pipeline.state.peek(), self._keeper.clock.steps, self._pipeline.steps_dispatched)
-
-
-def _at_least_one(budget: Budget) -> Budget:
-    """A loop that is not over takes a step, even if a deadline has passed."""
-    if budget.steps > 0 and budget.examples > 0 and budget.tokens > 0:
-        return budget
-    return Budget(steps=1)

@@ -1,6 +1,5 @@
 """Sets up the engine and the driver for one run of a loop."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -27,6 +26,7 @@ from jaxloop.loop import _postmortem
 from jaxloop.loop._driver import Driver
 from jaxloop.loop._guard import NonFiniteGuard
 from jaxloop.loop._hook_data import watched
+from jaxloop.loop._horizon import Horizon
 from jaxloop.loop._loop_state import LoopState
 from jaxloop.loop._reading import Reading
 from jaxloop.loop._supervisor import Start, Supervisor
@@ -77,55 +77,55 @@ class Runner:
     def _drive(
         self, supervisor: Supervisor, start: Start, feed: Feed, state: State, dataset: Dataset, num_steps: int | None
     ) -> tuple[State, int]:
+        pipeline = self._pipeline(supervisor, start, feed, state)
+        executor = pipeline.executor
+        steps = math.inf if num_steps is None else num_steps
+        horizon = Horizon(supervisor, start, executor.program, trains=self._loop.info.trains, num_steps=steps)
+        iterator, is_fixed = self._opened(supervisor, start, feed, dataset, has_length=num_steps is not None)
+        reading = Reading(
+            pipeline,
+            horizon,
+            supervisor,
+            stream=start.stream,
+            is_fixed=is_fixed,
+            may_read_next_loop=start.may_read_next_loop and dataset is start.stream,
+        )
+        driver = Driver(self._loop, supervisor, start, pipeline, horizon, reading, self._guard, self._peak_of_devices)
+        steps_before = supervisor.keeper.clock.steps
+        try:
+            with feed.reading(iterator, executor, start.stream):
+                state = driver.run()
+        except NonFiniteError as error:
+            if error.finding is None or executor.program.fn is None or not driver.recent_calls:
+                raise
+            directory = None if self._loop.info.rolls_back else supervisor.actions.save_dir
+            explained = _postmortem.explained(error, executor, driver.recent_calls, steps_before, directory)
+        else:
+            self._note_end(supervisor, start, pipeline.steps_dispatched, num_steps)
+            return state, driver.tokens
+        raise explained
+
+    def _pipeline(self, supervisor: Supervisor, start: Start, feed: Feed, state: State) -> Pipeline:
         executor = self._executor()
         program = executor.program
-        ownership = supervisor.actions.ownership
+        actions = supervisor.actions
         if program.has_host_hooks:
-            ownership.show_to(self._step, "__call__", "begin", "end")
+            actions.ownership.show_to(self._step, "__call__", "begin", "end")
         if self._guard:
             self._guard.begin(state, program)
-        coordinator = supervisor.keeper.coordinator
-        lockstep = self._lockstep(supervisor, executor)
-        step_actions = program.end_actions
-        has_short_calls = step_actions.has_each_run() and not supervisor.actions.may_keep_state(step_actions)
         donation = Donation(
             executor,
             self._donate,
-            ownership,
+            actions.ownership,
             self._tuning,
-            may_replay=not coordinator.active,
-            has_short_calls=has_short_calls,
+            may_replay=not supervisor.keeper.coordinator.active,
+            has_short_calls=program.end_actions.has_each_run() and not actions.may_keep_state(program.end_actions),
         )
         first = start.last_state.followed_by(state) if start.last_state else StateHandle.of(state)
-        pipeline = Pipeline(executor, feed, first, donation, lockstep, self._tuning)
-        steps_before = supervisor.keeper.clock.steps
-        with self._reading(supervisor, start, feed, dataset, executor, num_steps) as reading:
-            driver = Driver(
-                self._loop,
-                supervisor,
-                start,
-                executor,
-                pipeline,
-                reading,
-                self._guard,
-                num_steps=math.inf if num_steps is None else num_steps,
-                is_in_lockstep=lockstep is not None,
-                peak_flops=self._peak_of_all_devices,
-            )
-            try:
-                state = driver.run()
-            except NonFiniteError as error:
-                if error.finding is None or program.fn is None or not driver.recent_calls:
-                    raise
-                directory = None if self._loop.info.rolls_back else supervisor.actions.save_dir
-                explained = _postmortem.explained(error, executor, driver.recent_calls, steps_before, directory)
-            else:
-                self._note_end(supervisor, start, pipeline.steps_dispatched, num_steps)
-                return state, driver.tokens
-        raise explained
+        return Pipeline(executor, feed, first, donation, self._lockstep(supervisor, executor), self._tuning)
 
     @functools.cached_property
-    def _peak_of_all_devices(self) -> float | None:
+    def _peak_of_devices(self) -> float | None:
         partitioner = self._loop.info.program.partitioner
         mesh = partitioner.mesh if partitioner else None
         devices = [jax.local_devices()[0]] if mesh is None else list(mesh.devices.flat)
@@ -165,34 +165,22 @@ class Runner:
         is_local = program.fn is not None and program.partitioner and not program.partitioner.spans_processes()
         return None if is_local and not trains else Lockstep(executor, coordinator, trains)
 
-    @contextlib.contextmanager
-    def _reading(
-        self,
-        supervisor: Supervisor,
-        start: Start,
-        feed: Feed,
-        dataset: Dataset,
-        executor: Executor,
-        num_steps: int | None,
-    ) -> Iterator[Reading]:
+    def _opened(
+        self, supervisor: Supervisor, start: Start, feed: Feed, dataset: Dataset, *, has_length: bool
+    ) -> tuple[Iterator[Batch], bool]:
+        """Returns an iterator over the dataset, and whether that is fixed."""
         stream = start.stream
-        is_the_stream = stream is not None and dataset is stream
-        iterable = iterator = dataset
-        if not is_the_stream:
-            with supervisor.timer.timing("input"):  # A signal may break into the wait for input.
-                iterable = _datasets.opened(dataset)
-                if num_steps is None and not start.limits and _datasets.is_endless(iterable):
-                    raise ValueError("The dataset repeats without end. Give `num_steps`, or use `repeat=False`.")
-                iterator = iter(iterable)
-            if stream is not None and start.checks_position:
-                before = stream.read_position if feed.has_waiting else stream.position
-                iterator = watched(iterator, stream, before, self._loop, start.needs_one_batch_a_step)
-        is_fixed = _datasets.is_fixed(dataset) or _datasets.is_fixed(iterable)
-        keeper = supervisor.keeper
-        with feed.reading(iterator, executor, stream):
-            yield Reading(
-                feed, executor, keeper, supervisor.timer, stream=stream, is_fixed=is_fixed, goes_on=is_the_stream
-            )
+        if stream is not None and dataset is stream:
+            return stream, stream.is_fixed
+        with supervisor.timer.timing("input"):  # A signal may break into the wait for input.
+            iterable = _datasets.opened(dataset)
+            if not (has_length or start.limits) and _datasets.is_endless(iterable):
+                raise ValueError("The dataset repeats without end. Give `num_steps`, or use `repeat=False`.")
+            iterator = iter(iterable)
+        if stream is not None and start.checks_position:
+            before = stream.read_position if feed.has_waiting else stream.position
+            iterator = watched(iterator, stream, before, self._loop, start.needs_one_batch_a_step)
+        return iterator, _datasets.is_fixed(dataset) or _datasets.is_fixed(iterable)
 
     def _note_end(self, supervisor: Supervisor, start: Start, done: int, asked: int | None) -> None:
         loop = self._loop

@@ -15,7 +15,7 @@ from jaxloop._adapt._steps import StepOverrides
 from jaxloop._jaxpr._recompile import shape_of
 from jaxloop._state import _batches, _static
 from jaxloop._util import _repr, _settings, _tree
-from jaxloop.actions import ActionLike, ActionList
+from jaxloop.actions import ActionList
 from jaxloop.outputs import flatten_outputs
 from jaxloop.partition import Partitioner, SingleDevicePartitioner
 from jaxloop.step import _adapter, _kernel, _pmap, _tracing, _weights
@@ -25,7 +25,7 @@ from jaxloop.step._counters import StepCounters
 from jaxloop.step._kernel import Env, Kernel
 from jaxloop.step._program import StepProgram, call_as_it_is
 from jaxloop.step._weights import Nested, Shown
-from jaxloop.types import Batch, Output, PyTree, State
+from jaxloop.types import ActionLike, Batch, Output, PyTree, State
 
 Count = Callable[[Batch], SupportsInt]
 

@@ -6,13 +6,12 @@ from typing import Any
 import jax
 
 from jaxloop._util import _repr
-from jaxloop.actions import ActionLike
 from jaxloop.partition import Partitioner
 from jaxloop.step import _adapter, _keys, _pmap
 from jaxloop.step._base import BaseStep, Count
 from jaxloop.step._kernel import Env
 from jaxloop.step._keys import Keys
-from jaxloop.types import Batch, Output, PyTree, State
+from jaxloop.types import ActionLike, Batch, Output, PyTree, State
 
 
 class FunctionStep(BaseStep):

@@ -4,12 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxloop import partition
-from jaxloop.actions import ActionLike
 from jaxloop.step import _adapter, _composite
 from jaxloop.step._base import BaseStep, Count
 from jaxloop.step._sequence import SequenceKernel
 from jaxloop.step._step import Step
-from jaxloop.types import Batch, Output, PyTree, State, TrainState
+from jaxloop.types import ActionLike, Batch, Output, PyTree, State, TrainState
 
 
 class MultiStep(BaseStep):

@@ -16,7 +16,6 @@ from jaxloop._jaxpr._recompile import shape_of
 from jaxloop._state import _hyperparams, _states
 from jaxloop._storage import _paths
 from jaxloop._util import _repr
-from jaxloop.actions import ActionLike
 from jaxloop.partition import Partitioner
 from jaxloop.step import _adapter, _adopting, _keys, _recipe
 from jaxloop.step._base import BaseStep, Count
@@ -26,7 +25,7 @@ from jaxloop.step._keys import Keys
 from jaxloop.step._model import ModelKernel
 from jaxloop.step._norms import GroupOf
 from jaxloop.step._optimizer import Optimizer
-from jaxloop.types import Batch, LossFn, Output, PyTree, TrainState
+from jaxloop.types import ActionLike, Batch, LossFn, Output, PyTree, TrainState
 
 
 class Step(BaseStep):

@@ -9,7 +9,6 @@ from jax.sharding import Mesh, PartitionSpec
 
 from jaxloop import partition
 from jaxloop._util import _checks
-from jaxloop.actions import ActionLike
 from jaxloop.step import _adapter, _composite, _population
 from jaxloop.step._base import BaseStep
 from jaxloop.step._function import FunctionStep
@@ -19,7 +18,7 @@ from jaxloop.step._population import PopulationKernel
 from jaxloop.step._program import StepProgram
 from jaxloop.step._step import Step
 from jaxloop.step._swept import Hyperparams
-from jaxloop.types import Batch, Output, PyTree, State
+from jaxloop.types import ActionLike, Batch, Output, PyTree, State
 
 _Part: TypeAlias = Step | MultiStep | FunctionStep
 

@@ -20,7 +20,7 @@ import jaxloop as jl
 from jaxloop import checkpoint
 from jaxloop.checkpoint import _orbax
 from jaxloop.errors import CheckpointError, DamagedCheckpointError
-from tests import parts
+from tests import engine, parts
 
 
 def at(step, do):
@@ -352,9 +352,12 @@ def test_a_signal_breaks_into_a_loader_that_hangs(tmp_path):
     assert checkpoint.steps(tmp_path) == [3]
 
 
-def test_slow_steps_are_not_queued_up_behind_a_signal(tmp_path):
+def test_slow_steps_are_not_queued_up_behind_a_signal(tmp_path, monkeypatch):
+    now = [0.0]
+    engine.tune(monkeypatch, now=lambda: now[0])
+
     def slow(step):
-        time.sleep(0.3)
+        now[0] += 0.3
         if step == 4:
             terminate()
         return step
