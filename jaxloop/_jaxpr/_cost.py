@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
+import jax
 import jax.extend.core as core
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +14,7 @@ from absl import logging
 from jax.core import ShapedArray
 from jax.interpreters import partial_eval
 
+from jaxloop._jaxpr._evaluate import manual_axes
 from jaxloop._jaxpr._types import ClosedJaxpr, Params
 
 Totals = collections.Counter[str]
@@ -25,9 +27,16 @@ _ELEMENTWISE = frozenset(
 _REDUCTIONS = frozenset(["argmax", "argmin", "reduce", "reduce_max", "reduce_min", "reduce_prod", "reduce_sum"])
 _FREE = frozenset(["jaxloop_sow", "name", "reshape", "sharding_constraint", "squeeze", "stop_gradient"])
 _SLICES = frozenset(["dynamic_slice", "gather", "slice"])
-_UNCOUNTED = frozenset(
-    """cholesky eig eigh ffi_call fft io_callback lu pallas_call pure_callback qr ragged_dot_general svd
-    triangular_solve""".split()  # noqa: SIM905
+_KERNELS = frozenset(["core_map", "mpmd_map", "pallas_call"])
+_CALLBACKS = frozenset(["io_callback", "pure_callback"])
+
+# Any library can add a primitive, so those that hide no matrix product are listed, and all others are doubted.
+_LAX = frozenset(value.name for value in vars(jax.lax).values() if isinstance(value, core.Primitive)) - {"fft"}
+_PLAIN = _LAX | _ELEMENTWISE | _FREE | _CALLBACKS
+_PLAIN_PREFIXES = tuple(
+    """addupdate all_ check debug_ device_put empty free_ref freeze get inspect_sharding layout_constraint new_ref
+    optimization_barrier pbroadcast ppermute precv preduced psend psum pvary ragged_all_to_all random_ reduce reshard
+    scatter select_ stack swap tile unreduced_ unstack vary_ zeros_like""".split()  # noqa: SIM905
 )
 
 
@@ -38,12 +47,14 @@ class Cost:
         totals: The counts of "flop", "mac" (multiply-accumulates) and "bytes"; and "recomputed", the FLOPs that
             `jax.checkpoint` repeats.
         doubts: Why those may be too low.
+        is_complete: False if the devices may do matrix products, or work of that size, that the totals lack.
     """
 
     def __init__(self, traced: ClosedJaxpr) -> None:
         used_outputs = [True] * len(traced.jaxpr.outvars)
         pruned, _ = partial_eval.dce_jaxpr(traced.jaxpr, used_outputs)
         self.doubts: set[str] = set()
+        self.is_complete = True
         self.totals = self._count_jaxpr(pruned)
 
     def _count_jaxpr(self, jaxpr: core.Jaxpr) -> Totals:
@@ -57,20 +68,45 @@ class Cost:
 
     def _count_equation(self, equation: core.JaxprEqn) -> dict[str, int]:
         name = equation.primitive.name
-        if name in _UNCOUNTED or name.startswith("dot_product_attention"):
-            self.doubts.add(f"the arithmetic within `{name}` is not counted")
-            return _count_primitive(equation)
+        if name in _KERNELS:
+            return self._count_kernel(equation)
         if name.startswith(("reduce", "scatter", "select_and")):
-            return _count_primitive(equation)  # The jaxpr in these only combines two scalars.
+            return self._count_primitive(equation)  # The jaxpr in these only combines two scalars.
         bodies = [self._count_jaxpr(jaxpr) for jaxpr in core.jaxprs_in_params(equation.params)]
         if not bodies:
-            return _count_primitive(equation)
+            return self._count_primitive(equation)
         if name == "cond":
             return functools.reduce(operator.or_, bodies)  # The maximum over the branches.
         if name == "while":
             self.doubts.add("the trip count of a `while_loop` is unknown, so it counts as one trip")
+            if any(body["mac"] for body in bodies):
+                self.is_complete = False
         repeats = _repeats(name, equation.params)
         return {kind: repeats * total for kind, total in sum(bodies, Totals()).items()}
+
+    def _count_kernel(self, equation: core.JaxprEqn) -> dict[str, int]:
+        """Takes a Pallas kernel's word, and all of its FLOPs for multiply-adds."""
+        estimate = equation.params.get("cost_estimate")
+        if estimate is None:
+            self.doubts.add("a Pallas kernel has no `cost_estimate`, so it is not counted")
+            self.is_complete = False
+            return {}
+        flops = estimate.flops + estimate.transcendentals
+        return {"flop": flops, "mac": estimate.flops // 2, "bytes": estimate.bytes_accessed}
+
+    def _count_primitive(self, equation: core.JaxprEqn) -> dict[str, int]:
+        name = equation.primitive.name
+        inputs = _arrays_among(equation.invars)
+        outputs = _arrays_among(equation.outvars)
+        macs = _count_macs(name, equation.params, inputs, outputs)
+        if macs is None or name in _CALLBACKS:
+            self.doubts.add(f"the arithmetic within `{name}` is not counted")
+        if macs is None:
+            self.is_complete = False
+            macs = 0
+        other_flops = _count_other_flops(name, equation.params, inputs, outputs)
+        moved_bytes = sum(array.size * array.dtype.itemsize for array in _moved(name, inputs, outputs))
+        return {"flop": 2 * macs + other_flops, "mac": macs, "bytes": moved_bytes}
 
 
 class Work:
@@ -100,26 +136,19 @@ class Work:
     def recomputed_flops(self) -> int:
         return self.cost.totals["recomputed"] if self.flops else 0
 
+    @property
+    def is_complete(self) -> bool:
+        """Whether the count covers the step's work, so that an MFU may be derived from it."""
+        return self.flops > 0 and self.cost.is_complete
+
 
 def _repeats(name: str, params: Params) -> int:
     """Returns how often a primitive runs its body, on all devices together."""
     if name == "scan":
         return params["length"]
     if name == "shard_map":
-        mesh = params["mesh"]
-        manual_axes = params.get("newly_manual_axes") or params.get("manual_axes") or mesh.axis_names
-        return math.prod(mesh.shape[axis] for axis in manual_axes)
+        return math.prod(params["mesh"].shape[axis] for axis in manual_axes(params))
     return 1
-
-
-def _count_primitive(equation: core.JaxprEqn) -> dict[str, int]:
-    name = equation.primitive.name
-    inputs = _arrays_among(equation.invars)
-    outputs = _arrays_among(equation.outvars)
-    macs = _count_macs(name, equation.params, inputs, outputs)
-    other_flops = _count_other_flops(name, equation.params, inputs, outputs)
-    moved_bytes = sum(array.size * array.dtype.itemsize for array in _moved(name, inputs, outputs))
-    return {"flop": 2 * macs + other_flops, "mac": macs, "bytes": moved_bytes}
 
 
 def _arrays_among(variables: Sequence[core.Var | core.Literal]) -> list[ShapedArray]:
@@ -127,17 +156,32 @@ def _arrays_among(variables: Sequence[core.Var | core.Literal]) -> list[ShapedAr
     return [kind for kind in types if hasattr(kind, "shape")]
 
 
-def _count_macs(name: str, params: Params, inputs: list[ShapedArray], outputs: list[ShapedArray]) -> int:
-    if name == "dot_general":
+def _count_macs(name: str, params: Params, inputs: list[ShapedArray], outputs: list[ShapedArray]) -> int | None:
+    """Returns None if the primitive's work is not known."""
+    if name in ("dot_general", "scaled_dot"):
         (contracted_axes, _), _ = params["dimension_numbers"]
         return outputs[0].size * math.prod(inputs[0].shape[axis] for axis in contracted_axes)
     if name == "conv_general_dilated":
         return _count_convolution(params, inputs[0], inputs[1], outputs[0])
-    return 0
+    if name == "ragged_dot_general":
+        return _count_ragged_product(params, inputs[0], inputs[1])
+    if name.startswith("scaled_matmul"):
+        return outputs[0].size * inputs[0].shape[-1]
+    if name.startswith("dot_product_attention"):
+        return _count_attention(name, params, inputs)
+    if name in _PLAIN or name.startswith(_PLAIN_PREFIXES):
+        return 0
+    if name == "ffi_call" or _has_floats(inputs):
+        return None
+    return 0  # Such as the bookkeeping of random keys.
+
+
+def _has_floats(arrays: list[ShapedArray]) -> bool:
+    return any(jnp.issubdtype(array.dtype, jnp.inexact) for array in arrays)
 
 
 def _count_other_flops(name: str, params: Params, inputs: list[ShapedArray], outputs: list[ShapedArray]) -> int:
-    if not outputs or not any(jnp.issubdtype(array.dtype, jnp.inexact) for array in inputs):
+    if not outputs or not _has_floats(inputs):
         return 0
     if name in _ELEMENTWISE:
         return outputs[0].size
@@ -164,6 +208,27 @@ def _moved(name: str, inputs: list[ShapedArray], outputs: list[ShapedArray]) -> 
         _, indices, *updates = inputs
         return [indices, *updates, *updates]
     return inputs + outputs
+
+
+def _count_ragged_product(params: Params, left: ShapedArray, right: ShapedArray) -> int:
+    """Each value on the left belongs to one group, and meets each column of that group."""
+    numbers = params["ragged_dot_dimension_numbers"]
+    (_, contracted_axes), (_, batch_axes) = numbers.dot_dimension_numbers
+    other_axes = {*contracted_axes, *batch_axes, *numbers.rhs_group_dimensions}
+    columns = math.prod(size for axis, size in enumerate(right.shape) if axis not in other_axes)
+    return left.size * columns
+
+
+def _count_attention(name: str, params: Params, inputs: list[ShapedArray]) -> int | None:
+    """Counts cuDNN's attention as the products that it stands for. A window lowers the count, and a mask does not."""
+    query, key, value = inputs[:3]
+    if key.shape[0] != query.shape[0]:
+        return None  # The keys are in pages, of which only the data says how many are read.
+    heads_come_first = params["layout"] == 1
+    num_keys = key.shape[-2 if heads_come_first else -3]
+    num_keys = min(num_keys, params.get("sliding_window_length") or num_keys)
+    forward = math.prod(query.shape[:-1]) * num_keys * (query.shape[-1] + value.shape[-1])
+    return 2 * forward if "bwd" in name else forward
 
 
 def _count_convolution(params: Params, image: ShapedArray, kernel: ShapedArray, output: ShapedArray) -> int:

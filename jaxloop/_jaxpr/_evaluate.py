@@ -7,7 +7,7 @@ import jax
 import jax.extend.core as core
 from jax.extend import source_info_util
 
-from jaxloop._jaxpr._types import AnyJaxpr, PyTree
+from jaxloop._jaxpr._types import AnyJaxpr, Params, PyTree
 from jaxloop._util import _tree
 
 _Value = TypeVar("_Value")
@@ -88,6 +88,11 @@ def bind(equation: core.JaxprEqn, inputs: Sequence[jax.Array]) -> list[jax.Array
     primitive = equation.primitive
     result = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
     return list(result) if primitive.multiple_results else [result]
+
+
+def manual_axes(params: Params) -> frozenset[str]:
+    """Returns the axes that a `shard_map` maps over. Versions of JAX record them under different names."""
+    return frozenset(params.get("newly_manual_axes") or params.get("manual_axes") or params["mesh"].axis_names)
 
 
 def scan_inputs(equation: core.JaxprEqn, inputs: list[_Value]) -> tuple[list[_Value], list[_Value], list[_Value]]:
