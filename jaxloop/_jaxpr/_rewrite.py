@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import jax
 import jax.extend.core as core
 
+from jaxloop._jaxpr._evaluate import manual_axes
 from jaxloop._jaxpr._types import AnyJaxpr, ClosedJaxpr
 
 JaxprT = TypeVar("JaxprT", bound=AnyJaxpr)
@@ -35,10 +36,14 @@ def rewritten(jaxpr: JaxprT, names: Collection[str], rule: Rule) -> JaxprT:
             return param.replace(eqns=[rewrite_equation(equation) for equation in param.eqns])
         return param.replace(jaxpr=rewrite_param(param.jaxpr))
 
+    def rewrite_nested(equation: core.JaxprEqn) -> core.JaxprEqn:
+        return equation.replace(params={name: rewrite_param(value) for name, value in equation.params.items()})
+
     def rewrite_equation(equation: core.JaxprEqn) -> core.JaxprEqn:
+        if equation.primitive.name == "shard_map" and needs_rewriting(equation.params["jaxpr"]):
+            return _as_in_body(equation, functools.partial(rewrite_nested, equation))
         if equation.primitive.name not in names:
-            params = {name: rewrite_param(value) for name, value in equation.params.items()}
-            return equation.replace(params=params)
+            return rewrite_nested(equation)
         # Under `jit`, the rule traces to a single equation, which can take the old one's place.
         substitute = jax.jit(functools.partial(rule, equation.primitive, equation.params))
         operands = [variable.aval for variable in equation.invars]
@@ -47,6 +52,23 @@ def rewritten(jaxpr: JaxprT, names: Collection[str], rule: Rule) -> JaxprT:
         return call.replace(invars=equation.invars, outvars=equation.outvars, source_info=equation.source_info)
 
     return rewrite_param(jaxpr)
+
+
+def _as_in_body(shard_map: core.JaxprEqn, fn: Callable[[], _T]) -> _T:
+    """Calls `fn` under the axes of a `shard_map`. Only there does tracing note along which of them a value varies."""
+    params = shard_map.params
+    results = []
+    mapped = jax.shard_map(
+        lambda: results.append(fn()),
+        mesh=params["mesh"].abstract_mesh,
+        in_specs=(),
+        out_specs=None,
+        axis_names=manual_axes(params),
+        check_vma=params["check_vma"],
+    )
+    with shard_map.ctx.manager:
+        jax.make_jaxpr(mapped)()
+    return results[0]
 
 
 def through(rewrite: Callable[[ClosedJaxpr], ClosedJaxpr], fn: Callable[[], _T]) -> _T:

@@ -17,10 +17,10 @@ from jaxloop.models._base import Model, Use, UserModel, Variables
 from jaxloop.models._wrapper import Wrapper
 from jaxloop.types import Context
 
-_PRODUCTS = ("dot_general", "conv_general_dilated")
+_PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
 
-_Product = Callable[[jax.Array, jax.Array], jax.Array]
-_Pair = tuple[jax.Array, jax.Array]
+_Product = Callable[..., jax.Array]
+_Arrays = tuple[jax.Array, ...]
 
 
 class MixedPrecision(Wrapper):
@@ -72,22 +72,23 @@ class MixedPrecision(Wrapper):
     def _half_precision_product(
         self, primitive: core.Primitive, params: dict[str, Any], *operands: jax.Array
     ) -> jax.Array:
-        if not _may_be_narrowed(params, operands):
+        if not _may_be_narrowed(primitive.name, params, operands[:2]):
             precision = params["precision"] or (jax.lax.Precision.HIGHEST,) * 2
             return primitive.bind(*operands, **{**params, "precision": precision})
         original = jax.eval_shape(functools.partial(primitive.bind, **params), *operands)
+        left, right, *group_sizes = operands  # Only a ragged product has a third operand.
 
-        def product(dtype: jax.typing.DTypeLike, left: jax.Array, right: jax.Array) -> jax.Array:
-            return primitive.bind(left, right, **{**params, "precision": None, "preferred_element_type": dtype})
+        def product(dtype: jax.typing.DTypeLike, *operands: jax.Array) -> jax.Array:
+            return primitive.bind(*operands, **{**params, "precision": None, "preferred_element_type": dtype})
 
         summed_in_float32: _Product = functools.partial(product, jnp.dtype("float32"))
-        if primitive.name == "dot_general" and self._dtype == jnp.bfloat16:
+        if primitive.name != "conv_general_dilated" and self._dtype == jnp.bfloat16:
             summed_in_float32 = functools.partial(_fenced_on_cpu, summed_in_float32)
         wide_product = jax.custom_jvp(summed_in_float32)
         narrow_product = functools.partial(product, self._dtype)
         # Left to itself, JAX would multiply the float32 cotangents in float32.
         wide_product.defjvp(functools.partial(_narrow_jvp, wide_product, narrow_product), symbolic_zeros=True)
-        return wide_product(*(operand.astype(self._dtype) for operand in operands)).astype(original.dtype)
+        return wide_product(left.astype(self._dtype), right.astype(self._dtype), *group_sizes).astype(original.dtype)
 
 
 def full_precision() -> contextlib.AbstractContextManager[None]:
@@ -102,12 +103,12 @@ def full_precision() -> contextlib.AbstractContextManager[None]:
     return jax.default_matmul_precision("highest")
 
 
-def _may_be_narrowed(params: dict[str, Any], operands: tuple[jax.Array, ...]) -> bool:
+def _may_be_narrowed(name: str, params: dict[str, Any], operands: tuple[jax.Array, ...]) -> bool:
     if params["precision"] not in (None, (jax.lax.Precision.DEFAULT,) * 2):
         return False
     if not all(jnp.issubdtype(operand.dtype, jnp.floating) and operand.dtype.itemsize > 1 for operand in operands):
         return False
-    if isinstance(params["dimension_numbers"], jax.lax.ConvDimensionNumbers):
+    if name != "dot_general":
         return True
     (summed_axes, _), _ = params["dimension_numbers"]
     num_terms = math.prod(operands[0].shape[axis] for axis in summed_axes)
@@ -116,21 +117,21 @@ def _may_be_narrowed(params: dict[str, Any], operands: tuple[jax.Array, ...]) ->
     return not is_outer_product
 
 
-def _fenced_on_cpu(product: _Product, left: jax.Array, right: jax.Array) -> jax.Array:
+def _fenced_on_cpu(product: _Product, *operands: jax.Array) -> jax.Array:
     """With jax 0.10, a CPU fails on a product of bfloat16 into float32 once XLA has folded a transpose into it."""
 
     def fenced(*operands: jax.Array) -> jax.Array:
         return jax.lax.optimization_barrier(product(*jax.lax.optimization_barrier(operands)))
 
-    return jax.lax.platform_dependent(left, right, cpu=fenced, default=product)
+    return jax.lax.platform_dependent(*operands, cpu=fenced, default=product)
 
 
-def _narrow_jvp(wide: _Product, narrow: _Product, operands: _Pair, tangents: _Pair) -> _Pair:
-    left, right = operands
-    left_tangent, right_tangent = tangents
+def _narrow_jvp(wide: _Product, narrow: _Product, operands: _Arrays, tangents: _Arrays) -> tuple[jax.Array, jax.Array]:
+    left, right, *group_sizes = operands
+    left_tangent, right_tangent, *_ = tangents
     terms = []
     if not isinstance(left_tangent, jax.custom_derivatives.SymbolicZero):
-        terms.append(narrow(left_tangent, right))
+        terms.append(narrow(left_tangent, right, *group_sizes))
     if not isinstance(right_tangent, jax.custom_derivatives.SymbolicZero):
-        terms.append(narrow(left, right_tangent))
-    return wide(left, right), functools.reduce(jnp.add, terms).astype("float32")
+        terms.append(narrow(left, right_tangent, *group_sizes))
+    return wide(*operands), functools.reduce(jnp.add, terms).astype("float32")
