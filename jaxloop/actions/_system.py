@@ -1,8 +1,8 @@
 """Logs how busy the machine is."""
 
 import contextlib
+import ctypes
 import importlib
-import os
 from types import ModuleType
 from typing import Any
 
@@ -17,6 +17,7 @@ from jaxloop.types import Run, State
 
 # Our name for each entry of `Device.memory_stats()` that is logged.
 _DEVICE_MEMORY_NAMES = {"bytes_in_use": "memory_bytes", "peak_bytes_in_use": "peak_memory_bytes"}
+_CUDA_SUCCESS = 0
 
 
 class SystemStatsAction(Action):
@@ -28,7 +29,7 @@ class SystemStatsAction(Action):
     | `process_memory_bytes` | This process's resident memory |
     | `host_memory_percent` | How much of the machine's memory is in use |
     | `device<i>/memory_bytes`, `device<i>/peak_memory_bytes` | For each device that reports its memory |
-    | `gpu<i>/utilization_percent` | For each NVIDIA GPU that this process uses, with the extra `nvml` |
+    | `gpu<i>/utilization_percent` | For each NVIDIA GPU in use, numbered as by `nvidia-smi`; needs the extra `nvml` |
 
     Args:
         writer: Any writer that `SummaryAction` takes.
@@ -97,21 +98,30 @@ class SystemStatsAction(Action):
         if nvml is None:
             return {}
         stats = {}
-        for gpu in _used_gpus():
+        for bus_id in _bus_ids():
             with contextlib.suppress(nvml.NVMLError):  # A partitioned GPU does not report its utilisation.
-                index = int(gpu) if gpu.isdigit() else nvml.nvmlDeviceGetIndex(nvml.nvmlDeviceGetHandleByUUID(gpu))
-                handle = nvml.nvmlDeviceGetHandleByIndex(index)
+                handle = nvml.nvmlDeviceGetHandleByPciBusId(bus_id)
+                index = nvml.nvmlDeviceGetIndex(handle)
                 stats[f"gpu{index}/utilization_percent"] = nvml.nvmlDeviceGetUtilizationRates(handle).gpu
         return stats
 
 
-def _used_gpus() -> list[str]:
-    """Returns the index or the UUID of each of this process's GPUs. NVML lists all of the machine's."""
+def _bus_ids() -> list[bytes]:
+    """Asks CUDA where this process's GPUs are. NVML lists all of the machine's, and may number them differently."""
     ordinals = [device.local_hardware_id for device in jax.local_devices() if device.platform == "gpu"]
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if not visible:
-        return list(map(str, ordinals))
-    return [gpu.strip() for ordinal, gpu in enumerate(visible.split(",")) if ordinal in ordinals]
+    try:
+        cuda = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return []
+    bus_ids = []
+    for ordinal in ordinals:
+        device = ctypes.c_int()
+        bus_id = ctypes.create_string_buffer(32)
+        if cuda.cuDeviceGet(ctypes.pointer(device), ordinal) != _CUDA_SUCCESS:
+            continue
+        if cuda.cuDeviceGetPCIBusId(bus_id, len(bus_id), device) == _CUDA_SUCCESS:
+            bus_ids.append(bus_id.value)
+    return bus_ids
 
 
 def _start_nvml() -> ModuleType | None:

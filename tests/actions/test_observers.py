@@ -131,19 +131,30 @@ def test_a_profile_holds_just_the_chosen_steps(tmp_path, said):
     assert said("no profile from step 999")
 
 
-@pytest.mark.parametrize("gpus", [None, "2,5", "GPU-a, GPU-b"])
+@pytest.mark.parametrize("gpus", [False, True])
 def test_system_stats(tmp_path, monkeypatch, gpus):
+    """CUDA puts the fastest GPU first and NVML goes by the bus, so here CUDA's second GPU is NVML's sixth."""
+
+    def get_device(pointer, ordinal):
+        pointer.contents.value = ordinal
+        return 0
+
+    def get_bus_id(text, size, device):
+        text.value = [b"0000:c1:00.0", b"0000:9b:00.0"][device.value]
+        return 0
+
     if gpus:
+        cuda = types.SimpleNamespace(cuDeviceGet=get_device, cuDeviceGetPCIBusId=get_bus_id)
         driver = types.SimpleNamespace(
             **dict.fromkeys(["nvmlInit", "nvmlShutdown"], lambda: None),
-            **dict.fromkeys(["nvmlDeviceGetHandleByIndex", "nvmlDeviceGetIndex"], lambda index: index),
-            nvmlDeviceGetHandleByUUID={"GPU-a": 2, "GPU-b": 5}.get,
+            nvmlDeviceGetIndex=lambda handle: handle,
+            nvmlDeviceGetHandleByPciBusId={b"0000:9b:00.0": 5, b"0000:c1:00.0": 6}.get,
             nvmlDeviceGetUtilizationRates=lambda handle: types.SimpleNamespace(gpu=32 + handle),
             NVMLError=OSError,
         )
         gpu = types.SimpleNamespace(platform="gpu", local_hardware_id=1, memory_stats=dict)
         monkeypatch.setattr(_system, "jax", types.SimpleNamespace(local_devices=lambda: [gpu]))
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus)
+        monkeypatch.setattr(_system.ctypes, "CDLL", lambda name: cuda)
         monkeypatch.setitem(sys.modules, "pynvml", driver)
     writer = jl.writers.JsonlWriter(tmp_path)
     parts.logged_run(tmp_path, writer, 20, jl.SystemStatsAction(writer))
