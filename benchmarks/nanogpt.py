@@ -3,14 +3,13 @@
 python benchmarks/nanogpt.py
 """
 
-import pathlib
-import runpy
 import statistics
 import time
 
 import jax
 import numpy as np
 import optax
+from gpt2 import example
 
 import jaxloop as jl
 
@@ -19,8 +18,8 @@ ROUNDS = 7
 
 
 def main():
-    example = runpy.run_path(str(pathlib.Path(__file__).parents[1] / "examples/nanogpt.py"))
-    model, optimizer, loss_fn = example["GPT"](65), example["make_optimizer"](2000), example["loss_fn"]
+    size = example.SIZES["cpu"]
+    model, optimizer, loss_fn = example.GPT(65, size), example.make_optimizer(size, 2000), example.loss_fn
     batches = list(np.random.default_rng(0).integers(65, size=(STEPS, 12, 65), dtype=np.int32))
     step = jl.Step(
         jax.random.key(0), model, optimizer, train=True, loss_fn=loss_fn, count_tokens=lambda x: x[:, 1:].size

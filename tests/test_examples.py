@@ -1,10 +1,14 @@
+import functools
 import gzip
 import json
 import re
+import runpy
 import string
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jaxloop as jl
@@ -96,6 +100,40 @@ def test_nanogpt_is_preempted_and_goes_on(tmp_path):
     log = parts.read_log(tmp_path)
     assert [row["train/total_tokens"] for row in log if "train/loss" in row] == [100 * 768, 110 * 768]
     assert "déjà vu, again\n" in next(row["sample"] for row in log if "sample" in row)
+
+
+@functools.cache
+def names_of_nanogpt():
+    """The script defines flags, so it can be loaded only once."""
+    return runpy.run_path(str(parts.ROOT / "examples/nanogpt.py"))
+
+
+def test_nanogpt_has_the_size_and_the_flops_of_gpt2():
+    nanogpt = names_of_nanogpt()
+    model = nanogpt["GPT"](nanogpt["GPT2_VOCABULARY"], nanogpt["SIZES"]["gpt2"])
+    tokens = np.zeros((1, 1025), np.uint16)
+    variables = jax.eval_shape(model.init, jax.random.key(0), tokens[:, :-1])
+    assert jl.stats.count_params(variables) == 124_373_760
+    assert jax.eval_shape(model.apply, variables, tokens[:, :-1]).dtype == jnp.bfloat16
+    gradient = jax.grad(lambda variables: nanogpt["loss_fn"](model.bind(variables), tokens, None).mean())
+    assert 2 * jl.stats.mac(gradient, "M")(variables) / 1024 == pytest.approx(855, abs=1)
+
+
+def test_nanogpt_keeps_only_narrow_logits_for_the_gradient():
+    nanogpt = names_of_nanogpt()
+    logits = jax.random.normal(jax.random.key(0), (3, 5, 64), jnp.bfloat16)
+    labels = np.arange(15).reshape(3, 5)
+    losses, pull_back = jax.vjp(lambda logits: nanogpt["cross_entropy"](logits, labels), logits)
+    assert [leaf.dtype for leaf in jax.tree.leaves(pull_back) if leaf.size == logits.size] == [jnp.bfloat16]
+    plain = functools.partial(optax.softmax_cross_entropy_with_integer_labels, labels=labels)
+    expected, expected_pull_back = jax.vjp(plain, logits.astype(jnp.float32))
+    np.testing.assert_allclose(losses, expected, rtol=1e-6)
+    np.testing.assert_allclose(np.float32(pull_back(losses)[0]), expected_pull_back(losses)[0], rtol=1e-2)
+
+
+def test_nanogpt_reads_a_file_of_tokens(tmp_path):
+    np.tile(np.arange(50_200, 50_257, dtype=np.uint16), 30).tofile(tmp_path / "train.bin")
+    assert numbers("nanogpt", "--tokens", tmp_path / "train.bin", "--workdir", tmp_path, "--steps=3")[0] < 10.5
 
 
 def write_tiny_llama(folder):
