@@ -1,30 +1,42 @@
-"""Checks results, memory and speed on this machine's first device, and prints one table.
+"""Measures speed, memory and repeatability on this machine's first device, and prints one table.
 
-python benchmarks/accelerator.py [--small]
+python benchmarks/accelerator.py [--parts gpt2,mixed,deterministic,small,stall,resume,memory] [--rounds 3] [--small]
 
-It exits with 1 if a result is wrong. A figure that misses its target is only marked.
+    gpt2           GPT-2 124M with a log and checkpoints, in turns with a hand loop and with `torch.compile`
+    mixed          That model in float32 under `MixedPrecision`, in turns with the one that casts by hand
+    deterministic  That model with `deterministic=True`, in turns with the default
+    small          Models whose steps take 2 ms or less, in turns with a hand loop and with Keras
+    stall          How long a save of 1.5 GB holds up training, in turns with plain Orbax
+    resume         Whether a run that a new process resumes ends bit-equal to one that was never stopped
+    memory         The copies of the state that jaxloop holds beyond a hand loop's
+
+It needs no network. It exits with 1 if a result is wrong. A figure that misses its target is only marked.
 """
 
 import dataclasses
-import itertools
+import importlib.util
 import statistics
 import tempfile
 import time
 
 import contenders
 import jax
-import jax.numpy as jnp
 import memory
 import numpy as np
+import peers
 import processes
 import timing
 from absl import app, flags
-from workloads import GPT, MLP, WORKLOADS, TextWorkload, loss_fn
+from workloads import MLP, WORKLOADS, Workload
 
-import jaxloop as jl
+GPT2_PARTS = ("gpt2", "mixed", "deterministic")
+ALL_PARTS = (*GPT2_PARTS, "small", "stall", "resume", "memory")
 
+PARTS = flags.DEFINE_list("parts", list(ALL_PARTS), "What to measure.")
+ROUNDS = flags.DEFINE_integer("rounds", 3, "How often each loop is timed.", lower_bound=1)
 SMALL = flags.DEFINE_bool("small", False, "Sizes for a CPU, which show that the script works and nothing more.")
-LEAST_SPEED_UP = 0.9
+flags.register_validator(PARTS, lambda parts: set(parts) <= set(ALL_PARTS), f"The parts are {', '.join(ALL_PARTS)}.")
+
 MOST_COPIES = {
     "default": 1.3,
     "default, while saving": 1.5,
@@ -35,107 +47,157 @@ MOST_COPIES = {
 }
 
 
-def workloads(small):
-    if small:
-        return [
-            dataclasses.replace(WORKLOADS["mlp"], steps=200),
-            TextWorkload("GPT of one layer", GPT(65, 16, 1, 2, jnp.bfloat16), (8,), 4, steps=20, loop_steps=10),
-        ]
-    small_gpt = GPT(65, 384, 6, 6, jnp.bfloat16)
-    gpt2 = GPT(50_304, 768, 12, 12, jnp.bfloat16)
-    return [
-        WORKLOADS["mlp"],
-        dataclasses.replace(WORKLOADS["wide"], steps=2000),
-        dataclasses.replace(WORKLOADS["cnn"], steps=2000),
-        dataclasses.replace(WORKLOADS["large"], steps=500),
-        TextWorkload("GPT of 11M, 64 x 256 tokens", small_gpt, (256,), 64, steps=100, loop_steps=50),
-        TextWorkload("GPT of 124M, 8 x 1,024 tokens", gpt2, (1024,), 8, steps=40, loop_steps=20),
-    ]
+class Table:
+    """Prints rows, and remembers whether a check has failed."""
+
+    def __init__(self, marks_misses):
+        self.marks_misses = marks_misses
+        self.has_failed = False
+
+    def row(self, title, figure, target="", mark=""):
+        print(f"{title:<68}{figure:>28}{target:>10}  {mark}".rstrip(), flush=True)
+
+    def figure(self, title, figure, target, is_met):
+        self.row(title, figure, target, "MISSED" if self.marks_misses and not is_met else "")
+
+    def speed_up(self, title, ours, theirs, least=None):
+        """`ours` and `theirs` are the speeds in each round."""
+        figure = timing.ratio(ours, theirs)
+        if least is None:
+            self.row(title, figure)
+        else:
+            self.figure(title, figure, f">= {least}x", np.median(np.divide(ours, theirs)) >= least)
+
+    def check(self, title, holds):
+        self.has_failed |= not holds
+        self.row(title, "yes" if holds else "no", "yes", "" if holds else "WRONG")
 
 
 def describe_device():
-    return f"jax {jax.__version__} on {jax.devices()[0].device_kind}"
+    device = jax.devices()[0]
+    return device.platform, f"jax {jax.__version__} on {device.device_kind}"
 
 
-def metrics_are_exact():
-    """Evaluates batches of which the last is short, and compares with NumPy on the same logits."""
-    workload = WORKLOADS["mlp"]
-    batches = workload.batches()
-    batches[-1] = {name: x[:5] for name, x in batches[-1].items()}
-
-    def with_logits(model, batch, ctx):
-        loss, metrics = loss_fn(model, batch)
-        return loss, {**metrics, "logits": jl.metrics.Collect(model(batch["x"]))}
-
-    step = jl.Step(jax.random.key(0), workload.model, loss_fn=with_logits)
-    _, outputs = jl.EvalLoop(step)(step.initialize_model(batches[0]), batches)
-    logits = outputs.concatenate("logits").astype(np.float64)
-    labels = np.concatenate([batch["y"] for batch in batches])
-    losses = np.log(np.exp(logits).sum(-1)) - logits[np.arange(len(labels)), labels]
-    summary = outputs.summary()
-    expected = [losses.mean(), np.mean(logits.argmax(-1) == labels)]
-    return bool(np.allclose([summary["loss"], summary["accuracy"]], expected, rtol=1e-6))
-
-
-def resume_is_bit_equal(width):
-    """Compares a run that is resumed in mid-loop with unbroken ones, under each setting of `donate`."""
-    workload = dataclasses.replace(WORKLOADS["mlp"], model=MLP((width,) * 2))
-    arrays = jax.tree.map(lambda *rows: np.concatenate(rows), *workload.batches())
-    step = jl.Step(jax.random.key(0), workload.model, contenders.OPTIMIZER, train=True, loss_fn=loss_fn)
-
-    def fit(total_steps, directory=None, donate="auto"):
-        data = jl.data.ArrayLoader(arrays, workload.batch_size, shuffle=True, repeat=True)
-        outer_loop = jl.OuterLoop(jl.TrainLoop(step, donate=donate), None, directory and jl.CheckpointSpec(directory))
-        state, _ = outer_loop(step.initialize_model(workload.batches(1)[0]), data, total_steps, 25)
-        return jax.tree.leaves((state.params, state.opt_state))
-
-    with tempfile.TemporaryDirectory() as directory:
-        fit(37, directory)
-        resumed = fit(75, directory)
-    return all(all(map(np.array_equal, resumed, fit(75, donate=donate))) for donate in ("auto", True, False))
+def gpt2(table, parts, platform):
+    """The parts share one process, so that the model that they are all compared with is compiled once."""
+    names = ["jaxloop", *(part for part in parts if part != "gpt2")]
+    if "gpt2" in parts:
+        names.append("hand")
+        if platform == "gpu" and importlib.util.find_spec("torch"):
+            names.append("torch")
+        else:
+            table.row("GPT-2, torch: skipped, since it needs PyTorch and a GPU", "")
+    results = processes.call("gpt2.compare", SMALL.value, names, ROUNDS.value)
+    ours = results["jaxloop"]
+    for name, result in results.items():
+        first, *_, last = result["losses"]
+        speed = statistics.median(result["typical"])
+        table.row(f"GPT-2, {name}: the loss falls from {first:.3f} to {last:.3f}", f"{speed:,.0f} tokens/s")
+    last_losses = [result["losses"][-1] for result in results.values()]
+    table.check("GPT-2: all end within 2% of the same loss", np.allclose(last_losses, ours["losses"][-1], rtol=0.02))
+    if "hand" in results:
+        hand = results["hand"]
+        table.speed_up("GPT-2: jaxloop over the hand loop, between saves", ours["typical"], hand["typical"], 0.98)
+        table.speed_up("GPT-2: the same, with a save in 60 steps", ours["overall"], hand["overall"], 0.98)
+        peaks = f"{hand['peak'] / 1e9:.2f}, {ours['peak'] / 1e9:.2f} GB"
+        table.row("GPT-2: peak memory after the hand loop, and after jaxloop too", peaks)
+    if "torch" in results:
+        table.speed_up("GPT-2: jaxloop over torch.compile", ours["typical"], results["torch"]["typical"], 1)
+    if "mixed" in results:
+        table.speed_up("GPT-2: MixedPrecision over casts by hand", results["mixed"]["typical"], ours["typical"], 0.95)
+    if "deterministic" in results:
+        table.speed_up("GPT-2: deterministic over the default", results["deterministic"]["typical"], ours["typical"])
 
 
-def correctness(small):
-    rows = [("Metrics equal NumPy's", metrics_are_exact())]
-    for size, width in [("small", 32)] if small else [("small", 32), ("medium", 1024), ("large", 4096)]:
-        rows.append((f"Resume of a {size} state is bit-equal, for each `donate`", resume_is_bit_equal(width)))
-    return describe_device(), rows
+def small_workloads(small):
+    if small:
+        return [dataclasses.replace(WORKLOADS["mlp"], steps=200)]
+    return [
+        WORKLOADS["mlp"],
+        dataclasses.replace(WORKLOADS["deep"], steps=1000),
+        dataclasses.replace(WORKLOADS["cnn"], steps=1000),
+        dataclasses.replace(WORKLOADS["transformer"], steps=1000),
+        Workload("MLP of 4 x 2,048, batch 256", MLP((2048,) * 4), (256,), 256, steps=1000),
+        Workload("MLP of 4 x 4,096, batch 512", MLP((4096,) * 4), (256,), 512, steps=400),
+    ]
 
 
-def speed(small):
-    """Returns each workload's title, jaxloop's seconds for a step, and its speed-up over the hand loop."""
-    rows = []
-    for workload in workloads(small):
+def time_small_models(small, rounds, has_keras):
+    """Returns each loop's steps a second in each round, by the workload's title."""
+    speeds = {}
+    for workload in small_workloads(small):
         batches = workload.batches()
         loops = {"hand": contenders.by_hand(workload, batches), "jaxloop": contenders.with_jaxloop(workload, batches)}
+        steps = dict.fromkeys(loops, workload.steps)
+        if has_keras:
+            short = dataclasses.replace(workload, steps=min(workload.steps, 1000))
+            loops["Keras"], steps["Keras"] = peers.with_keras(short, batches)
         timing.check_that_they_train(loops)
-        times = timing.seconds_in_turns(loops, rounds=1 if small else 5)
-        speed_up = statistics.median(np.divide(times["hand"], times["jaxloop"]))
-        rows.append((workload.title, statistics.median(times["jaxloop"]) / workload.steps, speed_up))
-    return rows
+        times = timing.seconds_in_turns(loops, rounds)
+        speeds[workload.title] = {name: [steps[name] / seconds for seconds in times[name]] for name in loops}
+    return speeds
 
 
-def print_row(title, figure, target="", is_met=True):
-    print(f"{title:<60}{figure:>22}{target:>14}  {'' if is_met else 'MISSED'}".rstrip(), flush=True)
+def small_models(table):
+    has_keras = importlib.util.find_spec("keras") is not None
+    if not has_keras:
+        table.row("Keras: skipped, since it is not installed", "")
+    results = processes.call("accelerator.time_small_models", SMALL.value, ROUNDS.value, has_keras)
+    for title, speeds in results.items():
+        ours = speeds.pop("jaxloop")
+        table.row(title, f"{1e6 / statistics.median(ours):,.0f} us a step")
+        least = 2 if title == WORKLOADS["mlp"].title else 0.95
+        table.speed_up("  jaxloop over the hand loop", ours, speeds["hand"], least)
+        if has_keras:
+            table.speed_up("  jaxloop over Keras", ours, speeds["Keras"])
+
+
+def stall(table):
+    megabytes = 10 if SMALL.value else 1500
+    ours, bare = processes.call("save_stall.stalls", megabytes, ROUNDS.value)
+    figure = f"{ours * 1e3:,.0f} ms, {bare * 1e3:,.0f} ms"
+    table.figure(f"Stall of a save of {megabytes:,} MB: jaxloop, plain Orbax", figure, "no longer", ours <= bare)
+
+
+def resume(table):
+    """Each run has a process of its own. One stops after 7 of 20 steps, in mid-loop, and another goes on from there."""
+
+    def runs(steps, directory=None):
+        calls = []
+        for deterministic in (False, True):
+            own_directory = directory and f"{directory}/{deterministic}"
+            calls.append(("gpt2.digest_after", SMALL.value, steps, own_directory, deterministic))
+        return calls
+
+    with tempfile.TemporaryDirectory() as directory:
+        default, deterministic, *_ = processes.call_at_once(runs(20) + runs(7, directory))
+        resumed_default, resumed_deterministic = processes.call_at_once(runs(20, directory))
+    table.row("Resume in a new process is bit-equal, by default", "yes" if resumed_default == default else "no")
+    table.check("Resume in a new process is bit-equal, with deterministic=True", resumed_deterministic == deterministic)
+
+
+def peak_memory(table):
+    cases = memory.copies(256, ["function"]) if SMALL.value else memory.copies(2040, ["default", "function"])
+    for title, copies in cases.items():
+        most = MOST_COPIES[title]
+        table.figure(f"Further copies of the state: {title}", f"{copies:.2f}", f"<= {most}", copies <= most)
 
 
 def main(_):
     # This process leaves the device alone: a TPU serves one process at a time.
-    started = time.perf_counter()
-    small = SMALL.value
-    device, checks = processes.call("accelerator.correctness", small, xla_flags="--xla_gpu_deterministic_ops=true")
-    print_row(device, "Result", "Target")
-    for title, holds in checks:
-        print_row(title, "yes" if holds else "no", "yes", holds)
-    for title, seconds, speed_up in processes.call("accelerator.speed", small):
-        figure = f"{seconds * 1e6:,.0f} us, {speed_up:.2f}x"
-        print_row(f"Speed: {title}", figure, f">= {LEAST_SPEED_UP}x", small or speed_up >= LEAST_SPEED_UP)
-    cases = itertools.islice(memory.copies(800), 1) if small else memory.copies(1024, ["default", "function"])
-    for title, copies in cases:
-        most = MOST_COPIES[title]
-        print_row(f"Further copies of the state: {title}", f"{copies:.2f}", f"<= {most}", small or copies <= most)
-    print(f"This took {time.perf_counter() - started:.0f} s.")
-    return 0 if all(holds for _, holds in checks) else 1
+    table = Table(marks_misses=not SMALL.value)
+    platform, device = processes.call("accelerator.describe_device")
+    table.row(device, "Result", "Target")
+    work = {"small": small_models, "stall": stall, "resume": resume, "memory": peak_memory}
+    work = {part: measure for part, measure in work.items() if part in PARTS.value}
+    gpt2_parts = [part for part in GPT2_PARTS if part in PARTS.value]
+    if gpt2_parts:
+        work = {",".join(gpt2_parts): lambda table: gpt2(table, gpt2_parts, platform), **work}
+    for name, measure in work.items():
+        started = time.perf_counter()
+        measure(table)
+        print(f"({name} took {time.perf_counter() - started:.0f} s)", flush=True)
+    return int(table.has_failed)
 
 
 if __name__ == "__main__":

@@ -84,25 +84,30 @@ def with_jaxloop(width, how, directory, interval=1, loops=LOOPS):
 
 
 def copies(width, settings=("default", "function", "donate")):
-    """Yields a title and a figure for each case."""
-
-    def above(hand, *arguments):
-        return (processes.call("memory.with_jaxloop", width, *arguments) - hand) / state_bytes(width)
-
-    hand = processes.call("memory.by_hand", width, None)
-    for how in settings:
-        yield how, above(hand, how, None)
+    """Returns a figure for each case, by its title."""
     with tempfile.TemporaryDirectory() as directory:
-        saving_hand = processes.call("memory.by_hand", width, directory)
-    for how in settings:
-        with tempfile.TemporaryDirectory() as directory:
-            yield f"{how}, while saving", above(saving_hand, how, directory)
-            yield f"{how}, after a resume", above(hand, how, directory, None, 2 * LOOPS)
+        calls = {"hand": ("memory.by_hand", width, None), "saving hand": ("memory.by_hand", width, f"{directory}/hand")}
+        resumes = {}
+        for how in settings:
+            ours = ("memory.with_jaxloop", width, how)
+            calls[how] = (*ours, None)
+            calls[f"{how}, while saving"] = (*ours, f"{directory}/{how}")
+            resumes[f"{how}, after a resume"] = (*ours, f"{directory}/{how}", None, 2 * LOOPS)
+        peaks = {}
+        for stage in (calls, resumes):
+            peaks.update(zip(stage, processes.call_at_once(stage.values()), strict=True))
+    hand = peaks.pop("hand")
+    saving_hand = peaks.pop("saving hand")
+    figures = {}
+    for title, peak in peaks.items():
+        baseline = saving_hand if title.endswith("saving") else hand
+        figures[title] = (peak - baseline) / state_bytes(width)
+    return figures
 
 
 def main(_):
     print(f"jax {jax.__version__}; copies of {state_bytes(WIDTH.value) / 1e6:,.0f} MB above a hand loop's peak")
-    for title, figure in copies(WIDTH.value):
+    for title, figure in copies(WIDTH.value).items():
         print(f"  {title:<28}{figure:5.2f}", flush=True)
 
 

@@ -1,9 +1,11 @@
 """Calls a function of a benchmark in a process of its own, since peak memory and XLA's flags belong to a process."""
 
+import concurrent.futures
 import importlib
 import json
 import os
 import resource
+import shutil
 import subprocess
 import sys
 
@@ -14,9 +16,17 @@ from absl import logging
 def call(function, *arguments, xla_flags=""):
     """Returns what `module.function` returns. JSON must be able to hold that, and the arguments."""
     environment = {**os.environ, "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} {xla_flags}".strip()}
+    environment.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Processes share the GPU.
     command = [sys.executable, __file__, function, json.dumps(arguments)]
     printed = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
     return json.loads(printed.splitlines()[-1])
+
+
+def call_at_once(calls):
+    """Returns the result of each `(function, *arguments)`. On a GPU they run side by side, and elsewhere in turn."""
+    workers = len(calls) if shutil.which("nvidia-smi") else 1
+    with concurrent.futures.ThreadPoolExecutor(workers) as pool:
+        return list(pool.map(lambda each: call(*each), calls))
 
 
 def peak_bytes():

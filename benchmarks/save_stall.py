@@ -1,9 +1,9 @@
-"""Times how long a save holds up training, against how long a bare asynchronous Orbax `save()` blocks.
+"""Times how long a save holds up training, in jaxloop and with a bare asynchronous Orbax `save()`.
 
-python benchmarks/save_stall.py [--rounds 9]
+python benchmarks/save_stall.py [--megabytes 200] [--rounds 9]
 
-The stall is the time from the end of one loop to the start of the next. Work that the save has queued on the device,
-its checksums, is waited for within that time. Each earlier save has finished before a round starts.
+The stall lasts from the end of one step, over the save, until the device has finished the next step. That step only
+adds one to each value. So work that a save queues on the device counts too. Each earlier save has finished by then.
 """
 
 import itertools
@@ -19,57 +19,67 @@ import orbax.checkpoint as ocp
 from absl import app, flags, logging
 
 import jaxloop as jl
-from jaxloop.checkpoint import _checksum
 
+MEGABYTES = flags.DEFINE_integer("megabytes", 200, "The size of the state.", lower_bound=1)
 ROUNDS = flags.DEFINE_integer("rounds", 9, "Timed saves on each side.", lower_bound=1)
+ARRAYS = 50
 
 
-def new_state():
-    """200 MB in 50 arrays."""
-    keys = jax.random.split(jax.random.key(0), 50)
-    return {"step": jnp.int32(0), "params": [jax.random.normal(key, (1000, 1000)) for key in keys]}
+def new_state(megabytes):
+    keys = jax.random.split(jax.random.key(0), ARRAYS)
+    rows = megabytes * 250 // ARRAYS
+    return {"step": jnp.int32(0), "params": [jax.random.normal(key, (rows, 1000)) for key in keys]}
 
 
 def update(state, batch):
     return jax.tree.map(lambda leaf: leaf + 1, state), None
 
 
-def stalls(directory, donate):
-    """Returns the seconds of each of our saves, and of the bare one that follows it."""
-    ours, bare, ended, checksums = [], [], [], []
-    checkpointer, on_device = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler()), _checksum._on_device
+class BareSaves:
+    """A hand loop with a state of its own, since an array remembers its copy on the host."""
 
-    def before_loop(state, outputs):
-        if not ended:
-            return
-        jax.block_until_ready(checksums)
-        ours.append(time.perf_counter() - ended[-1])
-        while jl.checkpoint.steps(f"{directory}/ours") != [len(ours)]:
-            time.sleep(0.05)
-        time.sleep(0.3)
+    def __init__(self, directory, megabytes, donate):
+        self.directory = directory
+        self.state = jax.block_until_ready(new_state(megabytes))
+        self.update = jax.jit(update, donate_argnums=0 if donate else ())
+        self.checkpointer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler())
+
+    def stall(self):
         started = time.perf_counter()
-        checkpointer.save(f"{directory}/bare", args=ocp.args.PyTreeSave(state))
-        bare.append(time.perf_counter() - started)
-        checkpointer.wait_until_finished()
-        shutil.rmtree(f"{directory}/bare")
+        self.checkpointer.save(self.directory, args=ocp.args.PyTreeSave(self.state))
+        self.state, _ = jax.block_until_ready(self.update(self.state, None))
+        seconds = time.perf_counter() - started
+        self.checkpointer.wait_until_finished()
+        shutil.rmtree(self.directory)
+        return seconds
+
+
+def stalls(megabytes, rounds, donate="auto"):
+    """Returns the median seconds of jaxloop's stall and of bare Orbax's, which take turns."""
+    ours, bare, ended = [], [], []
 
     def after_loop(state, outputs):
         jax.block_until_ready(state)
+        if ended:
+            ours.append(time.perf_counter() - ended[-1])
+            while jl.checkpoint.steps(f"{directory}/ours") != [len(ours)]:
+                time.sleep(0.05)
+            time.sleep(0.3)  # The step before is still being deleted.
+            bare.append(by_hand.stall())
         ended.append(time.perf_counter())
 
-    _checksum._on_device = lambda arrays: checksums.append(on_device(arrays)) or checksums[-1]
-    loop = jl.TrainLoop(jl.FunctionStep(update), [before_loop], [after_loop], donate=donate)
-    spec = jl.CheckpointSpec(f"{directory}/ours", keep=1)
-    jl.OuterLoop(loop, None, spec)(new_state(), itertools.repeat(np.ones(1)), ROUNDS.value + 2, 1)
-    _checksum._on_device = on_device
-    checkpointer.close()
-    return ours[1:], bare[1:]  # The first of each compiles and imports.
+    with tempfile.TemporaryDirectory() as directory:
+        by_hand = BareSaves(f"{directory}/bare", megabytes, donate)
+        loop = jl.TrainLoop(jl.FunctionStep(update), end_actions=[after_loop], donate=donate)
+        spec = jl.CheckpointSpec(f"{directory}/ours", keep=1)
+        jl.OuterLoop(loop, None, spec)(new_state(megabytes), itertools.repeat(np.ones(1)), rounds + 2, 1)
+        by_hand.checkpointer.close()
+    return statistics.median(ours[1:]), statistics.median(bare[1:])  # The first of each compiles and imports.
 
 
 def main(_):
-    for donate in (False, True):
-        with tempfile.TemporaryDirectory() as directory:
-            ours, bare = map(statistics.median, stalls(directory, donate))
+    for donate in ("auto", False, True):
+        ours, bare = stalls(MEGABYTES.value, ROUNDS.value, donate)
         print(f"donate={donate}: jaxloop {ours * 1e3:.0f} ms, bare Orbax {bare * 1e3:.0f} ms: {ours / bare:.2f}x")
 
 

@@ -84,9 +84,11 @@ def test_a_short_soak(loop):
 
 
 def test_the_accelerator_benchmark_runs_small_on_a_cpu():
-    rows = [" ".join(row.split()) for row in parts.python("benchmarks/accelerator.py", "--small").stdout.splitlines()]
-    assert [row.endswith("yes yes") for row in rows[1:3]] == [True, True]
-    assert [row.split(":")[0] for row in rows[3:6]] == ["Speed", "Speed", "Further copies of the state"]
+    printed = parts.python("benchmarks/accelerator.py", "--small", "--rounds=1").stdout
+    rows = [" ".join(row.split()) for row in printed.splitlines()]
+    assert sum(row.endswith("yes yes") for row in rows) == 2
+    parts_that_ran = [row.split()[0] for row in rows if row.startswith("(")]
+    assert parts_that_ran == ["(gpt2,mixed,deterministic", "(small", "(stall", "(resume", "(memory"]
 
 
 def test_a_short_soak_with_repairs():
