@@ -10,7 +10,8 @@ python benchmarks/accelerator.py [--parts gpt2,mixed,deterministic,small,stall,r
     resume         Whether a run that a new process resumes ends bit-equal to one that was never stopped
     memory         The copies of the state that jaxloop holds beyond a hand loop's
 
-It needs no network. It exits with 1 if a result is wrong. A figure that misses its target is only marked.
+It needs no network, and for GPT-2 beside PyTorch a GPU of 80 GB.
+It exits with 1 if a result is wrong. A figure that misses its target is only marked.
 """
 
 import dataclasses
@@ -87,7 +88,8 @@ def gpt2(table, parts, platform):
             names.append("torch")
         else:
             table.row("GPT-2, torch: skipped, since it needs PyTorch and a GPU", "")
-    results = processes.call("gpt2.compare", SMALL.value, names, ROUNDS.value)
+    gpu_share = 0.6 if "torch" in names else 0.9
+    results = processes.call("gpt2.compare", SMALL.value, names, ROUNDS.value, gpu_share=gpu_share)
     ours = results["jaxloop"]
     for name, result in results.items():
         first, *_, last = result["losses"]

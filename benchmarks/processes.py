@@ -1,4 +1,4 @@
-"""Calls a function of a benchmark in a process of its own, since peak memory and XLA's flags belong to a process."""
+"""Calls a function of a benchmark in a process of its own, since peak memory and compiled kernels belong to one."""
 
 import concurrent.futures
 import importlib
@@ -13,10 +13,14 @@ import jax
 from absl import logging
 
 
-def call(function, *arguments, xla_flags=""):
-    """Returns what `module.function` returns. JSON must be able to hold that, and the arguments."""
-    environment = {**os.environ, "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} {xla_flags}".strip()}
-    environment.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Processes share the GPU.
+def call(function, *arguments, gpu_share=None):
+    """Returns what `module.function` returns. JSON must be able to hold that, and the arguments.
+
+    The process takes a GPU's memory as it needs it, or at once the fraction `gpu_share`.
+    """
+    environment = {**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "true" if gpu_share else "false"}
+    if gpu_share:
+        environment["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(gpu_share)
     command = [sys.executable, __file__, function, json.dumps(arguments)]
     printed = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
     return json.loads(printed.splitlines()[-1])
