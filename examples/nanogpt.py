@@ -78,12 +78,17 @@ class GPT(nn.Module):
         return norm()(x).astype(size.dtype) @ embed.embedding.astype(size.dtype).T
 
 
-@jax.checkpoint
 def cross_entropy(logits, labels):
-    """Keeps only the narrow logits for the backward pass. Their float32 values exist only within fused kernels."""
-    logits = logits.astype(jnp.float32)
-    is_label = labels[..., None] == jnp.arange(logits.shape[-1])  # The gradient of an index would be a whole array.
-    return jax.nn.logsumexp(logits, -1) - jnp.where(is_label, logits, 0).sum(-1)
+    """Widens one row's logits at a time to float32, and keeps only the narrow ones for the backward pass."""
+
+    @jax.checkpoint
+    def of_row(row):
+        logits, labels = row
+        logits = logits.astype(jnp.float32)
+        is_label = labels[:, None] == jnp.arange(logits.shape[-1])  # An index would have a scatter as its gradient.
+        return jax.nn.logsumexp(logits, -1) - jnp.where(is_label, logits, 0).sum(-1)
+
+    return jax.lax.map(of_row, (logits, labels))
 
 
 def loss_fn(model, tokens, ctx):

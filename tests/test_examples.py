@@ -125,6 +125,8 @@ def test_nanogpt_keeps_only_narrow_logits_for_the_gradient():
     labels = np.arange(15).reshape(3, 5)
     losses, pull_back = jax.vjp(lambda logits: nanogpt["cross_entropy"](logits, labels), logits)
     assert [leaf.dtype for leaf in jax.tree.leaves(pull_back) if leaf.size == logits.size] == [jnp.bfloat16]
+    program = jax.make_jaxpr(jax.grad(lambda logits: nanogpt["cross_entropy"](logits, labels).sum()))(logits)
+    assert "f32[3,5,64]" not in str(program)
     plain = functools.partial(optax.softmax_cross_entropy_with_integer_labels, labels=labels)
     expected, expected_pull_back = jax.vjp(plain, logits.astype(jnp.float32))
     np.testing.assert_allclose(losses, expected, rtol=1e-6)
