@@ -7,13 +7,14 @@ import re
 from collections.abc import Callable
 
 import jax
-from jax.sharding import PartitionSpec
 
 from jaxloop._engine import Tuning
 from jaxloop._jaxpr._recompile import shape_of
 from jaxloop._jaxpr._types import Jaxpr
+from jaxloop._state import _footprint
+from jaxloop._state._footprint import Leaf
 from jaxloop._util import _checks, _text, _tree
-from jaxloop._util._arrays import bytes_of, bytes_per_device, in_device_memory, is_in_host_memory
+from jaxloop._util._arrays import bytes_per_device, in_device_memory
 from jaxloop.partition import Placement
 from jaxloop.step import Step, StepProgram
 from jaxloop.types import Batch, Output, PyTree, State
@@ -24,34 +25,9 @@ _LARGE_LEAF_BYTES = 2**20
 # Besides the first state: the two from which a loop can replay; or the results of 16 calls in flight, and of 15 before.
 _COPIES_OF_MEDIUM_STATE = 3
 _COPIES_OF_SMALL_STATE = 32
-_CATEGORIES = {"params": "parameters", "opt_state": "optimizer"}
-_OTHER_STATE = "other state"
 # In the compiler's text, a collective looks like `%sum = (f32[512,8], f32[]) all-reduce(...)`.
 _COLLECTIVE = re.compile(r"= (.+?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(")
 _ARRAY_TYPE = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
-
-
-@dataclasses.dataclass(frozen=True)
-class Leaf:
-    """One array of the state.
-
-    Attributes:
-        path: Its path in the state, such as `"params/Dense_0/kernel"`.
-        shape: Its global shape.
-        dtype: The name of its dtype.
-        spec: How it is split, or None on one device.
-        bytes: Its size.
-        bytes_per_device: The size of the part that one device holds.
-        on_host: Whether that part is kept in the host's memory.
-    """
-
-    path: str
-    shape: tuple[int, ...]
-    dtype: str
-    spec: PartitionSpec | None
-    bytes: int
-    bytes_per_device: int
-    on_host: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,22 +64,7 @@ class Plan:
     @property
     def savings(self) -> list[tuple[str, int]]:
         """What could be changed, each with the most bytes that it would free on one device, the largest first."""
-        devices = math.prod(self.mesh.values())
-        held = self.bytes_per_device
-
-        def if_split(category: str) -> int:
-            leaves = [leaf for leaf in self.leaves if _category(leaf) == category and not leaf.on_host]
-            return sum(leaf.bytes_per_device - math.ceil(leaf.bytes / devices) for leaf in leaves)
-
-        options = {
-            "Give the train loop `donate=True`": held["copies"],
-            "Split the optimizer's state over all devices, as with `shard_params=False`": if_split("optimizer"),
-            "Split the parameters over all devices: `FSDPPartitioner()`, without `shard_axis`": if_split("parameters"),
-            "Keep the optimizer's state in the host's memory, with `opt_state_spec`": held["optimizer"],
-            "Use more `microbatches`, or `jax.checkpoint`": held["temporaries"],
-        }
-        worthwhile = [(change, size) for change, size in options.items() if size >= sum(held.values()) / 100]
-        return sorted(worthwhile, key=lambda option: option[1], reverse=True)
+        return _footprint.savings(self.leaves, self.bytes_per_device, math.prod(self.mesh.values()))
 
     @property
     def replicated(self) -> list[Leaf]:
@@ -115,7 +76,7 @@ class Plan:
         return sorted(large, key=lambda leaf: leaf.bytes, reverse=True)
 
     def __str__(self) -> str:
-        params = [leaf for leaf in self.leaves if _category(leaf) == "parameters"]
+        params = [leaf for leaf in self.leaves if leaf.category == "parameters"]
         param_count = sum(math.prod(leaf.shape) for leaf in params)
         device_count = math.prod(self.mesh.values())
         axes = " x ".join(f"{name}={size}" for name, size in self.mesh.items()) or "no mesh"
@@ -130,16 +91,16 @@ class Plan:
         replicated_rows = [[leaf.path, _text.size(leaf.bytes)] for leaf in self.replicated]
         lines = [
             f"{param_count:,} parameters on {device_count} device(s): {axes}",
-            *_table(["Parameter", "Shape", "Sharding", "Per device"], param_rows),
-            *_table(["Optimizer state", "Arrays", "Per device"], optimizer_rows),
-            *_table(["Memory", "Per device"], memory_rows),
+            *_text.table(["Parameter", "Shape", "Sharding", "Per device"], param_rows),
+            *_text.table(["Optimizer state", "Arrays", "Per device"], optimizer_rows),
+            *_text.table(["Memory", "Per device"], memory_rows),
             f"Temporaries are the {self.platform.upper()} compiler's estimate; another backend's will differ.",
             "The copies are the state that you pass in and, up to 128 MiB, recent ones. `donate=True` holds none. Nor "
             "does a run of a larger state that is given a function in its place.",
             "A save holds one more state, in the host's memory.",
-            *_table(["Collective", "Count", "Results per device"], collective_rows),
+            *_text.table(["Collective", "Count", "Results per device"], collective_rows),
             "That compiler chose them. One inside a loop counts once.",
-            *_table(["Big and replicated", "Per device"], replicated_rows),
+            *_text.table(["Big and replicated", "Per device"], replicated_rows),
             *self._verdict(),
         ]
         return "\n".join(map(_text.printable, lines))
@@ -147,7 +108,7 @@ class Plan:
     def _optimizer_rows(self) -> list[list[str]]:
         sizes = collections.defaultdict(list)
         for leaf in self.leaves:
-            if _category(leaf) == "optimizer" and leaf.shape:
+            if leaf.category == "optimizer" and leaf.shape:
                 parts = leaf.bytes // max(leaf.bytes_per_device, 1)
                 layout = f"split in {parts}" if parts > 1 else "replicated"
                 sizes[layout + ", in the host's memory" * leaf.on_host].append(leaf.bytes_per_device)
@@ -161,7 +122,7 @@ class Plan:
             return ["", f"It fits into {_text.size(self.memory)}, with {_text.size(spare)} to spare."]
         rows = [[change, _text.size(size)] for change, size in self.savings]
         verdict = f"It does not fit into {_text.size(self.memory)}: {_text.size(-spare)} too much."
-        return ["", f"{verdict} Use more devices, or:", *_table(["Change", "Frees at most"], rows)]
+        return ["", f"{verdict} Use more devices, or:", *_text.table(["Change", "Frees at most"], rows)]
 
 
 def dry_run(
@@ -197,10 +158,8 @@ def dry_run(
     with step.program().context():
         compiled = traced.lower().compile()
 
-    leaves = [_describe_leaf(path, leaf) for path, leaf in _tree.named_leaves(state)]
-    held = dict.fromkeys([*_CATEGORIES.values(), _OTHER_STATE], 0)
-    for leaf in leaves:
-        held[_category(leaf)] += 0 if leaf.on_host else leaf.bytes_per_device
+    leaves = _footprint.leaves_of(state)
+    held = _footprint.by_category(leaves)
     held["batch"] = sum(map(bytes_per_device, jax.tree.leaves(batch)))
     held["temporaries"] = compiled.memory_analysis().temp_size_in_bytes
     held["copies"] = _copied_bytes(leaves, traced.jaxpr.jaxpr)
@@ -277,18 +236,6 @@ def _abstract_batch(program: StepProgram, placement: Placement | None, example: 
     return jax.tree.map(lambda leaf: shape_of(leaf).update(sharding=getattr(leaf, "sharding", None)), placed)
 
 
-def _describe_leaf(path: str, leaf: jax.ShapeDtypeStruct) -> Leaf:
-    return Leaf(
-        path=path,
-        shape=leaf.shape,
-        dtype=str(leaf.dtype),
-        spec=getattr(leaf.sharding, "spec", None),
-        bytes=bytes_of(leaf),
-        bytes_per_device=bytes_per_device(leaf),
-        on_host=is_in_host_memory(leaf),
-    )
-
-
 def _count_collectives(hlo: str) -> dict[str, tuple[int, int]]:
     """Returns the number of each kind of collective in the compiler's text, and the bytes of their results."""
     sizes = collections.defaultdict(list)
@@ -305,26 +252,8 @@ def _bytes_of_type(hlo_type: str) -> int:
     return total
 
 
-def _category(leaf: Leaf) -> str:
-    field = leaf.path.partition("/")[0]
-    return _CATEGORIES.get(field, _OTHER_STATE)
-
-
 def _param_row(leaf: Leaf) -> list[str]:
     sharding = "replicated"
     if leaf.spec and any(leaf.spec):
         sharding = f"({', '.join(map(str, leaf.spec))})"
     return [leaf.path.removeprefix("params/"), _tree.describe(leaf), sharding, _text.size(leaf.bytes_per_device)]
-
-
-def _table(header: list[str], rows: list[list[str]]) -> list[str]:
-    """Returns the lines of a table, after an empty one. The last column is aligned to the right."""
-    if not rows:
-        return ["", f"{header[0]}: none"]
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    lines = [""]
-    for row in [header, *rows]:
-        cells = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
-        cells[-1] = row[-1].rjust(widths[-1])
-        lines.append("  ".join(cells))
-    return lines

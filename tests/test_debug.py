@@ -186,4 +186,4 @@ def test_a_nan_is_followed_through_a_state_of_any_kind():
     assert (error.step, error.cause) == (7, "gradient")
     assert plain_failure(delayed, {"w": 1.0, "m": 0.0, "unused": 1.0}, "log", np.nan).cause == "batch"
     error = plain_failure(delayed, {"w": 1.0, "m": 0.0, "unused": 1.0}, "root", 0, steps_per_call=1)
-    assert (error.cause, "or an earlier one" in str(error)) == (None, True)
+    assert (error.step, error.cause) == (7, "gradient")

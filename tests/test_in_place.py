@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import gc
+import re
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -413,3 +415,26 @@ def test_a_failure_outside_the_step_loses_nothing(size, failing, tmp_path):
     with contextlib.suppress(OSError):
         fit(new_state, actions=[action], spec=jl.CheckpointSpec(tmp_path, interval=jl.Every(steps=1000)), data=data())
     assert_is_after(jl.checkpoint.restore(tmp_path, new_state()), 8)
+
+
+def test_running_out_of_memory_in_a_step_names_what_fills_it():
+    def loss_fn(weights, x, ctx):
+        square = jnp.sin(jnp.outer(weights, weights) * x.sum())
+        return (square @ square).sum()
+
+    step = jl.Step(jax.random.key(0), jnp.ones(2**23), optax.adam(0.1), train=True, loss_fn=loss_fn)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="RESOURCE_EXHAUSTED") as caught:
+        jl.OuterLoop(jl.TrainLoop(step))(step.initialize_model((1,)), parts.numbers(3), 3)
+    sizes, changes = caught.value.__notes__[0].split("Change")
+    assert re.search(
+        r"parameters +33.6 MB\noptimizer +67.1 MB\n.*temporaries +[\d.]+ TB\ncopies +100.7 MB", sizes, re.S
+    )
+    assert changes.splitlines()[1].startswith("Use more `microbatches`")
+
+
+def test_a_state_that_does_not_fit_gets_the_same_message():
+    step = jl.Step(
+        jax.random.key(0), nn.Dense(2**26), optax.adam(0.1), train=True, loss_fn=lambda model, x, ctx: model(x)
+    )
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=r"parameters +281.5 TB\noptimizer +563.0 TB"):
+        step.initialize_model((1, 2**20))

@@ -211,7 +211,8 @@ def test_every_released_name_and_argument_still_works_or_is_in_the_changelog():
     assert len(API) == 333
     changelog = (parts.ROOT / "CHANGELOG.md").read_text()
     promised = [line for line in API if not is_announced(line.partition("(")[0], changelog)]
-    assert [fault for line in promised for fault in faults_of(line)] == []
+    dropped = {f"{name}: `{gone}` is gone" for name, gone in re.findall(r"`(\S+)` has no `(\w+)`", changelog)}
+    assert [fault for line in promised for fault in faults_of(line) if fault not in dropped] == []
 
 
 def test_the_changelog_excuses_only_what_it_names_and_has_left():

@@ -16,7 +16,7 @@ import optax
 import pytest
 
 import jaxloop as jl
-from jaxloop._engine import _pace
+from jaxloop._engine import _chunk, _pace
 from jaxloop.loop import Timer
 from tests import engine, parts
 
@@ -262,3 +262,75 @@ def test_loops_in_two_threads_see_their_own_batches_and_may_keep_them(steps_per_
 
     with concurrent.futures.ThreadPoolExecutor() as threads:
         list(threads.map(run, [range(100), range(1000, 1100)]))
+
+
+def test_an_early_call_is_dropped_when_the_step_is_compiled_anew(far_ahead):
+    factor = [1]
+    step = jl.FunctionStep(lambda total, batch: (total + factor[0] * batch.sum(), None))
+
+    def double(state, outputs):
+        factor[0] *= 2
+        step.compile()
+
+    loop = jl.TrainLoop(step, end_actions=[double])
+    total, _ = jl.OuterLoop(loop)(jnp.zeros(()), engine.Fixed([np.ones(1)] * 40), 40, 10)
+    assert total == 10 + 20 + 40 + 80
+
+
+def test_a_stop_before_the_first_step_lets_only_that_step_run(far_ahead):
+    class Stopping(jl.TrainLoop):
+        def begin(self, state, dataset):
+            if state["step"] == 50:
+                run.stop("enough")
+            return state, dataset
+
+    train, data, state = Stopping(parts.adder()), jl.data.Stream(parts.numbers(200)), parts.counter()
+    run = jl.RunContext([train], data)
+    with run.running(state):
+        while not run.stop_reason:
+            state, _ = train(state, data, 50)
+    assert state["step"] == 51
+
+
+@pytest.mark.parametrize("error", [OSError, KeyboardInterrupt])
+def test_a_generator_that_has_failed_is_opened_again_by_a_restore(error, tmp_path, far_ahead):
+    failures = [error()]
+
+    def batches():
+        for i, batch in enumerate(parts.numbers(50)):
+            if i == 37 and failures:
+                raise failures.pop()
+            yield batch
+
+    train, data = jl.TrainLoop(parts.adder()), jl.data.Stream(batches, epochs=2)
+    checkpointer = jl.Checkpointer(jl.CheckpointSpec(tmp_path))
+    run = jl.RunContext([train], data, monitors=[checkpointer])
+
+    def attempt():
+        snapshot = checkpointer.load(parts.counter())
+        state = run.restore(snapshot) if snapshot else parts.counter()
+        with run.running(state):
+            while not run.stop_reason:
+                state, _ = train(state, data, 10)
+                run.commit(state)
+        return state
+
+    with pytest.raises(error):
+        attempt()
+    assert attempt()["total"] == 2 * sum(range(50))
+
+
+def test_a_ctrl_c_while_a_batch_is_copied_loses_and_repeats_no_batch(monkeypatch, far_ahead):
+    add = _chunk.Chunk.add
+
+    def interrupted(self, batch):
+        block = add(self, batch)
+        if batch.sum() == 7:
+            monkeypatch.setattr(_chunk.Chunk, "add", add)
+            raise KeyboardInterrupt
+        return block
+
+    monkeypatch.setattr(_chunk.Chunk, "add", interrupted)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        jl.OuterLoop(jl.TrainLoop(parts.adder()))(parts.counter(), parts.numbers(20), 20)
+    assert (caught.value.state["step"], caught.value.state["total"]) == (7, sum(range(7)))

@@ -115,3 +115,14 @@ def test_the_peaks_of_devices():
     kinds = ["TPU v5 lite", "TPU v5", "NVIDIA H100 PCIe", "NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-40GB", "NVIDIA L4"]
     assert [_peaks.flops_of(kind) / 1e12 for kind in kinds] == [197, 459, 756, 989, 312, 121]
     assert [_peaks.flops_of(kind) for kind in ("cpu", "NVIDIA L40", "NVIDIA RTX A1000")] == [None] * 3
+
+
+def test_a_step_whose_work_is_not_all_counted_has_no_mfu():
+    def trained(transform):
+        step = jl.FunctionStep(lambda weights, x: (weights, {"loss": abs(transform(x @ weights)).sum()}))
+        return jl.OuterLoop(jl.TrainLoop(step, peak_flops=1e9))(jnp.ones((8, 8)), [np.ones((4, 8))] * 3, 3)[1]
+
+    assert trained(jnp.tanh).stats["mfu"] > 0
+    outputs = trained(jnp.fft.fft)
+    assert "mfu" not in outputs.stats
+    assert outputs.usage.mfu is None

@@ -190,6 +190,11 @@ class Chunk:
         if self._local is not None:
             self._local.advance(steps)
 
+    def close(self) -> None:
+        """Takes no more batches, and drops one that a Ctrl-C has kept from being counted."""
+        self.size = self.capacity = len(self.counts)
+        del self.tokens[self.size :], self.positions[self.size :]
+
     def steps_within(self, budget: Budget) -> float:
         """Returns how many of the batches that are left the budget allows, apart from its seconds."""
         steps = min(self.left, budget.steps)

@@ -13,7 +13,7 @@ from jaxloop._engine import _planning
 from jaxloop._engine._chunk import BatchSignature, Block, Chunk
 from jaxloop._engine._executor import Call, Executor, Steps
 from jaxloop._engine._handle import Leaves, Replay, StateHandle
-from jaxloop._engine._traced import Arrays, Runner, TracedStep, cpu_loop_options
+from jaxloop._engine._traced import Arrays, Executable, TracedStep, cpu_loop_options
 from jaxloop._engine._tuning import Tuning
 from jaxloop._jaxpr._recompile import shape_of
 from jaxloop._state import _batches, _states, _static
@@ -33,7 +33,7 @@ class Plan(NamedTuple):
         paths: The paths of its leaves.
         changed: Where `traced.changed` stand among the state's leaves, which may include functions and settings.
         unchanged: Likewise.
-        runners: Its executables so far: by the batches that they take, and by whether they overwrite the state.
+        executables: Its executables so far: by the batches that they take, and by whether they overwrite the state.
     """
 
     traced: TracedStep
@@ -42,7 +42,7 @@ class Plan(NamedTuple):
     paths: list[str]
     changed: list[int]
     unchanged: list[int]
-    runners: dict[tuple[int, bool], Runner]
+    executables: dict[tuple[int, bool], Executable]
 
 
 class CompiledExecutor(Executor):
@@ -64,6 +64,7 @@ class CompiledExecutor(Executor):
         self._buffer_places: set[int] = set()
         self._in_flight: collections.deque[jax.Array] = collections.deque()
         self._reported_seconds = 0.0
+        self._newest: tuple[Any, tuple[Any, ...]] | None = None
 
     # The state.
 
@@ -76,7 +77,7 @@ class CompiledExecutor(Executor):
         if has_left and not self.was_changed:
             return state
         visible = state.peek()
-        _static.check_nothing_is_tied(visible)
+        _static.check_nothing_is_tied(state.original())
         arrays, structure = jax.tree.flatten(_states.as_arrays(_static.hidden(visible)))
         arrays = self._placement.place_state(structure, arrays)
         leaves, visible_structure = jax.tree.flatten(_static.shown(jax.tree.unflatten(structure, arrays)))
@@ -144,7 +145,7 @@ class CompiledExecutor(Executor):
         plan = self._plans.get(signature)
         first = self._plans.get(chunk.blocks[0].signature)
         # A first compilation may fail or take minutes, which must not happen in the middle of a call.
-        if plan is None or first is None or not plan.runners or plan.cut.capacity <= chunk.size:
+        if plan is None or first is None or not plan.executables or plan.cut.capacity <= chunk.size:
             return False
         if (plan.cut.lengths is None) != (first.cut.lengths is None):
             return False
@@ -159,7 +160,7 @@ class CompiledExecutor(Executor):
     def is_warm_for(self, chunk: Chunk) -> bool:
         signature = chunk.blocks[0].signature
         plan = self._plans.get(signature) if signature else None
-        return plan is not None and plan.cut.lengths is None and bool(plan.runners)
+        return plan is not None and plan.cut.lengths is None and bool(plan.executables)
 
     def place(self, chunk: Chunk) -> None:
         if chunk.blocks[0].signature is None:  # It was read under `jax.disable_jit()`.
@@ -207,9 +208,11 @@ class CompiledExecutor(Executor):
             for block, start, stop in spans:
                 plan = plans[block]
                 for length, batches, where, begin, end in self._dispatches(plan, block, start, stop, index - start):
-                    if (length, donates) not in plan.runners:
-                        has_compiled |= self._add_runner(plan, length, donates, changed)
-                    changed, buffers = plan.runners[length, donates](changed, unchanged, batches, where)
+                    if (length, donates) not in plan.executables:
+                        has_compiled |= self._add_executable(plan, length, donates, changed)
+                        arguments = jax.tree.map(_placed_shape, (changed, unchanged, batches, where))
+                        self._newest = (plan.executables[length, donates], arguments)
+                    changed, buffers = plan.executables[length, donates](changed, unchanged, batches, where)
                     results.append((buffers, begin, end))
                     if self._has_collectives:
                         self._limit_in_flight(buffers[0])
@@ -250,7 +253,7 @@ class CompiledExecutor(Executor):
             with contextlib.suppress(RuntimeError, ValueError):  # Whoever fetches the outputs meets the failure.
                 self._in_flight.popleft().block_until_ready()
 
-    def _add_runner(self, plan: Plan, length: int, donates: bool, changed: Arrays) -> bool:
+    def _add_executable(self, plan: Plan, length: int, donates: bool, changed: Arrays) -> bool:
         """Returns whether it has yet to be compiled. Loops over the same step share their executables."""
         key = (plan.traced, plan.cut, length, donates)
         is_new = key not in self.program.cache
@@ -263,8 +266,17 @@ class CompiledExecutor(Executor):
                 fn = plan.traced.of_length(length, is_sealed=len(plan.cut.lengths) > 1)
             donated = (0,) if donates else ()
             self.program.cache[key] = self._placement.jit(fn, changed, donate_argnums=donated, compiler_options=options)
-        plan.runners[length, donates] = self.program.cache[key]
+        plan.executables[length, donates] = self.program.cache[key]
         return is_new
+
+    def working_bytes(self) -> dict[str, int]:
+        if self._newest is None:
+            return {}
+        executable, arguments = self._newest
+        sizes = {"batch": sum(map(_arrays.bytes_per_device, arguments[2]))}
+        with contextlib.suppress(jax.errors.JaxRuntimeError), self._placement.context():  # Compiling needs memory too.
+            sizes["temporaries"] = executable.lower(*arguments).compile().memory_analysis().temp_size_in_bytes
+        return sizes
 
     # Plans.
 
@@ -300,7 +312,7 @@ class CompiledExecutor(Executor):
         paths = [path for path, _ in _tree.named_leaves(spec)]
         changed = [self._places[i] for i in traced.changed]
         unchanged = [self._places[i] for i in traced.unchanged]
-        return Plan(traced, cut, spec, paths, changed, unchanged, runners={})
+        return Plan(traced, cut, spec, paths, changed, unchanged, executables={})
 
     def _traced(self, spec: Batch, is_global: bool) -> TracedStep:
         assert self._form is not None
@@ -313,6 +325,10 @@ class CompiledExecutor(Executor):
                 traced = TracedStep(self.program, state, spec, lambda batch: placement.constrain(batch, is_global))
             self.program.cache[key] = traced
         return self.program.cache[key]
+
+
+def _placed_shape(leaf: Any) -> jax.ShapeDtypeStruct:
+    return shape_of(leaf).update(sharding=leaf.sharding if getattr(leaf, "committed", False) else None)
 
 
 def _copy(arrays: Arrays) -> tuple[Arrays, tuple[()]]:

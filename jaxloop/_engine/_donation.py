@@ -24,7 +24,8 @@ class Ownership:
         self._undeclared_holder: object = None
         self._has_warned = False
 
-    def __bool__(self) -> bool:
+    @property
+    def owns_any(self) -> bool:
         return bool(self._arrays)
 
     def claim(self, arrays: Iterable[jax.Array]) -> None:
@@ -160,29 +161,30 @@ class Donation:
             return executor.call(state, steps)
 
         rewritten = executor.rewritten(state, steps.chunk)
-        # What the last call returned is the run's alone, unless it has been shared since, and holds no array twice.
-        is_last_result = state is self._last_result() and bool(self._ownership) and rewritten is self._last_rewritten
-        copied = [] if is_last_result else self._to_copy(state, rewritten)
+        to_copy = self._not_ours(state, rewritten)
         replay = None
-        if not self.risks_state:
-            replay = state.replay
-            if copied or not isinstance(replay, _Replay) or self._is_too_long(replay):
-                copied = rewritten
-                # Without its own replay, which can now be freed.
-                intact = StateHandle(state.leaves, state.structure)
-                replay = _Replay(executor, intact, [], 0, self._tuning.now(), 0)
-            replay = replay.followed_by(steps)
-        elif copied:
-            self._ownership.explain_copy(executor.rewritten_bytes)
+        if self.risks_state:
+            if to_copy:
+                self._ownership.explain_copy(executor.rewritten_bytes)
+        elif to_copy or not isinstance(state.replay, _Replay) or self._is_too_long(state.replay):
+            to_copy = rewritten
+            intact = StateHandle(state.leaves, state.structure)  # Without its own replay, which can now be freed.
+            replay = _Replay(executor, intact, [], 0, self._tuning.now(), 0).followed_by(steps)
+        else:
+            replay = state.replay.followed_by(steps)
 
-        given = StateHandle(executor.copied(state.leaves, copied), state.structure) if copied else state
+        given = StateHandle(executor.copied(state.leaves, to_copy), state.structure) if to_copy else state
         call = executor.call_in_place(given, steps, replay)
         self._ownership.claim([call.state.leaves[i] for i in rewritten])
         self._last_result = weakref.ref(call.state)
         self._last_rewritten = rewritten
         return call
 
-    def _to_copy(self, state: StateHandle, rewritten: list[int]) -> list[int]:
+    def _not_ours(self, state: StateHandle, rewritten: list[int]) -> list[int]:
+        """Returns which of the arrays that the call rewrites it may not overwrite."""
+        # What the last call returned is the run's alone, unless it has been shared since, and holds no array twice.
+        if state is self._last_result() and self._ownership.owns_any and rewritten is self._last_rewritten:
+            return []
         indices = set(_repeated(state.leaves, rewritten))
         if self._donate == "auto":
             indices.update(i for i in rewritten if not self._ownership.owns(state.leaves[i]))

@@ -116,6 +116,10 @@ class Executor(abc.ABC):
         """Returns the big arrays of the state in which a step only replaces some rows, as in a replay buffer."""
         return []
 
+    def working_bytes(self) -> dict[str, int]:
+        """Returns what a call needs on one device besides the state, as far as that is known. It may compile."""
+        return {}
+
     def can_add(self, chunk: Chunk, steps: float) -> bool:
         """Whether a chunk that has been run can take that many further batches."""
         return not self._has_peers and chunk.size + steps <= chunk.capacity

@@ -19,6 +19,7 @@ from jaxloop.types import Batch, Position
 class EarlyCall(NamedTuple):
     """The first call of the next train loop, started before it was asked for."""
 
+    executor: Executor
     given: StateHandle
     steps: Steps
     call: Call
@@ -113,6 +114,12 @@ class Feed:
             self._error = None
             raise error
 
+    def set_aside(self) -> None:
+        """Keeps only what a later run can use: the batches, and a loader's error. No state, and no Ctrl-C."""
+        self._early = None
+        if not isinstance(self._error, Exception):
+            self._error = None
+
     def consume(self, chunk: Chunk) -> Position | None:
         """Moves the stream's position to the chunk's cursor, and returns it."""
         if self._stream is None:
@@ -169,23 +176,25 @@ class Feed:
                     is_added = chunk is not None and not program.counts_by_shape and chunk.add(prepared)
                     if chunk is None or not (is_added or executor.add_shape(chunk, prepared)):
                         started = now()
-                        self._filling = executor.open_chunk(prepared)
+                        opened = executor.open_chunk(prepared)
                         deadline += now() - started  # Tracing is not the loader's time.
                         if chunk is not None:
-                            self._ready.append(chunk)
                             is_cut = chunk.left > 0
-                        chunk = self._filling
+                            self._ready.append(chunk)
+                        chunk = self._filling = opened
+                if stream is not None:
+                    chunk.positions.append(stream.read_position)
+                if program.count_tokens:
+                    chunk.tokens.append(tokens)
             except BaseException:
                 self._rejected = [batch]  # A later call, with the cause mended, starts with it.
+                if chunk is not None:
+                    chunk.close()
                 raise
             chunk.counts.append(count)
-            if stream is not None:
-                chunk.positions.append(stream.read_position)
             steps_left -= 1
             examples_left -= count
-            if program.count_tokens:
-                chunk.tokens.append(tokens)
-                tokens_left -= tokens
+            tokens_left -= tokens
             if is_cut or now() > deadline:
                 break
 

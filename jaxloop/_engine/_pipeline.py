@@ -84,11 +84,10 @@ class Pipeline:
         self._tuning = tuning
         self._in_flight: collections.deque[_InFlight] = collections.deque()
         self._agreed: Chunk | None = None
-        self._early = feed.swap_early_call(None)
+        early = feed.swap_early_call(None)
+        self._early = early if early and early.executor is executor and early.given.is_same(self.state) else None
         # If the user changes the state between loops, each early call would be wasted.
         self._early_calls_pay = not executor.was_changed
-        if self._early is not None and not self._early.given.is_same(self.state):
-            self._early = None
 
     @property
     def last_result(self) -> jax.Array | None:
@@ -191,7 +190,7 @@ class Pipeline:
         """
         executor = self.executor
         chunk = self.feed.next_ready
-        if chunk is None or self.lockstep or self._donation.is_in_place:
+        if chunk is None or self.lockstep or self._donation.is_in_place or self._donation.is_large:
             return None
         if not (self._early_calls_pay and executor.is_pure and executor.is_warm_for(chunk)):
             return None
@@ -203,7 +202,7 @@ class Pipeline:
             call = executor.call(self.state, steps)
         except Exception:  # The loop that gets to this call, if one does, makes it again and meets the same failure.
             return None
-        self.feed.swap_early_call(EarlyCall(self.state, steps, call))
+        self.feed.swap_early_call(EarlyCall(executor, self.state, steps, call))
         return call.result
 
     def _steps_for(self, chunk: Chunk | None, budget: Budget) -> int:

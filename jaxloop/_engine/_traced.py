@@ -18,7 +18,7 @@ from jaxloop.step import StepProgram
 from jaxloop.types import Batch, Output, State
 
 Arrays = list[jax.Array]
-Runner = Callable[[Arrays, Arrays, Arrays, Any], tuple[Arrays, Arrays]]
+Executable = Callable[[Arrays, Arrays, Arrays, Any], tuple[Arrays, Arrays]]
 """`(changed, unchanged, batches, where) -> (changed, buffers)`. A buffer has a row of outputs for each step."""
 
 _read_row = functools.partial(jax.lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
@@ -74,7 +74,7 @@ class TracedStep:
             groups[i if leaf.shape else str(leaf.dtype)].append(i)
         self._groups = list(groups.values())
 
-    def over_range(self, capacity: int) -> Runner:
+    def over_range(self, capacity: int) -> Executable:
         """For a CPU: runs any range of `capacity` stacked batches. `where` is `[start, stop, the index of row 0]`.
 
         One executable serves every range, so results cannot depend on where the calls were cut.
@@ -92,7 +92,7 @@ class TracedStep:
 
         return steps
 
-    def of_length(self, length: int, *, is_sealed: bool) -> Runner:
+    def of_length(self, length: int, *, is_sealed: bool) -> Executable:
         """Runs `length` stacked batches, or a single one that is not stacked. `where` is the index of the first.
 
         A GPU's host launches a loop of known length without waiting. With a length that is known only at run time, it

@@ -47,3 +47,16 @@ def scaled(count: float) -> str:
     rounded_up = max(count, 1) * 1.0005  # So that 999.6 becomes `1 k`, not `1e+03`.
     power = min(int(math.log(rounded_up, 1000)), len(_SI_PREFIXES) - 1)
     return f"{count / 1000**power:.3g} {_SI_PREFIXES[power]}"
+
+
+def table(header: list[str], rows: list[list[str]]) -> list[str]:
+    """Returns the lines of a table, after an empty one. The last column is aligned to the right."""
+    if not rows:
+        return ["", f"{header[0]}: none"]
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    lines = [""]
+    for row in [header, *rows]:
+        cells = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
+        cells[-1] = row[-1].rjust(widths[-1])
+        lines.append("  ".join(cells))
+    return lines

@@ -23,11 +23,13 @@ class EpochReader:
     Attributes:
         newest: The position after the last batch that was read.
         num_skipped: How many batches were read to get to the first position.
+        has_failed: Whether the last read raised. A generator is then dead, and would seem to end its epoch.
     """
 
     def __init__(self, dataset: Dataset, start: Position, *, track_state: bool, fast_forward: bool) -> None:
         self.newest = start
         self.num_skipped = 0
+        self.has_failed = False
         self._dataset = dataset
         self._first_epoch = start.epoch
         self._track_state = track_state
@@ -96,7 +98,9 @@ class EpochReader:
                 if not may_be_spent:
                     self._open(_datasets.opened(self._dataset, before.epochs))
 
+            self.has_failed = True
             batch = next(self._iterator, END)
+            self.has_failed = False
             taken = 0 if before.last else before.taken
             if batch is not END:
                 is_last = taken + 1 == self._length or (self._ends_epoch is not None and bool(self._ends_epoch()))

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, Protocol, Self, TypeVar
 
 from jaxloop._adapt import _datasets
@@ -82,6 +82,8 @@ class Stream:
         self._reader = EpochReader(
             self._dataset, position, track_state=self._track_state, fast_forward=self._fast_forward
         )
+        # Three places, each at or after the one before: after the last batch that was used, that was handed out, and
+        # that was read (`_reader.newest`, ahead by a batch that was peeked at). Equal places are the same object.
         self._position = position
         self._read_position = position
         self._peeked: Batch = END
@@ -222,7 +224,8 @@ class Stream:
         """Goes to a position, forwards or backwards. The dataset is opened there when the next batch is asked for."""
         self._is_at_start = False
         is_there = (position.epoch, position.taken) == (self._position.epoch, self._position.taken)
-        if position is self._position or (is_there and self._reader.has_started and position.holder is None):
+        stays = position is self._position or (is_there and self._reader.has_started and position.holder is None)
+        if stays and not self._must_reopen():
             return
         self._check_can_reach(position)
         self._gaps = {}
@@ -333,6 +336,11 @@ class Stream:
         """Internal. Counts the batches up to a `read_position` as used."""
         self._position = position
 
+    def _must_reopen(self) -> bool:
+        """After an error, only an iterator object that was given as the dataset is trusted to go on."""
+        is_reusable = isinstance(self._dataset, Iterator) and not isinstance(unwrapped(self._dataset), Generator)
+        return self._reader.has_failed and not is_reusable
+
     def _is_at_declared_end(self) -> bool:
         return self._read_position.taken == _datasets.length_of(self._dataset)
 
@@ -352,7 +360,8 @@ class Stream:
     def _check_can_reach(self, position: Position) -> None:
         is_spent = isinstance(self._dataset, Iterator) and self._reader.has_started and position.holder is None
         if is_spent and self._fast_forward:
+            where = "has failed" if self._reader.has_failed else f"is at batch {self._read_position.taken}"
             raise ValueError(
-                f"The run is to go on from batch {position.taken} of the training data, but this iterator is at batch "
-                f"{self._read_position.taken}, and cannot go back. Pass a new one."
+                f"The run is to go on from batch {position.taken} of the training data, but this iterator {where}, and "
+                "cannot go back. Pass a new one."
             )

@@ -1,8 +1,8 @@
 """The loop that runs a step N times, and what it asks of whoever supervises it."""
 
+from jaxloop.loop._action_runner import ActionRunner as ActionRunner
+from jaxloop.loop._action_runner import offer_state as offer_state
 from jaxloop.loop._clock import ClockKeeper as ClockKeeper
-from jaxloop.loop._lifecycle import ActionRunner as ActionRunner
-from jaxloop.loop._lifecycle import offer_state as offer_state
 from jaxloop.loop._limits import Limits as Limits
 from jaxloop.loop._limits import earliest as earliest
 from jaxloop.loop._loop import Loop

@@ -58,8 +58,8 @@ class Driver:
         self._last_step = last_countable_step(pipeline.state.peek()) if self._trains else math.inf
         # A process that evaluates by itself, while others take part in the run, cannot agree with them on anything.
         self._polls = pipeline.lockstep is not None or not self._keeper.coordinator.active
-        # The clock after each call that is in flight.
-        self._clocks: collections.deque[Clock] = collections.deque()
+        # The clock after each call that is in flight, by the index of its first batch.
+        self._clocks: dict[int, Clock] = {}
 
     def run(self) -> State:
         """Runs until the steps are done, the data ends, or a limit or a monitor ends the loop."""
@@ -134,7 +134,7 @@ class Driver:
             request = self._supervisor.poll("train" if self._trains else "other")
         if self._trains and Request.STOP in request:
             request |= Request.END_LOOP
-        elif request and not self._horizon.has_steps:
+        elif request and not self._horizon.has_taken_a_step:
             request &= ~Request.END_LOOP
         if self._horizon.begin_actions.are_due(self._keeper.clock):
             request |= Request.CALLBACK
@@ -203,11 +203,12 @@ class Driver:
         for _ in range(len(self.recent_calls) - pipeline.most_kept):
             self.recent_calls.popleft()
         compiled = executor.compile_seconds
+        index = pipeline.steps_dispatched
         # Until the call is noted, nothing leads to the only copy of a state that is updated in place.
         with _interrupts.deferred() if pipeline.risks_state else contextlib.nullcontext():
             with jax.profiler.TraceAnnotation("jaxloop/steps", after_step=steps_before, steps=steps):
                 counts = pipeline.dispatch(steps)
-            self._clocks.append(self._keeper.advance(counts) if self._trains else self._keeper.clock)
+            self._clocks[index] = self._keeper.advance(counts) if self._trains else self._keeper.clock
         self._book_compilation(compiled)
         self._horizon.note_steps(steps)
         self.tokens += counts.tokens
@@ -235,7 +236,7 @@ class Driver:
     def _retire(self, calls: Iterable[Done]) -> None:
         """Checks the outputs of calls that are done, keeps them, and has the supervisor record the state after each."""
         for done in calls:
-            clock = self._clocks.popleft()
+            clock = self._clocks.pop(done.steps.batch_index)
             if self._guard:
                 self._check(self._guard, done, clock.steps - done.steps.length)
             self._accumulator.add(done.outputs, done.examples)

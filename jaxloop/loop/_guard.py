@@ -45,7 +45,7 @@ class NonFiniteGuard:
         """Looks at the stacked outputs of the steps after `steps_before`. `owner` names one of several models."""
         loss = stacked.get("loss")
         is_plain = type(loss) is np.ndarray and loss.ndim == 1 and loss.dtype.kind == "f" and "skipped" not in stacked
-        if is_plain and all(map(math.isfinite, loss.tolist())):
+        if is_plain and all(map(math.isfinite, stacked["loss"].tolist())):
             return  # The usual case, which must cost next to nothing when a call is one step.
         losses = [leaf for leaf in jax.tree.leaves(loss) if leaf.dtype.kind in "fcV"]
         finite = [np.isfinite(loss) for loss in losses]

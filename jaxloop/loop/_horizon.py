@@ -33,14 +33,14 @@ class Horizon:
         self._steps_left -= steps
 
     @property
-    def has_steps(self) -> bool:
+    def has_taken_a_step(self) -> bool:
         """Whether it is a train loop that has taken a step, perhaps before a restart. Only then may it be cut short."""
         return self._trains and self._keeper.clock.steps > self._start.progress.began.steps
 
     def is_over(self) -> bool:
         if self._steps_left <= 0:
             return True
-        if not self.has_steps:
+        if not self.has_taken_a_step:
             return False
         return self._keeper.stop_request is not None or first_met(self._end, self._keeper.clock) is not None
 
@@ -87,6 +87,7 @@ class Horizon:
         else:
             ends = [self._end, {"steps": clock.steps + self._steps_left}]
         budget = Budget.until(earliest(*ends, *deadlines), clock)
-        if budget.steps > 0 and budget.examples > 0 and budget.tokens > 0:
+        is_stopping = self._trains and self._keeper.stop_request is not None
+        if budget.steps > 0 and budget.examples > 0 and budget.tokens > 0 and not is_stopping:
             return budget
-        return Budget(steps=1)  # A loop that is not over takes a step, even if a deadline has passed.
+        return Budget(steps=1)  # A loop that is not over takes a step, even if it is late for that.

@@ -93,10 +93,10 @@ class Loop:
             program=program,
         )
         actions = ActionList("begin_actions", begin_actions), ActionList("end_actions", end_actions)
-        self._state = LoopState(name or "loop", info, *actions)
+        self._loop_state = LoopState(name or "loop", info, *actions)
         self._runner = Runner(
             step,
-            self._state,
+            self._loop_state,
             self._guard,
             self._tuning,
             steps_per_call=_checked_steps_per_call(steps_per_call),
@@ -113,7 +113,7 @@ class Loop:
         self._lone_clock_time: float | None = None
 
     def __repr__(self) -> str:
-        return _repr.of(self, name=self.name, step=self._step, actions=self._state.actions, runs=self.loop_count)
+        return _repr.of(self, name=self.name, step=self._step, actions=self._loop_state.actions, runs=self.loop_count)
 
     @property
     def step(self) -> Any:
@@ -123,31 +123,31 @@ class Loop:
     @property
     def name(self) -> str:
         """The prefix of this loop's metrics."""
-        return self._state.name
+        return self._loop_state.name
 
     @property
     def loop_count(self) -> int:
         """How often the loop has run, the current run included."""
-        return self._state.count
+        return self._loop_state.count
 
     @loop_count.setter
     def loop_count(self, count: int) -> None:
-        self._state.set_count(count)
+        self._loop_state.set_count(count)
 
     @functools.cached_property
     def begin_actions(self) -> list[ActionLike]:
         """The actions that are called before each run of the loop."""
-        return self._state.begin_actions.actions
+        return self._loop_state.begin_actions.actions
 
     @functools.cached_property
     def end_actions(self) -> list[ActionLike]:
         """Those that are called after it."""
-        return self._state.end_actions.actions
+        return self._loop_state.end_actions.actions
 
     @property
     def loop_state(self) -> LoopState:
         """Internal. What the loop remembers between its calls."""
-        return self._state
+        return self._loop_state
 
     @contextlib.contextmanager
     def supervised_by(self, supervisor: Supervisor) -> Iterator[None]:
@@ -156,13 +156,14 @@ class Loop:
         self._supervisor = supervisor
         try:
             yield
+            if self._feed is not None:
+                self._feed.raise_interruption()
         finally:
-            feed = self._feed
+            if self._feed is not None:
+                self._feed.set_aside()
             self._supervisor = outer
             self._feed = None
-            self._state.note_last_step(None)
-        if feed is not None:
-            feed.raise_interruption()  # A Ctrl-C that came while reading ahead must not end the next run instead.
+            self._loop_state.note_last_step(None)
 
     def begin(self, state: State, dataset: Dataset) -> tuple[State, Dataset]:
         """A hook before each run of the loop, after the begin actions. It may change the state and the dataset."""
@@ -214,7 +215,7 @@ class Loop:
     def _call(
         self, supervisor: Supervisor, state: State, dataset: Dataset, num_steps: int | None
     ) -> tuple[State, Outputs]:
-        start = supervisor.begin(self._state, state)
+        start = supervisor.begin(self._loop_state, state)
         if isinstance(start, Outputs):
             return state, start
         began = start.progress.began
@@ -225,7 +226,7 @@ class Loop:
             dataset = self._training_data(supervisor, start, start.stream, dataset)
         with self._starting(start):
             state, outputs = self._with_hooks(supervisor, start, state, dataset, steps)
-        supervisor.end(self._state, state, outputs, was_idle=num_steps == 0)
+        supervisor.end(self._loop_state, state, outputs, was_idle=num_steps == 0)
         return state, outputs
 
     @contextlib.contextmanager
@@ -233,7 +234,7 @@ class Loop:
         """Within this block, `run` goes on from `start`, and begins with the batches that were read ahead."""
         with contextlib.ExitStack() as stack:
             if start.stream is not None:
-                self._feed = stack.enter_context(start.stream.lent_to(self._state, lambda: Feed(self._tuning)))
+                self._feed = stack.enter_context(start.stream.lent_to(self._loop_state, lambda: Feed(self._tuning)))
             self._start = start
             self._has_used_start = False
             try:
@@ -267,17 +268,17 @@ class Loop:
     # Alone.
 
     def _call_alone(self, state: State, dataset: Dataset, num_steps: int | None) -> tuple[State, Outputs]:
-        if self._state.may_roll_back:
+        if self._loop_state.may_roll_back:
             raise ValueError(
                 "A rollback takes the data back too, which a loop that is used alone cannot. Put the loop into "
                 "an `OuterLoop`, or into a `RunContext` with a `Stream`."
             )
-        trains = self._state.info.trains
+        trains = self._loop_state.info.trains
         clock = self._clock_at(state)
-        self._state.align_schedules(clock, has_jumped=clock.steps != self._lone_clock.steps)
+        self._loop_state.align_schedules(clock, has_jumped=clock.steps != self._lone_clock.steps)
         length = _datasets.length_of(dataset) if num_steps is None else num_steps
         expected_steps = clock.steps + length if trains and length else None
-        alone = Standalone(self._state.actions, state, clock, self._coordinator_for(state))
+        alone = Standalone(self._loop_state.actions, state, clock, self._coordinator_for(state))
         try:
             with alone.running(self.name if trains else None, expected_steps), self.supervised_by(alone):
                 state, outputs = self._call(alone, state, dataset, num_steps)
@@ -295,19 +296,20 @@ class Loop:
         return dataclasses.replace(clock, steps=clock.steps if step is None else step, seconds=clock.seconds + idle)
 
     def _coordinator_for(self, state: State) -> Coordinator:
-        return Coordinator(enabled=Coordinator().active and self._state.info.spans_processes(state))
+        return Coordinator(enabled=Coordinator().active and self._loop_state.info.spans_processes(state))
 
     # Hooks and actions.
 
     def _show_state_to_hooks(self, supervisor: Supervisor) -> None:
+        """It comes before each loop's steps, so it also covers a state that the last loop's `end` has kept."""
         ownership = supervisor.actions.ownership
-        if ownership and _overrides.overrides(self, Loop, *_HOOKS):
+        if ownership.owns_any and _overrides.overrides(self, Loop, *_HOOKS):
             ownership.show_to(self, *_HOOKS)
 
     def _with_hooks(
         self, supervisor: Supervisor, start: Start, given: State, dataset: Dataset, steps: int | None
     ) -> tuple[State, Outputs]:
-        loop = self._state
+        loop = self._loop_state
         trains = loop.info.trains
         keeper = supervisor.keeper
         stats = LoopStats(loop.info, supervisor.timer, keeper.clock)
@@ -328,8 +330,8 @@ class Loop:
         with supervisor.timer.timing("steps" if trains else "eval"):
             state, outputs = self._with_rollback(supervisor, start, state, data, steps, dataset)
         keeper.synchronize()
-        has_run_dry = start.stream is not None and steps != 0
-        if trains and keeper.clock.steps == start.progress.began.steps and (keeper.stop_request or has_run_dry):
+        has_asked_stream = start.stream is not None and steps != 0
+        if trains and keeper.clock.steps == start.progress.began.steps and (keeper.stop_request or has_asked_stream):
             self.loop_count -= 1
             return given, outputs
 
@@ -351,7 +353,7 @@ class Loop:
         return given if self._evaluates else ended, outputs
 
     def _run_actions(self, supervisor: Supervisor, actions: ActionList, state: State, outputs: Outputs | None) -> bool:
-        return not self._state.is_muted and supervisor.actions.run_due(actions, state, outputs, self.loop_count)
+        return not self._loop_state.is_muted and supervisor.actions.run_due(actions, state, outputs, self.loop_count)
 
     def _with_rollback(
         self, supervisor: Supervisor, start: Start, state: State, data: Dataset, steps: int | None, given: Dataset
@@ -359,11 +361,13 @@ class Loop:
         try:
             return self._call_run_hook(supervisor, start, state, data, steps, given)
         except NonFiniteError as error:
-            if not self._state.info.rolls_back or error.cause == "parameters":
+            if not self._loop_state.info.rolls_back or error.cause == "parameters":
                 raise
             accumulator = start.progress.accumulator
             outputs = accumulator.outputs(self.name, start.progress.began.steps + accumulator.num_steps)
-            raise recovery.rollback_for(error, self._max_rollbacks, self._state.end_actions.actions, outputs) from error
+            raise recovery.rollback_for(
+                error, self._max_rollbacks, self._loop_state.end_actions.actions, outputs
+            ) from error
 
     def _call_run_hook(
         self, supervisor: Supervisor, start: Start, state: State, data: Dataset, steps: int | None, given: Dataset
@@ -375,7 +379,7 @@ class Loop:
         counts = given.counts if isinstance(given, HookData) else []
         tokens = given.tokens if isinstance(given, HookData) else 0
         has_moved = keeper.clock.steps != before
-        is_manual = self._state.info.trains and not has_moved and _overrides.overrides(self, Loop, "run")
+        is_manual = self._loop_state.info.trains and not has_moved and _overrides.overrides(self, Loop, "run")
         if is_manual:
             _hook_data.catch_up_with(supervisor, start.stream, state, Counts(len(counts), sum(counts), tokens))
         outputs = result

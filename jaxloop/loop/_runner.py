@@ -20,6 +20,7 @@ from jaxloop._engine import (
     Tuning,
 )
 from jaxloop._jaxpr import _peaks
+from jaxloop._state import _footprint
 from jaxloop._util import _settings
 from jaxloop.errors import NonFiniteError
 from jaxloop.loop import _postmortem
@@ -92,6 +93,7 @@ class Runner:
         )
         driver = Driver(self._loop, supervisor, start, pipeline, horizon, reading, self._guard, self._peak_of_devices)
         steps_before = supervisor.keeper.clock.steps
+        may_overwrite_first = self._donate is True or supervisor.actions.ownership.owns_any
         try:
             with feed.reading(iterator, executor, start.stream):
                 state = driver.run()
@@ -100,6 +102,10 @@ class Runner:
                 raise
             directory = None if self._loop.info.rolls_back else supervisor.actions.save_dir
             explained = _postmortem.explained(error, executor, driver.recent_calls, steps_before, directory)
+        except Exception as error:
+            copies = 0 if may_overwrite_first and self._donate is not False else executor.rewritten_bytes
+            _footprint.explain(error, pipeline.state.peek, lambda: {**executor.working_bytes(), "copies": copies})
+            raise
         else:
             self._note_end(supervisor, start, pipeline.steps_dispatched, num_steps)
             return state, driver.tokens

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from jaxloop._engine import StateHandle
 from jaxloop.distributed import Coordinator
+from jaxloop.loop._action_runner import ActionRunner, offer_state
 from jaxloop.loop._clock import ClockKeeper
-from jaxloop.loop._lifecycle import ActionRunner, offer_state
 from jaxloop.loop._limits import Deadline
 from jaxloop.loop._loop_state import LoopState
 from jaxloop.loop._supervisor import LoopProgress, Phase, Start

@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple, Protocol
 
 from jaxloop._engine import StateHandle
 from jaxloop.data import Stream
+from jaxloop.loop._action_runner import ActionRunner
 from jaxloop.loop._clock import ClockKeeper
-from jaxloop.loop._lifecycle import ActionRunner
 from jaxloop.loop._limits import Deadline, Limits
 from jaxloop.loop._loop_state import LoopState
 from jaxloop.loop._timer import Timer
@@ -62,7 +62,7 @@ class Start(NamedTuple):
 
 
 class Supervisor(Protocol):
-    """A loop calls its supervisor, and never the other way round.
+    """The loop makes the calls. The only way back into it is the `drain` that it hands to `driving`.
 
     Attributes:
         keeper: The clock, which a train loop advances.

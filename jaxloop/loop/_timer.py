@@ -113,10 +113,11 @@ class Timer:
 
     def seconds_at_peak(self) -> float | None:
         """Returns how long the steps so far would take at the devices' peak, without recomputation; or None."""
-        if not self._peak_flops:
+        peak = self._usable_peak()
+        if not peak:
             return None
         needed = sum((work.flops - work.recomputed_flops) * count for work, count in self._steps_by_work.items())
-        return needed / self._peak_flops
+        return needed / peak
 
     def usage(self, first: Clock, last: Clock) -> Usage:
         """Returns the summary of a run that has trained from one reading of the clock to another."""
@@ -125,7 +126,11 @@ class Timer:
         tokens = last.tokens - first.tokens
         flops = sum(work.flops * count for work, count in self._steps_by_work.items())
         recomputed = sum(work.recomputed_flops * count for work, count in self._steps_by_work.items())
-        return Usage(self.read(), steps, examples, flops, self._peak_flops, tokens, recomputed)
+        return Usage(self.read(), steps, examples, flops, self._usable_peak(), tokens, recomputed)
+
+    def _usable_peak(self) -> float | None:
+        """A count that lacks some of the work would give an MFU that is too low."""
+        return self._peak_flops if self._peak_flops and all(work.is_complete for work in self._steps_by_work) else None
 
     def _switch(self, purpose: str) -> str:
         now = self.now()

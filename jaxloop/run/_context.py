@@ -16,7 +16,7 @@ from jaxloop.errors import Rollback, StopTraining
 from jaxloop.loop import ClockKeeper, Loop, Timer
 from jaxloop.recovery import Recovery
 from jaxloop.run import _limits
-from jaxloop.run._block import Block
+from jaxloop.run._attempt import Attempt
 from jaxloop.run._group import checked_monitor
 from jaxloop.run._ledger import Ledger, Resumable
 from jaxloop.run._monitor import Monitor, MonitorHooks
@@ -101,7 +101,7 @@ class RunContext:
         self._recovery = Recovery(data, is_expected=any(loop.may_roll_back for loop in self._ledger.loops))
         self._restored_step: int | None = None
         self._monitor_hooks: list[MonitorHooks] = []
-        self._block: Block | None = None
+        self._attempt: Attempt | None = None
 
     def __repr__(self) -> str:
         names = [loop.name for loop in self._loops]
@@ -143,7 +143,7 @@ class RunContext:
                 f"`snapshot` must be a `run.Snapshot`; got {snapshot!r:.60}. `Checkpointer.load` returns None while "
                 "there is no checkpoint, so write `if snapshot := checkpointer.load(like=state):`."
             )
-        if self._block is not None:
+        if self._attempt is not None:
             raise RuntimeError("`restore` cannot be called within `running`. Leave that block, restore, and enter it.")
         if self._recovery.needs_start:
             self._ledger.reset(Clock())
@@ -166,7 +166,7 @@ class RunContext:
             rollback: The exception that ended `running`.
             first_state: The state that the run was first launched with.
         """
-        if self._block is not None or self.data is None:
+        if self._attempt is not None or self.data is None:
             raise RuntimeError("`roll_back` takes a run with a `Stream`, and is called after leaving `running`.")
         loaders = [hooks.go_back for hooks in self._monitor_hooks]
         with self.coordinator.guard():
@@ -180,22 +180,22 @@ class RunContext:
             state: The state to start from: what `restore` returned, if you called it.
             donate: You give up that state, so the train loop need not copy it first.
         """
-        if self._block is not None:
+        if self._attempt is not None:
             raise RuntimeError("This `RunContext` is running already.")
         self._ledger.training.check_not_running()
         coordinator = self._coordinator_for(state)
         with coordinator.guard():
-            block = self._new_block(state, coordinator)
+            attempt = self._new_attempt(state, coordinator)
             if donate:
-                block.supervisor.actions.ownership.claim(_arrays_of(state))
+                attempt.supervisor.actions.ownership.claim(_arrays_of(state))
             del state  # This frame lasts as long as the run.
-            self._block = block
-            self._monitor_hooks = block.supervisor.monitors.hooks
+            self._attempt = attempt
+            self._monitor_hooks = attempt.supervisor.monitors.hooks
             try:
-                with block.running(self._loops, self._monitors):
+                with attempt.running(self._loops, self._monitors):
                     yield self
             finally:
-                self._block = None
+                self._attempt = None
                 self._restored_step = None
 
     def commit(self, state: State) -> None:
@@ -222,7 +222,7 @@ class RunContext:
 
     def add_monitor(self, monitor: Monitor) -> None:
         """Adds a monitor for the rest of the `running` block."""
-        self._running_block().add_monitor(checked_monitor(monitor))
+        self._running_attempt().add_monitor(checked_monitor(monitor))
 
     def move_to(self, snapshot: Snapshot) -> None:
         """Takes only the state and the clock of a snapshot, in a run that evaluates what another one trains."""
@@ -275,12 +275,12 @@ class RunContext:
 
     @property
     def _supervisor(self) -> RunSupervisor:
-        return self._running_block().supervisor
+        return self._running_attempt().supervisor
 
-    def _running_block(self) -> Block:
-        if self._block is None:
+    def _running_attempt(self) -> Attempt:
+        if self._attempt is None:
             raise RuntimeError("This `RunContext` is not running. Call it within `with run.running(state):`.")
-        return self._block
+        return self._attempt
 
     def _coordinator_for(self, state: State) -> Coordinator:
         if self._shared is not None or not Coordinator().active:
@@ -288,7 +288,7 @@ class RunContext:
         by_monitor = any(_hooks.declares(monitor, "spans_processes") for monitor in self._monitors)
         return Coordinator(enabled=by_monitor or any(loop.info.spans_processes(state) for loop in self._ledger.loops))
 
-    def _new_block(self, state: State, coordinator: Coordinator) -> Block:
+    def _new_attempt(self, state: State, coordinator: Coordinator) -> Attempt:
         clock = self.clock
         if not self._keeper.is_set:
             clock = Clock(steps=_states.step_of(state) or 0)
@@ -306,7 +306,7 @@ class RunContext:
             changes_data=self._changes_data,
         )
         supervisor.take(state)
-        return Block(
+        return Attempt(
             supervisor,
             self._ledger,
             self._limits,

@@ -13,7 +13,7 @@ import optax
 from jaxloop._adapt import _google, _results
 from jaxloop._adapt._steps import StepOverrides
 from jaxloop._jaxpr._recompile import shape_of
-from jaxloop._state import _batches, _static
+from jaxloop._state import _batches, _footprint, _static
 from jaxloop._util import _repr, _settings, _tree
 from jaxloop.actions import ActionList
 from jaxloop.outputs import flatten_outputs
@@ -329,8 +329,18 @@ class BaseStep(abc.ABC):
 
     def _run_initializer(self, init: Callable[[Batch], State], batch: Batch) -> State:
         """Makes the state where it will live."""
-        with _settings.as_asked():
-            state = self.partitioner.shard_init_fn(lambda batch: _static.hidden(init(batch)))(batch)
+
+        def hidden(batch: Batch) -> State:
+            return _static.hidden(init(batch))
+
+        try:
+            with _settings.as_asked():
+                state = jax.block_until_ready(self.partitioner.shard_init_fn(hidden)(batch))
+        except Exception as error:
+            _footprint.explain(
+                error, lambda: self.partitioner.abstract_state(hidden, batch), lambda: {"temporaries": 0}
+            )
+            raise
         return _static.shown(state)
 
     def _state_shapes_for(self, batch: Batch | None) -> State | None:

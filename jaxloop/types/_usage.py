@@ -39,6 +39,7 @@ class Usage:
         examples: The number of examples in those steps.
         flops: Their floating-point operations, as `stats.flop` counts them; 0 if unknown.
         peak_flops: The peak FLOP/s of all devices together, if they are known or the train loop was given it.
+            None also if `flops` lacks some of the steps' work.
         tokens: The number of tokens in those steps, if the step counts them.
         recomputed_flops: The part of `flops` that `jax.checkpoint` repeats.
 

@@ -18,7 +18,7 @@ from absl import flags
 
 import jaxloop as jl
 from jaxloop.actions import _system
-from tests import parts
+from tests import engine, parts
 
 SCRIPT = """
 import sys, jaxloop as jl
@@ -120,7 +120,8 @@ def traced_calls(events):
     return [(int(call["after_step"]), int(call["steps"])) for call in arguments]
 
 
-def test_a_profile_holds_just_the_chosen_steps(tmp_path, said):
+def test_a_profile_holds_just_the_chosen_steps(tmp_path, said, monkeypatch):
+    engine.set_pace(monkeypatch, 1e-4)
     actions = [jl.ProfileAction(tmp_path, 13, 25), jl.ProfileAction(tmp_path, 999, 1)]
     jl.OuterLoop(jl.TrainLoop(parts.adder(), end_actions=actions))(parts.counter(), parts.numbers(200), 200, 20)
     events = [event for event in read_trace(tmp_path) if "jaxloop/" in event.get("name", "")]

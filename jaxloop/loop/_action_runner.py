@@ -96,7 +96,7 @@ class ActionRunner:
         if outputs is not None and Store.is_starting():
             with self._timer.timing("save"):
                 Store.wait_until_started()  # An end action may start an Orbax save of its own.
-        if self.ownership:
+        if self.ownership.owns_any:
             for action in actions.due(count, clock):
                 if id(action) not in self._blind:
                     self.ownership.show_to(action, "__call__", "on_run_begin")

@@ -1,4 +1,4 @@
-"""One `running` block: what happens on the way in, and on every way out."""
+"""One attempt at a run, which is one `running` block: what happens on the way in, and on every way out."""
 
 import contextlib
 import dataclasses
@@ -17,7 +17,7 @@ from jaxloop.run._supervisor import RunSupervisor
 from jaxloop.types import Run
 
 
-class Block:
+class Attempt:
     """Attaches the monitors, begins the actions and hands the loops their supervisor; and undoes all that."""
 
     def __init__(
@@ -123,7 +123,7 @@ class Block:
             stop_reason=lambda: ledger.training.stop_reason,
             has_new_work=lambda: supervisor.has_new_work,
             snapshot=supervisor.snapshot,
-            is_in_place=lambda: donates or bool(supervisor.actions.ownership),
+            is_in_place=lambda: donates or supervisor.actions.ownership.owns_any,
             drain=supervisor.drain,
             flush=supervisor.flush,
             loops=ledger.loops,
