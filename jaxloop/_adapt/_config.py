@@ -4,11 +4,9 @@ import argparse
 import dataclasses
 import enum
 import inspect
-import itertools
 import math
 import os
 import re
-import shlex
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -16,11 +14,9 @@ from typing import Any
 import numpy as np
 from absl import flags
 
+from jaxloop._adapt import _secrets
 from jaxloop._util import _tree
 
-_HIDDEN = "<hidden>"
-# The tokens of a vocabulary, such as `pad_token`, are no secrets.
-_SECRET = r"(?:password|secret|(?:api|access|wandb)[-_]?key|(?<!(?:pad|eos|bos|unk|sep|cls)_)(?<!mask_)token(?![a-z_]))"
 # Their absl flags are not the user's configuration.
 _LIBRARIES = ("absl", "chex", "etils", "flax", "grain", "jax", "orbax")
 
@@ -32,34 +28,6 @@ def flat(config: object) -> dict[str, Any]:
     if config is not None and _fields(config) is None:
         raise TypeError(f"A config must be a dict, a dataclass, a `ConfigDict` or absl's `FLAGS`; got {config!r:.80}.")
     return dict(_flatten("", config or {}))
-
-
-def without_secrets(text: str) -> str:
-    """Takes credentials out of URLs, and the values out of flags such as `--api_key`."""
-    text = re.sub(r"://[^/\s'\"]*@", "://", text)
-    flag = rf"--[\w.-]{{0,80}}{_SECRET}[= ]"
-    assignment = rf"(?<![\w.])[\w.]{{0,80}}{_SECRET}="
-    value = r"'[^'\n]*'|\"[^\"\n]*\"|[^\s&,)]+"
-    return re.sub(rf"(?i)({flag}|{assignment})({value})", rf"\1{_HIDDEN}", text)
-
-
-def command_line(arguments: list[str]) -> str:
-    """Joins arguments as a shell would need them, with the secrets hidden."""
-    pairs = itertools.pairwise(["", *arguments])
-    return " ".join(_shown_argument(previous, argument) for previous, argument in pairs)
-
-
-def _shown_argument(previous: str, argument: str) -> str:
-    if re.fullmatch(rf"(?i)--?[\w.-]*{_SECRET}", previous):
-        return _HIDDEN
-    name, equals, _ = argument.partition("=")
-    if equals and _is_secret(name):
-        return f"{name}={_HIDDEN}"
-    return shlex.quote(without_secrets(argument))
-
-
-def _is_secret(name: str) -> bool:
-    return re.search(_SECRET, name, re.IGNORECASE) is not None
 
 
 def differences(configs: list[Mapping[str, Any]]) -> dict[str, list[Any]]:
@@ -107,11 +75,15 @@ def _flatten(name: str, value: object) -> Iterator[tuple[str, _Plain]]:
     if fields is not None:
         prefix = f"{name}." if name else ""
         for key, field in fields.items():
-            yield from _flatten(f"{prefix}{key}", field)
-    elif isinstance(value, str) and _is_secret(name):
-        yield name, _HIDDEN
+            yield from _flatten(prefix + _secrets.hidden_in(str(key)), field)
+        return
+    plain = _plain(value)
+    if _secrets.is_secret(name, plain):
+        yield name, _secrets.HIDDEN
+    elif isinstance(plain, str):
+        yield name, _secrets.hidden_in(plain, name)
     else:
-        yield name, _plain(value)
+        yield name, plain
 
 
 def _plain(value: _tree.Leaf) -> _Plain:
@@ -130,7 +102,7 @@ def _plain(value: _tree.Leaf) -> _Plain:
         value = _describe_function(value)
     text = str(getattr(value, "__qualname__", value))
     text = re.sub(r" at 0x[0-9a-f]+", "", text)  # An address would differ from launch to launch.
-    return without_secrets(text).encode(errors="backslashreplace").decode()
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _describe_function(function: types.FunctionType) -> str:

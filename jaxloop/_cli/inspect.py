@@ -7,7 +7,7 @@ from etils import epath
 from jaxloop._storage import _files, _paths
 from jaxloop._util import _text
 from jaxloop.checkpoint import Checkpoint, Store, reasons_to_keep, steps
-from jaxloop.errors import DamagedCheckpointError
+from jaxloop.errors import CheckpointError, DamagedCheckpointError
 
 HELP = "list the checkpoints in a directory, and the shapes in one"
 
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    """Returns 1 if a checkpoint is damaged."""
+    """Returns 1 if a checkpoint is damaged, or cannot be read."""
     directory = _paths.resolve("directory", options.directory)
     paths = _checkpoint_paths(directory)
     reasons = reasons_to_keep(directory)
@@ -31,6 +31,9 @@ def run(options: argparse.Namespace) -> int:
                 checkpoint.verify()
         except DamagedCheckpointError as error:
             _print(f"step {path.name:<9} DAMAGED  {error}")
+            continue
+        except CheckpointError as error:
+            _print(f"step {path.name:<9} NOT READ  {error}")
             continue
         valid.append(checkpoint)
         summary = _summary(checkpoint, _reasons_for(checkpoint, directory, reasons), options.verify)

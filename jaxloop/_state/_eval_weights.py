@@ -1,11 +1,12 @@
 """The optimizers whose weights for evaluation are not those that they train: schedule-free ones, and lookahead."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from jaxloop._state import _states
 from jaxloop._util import _arrays, _tree
 from jaxloop._util._tree import Leaf, PyTree
 
@@ -37,6 +38,20 @@ def of(params: PyTree, opt_state: PyTree, step: Leaf) -> PyTree:
         return jnp.where(step == 0, leaf, replaced[path].astype(leaf.dtype)) if path in replaced else leaf
 
     return _tree.map_named(chosen, params)
+
+
+def of_any_state(state: PyTree) -> PyTree:
+    """Returns the model in a state of the user's own, going by the names of its fields."""
+    params = of(_states.params_of(state), _states.field(state, "opt_state"), _states.field(state, "step", 1))
+    if _states.field(state, "params") is None:
+        return params
+    return beside(params, {name: _states.field(state, name) for name in ("batch_stats", "model_state")})
+
+
+def beside(params: PyTree, others: Mapping[str, PyTree]) -> PyTree:
+    """Returns `params` alone; or a dict of it and the other collections, if any of those holds an array."""
+    filled = {name: tree for name, tree in others.items() if jax.tree.leaves(tree)}
+    return {"params": params, **filled} if filled else params
 
 
 def stored_paths(paths: Collection[str]) -> list[str]:

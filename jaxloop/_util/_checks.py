@@ -48,7 +48,7 @@ def mode_of(name: str, mode: str | None, metric: str) -> str:
     words = set(re.findall("[a-z]+", metric.lower()))
     if words.isdisjoint(_LOSSES) or not words.isdisjoint({"neg", "negative"}):
         raise ValueError(
-            f'The name {metric!r} does not say whether lower or higher is better. Pass `{name}="max"` or `{name}="min"`.'
+            f'The name {metric!r} does not say whether low or high is good. Pass `{name}="max"` or `{name}="min"`.'
         )
     return "min"
 

@@ -4,6 +4,7 @@ import abc
 from collections.abc import Iterable, Sequence
 
 from jaxloop._adapt import _hooks
+from jaxloop._state import _states
 from jaxloop._util import _checks, _repr, _tree
 from jaxloop.errors import StopTraining
 from jaxloop.outputs import Outputs
@@ -72,6 +73,13 @@ def needs_outputs(action: ActionLike, outputs: Outputs | None) -> Outputs:
     if outputs is None:
         raise ValueError(f"{type(action).__name__} reads outputs, which a begin action lacks. Use `end_actions`.")
     return outputs if isinstance(outputs, Outputs) else Outputs(outputs)
+
+
+def step_for_file(state: State, outputs: Outputs | None) -> int:
+    step = outputs.step if isinstance(outputs, Outputs) else _states.step_of(state)
+    if step is None:
+        raise ValueError("The state has no `step` to name its file by. Use this action as a loop's end action.")
+    return step
 
 
 class ActionList:

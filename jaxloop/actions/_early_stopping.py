@@ -1,8 +1,10 @@
 """Ends a run that has stopped improving."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
+from jaxloop import checkpoint
 from jaxloop._util import _checks
 from jaxloop.actions._base import Action, needs_outputs
 from jaxloop.errors import StopTraining
@@ -13,11 +15,12 @@ from jaxloop.types import Run, State
 class EarlyStoppingAction(Action):
     """Raises `StopTraining` once a metric has failed to improve `patience` times in a row.
 
-    Attach it to one loop as an end action, usually to the evaluation.
+    Attach it to one loop as an end action, usually to the evaluation. A run with checkpoints saves each new best
+    step, and keeps the last of those.
 
     Args:
         monitor: The metric's name in that loop's summary, such as `"loss"` or `"eval/loss"`.
-        mode: "min" if lower is better, "max" if higher is.
+        mode: "min" if lower is better, "max" if higher is. Only a loss or an error may do without.
         patience: How many results in a row without an improvement stop the run. NaN is never an improvement.
             A `Mean` that had no weight is no result.
         min_delta: A result is an improvement only if it beats the best by more than this.
@@ -37,14 +40,16 @@ class EarlyStoppingAction(Action):
 
     keeps_state = False
 
-    def __init__(self, monitor: str, mode: str = "min", patience: int = 3, min_delta: float = 0) -> None:
+    def __init__(self, monitor: str, mode: str | None = None, patience: int = 3, min_delta: float = 0) -> None:
         super().__init__()
         if not min_delta >= 0:  # Written so that NaN is refused too.
             raise ValueError(f"`min_delta` must be 0 or more; got {min_delta}.")
         self._monitor = monitor
-        self._mode = _checks.one_of("mode", mode, ("min", "max"))
+        self._mode = _checks.mode_of("mode", mode, monitor)
         self._patience = _checks.integer("patience", patience)
         self._min_delta = min_delta
+        self._keep_step: Callable[[str, int], None] | None = None
+        self._is_best_saved = False
         self._reset()
 
     def _reset(self) -> None:
@@ -52,16 +57,33 @@ class EarlyStoppingAction(Action):
         self.best_step: int | None = None
         self._misses = 0
         self._last_step = 0
+        self._best_loop: str | None = None
         self._loop_name: str | None = None
 
     def on_run_begin(self, run: Run) -> None:
         """Starts afresh if the run begins at an earlier step than the last result seen."""
         if run.clock.steps < self._last_step:
             self._reset()
+        self._keep_step = run.keep_step
+        self._is_best_saved = False
+        if run.checkpoint_dir is not None and self.best_step is not None:
+            self._is_best_saved = self.best_step in checkpoint.steps(run.checkpoint_dir)
+        if self.best_step is not None and self.best_step < run.clock.steps:
+            self._keep_best()
+
+    def on_run_end(self, run: Run) -> None:
+        """Lets go of the run."""
+        self._keep_step = None
 
     def get_state(self) -> dict[str, Any]:
         """Returns the best result so far, and the number of results since then."""
-        return {"best": self.best, "best_step": self.best_step, "misses": self._misses, "step": self._last_step}
+        return {
+            "best": self.best,
+            "best_step": self.best_step,
+            "misses": self._misses,
+            "step": self._last_step,
+            "loop": self._best_loop,
+        }
 
     def set_state(self, saved: dict[str, Any]) -> None:
         """Restores what `get_state` returned."""
@@ -69,6 +91,7 @@ class EarlyStoppingAction(Action):
         self.best_step = saved["best_step"]
         self._misses = saved["misses"]
         self._last_step = saved["step"]
+        self._best_loop = saved.get("loop")
 
     def __call__(self, state: State, outputs: Outputs | None) -> None:
         outputs = needs_outputs(self, outputs)
@@ -80,7 +103,10 @@ class EarlyStoppingAction(Action):
         if self._is_improvement(value):
             self.best = value
             self.best_step = outputs.step
+            self._best_loop = outputs.name
             self._misses = 0
+            self._is_best_saved = self._keep_step is not None
+            self._keep_best()
             return
         self._misses += 1
         if self._misses >= self._patience:
@@ -88,7 +114,14 @@ class EarlyStoppingAction(Action):
             reason = f"{self._monitor} did not improve {self._patience} times in a row"
             if self.best is not None:
                 reason += f"; the best was {self.best:.6g}, at step {self.best_step}"
+            if self._is_best_saved:
+                reason += f", which `checkpoint.restore(directory, state, step={self.best_step})` loads"
             raise StopTraining(reason)
+
+    def _keep_best(self) -> None:
+        if self._keep_step is not None and self.best_step is not None:
+            prefix = f"{self._best_loop}/" if self._best_loop else ""
+            self._keep_step(f"early stopping on {prefix}{self._monitor.removeprefix(prefix)}", self.best_step)
 
     def _check_same_loop(self, outputs: Outputs) -> None:
         if self._loop_name not in (None, outputs.name):

@@ -1,17 +1,18 @@
 """Collects what is needed to repeat a launch: its command, code, packages and devices."""
 
 import datetime
+import hashlib
 import importlib.metadata
 import os
+import pathlib
 import platform
-import re
 import subprocess
 import sys
 from typing import Any
 
 import jax
 
-from jaxloop._adapt import _config
+from jaxloop._adapt import _secrets
 from jaxloop._state import _states
 from jaxloop._util import _tree
 from jaxloop.types import Run, State
@@ -22,22 +23,16 @@ _GIT_TIMEOUT_SECONDS = 20
 _DIFF_PATHSPECS = (":/", ":(top,exclude,glob)**/*.env", ":(top,exclude,glob)**/.env*")
 
 
-def describe_launch(run: Run) -> dict[str, Any]:
+def describe_launch(run: Run, full_text: bool) -> dict[str, Any]:
     """Returns the entries of `run_info.json`, other than the config."""
     script = _main_script()
-    if script is None:
-        source = None
-        git = _git_info(".")
-    else:
-        source = _read_source(script)
-        git = _git_info(os.path.dirname(script))
     return {
         "started": timestamp(),
         "step": run.clock.steps,
-        "command": _config.command_line(sys.orig_argv),
+        "command": _secrets.command_line(sys.orig_argv),
         "script": script,
-        "source": source,
-        "git": git,
+        **_describe_text("source", pathlib.Path(script).read_bytes() if script else b"", full_text),
+        "git": _git_info(os.path.dirname(script) if script else ".", full_text),
         "packages": _package_versions(),
         "devices": f"{jax.device_count()} x {jax.devices()[0].device_kind} in {jax.process_count()} process(es)",
         "parameters": _parameter_table(run.state),
@@ -55,9 +50,16 @@ def _main_script() -> str | None:
     return None
 
 
-def _read_source(script: str) -> str:
-    with open(script, "rb") as file:
-        return _to_safe_text(file.read(_MAX_TEXT_BYTES + 1))
+def _describe_text(name: str, content: bytes, full_text: bool) -> dict[str, Any]:
+    """Code may hold a secret anywhere, so by default only its hash is kept."""
+    entries: dict[str, Any] = {f"{name}_sha256": None, f"{name}_lines": len(content.splitlines())}
+    if content:
+        entries[f"{name}_sha256"] = hashlib.sha256(content).hexdigest()
+    if full_text:
+        entries[name] = content[:_MAX_TEXT_BYTES].decode(errors="replace")
+        if len(content) > _MAX_TEXT_BYTES:
+            entries[name] += "\n[cut short]"
+    return entries
 
 
 def _package_versions() -> dict[str, str]:
@@ -76,33 +78,26 @@ def _parameter_table(state: State) -> str:
     return parameter_overview.get_parameter_overview(arrays, include_stats=False)
 
 
-def _git_info(directory: str) -> dict[str, str] | None:
-    commit = _run_git(directory, "rev-parse", "HEAD").strip()
+def _git_info(directory: str, full_text: bool) -> dict[str, Any] | None:
+    commit = _run_git(directory, "rev-parse", "HEAD").decode().strip()
     if not commit:
         return None
-    remote = _run_git(directory, "config", "--get", "remote.origin.url").strip()
+    remote = _run_git(directory, "config", "--get", "remote.origin.url").decode(errors="replace")
+    diff = ("diff", "--no-color", "--no-ext-diff", "HEAD")
+    changes = _run_git(directory, *diff, "--stat=120", "--stat-count=200", "--", *_DIFF_PATHSPECS)
     return {
         "commit": commit,
-        "remote": re.sub(r"[?#].*", "", remote),  # A query may hold a token.
-        "diff": _run_git(directory, "diff", "--no-color", "--no-ext-diff", "HEAD", "--", *_DIFF_PATHSPECS),
+        "remote": _secrets.hidden_in(remote.strip()),
+        "changes": changes.decode(errors="replace"),
+        **_describe_text("diff", _run_git(directory, *diff, "--", *_DIFF_PATHSPECS), full_text),
     }
 
 
-def _run_git(directory: str, *arguments: str) -> str:
-    """Returns git's output, or "" if git is missing or fails."""
+def _run_git(directory: str, *arguments: str) -> bytes:
+    """Returns git's output, or nothing if git is missing or fails."""
     command = ["git", "--no-optional-locks", *arguments]
     try:
         process = subprocess.run(command, cwd=directory, capture_output=True, timeout=_GIT_TIMEOUT_SECONDS)
     except (OSError, subprocess.TimeoutExpired):
-        return ""
-    if process.returncode != 0:
-        return ""
-    return _to_safe_text(process.stdout)
-
-
-def _to_safe_text(content: bytes) -> str:
-    """Decodes `content`, limits its length, and hides the credentials in it."""
-    text = _config.without_secrets(content[:_MAX_TEXT_BYTES].decode(errors="replace"))
-    if len(content) > _MAX_TEXT_BYTES:
-        text += "\n[cut short]"
-    return text
+        return b""
+    return process.stdout if process.returncode == 0 else b""

@@ -18,26 +18,27 @@ from jaxloop.schedule import Clock
 from jaxloop.types import Run, State, Usage
 
 _SECONDS_PER_UPDATE = 10.0
-_COMPARED_ENTRIES = ("config", "devices", "source", "git", "packages")
-_TOO_LONG_TO_QUOTE = ("source", "git.diff")
+_QUOTED_ENTRIES = ("config", "devices", "packages")
 
 
 class RunInfoAction(Action):
-    """Writes `run_info.json`: the config, command, script, git commit and diff, packages, devices and parameters.
+    """Writes `run_info.json`: the config, the command, the code's hashes, the packages, devices and parameters.
 
     A later launch adds `run_info.2.json` and so on, and warns about what differs from the launch before it.
-    `usage.json`, numbered in the same way, says where the time has gone so far. Environment variables and
-    credentials in URLs are never recorded.
+    `usage.json`, numbered in the same way, says where the time has gone so far. Whatever may be a secret is hidden.
 
     Args:
         directory: The run's directory.
         config: The hyperparameters, as a dict, a dataclass, a `ConfigDict` or absl's `FLAGS`.
+        full_text: Also record the script and the uncommitted diff as they are, with any secret in them. The report
+            never shows those.
     """
 
     keeps_state = False
 
-    def __init__(self, directory: _paths.PathLike, config: object = None) -> None:
+    def __init__(self, directory: _paths.PathLike, config: object = None, *, full_text: bool = False) -> None:
         super().__init__()
+        self._full_text = full_text
         self._directory = _paths.resolve("directory", directory)
         self._config = _config.flat(config)
         _files.prepare(self._directory)
@@ -76,7 +77,7 @@ class RunInfoAction(Action):
             self._read_usage = None
 
     def _record_launch(self, run: Run) -> None:
-        record = {"config": self._config, **_provenance.describe_launch(run)}
+        record = {"config": self._config, **_provenance.describe_launch(run, self._full_text)}
         self._launch = _launches.count(self._directory) + 1
         if self._launch > 1:
             previous = _launches.read(self._directory, "run_info", self._launch - 1)
@@ -93,16 +94,23 @@ class RunInfoAction(Action):
 def _warn_of_changes(previous: dict[str, Any], current: dict[str, Any]) -> None:
     if not previous:  # Its file could not be read.
         return
-    differences = _config.differences([_comparable(previous), _comparable(current)])
     changes = []
-    for name, (old, new) in differences.items():
-        if name in _TOO_LONG_TO_QUOTE:
+    for name, (old, new) in _config.differences([_quoted(previous), _quoted(current)]).items():
+        changes.append(f"{name} was {old!r:.60} and is {new!r:.60}")
+    old_hashes = _hashes(previous)
+    for name, value in _hashes(current).items():
+        if old_hashes.get(name, value) != value:
             changes.append(f"{name} has changed")
-        else:
-            changes.append(f"{name} was {old!r:.60} and is {new!r:.60}")
     if changes:
         logging.warning("This launch differs from the last: %s.", _text.printable(_tree.some(changes, 12)))
 
 
-def _comparable(record: dict[str, Any]) -> dict[str, Any]:
-    return _config.flat({name: record.get(name) for name in _COMPARED_ENTRIES})
+def _quoted(record: dict[str, Any]) -> dict[str, Any]:
+    git = record.get("git") or {}
+    return _config.flat({"commit": git.get("commit"), **{name: record.get(name) for name in _QUOTED_ENTRIES}})
+
+
+def _hashes(record: dict[str, Any]) -> dict[str, Any]:
+    entries = {**record, **(record.get("git") or {})}
+    titles = {"source_sha256": "the script", "diff_sha256": "the uncommitted diff"}
+    return {title: entries[key] for key, title in titles.items() if key in entries}

@@ -4,6 +4,7 @@ from jaxloop.checkpoint._api import reasons_to_keep as reasons_to_keep
 from jaxloop.checkpoint._api import restore, save, steps
 from jaxloop.checkpoint._export import export_weights, import_weights, weight_shapes
 from jaxloop.checkpoint._format import Manifest as Manifest
+from jaxloop.checkpoint._listing import check_no_foreign_steps as check_no_foreign_steps
 from jaxloop.checkpoint._manager_store import ManagerStore as ManagerStore
 from jaxloop.checkpoint._packed import checksums as checksums
 from jaxloop.checkpoint._reading import Checkpoint as Checkpoint

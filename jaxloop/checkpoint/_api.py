@@ -11,8 +11,9 @@ from jaxloop.types import State
 
 
 def save(directory: _paths.PathLike, state: State, step: int | None = None) -> None:
-    """Writes a state as a step of a directory, and returns once the files are complete. It deletes nothing.
+    """Writes a state as a step of a directory, and returns once the files are complete.
 
+    It deletes nothing, and no run ever deletes that step.
     It is an error if the directory holds a later step, or another state at this one, or if a parameter is NaN.
     In a job of several processes, all must call it.
 
@@ -38,7 +39,7 @@ def save(directory: _paths.PathLike, state: State, step: int | None = None) -> N
         step = _states.step_of({"step": step})
     step = _checks.integer("step", step, minimum=0)
     with Coordinator().guard(), Store(directory) as store:
-        store.save(step, state, strict=True)
+        store.save(step, state, manual=True)
         store.wait()
         # No process may go on to read the directory before process 0 has finished with it.
         Coordinator().gather("having saved")
@@ -78,10 +79,5 @@ def reasons_to_keep(directory: _paths.PathLike) -> dict[int, list[str]]:
         directory: A directory of steps.
     """
     manifests = _reading.readable_manifests(_paths.resolve("directory", directory))
-    if not manifests:
-        return {}
-    last = manifests[max(manifests)]
-    options = last.run if isinstance(last.run, dict) else {}
-    policy = _retention.Policy(options.get("keep"), last.best, options.get("keep_period"))
     records = {step: _retention.Record.of(manifest) for step, manifest in manifests.items()}
-    return _retention.reasons_to_keep(records, policy)
+    return _retention.reasons_to_keep(records, _retention.Policy.stored_in(records))

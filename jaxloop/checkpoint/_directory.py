@@ -83,6 +83,9 @@ class WritableDirectory:
             return None
 
     def _supersede(self, step: int) -> None:
-        for later in _listing.list_steps(self.directory, after=step):
+        steps = _listing.list_steps(self.directory, after=step)
+        for later in steps:
+            _listing.check_recognised(self.directory / str(later))
+        for later in steps:
             new_path = self._folders.move_aside(later, "superseded")
             logging.warning("The run is back at step %d, so step %d was moved to %s.", step, later, new_path)

@@ -22,6 +22,7 @@ FORMAT = 1
 FORMAT_WITHOUT_FROZEN = 2
 
 MILESTONE = "milestone"
+MANUAL = "manual"
 RESCUE = "rescue"
 COMPLETED = "completed"
 
@@ -82,7 +83,8 @@ class Manifest:
         leaves: The path, shape, dtype and checksum of each leaf of the state.
         metrics: The scalar metrics at this step.
         best: The "metric" and the "mode" by which the run ranks its checkpoints, if it does.
-        run: What a run needs besides the state in order to resume, as JSON values; None for a bare state.
+        run: What a run needs besides the state in order to resume, as JSON values, and what it keeps. It is None
+            for a state that was saved by hand.
     """
 
     step: int
@@ -93,8 +95,13 @@ class Manifest:
 
     @property
     def saved_as(self) -> str | None:
-        """The key of this name in `run`: "milestone" is never deleted, and "rescue" was saved on an error."""
-        return self.run.get("saved_as") if isinstance(self.run, dict) else None
+        """The key of this name in `run`: "milestone" and "manual" are never deleted; "rescue" was saved on an error."""
+        return self.run.get("saved_as") if isinstance(self.run, dict) else MANUAL
+
+    @property
+    def kept(self) -> dict[str, int]:
+        """The key of this name in `run`: the steps that actions have asked to keep, by reason."""
+        return self.run.get("kept", {}) if isinstance(self.run, dict) else {}
 
     @property
     def forked_from(self) -> str | None:

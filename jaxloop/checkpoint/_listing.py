@@ -1,5 +1,7 @@
 """Lists the steps in a checkpoint directory."""
 
+import re
+
 from etils import epath
 
 from jaxloop._storage import _files, _paths
@@ -9,6 +11,8 @@ from jaxloop.errors import CheckpointError
 
 UNFINISHED = ".unfinished"
 """The suffix of an empty file beside a step that is being written or deleted in place."""
+
+_FOREIGN_STEP = re.compile(r"0\d+|[A-Za-z][\w-]*[_-]\d+")
 
 
 def list_steps(directory: epath.Path, after: int = -1) -> list[int]:
@@ -28,6 +32,53 @@ def is_step(path: epath.Path) -> bool:
         return True
     # Older versions of Orbax wrote the marker only in buckets.
     return _paths.is_local(path) and not _files.exists(unfinished_note(path)) and _orbax.has_own_files(path)
+
+
+def foreign_items(path: epath.Path) -> list[str]:
+    """Returns the items of a step that another program wrote in a layout of its own; nothing for any other step."""
+    names = _files.names(path)
+    if _orbax.MANIFEST_ITEM in names or _orbax.is_tree(path) or _orbax.is_tree(path / _orbax.STATE_ITEM):
+        return []
+    items = [name for name in names if name != _orbax.MARKER and not name.startswith(("_", "."))]
+    if items == [_orbax.STATE_ITEM] and not _files.exists(path / _orbax.STATE_ITEM / "checkpoint"):
+        return []  # It has lost its metadata. Orbax's old format, which has none, is that one file.
+    return items
+
+
+def check_recognised(path: epath.Path) -> None:
+    """Raises if the step is in another program's layout, which says nothing about its health."""
+    if items := foreign_items(path):
+        example = next((item for item in items if _orbax.is_tree(path / item)), "<item>")
+        raise CheckpointError(
+            f"{path} is another program's checkpoint, with the items {items}. It is left as it is. Give the folder of "
+            f"one item, {path / example}, to `checkpoint.restore` or `warm_start`, or as the `start_from` of a run "
+            "in a new directory."
+        )
+
+
+def check_no_foreign_steps(directory: epath.Path) -> None:
+    """For a directory without steps of ours. Raises if it holds a checkpoint all the same, under another name."""
+    for name in reversed(_files.names(directory)):
+        path = directory / name
+        if not _FOREIGN_STEP.fullmatch(name):
+            continue
+        is_flax_file = name.startswith("checkpoint_") and not _files.is_dir(path)
+        if is_flax_file or _orbax.has_own_files(path):
+            break
+    else:
+        if not (_orbax.is_tree(directory) or _orbax.is_tree(directory / _orbax.STATE_ITEM)):
+            return
+        path = directory
+    raise CheckpointError(
+        f"{path} is a checkpoint, but not a step as jaxloop names them, so it would be passed over. Give that path to "
+        "`checkpoint.restore` or `warm_start`, or as the `start_from` of a run in a new directory."
+    )
+
+
+def step_in_name(path: epath.Path) -> int:
+    """Returns the number in the name of a checkpoint, such as `checkpoint_5` or `5/state`; 0 if it has none."""
+    found = re.search(r"\d+$", path.name) or re.fullmatch(r"\d+", path.parent.name)
+    return int(found[0]) if found else 0
 
 
 def hint(directory: epath.Path) -> str:

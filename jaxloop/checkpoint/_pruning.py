@@ -4,7 +4,7 @@ from absl import logging
 from etils import epath
 
 from jaxloop._storage import _files, _retry
-from jaxloop.checkpoint import _listing, _retention
+from jaxloop.checkpoint import _listing, _reading, _retention
 from jaxloop.checkpoint._folders import Folders
 from jaxloop.checkpoint._reading import Checkpoint
 from jaxloop.checkpoint._retention import Policy, Record
@@ -23,6 +23,12 @@ class Pruner:
         self._foreign: set[int] = set()
         self._has_read = False
         self._said: set[str] = set()
+
+    def inherit_policy(self) -> tuple[int | None, int | None]:
+        """Takes over `keep`, and the period unless there is one, from the launch that saved last. Returns both."""
+        stored = Policy.stored_in(_reading.newest_records(self._directory))
+        self._policy = self._policy._replace(keep=stored.keep, period=self._policy.period or stored.period)
+        return self._policy.keep, self._policy.period
 
     def note(self, step: int, record: Record) -> None:
         """Counts a step whose save has begun."""
@@ -95,7 +101,7 @@ class Pruner:
         if step in self._foreign:
             return None
         try:
-            if not _listing.is_step(path):
+            if not _listing.is_step(path) or _listing.foreign_items(path):
                 return None
             manifest = Checkpoint(path).manifest
         except (CheckpointError, OSError) as error:

@@ -168,6 +168,7 @@ class Checkpoint:
 
     def _read_metadata(self) -> tuple[Manifest | None, list[StoredLeaf]]:
         if not _orbax.had_manifest(self.path):
+            _listing.check_recognised(self.path)
             return None, _plain_orbax_leaves(self._tree_path())
         manifest = _format.from_json(json.loads(_files.read(_orbax.manifest_file(self.path))))
         return manifest, manifest.leaves
@@ -187,7 +188,7 @@ class Checkpoint:
         """Returns the stored count that is nearest to `path` in the optimizer's state; without any, the step."""
         counts = [stored for stored in self.leaves if _COUNT.fullmatch(stored)]
         if not counts:
-            return np.array(self.manifest.step if self.manifest else int(self.path.name))
+            return np.array(self.manifest.step if self.manifest else _listing.step_in_name(self.path))
         nearest = max(counts, key=lambda stored: len(os.path.commonpath([stored, path])))
         return np.asarray(self._read({nearest: None})[nearest])
 
@@ -293,30 +294,47 @@ def is_one_checkpoint(path: epath.Path) -> bool:
 
 def readable_manifests(directory: epath.Path) -> dict[int, Manifest]:
     """Returns the manifest of each step that has an undamaged one."""
-    manifests = {}
-    for step in _listing.list_steps(directory):
+    return dict(_manifests(directory, _listing.list_steps(directory)))
+
+
+def newest_records(directory: epath.Path) -> dict[int, _retention.Record]:
+    """Returns the records of the latest steps, back to the first that a run saved."""
+    records = {}
+    for step, manifest in _manifests(directory, reversed(_listing.list_steps(directory))):
+        records[step] = _retention.Record.of(manifest)
+        if _retention.newest_of_a_run(records):
+            break
+    return records
+
+
+def _manifests(directory: epath.Path, steps: Iterable[int]) -> Iterator[tuple[int, Manifest]]:
+    for step in steps:
+        path = directory / str(step)
+        if _listing.foreign_items(path):
+            continue
         try:
-            manifest = Checkpoint(directory / str(step)).manifest
+            manifest = Checkpoint(path).manifest
         except DamagedCheckpointError:
             continue
         if manifest is not None:
-            manifests[step] = manifest
-    return manifests
+            yield step, manifest
 
 
 def best_step(directory: epath.Path) -> int | None:
     """Returns the best step, by the metric of the latest checkpoint that names one."""
     manifests = readable_manifests(directory)
     rankings = [manifest.best for manifest in manifests.values() if manifest.best]
-    if not rankings:
-        return None
     records = {step: _retention.Record.of(manifest) for step, manifest in manifests.items()}
+    if not rankings:  # An early stopper may have chosen one.
+        chosen = set(_retention.kept_steps(records).values())
+        return chosen.pop() if len(chosen) == 1 else None
     return _retention.best_of(records, rankings[-1])
 
 
 def _choose_step(directory: epath.Path, step: int | str | None) -> int:
     steps = _listing.list_steps(directory)
     if not steps:
+        _listing.check_no_foreign_steps(directory)
         raise FileNotFoundError(f"There is no checkpoint in {directory}.{_listing.hint(directory)}")
     if step is None:
         return steps[-1]

@@ -14,7 +14,7 @@ from jaxloop.checkpoint._reading import Checkpoint
 from jaxloop.errors import CheckpointError, DamagedCheckpointError
 
 
-def make_room(folders: Folders, path: epath.Path, new: Manifest, strict: bool) -> Manifest | None:
+def make_room(folders: Folders, path: epath.Path, new: Manifest) -> Manifest | None:
     """Frees `path` and returns the manifest to write there; or returns None, if what is there stays."""
     if not _listing.is_step(path):
         folders.vacate(new.step)
@@ -24,12 +24,12 @@ def make_room(folders: Folders, path: epath.Path, new: Manifest, strict: bool) -
     except DamagedCheckpointError:
         old = None
     is_same = old is not None and _contents(old) == _contents(new)
-    if strict and not is_same:
+    if new.saved_as == _format.MANUAL and not is_same:
         raise CheckpointError(f"{path} already holds another state. Use another step or directory.")
     is_link = _files.is_link(path)
-    if strict or (is_same and is_link):
+    if is_same and is_link:
         return None
-    if old is None or is_link:
+    if old is None or is_link or (old.saved_as == _format.MANUAL and not is_same):
         new_path = folders.move_aside(new.step, "superseded")
         logging.warning("Step %d is saved anew. What was there was moved to %s.", new.step, new_path)
         return new
@@ -45,10 +45,13 @@ def make_room(folders: Folders, path: epath.Path, new: Manifest, strict: bool) -
 
 def _updated(old: Manifest, new: Manifest) -> Manifest:
     """Returns the manifest of a state that is saved again. It keeps its metrics, and its standing."""
+    if new.saved_as == _format.MANUAL:
+        return _tagged(old, _format.MANUAL)
     was_ranked = old.best is not None and old.best["metric"] in old.metrics
     # A restart saves the step of a rescue again, which makes that state no healthier, unless the run completes there.
     is_cleared = old.saved_as == _format.RESCUE and new.saved_as == _format.COMPLETED
-    saved_as = new.saved_as if is_cleared or new.saved_as == _format.MILESTONE else old.saved_as
+    is_promoted = new.saved_as == _format.MILESTONE and old.saved_as != _format.MANUAL
+    saved_as = new.saved_as if is_cleared or is_promoted else old.saved_as
     updated = dataclasses.replace(
         new, metrics={**old.metrics, **new.metrics}, best=old.best if was_ranked else new.best
     )

@@ -13,8 +13,15 @@ from jaxloop._storage import _files, _paths
 from jaxloop._util import _tree
 from jaxloop.checkpoint._directory import STOPPED
 from jaxloop.checkpoint._format import Manifest
-from jaxloop.checkpoint._listing import agreed_steps, hint, is_step, list_steps, numbers
-from jaxloop.checkpoint._reading import Checkpoint
+from jaxloop.checkpoint._listing import (
+    agreed_steps,
+    hint,
+    is_step,
+    list_steps,
+    numbers,
+    step_in_name,
+)
+from jaxloop.checkpoint._reading import Checkpoint, is_one_checkpoint
 from jaxloop.checkpoint._spec import CheckpointSpec
 from jaxloop.distributed import Coordinator
 from jaxloop.errors import DamagedCheckpointError
@@ -72,7 +79,8 @@ def latest_valid(
     steps = agreed_steps(path)
     if not steps or steps[-1] < min_step:
         return None
-    return _first_valid(path, steps, lambda checkpoint: checkpoint.restore(like, donate=donate))
+    paths = [path / str(step) for step in steps]
+    return _first_valid(paths, lambda checkpoint: checkpoint.restore(like, donate=donate))
 
 
 def fork_point(source: _paths.PathLike, like: State, *, donate: bool = False) -> tuple[epath.Path, Restored]:
@@ -90,24 +98,23 @@ def fork_point(source: _paths.PathLike, like: State, *, donate: bool = False) ->
         FileNotFoundError: If there is no checkpoint.
     """
     path = _paths.resolve("start_from", source)
-    directory = path
-    steps = agreed_steps(path)
-    if not steps and path.name.isdigit() and is_step(path):
-        directory = path.parent
-        steps = [int(path.name)]
-    if not steps:
+    paths = [path / str(step) for step in agreed_steps(path)]
+    if not paths and (is_step(path) or (not path.name.isdigit() and is_one_checkpoint(path))):
+        paths = [path]
+    if not paths:
         near = list_steps(path.parent)
         advice = f" {path.parent} has the steps {_tree.some(map(str, near), 20, ', ')}." if near else hint(path)
         raise FileNotFoundError(f"`start_from` is {path}, which holds no checkpoint.{advice}")
-    restored = _first_valid(directory, steps, lambda found: found.restore(like, donate=donate, any_schedule=True))
-    return directory / str(steps[-1 - len(restored.damaged)]), restored
+    restored = _first_valid(paths, lambda found: found.restore(like, donate=donate, any_schedule=True))
+    return paths[-1 - len(restored.damaged)], restored
 
 
-def _first_valid(directory: epath.Path, steps: list[int], restore: Callable[[Checkpoint], State]) -> Restored:
+def _first_valid(paths: list[epath.Path], restore: Callable[[Checkpoint], State]) -> Restored:
     damaged = {}
-    for step in reversed(steps):
+    for path in reversed(paths):
+        step = step_in_name(path)
         try:
-            checkpoint = Checkpoint(directory / str(step), shared=True)
+            checkpoint = Checkpoint(path, shared=True)
             state = restore(checkpoint)
         except DamagedCheckpointError as error:
             damaged[step] = error
@@ -115,7 +122,8 @@ def _first_valid(directory: epath.Path, steps: list[int], restore: Callable[[Che
         own_step = _states.step_of(state)
         return Restored(step if own_step is None else own_step, state, checkpoint.manifest, damaged)
     reasons = " ".join(str(error) for error in damaged.values())
-    if len(steps) < len(list_steps(directory)):
+    directory = paths[0].parent
+    if len(paths) != len(list_steps(directory)):
         raise DamagedCheckpointError(reasons)
     raise DamagedCheckpointError(
         f"Every checkpoint in {directory} is damaged. To start afresh, move them away. {reasons}"

@@ -1,10 +1,14 @@
 """Decides which steps are kept, and says why."""
 
 import math
+import types
 from collections.abc import Mapping
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
-from jaxloop.checkpoint._format import MILESTONE, RESCUE, Manifest
+from jaxloop.checkpoint._format import MANUAL, MILESTONE, RESCUE, Manifest
+
+DEFAULT_KEEP = 3
+_NOTES = ("keep", "keep_period", "kept", "checked_until")
 
 Ranking = Mapping[str, str]
 """The "metric" and the "mode" by which one step is the best."""
@@ -16,12 +20,12 @@ class Record(NamedTuple):
     metrics: Mapping[str, float]
     ranking: Ranking | None
     saved_as: str | None
-    checked_until: int | None = None
+    notes: Mapping[str, Any] = types.MappingProxyType({})
 
     @classmethod
     def of(cls, manifest: Manifest) -> Self:
-        checked_until = manifest.run.get("checked_until") if isinstance(manifest.run, dict) else None
-        return cls(manifest.metrics, manifest.best, manifest.saved_as, checked_until)
+        run = manifest.run if isinstance(manifest.run, dict) else {}
+        return cls(manifest.metrics, manifest.best, manifest.saved_as, {key: run[key] for key in _NOTES if key in run})
 
 
 class Policy(NamedTuple):
@@ -31,6 +35,26 @@ class Policy(NamedTuple):
     ranking: Ranking | None
     period: int | None
 
+    @classmethod
+    def stored_in(cls, records: Mapping[int, Record]) -> Self:
+        """Returns that of the launch that saved last; for a new directory, the default."""
+        last = newest_of_a_run(records)
+        if last is None:
+            return cls(DEFAULT_KEEP, None, None)
+        return cls(last.notes.get("keep"), last.ranking, last.notes.get("keep_period"))
+
+
+def newest_of_a_run(records: Mapping[int, Record]) -> Record | None:
+    """Passes over the states that were only saved by hand."""
+    own = [step for step, record in records.items() if record.saved_as != MANUAL or record.notes]
+    return records[max(own)] if own else None
+
+
+def kept_steps(records: Mapping[int, Record]) -> Mapping[str, int]:
+    """Returns the steps that actions have asked to keep, by reason."""
+    last = newest_of_a_run(records)
+    return last.notes.get("kept", {}) if last else {}
+
 
 def reasons_to_keep(records: Mapping[int, Record], policy: Policy) -> dict[int, list[str]]:
     """Returns the reasons for each step. One that has none may be deleted."""
@@ -39,7 +63,7 @@ def reasons_to_keep(records: Mapping[int, Record], policy: Policy) -> dict[int, 
     ranking = policy.ranking
     reasons: dict[int, list[str]] = {step: [] for step in steps}
     # A save on an error may hold a run that has gone wrong, so it takes no other step's place.
-    healthy = [step for step in steps if records[step].saved_as != RESCUE]
+    healthy = [step for step in steps if records[step].saved_as not in (RESCUE, MANUAL)]
     for step in healthy[-keep:]:
         reasons[step].append("latest" if step == healthy[-1] else "recent")
     for step in steps[-keep:]:
@@ -48,8 +72,13 @@ def reasons_to_keep(records: Mapping[int, Record], policy: Policy) -> dict[int, 
     for step in steps:
         if records[step].saved_as == MILESTONE or (policy.period and step % policy.period == 0):
             reasons[step].append("milestone")
+        if records[step].saved_as == MANUAL:
+            reasons[step].append("saved by hand")
+    for reason, step in kept_steps(records).items():
+        if step in reasons:
+            reasons[step].append(reason)
     # The actions have yet to see the steps of a loop that is under way.
-    if steps and (checked_until := records[steps[-1]].checked_until) is not None:
+    if steps and (checked_until := records[steps[-1]].notes.get("checked_until")) is not None:
         for step in [step for step in steps if step <= checked_until][-1:]:
             reasons[step].append("for a rollback")
     if ranking and (best := best_of(records, ranking)) is not None:

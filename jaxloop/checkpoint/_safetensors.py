@@ -12,14 +12,22 @@ from etils import epath
 from jaxloop._storage import _files, _paths
 from jaxloop._util import _extras
 from jaxloop.checkpoint._staging import Staging
-from jaxloop.errors import DamagedCheckpointError
+from jaxloop.errors import CheckpointError, DamagedCheckpointError
 
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 
 # Most of safetensors' dtypes are a letter and a width, such as "F32".
 _KINDS = {"F": "float", "I": "int", "U": "uint", "C": "complex"}
-_OTHER_DTYPES = {"BOOL": "bool", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
+_OTHER_DTYPES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
 
 
 def files_by_tensor(path: epath.Path) -> dict[str, epath.Path]:
@@ -41,7 +49,8 @@ def files_by_tensor(path: epath.Path) -> dict[str, epath.Path]:
 
 def _entry_point(directory: epath.Path) -> epath.Path:
     names = _files.names(directory)
-    for wanted in (INDEX, SINGLE_FILE, ".safetensors.index.json", ".safetensors"):
+    # As `transformers` does, this prefers the single file: shards are never written beside one.
+    for wanted in (SINGLE_FILE, INDEX, ".safetensors.index.json", ".safetensors"):
         found = [name for name in names if name == wanted or (wanted.startswith(".") and name.endswith(wanted))]
         if len(found) > 1:
             raise ValueError(f"{directory} holds {', '.join(found)}, but no {INDEX}. Give the path of one file.")
@@ -80,6 +89,8 @@ def opened(file: epath.Path) -> Iterator[Mapping[str, Tensor]]:
             view = handle.get_slice(name)
             shape = tuple(view.get_shape())
             code = view.get_dtype()
+            if code.startswith(("F4", "F6")):
+                raise CheckpointError(f"{name} in {file} is of the packed type {code}, which NumPy cannot hold.")
             dtype = _OTHER_DTYPES.get(code) or _KINDS[code[0]] + code[1:]
             if dtype.startswith("float8"):  # The NumPy reader lacks these.
                 return Tensor(shape, dtype, lambda: np.frombuffer(all_bytes()[name]["data"], dtype).reshape(shape))

@@ -2,11 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Literal
 
 from jaxloop import schedule
 from jaxloop._storage import _paths
 from jaxloop._util import _checks
 from jaxloop.schedule import Every, Interval
+
+Keep = int | Literal["auto"] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,14 +19,15 @@ class CheckpointSpec:
     Attributes:
         checkpoint_dir: The directory.
         interval: An `Every`, or a number of train loops. None only restores.
-        keep: How many of the latest checkpoints to keep; None keeps all.
+        keep: How many of the latest checkpoints to keep; None keeps all. "auto" is what the last launch in this
+            directory kept, and 3 in a new one.
         keep_every: Also save whenever this is due, and never delete those steps.
         start_from: While the directory is empty, start from another run's step: its state, clock and data position.
             It is a step's directory, or a checkpoint directory for its latest step. Nothing is written there.
         save_frozen: With False, the weights that the step never trains are left out, and only their checksums are
             stored. A resume takes them from the state that it is given, and refuses one that differs.
         best: A metric, such as "eval/loss". The step at which it is best is saved, and kept as well.
-        best_mode: Whether the best value is the "min" or the "max".
+        best_mode: Whether the best value is the "min" or the "max". Only a loss or an error may do without.
         fast_forward: On resuming, skip batches to bring an iterator that has no `get_state` to its position.
         ignore_stop: Go on with a run that an action stopped.
         iterate_interval_secs: Without a train loop, the seconds between looks for a new checkpoint.
@@ -39,9 +43,9 @@ class CheckpointSpec:
     checkpoint_dir: _paths.PathLike
     _: dataclasses.KW_ONLY
     interval: Interval | None = 1
-    keep: int | None = 3
+    keep: Keep = "auto"
     best: str | None = None
-    best_mode: str = "min"
+    best_mode: str | None = None
     fast_forward: bool = True
     ignore_stop: bool = False
     iterate_interval_secs: float = 1
@@ -52,13 +56,15 @@ class CheckpointSpec:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "checkpoint_dir", _paths.resolve("checkpoint_dir", self.checkpoint_dir))
-        object.__setattr__(self, "keep", _checks.optional_integer("keep", self.keep))
+        if self.keep != "auto":
+            object.__setattr__(self, "keep", _checks.optional_integer("keep", self.keep))
         if self.interval is not None:
             schedule.check_interval("interval", self.interval)
-        _checks.one_of("best_mode", self.best_mode, ("min", "max"))
         _checks.positive("iterate_interval_secs", self.iterate_interval_secs)
         if not isinstance(self.best, str | None):
             raise TypeError(f'`best` must be the name of a metric, such as "eval/loss"; got {self.best!r}.')
+        if self.best or self.best_mode:
+            _checks.mode_of("best_mode", self.best_mode, self.best or "")
         if self.iterate_stop_fn is not None and not callable(self.iterate_stop_fn):
             raise TypeError(f"`iterate_stop_fn` must be a function; got {self.iterate_stop_fn!r}.")
         if not isinstance(self.keep_every, Every | None):

@@ -19,6 +19,7 @@ from jaxloop.checkpoint._lock import Lock
 from jaxloop.checkpoint._packed import Packed
 from jaxloop.checkpoint._pruning import Pruner
 from jaxloop.checkpoint._retention import Policy, Record
+from jaxloop.checkpoint._spec import Keep
 from jaxloop.checkpoint._writing import StepWriter
 from jaxloop.distributed import Coordinator
 from jaxloop.errors import CheckpointError, NonFiniteError, PeerError
@@ -40,7 +41,7 @@ class Store(_directory.WritableDirectory):
 
     Args:
         directory: Where the steps go. It is made if need be.
-        keep: How many of the latest checkpoints to keep; None keeps all.
+        keep: How many of the latest checkpoints to keep; None keeps all, and "auto" is as for `CheckpointSpec`.
         best: How to rank the checkpoints, such as `{"metric": "eval/loss", "mode": "min"}`. The best one is kept
             in addition to the latest.
         keep_period: Never delete a step that is a multiple of this.
@@ -61,16 +62,15 @@ class Store(_directory.WritableDirectory):
     def __init__(
         self,
         directory: _paths.PathLike,
-        keep: int | None = None,
+        keep: Keep = None,
         best: Mapping[str, str] | None = None,
         *,
         keep_period: int | None = None,
     ) -> None:
         super().__init__(directory)
         self._best = _checked_ranking(best)
-        policy = Policy(
-            _checks.optional_integer("keep", keep), self._best, _checks.optional_integer("keep_period", keep_period)
-        )
+        period = _checks.optional_integer("keep_period", keep_period)
+        policy = Policy(None if keep == "auto" else _checks.optional_integer("keep", keep), self._best, period)
         self._pruner = Pruner(self.directory, self._folders, policy)
         self._lock: Lock | None = None
         self._pending: concurrent.futures.Future[None] | None = None
@@ -84,9 +84,13 @@ class Store(_directory.WritableDirectory):
             )
         try:
             can_rename = Coordinator().broadcast("taking the checkpoint directory", self._take_directory)
+            count = policy.keep
+            if keep == "auto":
+                count, period = Coordinator().broadcast("reading what to keep", self._pruner.inherit_policy)
         except BaseException:
             self._release_lock()
             raise
+        self._policy_notes = {"keep": count, "keep_period": period}
         self._writer = StepWriter(self.directory, can_rename)
 
     def __enter__(self) -> Self:
@@ -101,9 +105,9 @@ class Store(_directory.WritableDirectory):
         state: State,
         *,
         metrics: dict[str, float] | None = None,
-        run: Json = None,
+        run: dict[str, Json] | None = None,
         donated: bool = False,
-        strict: bool = False,
+        manual: bool = False,
         leave_out: Mapping[str, int] | None = None,
     ) -> None:
         """Starts a save, after waiting for the one before. The latest step may be saved again.
@@ -116,8 +120,8 @@ class Store(_directory.WritableDirectory):
             metrics: The values by which to rank it.
             run: JSON values to keep beside the state, as `Manifest.run`. See also `Manifest.saved_as`.
             donated: Whether the state's arrays may be overwritten once this returns.
-            strict: Make NaN parameters, or another state at the same step, an error. By default, the first is
-                skipped with a warning, and the second is replaced.
+            manual: The step is never deleted. NaN parameters, or another state at the same step, are an error; by
+                default, the first is skipped with a warning, and the second is replaced.
             leave_out: The `checksums` of arrays that a restore will be given anyway. They are not stored, unless
                 they have changed.
         """
@@ -133,6 +137,8 @@ class Store(_directory.WritableDirectory):
             packed = Packed(state, leave_out)
             if donated and not is_distributed:
                 packed.detach()
+        if not manual:
+            run = {**(run or {}), **self._policy_notes}
         # `packed.finish()` fills in the checksums of this very list.
         manifest = Manifest(step=step, leaves=packed.leaves, metrics=metrics or {}, best=self._best, run=run)
         self._pruner.note(step, Record.of(manifest))
@@ -140,12 +146,12 @@ class Store(_directory.WritableDirectory):
         if is_distributed:
             # Starting a write takes collectives, which must keep their order among those of the steps.
             with self._saving(step):
-                if self._is_finite(packed, step, strict):
-                    is_writing = self._start_write(packed, manifest, strict)
+                if self._is_finite(packed, step, manual):
+                    is_writing = self._start_write(packed, manifest)
                     self._pending = _worker.submit(self._commit, step, is_writing)
         else:
             started = threading.Event()
-            self._pending = _worker.submit(self._write, packed, manifest, strict, started)
+            self._pending = _worker.submit(self._write, packed, manifest, manual, started)
             _last_started[:] = [started]
 
     def check(self) -> None:
@@ -221,10 +227,10 @@ class Store(_directory.WritableDirectory):
         if self._lock is not None:
             self._lock.release()
 
-    def _write(self, packed: Packed, manifest: Manifest, strict: bool, started: threading.Event) -> None:
+    def _write(self, packed: Packed, manifest: Manifest, manual: bool, started: threading.Event) -> None:
         def attempt() -> None:
             try:
-                is_writing = self._start_write(packed, manifest, strict)
+                is_writing = self._start_write(packed, manifest)
                 started.set()
                 if is_writing:
                     self._writer.finish(manifest.step)
@@ -240,7 +246,7 @@ class Store(_directory.WritableDirectory):
 
         try:
             with self._saving(manifest.step):
-                if self._is_finite(packed, manifest.step, strict):
+                if self._is_finite(packed, manifest.step, manual):
                     _retry.call(self.directory, attempt)
                     self._tidy()
         finally:
@@ -257,21 +263,21 @@ class Store(_directory.WritableDirectory):
         if jax.process_index() == 0:
             self._pruner.tidy()
 
-    def _is_finite(self, packed: Packed, step: int, strict: bool) -> bool:
+    def _is_finite(self, packed: Packed, step: int, manual: bool) -> bool:
         for findings in Coordinator().gather("checking a state", packed.finish()):
             if findings:
                 self._pruner.forget(step)
-                refuse_nans(findings, step, strict)
+                refuse_nans(findings, step, manual)
                 return False
         return True
 
-    def _start_write(self, packed: Packed, manifest: Manifest, strict: bool) -> bool:
+    def _start_write(self, packed: Packed, manifest: Manifest) -> bool:
         """Does the part that needs the state's arrays. Returns whether there is a write to finish."""
         stored = None
 
         def make_room() -> bool:
             nonlocal stored
-            stored = self._make_room(manifest, strict)
+            stored = self._make_room(manifest)
             return stored is not None
 
         if not Coordinator().broadcast("making room", make_room):
@@ -280,7 +286,7 @@ class Store(_directory.WritableDirectory):
         self._writer.start(manifest.step, packed.tree, _format.to_json(stored or manifest))
         return True
 
-    def _make_room(self, manifest: Manifest, strict: bool) -> Manifest | None:
+    def _make_room(self, manifest: Manifest) -> Manifest | None:
         """Deals with what is in the step's place. Returns the manifest to write, or None if the arrays need not be."""
         if self._was_taken_away():
             message = "%s was moved or deleted during the run. It is made again, without the earlier checkpoints."
@@ -290,7 +296,7 @@ class Store(_directory.WritableDirectory):
             self._pruner.forget_after(-1)
             self._take_directory()
         path = self.directory / str(manifest.step)
-        to_write = _replacing.make_room(self._folders, path, manifest, strict)
+        to_write = _replacing.make_room(self._folders, path, manifest)
         if to_write is None:
             self._pruner.forget(manifest.step)
         else:

@@ -181,7 +181,7 @@ class Loop:
             result = self._run_steps(self._supervisor, state, dataset, num_steps)
         else:
             alone = Standalone((), state, self._clock_at(state), self._coordinator_for(state))
-            with alone.running(None, None):
+            with alone.running():
                 result = self._run_steps(alone, state, dataset, num_steps)
         if log_num_flops:
             StepProgram.of(self._step).counters.log_flops()
@@ -279,8 +279,13 @@ class Loop:
         length = _datasets.length_of(dataset) if num_steps is None else num_steps
         expected_steps = clock.steps + length if trains and length else None
         alone = Standalone(self._loop_state.actions, state, clock, self._coordinator_for(state))
+        running = alone.running(
+            train_loop=self.name if trains else None,
+            expected_steps=expected_steps,
+            eval_weights=self._loop_state.eval_weights,
+        )
         try:
-            with alone.running(self.name if trains else None, expected_steps), self.supervised_by(alone):
+            with running, self.supervised_by(alone):
                 state, outputs = self._call(alone, state, dataset, num_steps)
         finally:
             self._lone_clock = alone.keeper.clock

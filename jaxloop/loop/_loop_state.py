@@ -101,6 +101,12 @@ class LoopState:
     def may_roll_back(self) -> bool:
         return self.info.rolls_back or any(_hooks.declares(action, "rolls_back") for action in self.actions)
 
+    @property
+    def eval_weights(self) -> dict[str, Callable[[State], Any]]:
+        """Its entry for `Run.eval_weights`, if it has one."""
+        weights = self.info.program.eval_weights
+        return {self.name: weights} if weights else {}
+
     def schedules(self, *, with_step: bool = True) -> list[Every]:
         """Returns the intervals of its actions that are on the clock."""
         lists = self.action_lists if with_step else [self.begin_actions, self.end_actions]

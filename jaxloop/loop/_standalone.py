@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from jaxloop._engine import StateHandle
 from jaxloop.distributed import Coordinator
@@ -30,11 +31,11 @@ class Standalone:
         self._stop_reason: str | None = None
 
     @contextlib.contextmanager
-    def running(self, train_loop: str | None, expected_steps: int | None) -> Iterator[None]:
+    def running(self, **facts: Any) -> Iterator[None]:
+        """The block in which the loop runs. `facts` are fields of the `Run` that actions are told of."""
+
         def describe() -> Run:
-            return self.actions.describe(
-                self._state, train_loop=train_loop, expected_steps=expected_steps, stop_reason=self._stop_reason
-            )
+            return self.actions.describe(self._state, stop_reason=self._stop_reason, **facts)
 
         with self.keeper.coordinator.guard(), self.actions.running(describe):
             try:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, cast
 
 import jax
 
+from jaxloop._state import _eval_weights
 from jaxloop._util import _repr
 from jaxloop.types import Context, PyTree
 
@@ -111,6 +112,17 @@ class Model(abc.ABC):
             params: This model's parameters.
         """
         return params
+
+    def merge_variables(self, variables: Variables) -> PyTree:
+        """Returns all the arrays of the model inside all wrappers, in a tree like its own library's, for an export.
+
+        By default that is `merge_params`; with further arrays, a dict of "params", "batch_stats" and "model_state".
+
+        Args:
+            variables: This model's arrays.
+        """
+        others = {"batch_stats": variables.batch_stats, "model_state": variables.model_state}
+        return _eval_weights.beside(self.merge_params(variables.params), others)
 
     def trainable_mask(self, params: PyTree) -> PyTree:
         """Returns `params` with a Python bool in place of each array: whether it is trained. By default, all are.

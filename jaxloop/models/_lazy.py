@@ -49,6 +49,10 @@ class Lazy(Model):
         """See `Model.merge_params`."""
         return self._abstract_adapter.merge_params(params)
 
+    def merge_variables(self, variables: Variables) -> PyTree:
+        """See `Model.merge_variables`."""
+        return self._abstract_adapter.merge_variables(variables)
+
     def trainable_mask(self, params: PyTree) -> PyTree:
         """See `Model.trainable_mask`."""
         return self._abstract_adapter.trainable_mask(params)

@@ -10,6 +10,7 @@ from absl import logging
 from flax import traverse_util
 from flax.core import DenyList, unfreeze
 
+from jaxloop._state import _eval_weights
 from jaxloop._util import _tree
 from jaxloop.models import _flax_calls, _linen_init
 from jaxloop.models._base import Model, Use, Variables
@@ -60,6 +61,9 @@ class LinenModel(Model):
 
     def bind(self, variables: Variables) -> nn.Module:
         return self.module.bind(_collections(variables))
+
+    def merge_variables(self, variables: Variables) -> PyTree:
+        return _eval_weights.beside(variables.params, {"batch_stats": variables.batch_stats, **variables.model_state})
 
     def _call(self, variables: Variables, ctx: Context, use: Use) -> tuple[Any, dict[str, PyTree]]:
         collections = _collections(variables)

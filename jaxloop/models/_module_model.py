@@ -41,6 +41,9 @@ class ModuleModel(Model):
     def merge_params(self, params: PyTree) -> PyTree:
         return self.module._merge_params(params)
 
+    def merge_variables(self, variables: Variables) -> PyTree:
+        return _params.join_stats(self.merge_params(variables.params), variables.batch_stats)
+
     def _infer(self, params: PyTree, *inputs: Any, key: jax.Array | None = None, **keywords: Any) -> Any:
         result, _ = self.module._run(ModuleRun(key=key), params, lambda: self.module(*inputs, **keywords))
         return result

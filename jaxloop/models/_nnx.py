@@ -79,6 +79,13 @@ class NnxModel(Model):
     def bind(self, variables: Variables) -> UserModel:
         return self._build(variables, None)
 
+    def merge_variables(self, variables: Variables) -> PyTree:
+        flat = {}
+        for templates, tree in zip(self._templates, variables, strict=True):
+            kept = [path for path, template in templates.items() if not isinstance(template, _TRANSIENT)]
+            flat.update({path: _lookup(tree, path) for path in kept})
+        return traverse_util.unflatten_dict(flat)
+
     def native_params(self, params: PyTree) -> PyTree:
         def variable(path: _Path, template: Any) -> Any:
             value = _tree.unboxed(_lookup(params, path))

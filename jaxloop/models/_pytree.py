@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxloop._state import _eval_weights, _states
 from jaxloop._util import _tree
 from jaxloop.models._base import Model, Use, UserModel, Variables
 from jaxloop.models._modes import InferenceLayers
@@ -74,6 +75,13 @@ class PytreeModel(Model):
             return model
         return model, state
 
+    def merge_variables(self, variables: Variables) -> PyTree:
+        buffers, state = self._unpack(variables.model_state)
+        model = with_buffers(variables.params, {"buffers": buffers})
+        if self._equinox_state is None:
+            return _eval_weights.beside(model, {"model_state": state})
+        return model, state
+
     def _pack(self, buffers: _Buffers, state: PyTree) -> PyTree:
         """Returns `Variables.model_state`. Without buffers, that is the user's state as it is."""
         if self._buffers:
@@ -99,6 +107,20 @@ class PytreeModel(Model):
         if self._equinox:
             return self._equinox.nn.inference_mode(model, not train)
         return model
+
+
+def with_buffers(params: PyTree, model_state: PyTree) -> PyTree:
+    """Puts the arrays that are no parameters back into their places, which hold None in `params`."""
+    buffers = _states.field(model_state, "buffers")
+    if not isinstance(buffers, dict):
+        return params
+    named = _tree.named_leaves(params, _is_none)
+    leaves = [buffers.get(path) if leaf is None else leaf for path, leaf in named]
+    return jax.tree.unflatten(jax.tree.structure(params, _is_none), leaves)
+
+
+def _is_none(node: object) -> bool:
+    return node is None
 
 
 def contains_instance(tree: PyTree, cls: type) -> bool:

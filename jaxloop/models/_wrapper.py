@@ -11,6 +11,7 @@ from jaxloop.models import _requirements
 from jaxloop.models._adapt import as_model
 from jaxloop.models._base import Model, Use, UserModel, Variables
 from jaxloop.models._module import Module
+from jaxloop.models._pytree import with_buffers
 from jaxloop.types import Context, PyTree, TrainState
 
 
@@ -84,18 +85,25 @@ class Wrapper(Model):
         """Applies `inner_params` of this wrapper and of all inside it. See `Model.merge_params`."""
         return self.inner.merge_params(self.inner_params(params))
 
+    def merge_variables(self, variables: Variables) -> PyTree:
+        """Applies `inner_params` of this wrapper and of all inside it. See `Model.merge_variables`."""
+        return self.inner.merge_variables(variables._replace(params=self.inner_params(variables.params)))
+
     def merge(self, params: TrainState | PyTree, *, use_ema: bool = False) -> PyTree:
         """Returns plain weights for the model without any wrapper.
 
         Args:
-            params: A state, or its `params`.
+            params: A state, or its `params`. Only a state holds the integer arrays of a plain or an Equinox model.
             use_ema: Take the state's averaged weights.
         """
+        state = params
         if use_ema:
-            params = _averaged_params(params)
-        elif isinstance(params, TrainState):
-            params = _eval_weights.of(params.params, params.opt_state, params.step)
-        return self.merge_params(params)
+            params = _averaged_params(state)
+        elif isinstance(state, TrainState):
+            params = _eval_weights.of(state.params, state.opt_state, state.step)
+        else:
+            return self.merge_params(params)
+        return with_buffers(self.merge_params(params), state.model_state)
 
 
 class ComposableWrapper(Wrapper):

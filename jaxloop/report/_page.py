@@ -2,16 +2,18 @@
 
 import base64
 import datetime
+import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from etils import epath
 
-from jaxloop._adapt import _config
+from jaxloop._adapt import _config, _secrets
 from jaxloop._storage import _files, _launches, _paths
 from jaxloop._util import _extras, _text
 from jaxloop.checkpoint import Checkpoint
+from jaxloop.errors import CheckpointError
 from jaxloop.report import _figures, _plot
 from jaxloop.report._html import Markup, collapsed, table, tag
 from jaxloop.report._metrics import Metrics, Series, median_of, read_metrics
@@ -139,7 +141,7 @@ def _best_checkpoint(directory: epath.Path) -> _BestStep | None:
     for candidate in (directory, *subdirectories):
         try:
             manifest = Checkpoint.find(candidate, "best").manifest
-        except FileNotFoundError:
+        except (FileNotFoundError, CheckpointError):
             continue
         if manifest and manifest.best:
             return _BestStep(manifest.step, f"{manifest.best['metric']}; its checkpoint is kept")
@@ -232,20 +234,29 @@ def _launch(record: Mapping[str, Any], show_config: bool) -> Markup:
     facts = {
         "started": record.get("started"),
         "step": record.get("step"),
-        "command": record.get("command"),
+        "command": _command_in(record),
         "devices": record.get("devices"),
         "commit": git.get("commit"),
-        "remote": git.get("remote"),
+        "remote": _secrets.hidden_in(git.get("remote") or ""),
+        "script's SHA-256": record.get("source_sha256"),
+        "diff's SHA-256": git.get("diff_sha256"),
     }
     texts = {
         "parameters": record.get("parameters"),
-        "source": record.get("source"),
-        "git diff": git.get("diff"),
+        "uncommitted changes": git.get("changes"),
         "packages": "\n".join(f"{name} {version}" for name, version in packages.items()),
     }
     if show_config:
-        config = record.get("config") or {}
+        config = _config.flat(record.get("config"))
         texts["config"] = "\n".join(f"{name} = {value}" for name, value in config.items())
     rows = [(name, value) for name, value in facts.items() if value not in (None, "")]
     sections = [collapsed(name, tag("pre", text)) for name, text in texts.items() if text]
     return tag("div", table(rows), *sections)
+
+
+def _command_in(record: Mapping[str, Any]) -> str:
+    """The records of earlier releases hide less than a page may show."""
+    try:
+        return _secrets.command_line(shlex.split(record.get("command") or ""))
+    except ValueError:
+        return _secrets.HIDDEN

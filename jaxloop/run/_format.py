@@ -37,7 +37,7 @@ def encode(snapshot: Snapshot, positions: list[Any]) -> dict[str, Any]:
 def decode(restored: Restored) -> Snapshot:
     """Undoes `encode`. A checkpoint of a bare state gives only that state and its step."""
     run = restored.manifest.run if restored.manifest else None
-    if not run:
+    if not run or "clock" not in run:
         return Snapshot(restored.state, Clock(steps=restored.step))
     return Snapshot(
         state=restored.state,

@@ -61,7 +61,13 @@ class Resumer:
         self.manifest = manifest = restored.manifest
         state, hyperparams = _hyperparams.reconciled(restored.state, given, _hyperparams.recorded_in(manifest))
         self._store.note_origin(hyperparams, source or (manifest.forked_from if manifest else None))
+        self._store.keep_only(manifest.kept if manifest and source is None else {})
         return _loading.snapshot_of(restored._replace(state=state), self._spec.ignore_stop, source is not None)
+
+    def check_nothing_is_overlooked(self) -> None:
+        """For a run that was not restored. Raises if the directory holds only another program's checkpoints."""
+        if not checkpoint.steps(self._directory):
+            checkpoint.check_no_foreign_steps(self._directory)
 
     def take_seconds(self) -> float:
         """Returns, once, how long the last load took."""

@@ -52,6 +52,7 @@ class RunSaver:
         run.timer.add(self._resumer.take_seconds(), "save")
         self._check_spec()
         if restored_step is None:
+            self._resumer.check_nothing_is_overlooked()
             self._store.note_origin(_hyperparams.record_of(run.state()), self._store.forked_from)
         if not self._spec.save_frozen:
             paths = [path for loop in run.loops if loop.info.trains for path in loop.info.frozen_paths(run.state())]
@@ -81,6 +82,7 @@ class RunSaver:
             run,
             checkpoint_dir=self._store.directory,
             request_save=self._schedule.request if self._schedule.saves else None,
+            keep_step=self._keep_step if self._schedule.saves else None,
             declare_saves=declare_saves,
             rescue=self._rescue_from_hang,
         )
@@ -151,6 +153,12 @@ class RunSaver:
         self.save(self._run.snapshot())
         with self._run.timer.timing("save"):
             self._store.wait()
+
+    def _keep_step(self, reason: str, step: int) -> None:
+        self._store.keep_step(reason, step)
+        if step == self._run.clock().steps:
+            self._last_saved = None
+            self._schedule.request()
 
     def _check_spec(self) -> None:
         run = self._run

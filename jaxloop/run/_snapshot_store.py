@@ -1,8 +1,10 @@
 """Writes snapshots into a checkpoint directory."""
 
+from collections.abc import Mapping
+
 from jaxloop._state import _hyperparams
 from jaxloop._storage import _paths
-from jaxloop._util import _json
+from jaxloop._util import _checks, _json
 from jaxloop.checkpoint import CheckpointSpec, Store
 from jaxloop.distributed import Coordinator
 from jaxloop.errors import CheckpointError
@@ -27,6 +29,7 @@ class SnapshotStore:
         # It protects steps that were saved before the spec had its `keep_every`.
         self._keep_period = spec.keep_every.steps if spec.keep_every else None
         self._leave_out: dict[str, int] = {}
+        self._kept: dict[str, int] = {}
         self._store: Store | None = None
 
     @property
@@ -36,13 +39,23 @@ class SnapshotStore:
     def open(self) -> Store:
         """Locks the directory, unless that was done."""
         if self._store is None:
-            best = {"metric": self._spec.best, "mode": self._spec.best_mode} if self._spec.best else None
+            best = None
+            if metric := self._spec.best:
+                best = {"metric": metric, "mode": _checks.mode_of("best_mode", self._spec.best_mode, metric)}
             self._store = Store(self.directory, self._spec.keep, best, keep_period=self._keep_period)
         return self._store
 
     def note_origin(self, hyperparams: _hyperparams.Record | None, forked_from: str | None) -> None:
         self.hyperparams = hyperparams
         self.forked_from = forked_from
+
+    def keep_step(self, reason: str, step: int) -> None:
+        """Has later saves say that this step must stay."""
+        self._kept[reason] = step
+
+    def keep_only(self, kept: Mapping[str, int]) -> None:
+        """Goes back to the steps that a checkpoint says must stay."""
+        self._kept = dict(kept)
 
     def leave_out(self, checksums: dict[str, int]) -> None:
         """Has later saves hold only the checksums of these leaves."""
@@ -66,12 +79,7 @@ class SnapshotStore:
         encoded = _format.encode(snapshot, [position for _, position in replies])
         if self.hyperparams and self.hyperparams["values"]:
             encoded["hyperparams"] = _json.encode(self.hyperparams, "hyperparams")
-        notes = {
-            "keep": self._spec.keep,
-            "keep_period": self._keep_period,
-            "saved_as": saved_as,
-            "forked_from": self.forked_from,
-        }
+        notes = {"saved_as": saved_as, "forked_from": self.forked_from, "kept": dict(self._kept) or None}
         if unfinished and may_roll_back:
             notes["checked_until"] = unfinished["began"]["steps"]
         encoded.update({key: value for key, value in notes.items() if value is not None})

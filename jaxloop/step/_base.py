@@ -191,6 +191,7 @@ class BaseStep(abc.ABC):
             counts_by_shape=self._counts_rows and not overrides.count_examples,
             count_tokens=self._count_tokens,
             frozen_paths=kernel.frozen_paths,
+            eval_weights=self._eval_weights_fn,
             begin_actions=self._begin_actions,
             end_actions=self._end_actions,
             jit_options=compiled.jit_options,
@@ -309,6 +310,11 @@ class BaseStep(abc.ABC):
     @property
     def _own_kernel(self) -> Kernel | None:
         """The kernel behind a built-in `run`."""
+        return None
+
+    @property
+    def _eval_weights_fn(self) -> Callable[[State], PyTree] | None:
+        """A step that knows no model has none."""
         return None
 
     @functools.cached_property

@@ -109,6 +109,14 @@ class MultiStep(BaseStep):
         """
         return {name: step.bind(state[name]) for name, step in self._steps.items()}
 
+    def eval_weights(self, state: State) -> dict[str, PyTree]:
+        """Returns each model's arrays, as `Step.eval_weights` does.
+
+        Args:
+            state: A state of this step.
+        """
+        return {name: step.eval_weights(state[name]) for name, step in self._steps.items()}
+
     def run(self, state: State, batch: Batch) -> tuple[State, Output]:
         """Runs the steps in their order. Pure. The outputs of a step that runs several times are merged.
 
@@ -123,6 +131,10 @@ class MultiStep(BaseStep):
     @property
     def _own_kernel(self) -> SequenceKernel:
         return self._sequence
+
+    @property
+    def _eval_weights_fn(self) -> Callable[[State], PyTree]:
+        return self.eval_weights
 
 
 def _checked_steps(steps: Mapping[str, Step]) -> dict[str, Step]:

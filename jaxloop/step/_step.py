@@ -13,7 +13,7 @@ from absl import logging
 
 from jaxloop import checkpoint, models
 from jaxloop._jaxpr._recompile import shape_of
-from jaxloop._state import _hyperparams, _states
+from jaxloop._state import _eval_weights, _hyperparams
 from jaxloop._storage import _paths
 from jaxloop._util import _repr
 from jaxloop.partition import Partitioner
@@ -215,17 +215,15 @@ class Step(BaseStep):
         Args:
             state: A state with the structure and the layout to restore into.
             checkpoint_dir: A run's checkpoint directory.
-            step: A step, "best", or None for the latest. With None, a directory without checkpoints gives `state`
-                back, with a warning.
+            step: A step, "best", or None for the latest. With None, a train step gives `state` back, with a warning,
+                if the directory has no checkpoint yet.
         """
         try:
             found = checkpoint.Checkpoint.find(checkpoint_dir, step)
         except FileNotFoundError as error:
-            if step is not None:
+            if step is not None or not self.train:
                 raise
-            is_untrained = not self.train and not _states.step_of(state)
-            outcome = "The weights are untrained: check the path." if is_untrained else "The state stays as it is."
-            logging.warning("%s %s", error, outcome)
+            logging.warning("%s The state stays as it is.", error)
             return state
         restored = found.restore(state, for_evaluation=not self.train)
         given = _hyperparams.record_of(state)
@@ -261,6 +259,20 @@ class Step(BaseStep):
         """
         return self._own_kernel.variables_for_inference(state).params
 
+    def eval_weights(self, state: TrainState) -> PyTree:
+        """Returns the whole model that an evaluation uses, without any wrapper, for `checkpoint.export_weights`.
+
+        That is `eval_params` with adapters merged, and all statistics and buffers. The tree is that of the model's own
+        library: Linen's variables, or only its parameters if it has nothing else; NNX's state, without random streams;
+        the Equinox model, or the pair with its `State`. A plain pytree with a `model_state` is a dict of both.
+
+        Args:
+            state: A state of this step, or of the step that trained the model.
+        """
+        if not isinstance(state, TrainState):  # An overridden `run` may have a state of its own.
+            return _eval_weights.of_any_state(state)
+        return self._as_model.merge_variables(self._own_kernel.variables_for_inference(state))
+
     def bind(self, state: TrainState) -> Any:
         """Returns your kind of model with the weights of `state`, ready for inference.
 
@@ -292,6 +304,10 @@ class Step(BaseStep):
     def _own_kernel(self) -> ModelKernel:
         forward = Forward(self._as_model, self._loss_fn, self.train, self._given_prng, lambda step: self.prng_key(step))
         return ModelKernel(forward, self._probed_optimizer, self._recipe, self.partitioner, self._state_class)
+
+    @property
+    def _eval_weights_fn(self) -> Callable[[TrainState], PyTree]:
+        return self.eval_weights
 
     def _call_run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Output | None]:
         result = self.run(state, batch)

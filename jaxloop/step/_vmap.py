@@ -1,7 +1,7 @@
 """Many runs of one step in one compiled program."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -136,6 +136,16 @@ class VmapStep(BaseStep):
     @property
     def _own_kernel(self) -> PopulationKernel:
         return self._population
+
+    @property
+    def _eval_weights_fn(self) -> Callable[[State], PyTree] | None:
+        """Each array of the result has a first axis of members."""
+        of_member = self._step.program().eval_weights
+        if of_member is None:
+            return None
+        return lambda state: jax.vmap(lambda index: of_member(self._population.member(state, index)))(
+            jax.numpy.arange(self._size)
+        )
 
     def _first_batch(self, batch: Batch) -> Batch:
         return _population.first_batch(batch, self._batch_axis, self._size)

@@ -37,6 +37,9 @@ class Run:
         checkpoint_dir: The directory that a training run resumes from, if it has a `CheckpointSpec`.
         restored_step: The step of the checkpoint that it was restored from, if any.
         request_save: If the run saves, a function that makes it do so as soon as the actions are done.
+        keep_step: If the run saves, `keep_step(reason, step)` keeps that step from being deleted, until another is kept
+            for the same reason. The current step is saved for it.
+        eval_weights: By a loop's name, the `eval_weights` of its step, if that knows a model.
         stop_reason: At the end, why the run ended; None if an exception ended it.
         declare_saves: For an action that saves checkpoints: `declare_saves(directory, writes_itself)`. If the run
             keeps its own checkpoints there, it stops saving on its interval. Unless the action `writes_itself`, the
@@ -59,6 +62,8 @@ class Run:
     checkpoint_dir: epath.Path | None = None
     restored_step: int | None = None
     request_save: Callable[[], None] | None = None
+    keep_step: Callable[[str, int], None] | None = None
+    eval_weights: Mapping[str, Callable[[State], Any]] = dataclasses.field(default_factory=dict)
     stop_reason: str | None = None
     declare_saves: Callable[[epath.Path, bool], Callable[[], None] | None] = _ignore_saves
     train_loop: str | None = None

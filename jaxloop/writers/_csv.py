@@ -11,12 +11,12 @@ from absl import logging
 from etils import epath
 
 from jaxloop import distributed
-from jaxloop._adapt import _config
 from jaxloop._storage import _files, _logs, _paths
 from jaxloop._storage._log_file import LogFile
 from jaxloop.writers._appender import Appender
 from jaxloop.writers._base import Hparams, Scalars, Writer
 from jaxloop.writers._duplicates import DuplicateFilter
+from jaxloop.writers._hparams import HparamsFile
 from jaxloop.writers._scalars import check_names, to_numbers
 
 
@@ -45,6 +45,9 @@ class CsvWriter(Writer):
         _files.prepare(self.path.parent)
         self._file = LogFile(self.path)
         self._appender = Appender(self._file)
+        self._hparams = HparamsFile(
+            self.path.with_name("hparams.csv"), lambda flat: _to_csv([("name", "value"), *flat.items()])
+        )
         self._columns: list[str] = []
         self._expected_size = 0
         self._has_appended = False
@@ -66,9 +69,7 @@ class CsvWriter(Writer):
             self._rewrite(lambda: itertools.chain(_read_rows(self.path), [(int(step), dict(values))]))
 
     def write_hparams(self, hparams: Hparams) -> None:
-        if distributed.is_main():
-            content = _to_csv([("name", "value"), *_config.flat(hparams).items()])
-            _files.write(self.path.with_name("hparams.csv"), content)
+        self._hparams.add(hparams)
 
     def batched(self) -> contextlib.AbstractContextManager[None]:
         return self._appender.batched()

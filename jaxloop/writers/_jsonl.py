@@ -11,12 +11,12 @@ from typing import Any
 from absl import logging
 
 from jaxloop import distributed
-from jaxloop._adapt import _config
 from jaxloop._storage import _files, _log_file, _logs, _paths
 from jaxloop._storage._log_file import LogFile
 from jaxloop.writers._appender import Appender
 from jaxloop.writers._base import Hparams, Scalars, Texts, Writer
 from jaxloop.writers._duplicates import DuplicateFilter
+from jaxloop.writers._hparams import HparamsFile
 from jaxloop.writers._scalars import check_names, to_numbers
 
 _LINES_PER_WRITE = 10_000
@@ -26,7 +26,7 @@ class JsonlWriter(Writer):
     """Appends a line to `directory/metrics.jsonl` for each write: a JSON object with `"step"` and the values.
 
     JSON has no NaN or infinity, so they are written as the strings "NaN", "Infinity" and "-Infinity".
-    Hyperparameters go to `hparams.json`.
+    Hyperparameters go to `hparams.json`; other ones that were there move to `superseded/`.
 
     Args:
         directory: The run's directory. It is created if need be.
@@ -47,6 +47,9 @@ class JsonlWriter(Writer):
         _files.prepare(self.path.parent)
         self._file = LogFile(self.path)
         self._appender = Appender(self._file)
+        self._hparams = HparamsFile(
+            self.path.with_name("hparams.json"), lambda flat: json.dumps(flat, indent=1).encode()
+        )
         self._has_appended = False
         self._duplicates = DuplicateFilter()
 
@@ -57,9 +60,7 @@ class JsonlWriter(Writer):
         self._append(step, {str(name): str(text) for name, text in texts.items()})
 
     def write_hparams(self, hparams: Hparams) -> None:
-        if distributed.is_main():
-            content = json.dumps(_config.flat(hparams), indent=1)
-            _files.write(self.path.with_name("hparams.json"), content.encode())
+        self._hparams.add(hparams)
 
     def batched(self) -> contextlib.AbstractContextManager[None]:
         return self._appender.batched()

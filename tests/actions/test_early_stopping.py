@@ -23,13 +23,13 @@ def test_nan_is_never_the_best(mode, best):
 
 
 def test_patience_and_min_delta():
-    assert stopped_at(jl.EarlyStoppingAction("eval/score", patience=3), [1, 2, 2, 2, 0]) == 4
-    assert stopped_at(jl.EarlyStoppingAction("score", patience=2), [3, 4, 2, 4, 1, 4]) is None
-    assert stopped_at(jl.EarlyStoppingAction("score", patience=2, min_delta=0.5), [3, 2.9, 2.8, 0]) == 3
+    assert stopped_at(jl.EarlyStoppingAction("eval/score", "min", patience=3), [1, 2, 2, 2, 0]) == 4
+    assert stopped_at(jl.EarlyStoppingAction("score", "min", patience=2), [3, 4, 2, 4, 1, 4]) is None
+    assert stopped_at(jl.EarlyStoppingAction("score", "min", patience=2, min_delta=0.5), [3, 2.9, 2.8, 0]) == 3
 
 
 def test_it_ends_a_run_and_starts_afresh_with_the_next(said):
-    loop = jl.EvalLoop(parts.reader(), end_actions=[jl.EarlyStoppingAction("value", patience=2)])
+    loop = jl.EvalLoop(parts.reader(), end_actions=[jl.EarlyStoppingAction("value", "min", patience=2)])
     outer = jl.OuterLoop(jl.TrainLoop(parts.adder()), [loop])
     for _ in range(2):
         state, outputs = outer(parts.counter(), parts.numbers(50), 50, 5, [jl.EvalSpec([1])])
@@ -39,4 +39,4 @@ def test_it_ends_a_run_and_starts_afresh_with_the_next(said):
 
 def test_a_missing_metric_lists_the_others():
     with pytest.raises(ValueError, match=r"'accuracy'.*only: eval/score"):
-        stopped_at(jl.EarlyStoppingAction("accuracy"), [1])
+        stopped_at(jl.EarlyStoppingAction("accuracy", "max"), [1])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import gzip
+import hashlib
 import itertools
 import json
 import subprocess
@@ -47,13 +48,14 @@ def test_the_record_of_two_launches(tmp_path, monkeypatch):
     (tmp_path / "train.py").write_text(SCRIPT + "# changed\n")
     (tmp_path / ".env").write_text("KEY=hunter2")
     said = parts.python("train.py", 0.2, cwd=tmp_path).stderr
-    assert "config.lr was 0.1 and is 0.2; source has changed; git.diff has changed." in said
+    assert "config.lr was 0.1 and is 0.2; the script has changed; the uncommitted diff has changed." in said
     assert (tmp_path / "run/run_info.json").read_text() == before
     assert not any("hunter2" in path.read_text() for path in (tmp_path / "run").iterdir())
     record = json.loads((tmp_path / "run/run_info.2.json").read_text())
     assert record["git"]["commit"] == git("rev-parse", "HEAD")
     assert record["git"]["remote"] == "https://localhost/repo.git"
-    assert "+# changed" in record["git"]["diff"]
+    assert "train.py | 1 +" in record["git"]["changes"]
+    assert record["source_sha256"] == hashlib.sha256((tmp_path / "train.py").read_bytes()).hexdigest()
     assert "Dense_0/kernel" in record["parameters"]
     assert record["packages"]["jax"] == jax.__version__
     assert json.loads((tmp_path / "run/usage.2.json").read_text())["usage"]["steps"] == 3

@@ -219,7 +219,7 @@ def test_format_1_keeps_opening(tmp_path):
     shutil.copytree(parts.ROOT / "tests/fixtures/format_1", tmp_path / "run")
 
     def train(directory):
-        stop = jl.EarlyStoppingAction("value", patience=2)
+        stop = jl.EarlyStoppingAction("value", "min", patience=2)
         loops = jl.TrainLoop(parts.adder()), [jl.EvalLoop(parts.reader(), end_actions=[stop])]
         data = jl.data.ArrayLoader(np.arange(10.0), 3, shuffle=True, repeat=True)
         return jl.OuterLoop(*loops, jl.CheckpointSpec(directory))(parts.counter(), data, 99, 3, [jl.EvalSpec([1])])

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxloop as jl
 from jaxloop import partition
-from jaxloop.models import Frozen, LoRA
+from jaxloop.models import Frozen
 from tests import parts
 
 KEY = jax.random.key(0)
@@ -195,31 +195,16 @@ def test_a_nan_beside_a_train_state_is_no_bad_parameter(tmp_path, steps_per_call
         loop(state, [ONES, ONES * np.nan])
 
 
-def test_an_export_is_whole_or_says_so(tmp_path, said):
-    def export(model, **options):
-        step = jl.Step(KEY, model, optax.sgd(0.1), train=True, loss_fn=parts.linen_loss)
-        loop = jl.TrainLoop(step, end_actions=[jl.ExportAction(tmp_path, **options)])
-        return loop(loop(step.initialize_model(parts.arrays(8)), parts.loader(8))[0], parts.loader(8))[0]
-
-    model = LoRA(parts.LinenNet(), 1, "kernel")
-    state = export(model, select=lambda state: {"params": model.merge(state), "batch_stats": state.batch_stats})
-    tuned = {"params": model.merge(state), "batch_stats": state.batch_stats}
-    parts.assert_same(jl.checkpoint.import_weights(tmp_path / "2.safetensors", tuned), tuned)
-    assert not said()
-    export(model)
-    assert len(said("select=model.merge")) == len(said("also needs `batch_stats`")) == 1
-
-
 def test_one_unit_is_doubted_as_a_loss(said):
     step = jl.Step(KEY, nn.Dense(1), optax.sgd(0.1), train=True)
     jl.TrainLoop(step)(step.initialize_model((1, 4)), [np.ones((2, 4)), np.ones((3, 4))])
     assert len(said("Pass a `loss_fn`")) == 1
 
 
-def test_an_evaluation_from_a_mistyped_path_says_that_it_is_untrained(tmp_path, said):
+def test_an_evaluation_from_a_mistyped_path_is_refused(tmp_path):
     _, evaluate, state = parts.build()
-    evaluate.restore_model(state, tmp_path / "chekpoints")
-    assert len(said("The weights are untrained")) == 1
+    with pytest.raises(FileNotFoundError, match="chekpoints"):
+        evaluate.restore_model(state, tmp_path / "chekpoints")
 
 
 @pytest.mark.parametrize("steps_per_call", ["auto", 1, None])
