@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -125,6 +125,11 @@ def iter_only_returns_self(iterator: object) -> bool:
     method = getattr(type(iterator), "__iter__", None)
     code = getattr(method, "__code__", None)
     return code is None or not code.co_names
+
+
+def goes_on_where_it_was(dataset: Dataset) -> bool:
+    """Whether a second pass over it begins where the first has stopped."""
+    return isinstance(dataset, Iterator) and iter_only_returns_self(dataset)
 
 
 def has_global_position(dataset: object, state: object) -> bool:

@@ -1,6 +1,7 @@
 """The optimizers whose weights for evaluation are not those that they train: schedule-free ones, and lookahead."""
 
 from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -54,13 +55,41 @@ def beside(params: PyTree, others: Mapping[str, PyTree]) -> PyTree:
     return {"params": params, **filled} if filled else params
 
 
-def stored_paths(paths: Collection[str]) -> list[str]:
-    """Returns those of a state's paths that `of` reads."""
-    prefixes = []
+class Stored(NamedTuple):
+    """What a checkpoint holds for one parameter's value in evaluation.
+
+    Attributes:
+        weight: The path of lookahead's slow weight, or of a schedule-free optimizer's `z`.
+        b1: For the latter, the path of its `b1`.
+    """
+
+    weight: str
+    b1: str | None
+
+
+def stored_in(paths: Collection[str], prefix: str) -> dict[str, Stored]:
+    """Returns what `of` would read, by the parameter's path. The state is at `prefix` among the checkpoint's paths."""
+    holders: dict[str, str | None] = {}
     for path in paths:
         parent, _, name = path.rpartition("/")
+        if not path.startswith(f"{prefix}opt_state/"):
+            continue
         if name == "weight_sum" and f"{parent}/b1" in paths:
-            prefixes += [f"{parent}/z/", f"{parent}/b1/"]
+            holders[f"{parent}/z"] = f"{parent}/b1"
         elif path.endswith("opt_state/0/steps_since_sync"):
-            prefixes.append(f"{parent[:-1]}1/slow/")
-    return [path for path in paths if f"{path}/".startswith(tuple(prefixes))] if prefixes else []
+            holders[f"{parent[:-1]}1/slow"] = None
+    found = {}
+    for holder, b1 in holders.items():
+        for path in paths:
+            if f"{path}/".startswith(f"{holder}/"):
+                found[f"{prefix}params{path.removeprefix(holder)}"] = Stored(path, b1)
+    return found
+
+
+def from_stored(trained: Leaf, weight: Leaf, b1: Leaf | None) -> Leaf:
+    """Returns one parameter for evaluation. In a sweep, `b1` has the members' axis."""
+    if b1 is not None:
+        b1 = b1.reshape(b1.shape + (1,) * (trained.ndim - b1.ndim))
+        node = optax.contrib.ScheduleFreeState(b1, None, None, None, None, weight)
+        weight = optax.contrib.schedule_free_eval_params(node, trained)
+    return weight.astype(trained.dtype)

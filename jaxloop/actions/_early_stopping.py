@@ -39,6 +39,7 @@ class EarlyStoppingAction(Action):
     """
 
     keeps_state = False
+    compares_results = True
 
     def __init__(self, monitor: str, mode: str | None = None, patience: int = 3, min_delta: float = 0) -> None:
         super().__init__()

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import jax
 import numpy as np
-from absl import logging
 from etils import epath
 
 from jaxloop._state import _eval_weights, _states
@@ -108,11 +107,18 @@ class Checkpoint:
         named = _format.unique_paths(like)
         targets = {self._stored_path(path): leaf for path, leaf in named if not _format.is_static(leaf)}
         optional: set[str] = set()
+        to_compute: dict[str, _eval_weights.Stored] = {}
         for prefix in _evaluated_states(like, for_evaluation):
             optional.update(
                 path for path in self.leaves if f"{path}/".startswith((f"{prefix}opt_state/", f"{prefix}extras/"))
             )
-            targets = self._without_optimizer(targets, f"{prefix}opt_state/")
+            stored = _eval_weights.stored_in(self.leaves, prefix)
+            needed = {path for pair in stored.values() for path in pair if path}
+            if not needed <= targets.keys():  # The state has no place for them, so its parameters become the result.
+                to_compute.update(stored)
+                needed = set()
+            unread = {path for path in targets if f"{path}/".startswith(f"{prefix}opt_state/")} - needed
+            targets = {path: leaf for path, leaf in targets.items() if path not in unread}
         values: dict[str, Leaf] = {}
         if any_schedule:
             optional.update(filter(_COUNT.fullmatch, self.leaves))
@@ -127,6 +133,8 @@ class Checkpoint:
         total_bytes = sum(self.leaves[path].nbytes for path in targets)
         for group in self._in_groups(targets, max(_LEAST_GROUP_BYTES, total_bytes // _GROUPS)):
             values.update(self._read({path: targets[path] for path in group}))
+        if to_compute and (self.manifest is None or self.manifest.step):
+            values.update(self._for_evaluation(values, to_compute))
         leaves = [values.get(self._stored_path(path), leaf) for path, leaf in named]
         return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
@@ -136,17 +144,23 @@ class Checkpoint:
         for group in self._in_groups(stored, _VERIFY_GROUP_BYTES):
             self._read(dict.fromkeys(group))
 
-    def _without_optimizer(self, targets: dict[str, Leaf], prefix: str) -> dict[str, Leaf]:
-        """Leaves in what the weights for evaluation are computed from."""
-        needed = {path for path in _eval_weights.stored_paths(self.leaves) if path.startswith(prefix)}
-        if not needed <= targets.keys():
-            needed = set()
-            logging.warning(
-                "The optimizer of %s keeps the weights for evaluation in its own state, which this state lacks. To "
-                "evaluate those, restore into a state from the train step's `initialize_model`.",
-                self.path,
-            )
-        return {path: leaf for path, leaf in targets.items() if path in needed or not f"{path}/".startswith(prefix)}
+    def _for_evaluation(
+        self, values: Mapping[str, Leaf], stored: Mapping[str, _eval_weights.Stored]
+    ) -> dict[str, Leaf]:
+        """Returns the parameters that the stored optimizer would have an evaluation use."""
+        factors = self._read({each.b1: None for each in stored.values() if each.b1})
+        results = {}
+        for group in self._in_groups(filter(values.__contains__, stored), _VERIFY_GROUP_BYTES):
+            targets = {}
+            for path in group:
+                leaf = self.leaves[stored[path].weight]
+                sharding = getattr(values[path], "sharding", None)
+                targets[leaf.path] = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+            weights = self._read(targets)
+            for path in group:
+                weight, b1 = stored[path]
+                results[path] = _eval_weights.from_stored(values[path], weights[weight], factors[b1] if b1 else None)
+        return results
 
     def _taken_from(self, targets: Mapping[str, Leaf]) -> dict[str, Leaf]:
         """Returns the targets that stand in for the weights that were left out, if they are those weights."""

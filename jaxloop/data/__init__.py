@@ -3,6 +3,7 @@
 from jaxloop.data._loader import ArrayLoader, random_split
 from jaxloop.data._no_data import NoData
 from jaxloop.data._prefetch import prefetch
+from jaxloop.data._prefetch import unwrapped as unwrapped
 from jaxloop.data._stream import Stream
 from jaxloop.types import Position
 

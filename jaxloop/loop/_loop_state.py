@@ -69,6 +69,7 @@ class LoopState:
         self.end_actions = end_actions
         self.count = 0
         self.is_muted = False
+        self._fresh_keys: bool | None = None
         self.programs: set[int] = set()
         self.last_outputs: Outputs | None = None
         self._counters = info.program.counters
@@ -100,6 +101,26 @@ class LoopState:
     @property
     def may_roll_back(self) -> bool:
         return self.info.rolls_back or any(_hooks.declares(action, "rolls_back") for action in self.actions)
+
+    @property
+    def is_compared(self) -> bool:
+        """Whether an action, such as an early stopper, compares one of its results with the earlier ones."""
+        return any(_hooks.declares(action, "compares_results") for action in self.end_actions.actions)
+
+    def uses_same_keys(self, is_ranked: bool) -> bool:
+        """Whether its steps get the same keys in each evaluation. Unless it is told, they do if anything compares."""
+        if self._fresh_keys is not None:
+            return not self._fresh_keys
+        return not self.info.trains and (is_ranked or self.is_compared)
+
+    @contextlib.contextmanager
+    def with_keys(self, *, fresh: bool) -> Iterator[None]:
+        """Settles `uses_same_keys` within a `with` block."""
+        self._fresh_keys = fresh
+        try:
+            yield
+        finally:
+            self._fresh_keys = None
 
     @property
     def eval_weights(self) -> dict[str, Callable[[State], Any]]:

@@ -59,7 +59,7 @@ class Runner:
         self._steps_per_call = steps_per_call
         self._donate = donate
         self._peak_flops = peak_flops
-        self._executors: dict[bool, Executor] = {}
+        self._executors: dict[tuple[bool, bool], Executor] = {}
 
     def run(
         self, supervisor: Supervisor, start: Start, feed: Feed, state: State, dataset: Dataset, num_steps: int | None
@@ -112,7 +112,7 @@ class Runner:
         raise explained
 
     def _pipeline(self, supervisor: Supervisor, start: Start, feed: Feed, state: State) -> Pipeline:
-        executor = self._executor()
+        executor = self._executor(self._loop.uses_same_keys(start.is_ranked))
         program = executor.program
         actions = supervisor.actions
         if program.has_host_hooks:
@@ -138,11 +138,13 @@ class Runner:
         peak = self._peak_flops or _peaks.flops_of(devices[0].device_kind)
         return peak and peak * len(devices)
 
-    def _executor(self) -> Executor:
+    def _executor(self, same_keys: bool) -> Executor:
         """Returns the executor of the last call, unless the step or the debug settings have changed."""
         program = StepProgram.of(self._step)
+        if same_keys:
+            program = program.with_same_keys()
         is_debugging = _settings.is_debugging()
-        executor = self._executors.get(is_debugging)
+        executor = self._executors.get((is_debugging, same_keys))
         if executor is not None and (program.fn is None or _is_same_step(executor.program, program)):
             return executor
         placement = None
@@ -152,7 +154,7 @@ class Runner:
             executor = StepwiseExecutor(program, self._tuning, is_debugging)
         else:
             executor = CompiledExecutor(program, self._tuning, placement, self._steps_per_call)
-        self._executors[is_debugging] = executor
+        self._executors[is_debugging, same_keys] = executor
         # A plain function is plainly not compiled, and `steps_per_call=1` asks for this.
         if program.unfused_reason and program.partitioner is not None and self._steps_per_call != 1:
             self._loop.warn_once(

@@ -50,6 +50,7 @@ class Start(NamedTuple):
         may_read_next_loop: Whether nothing that runs between two train loops has a say in the data.
         checks_position: Whether the run may go back to the stream's position, which must then be that of the batches.
         needs_one_batch_a_step: Whether the run finds a batch by its step.
+        is_ranked: Whether the run chooses its best step by this loop.
     """
 
     progress: LoopProgress
@@ -59,6 +60,7 @@ class Start(NamedTuple):
     may_read_next_loop: bool = False
     checks_position: bool = False
     needs_one_batch_a_step: bool = False
+    is_ranked: bool = False
 
 
 class Supervisor(Protocol):

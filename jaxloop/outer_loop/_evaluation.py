@@ -38,6 +38,8 @@ class EvalSpec:
         eval_loop_interval: An `Every`, or a number of train loops; by default, each. The last step of a
             run is evaluated whatever the interval.
         should_eval_fn: Skips an evaluation that is due, the last one too, by returning False.
+        fresh_keys: Give each evaluation other random keys, as for samples. By default the same weights get the same
+            score, so that evaluations can be compared.
     """
 
     dataset: Dataset
@@ -45,6 +47,7 @@ class EvalSpec:
     num_steps: int | None = None
     eval_loop_interval: Interval | None = None
     should_eval_fn: Callable[[EvalContext], bool] | None = None
+    fresh_keys: bool = False
 
     def __post_init__(self) -> None:
         _datasets.check("dataset", self.dataset)
@@ -99,7 +102,8 @@ class Evaluation:
         # Always epoch 0, so that a shuffled loader gives the same batches to every evaluation.
         with run.timing("input"):
             dataset = _datasets.opened(self._spec.dataset, epoch=0)
-        _, self.outputs = self.loop(state, dataset, self._spec.num_steps)
+        with self.loop.loop_state.with_keys(fresh=self._spec.fresh_keys):
+            _, self.outputs = self.loop(state, dataset, self._spec.num_steps)
 
     def on_train_begin(self) -> None:
         self._trigger.on_train_begin()

@@ -120,7 +120,7 @@ class OuterLoop:
         elif train_dataset is not None:
             raise ValueError("There is a `train_dataset`, but this `OuterLoop` has no `train_loop`. Give it one.")
         specs = _checks.listed("eval_specs", eval_specs)
-        _wiring.check_eval_specs(self._eval_loops, specs)
+        _wiring.check_eval_specs(self._eval_loops, specs, self._spec.best if self._spec else None)
 
         if self._train_loop is None:
             result = self._evaluate_only(state() if _first_state.is_function(state) else state, specs)

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 from absl import logging
 
+from jaxloop._adapt import _datasets
 from jaxloop.checkpoint import CheckpointSpec
+from jaxloop.data import unwrapped
 from jaxloop.eval_loop import EvalLoop
 from jaxloop.loop import Loop
 from jaxloop.outer_loop._evaluation import EvalSpec
@@ -37,7 +39,7 @@ def check_parts(train_loop: Loop | None, eval_loops: Sequence[EvalLoop], spec: C
         raise ValueError(f'`best={spec.best!r}` must be "<loop name>/<metric>"; the loops are {names}.')
 
 
-def check_eval_specs(eval_loops: Sequence[EvalLoop], specs: Sequence[EvalSpec]) -> None:
+def check_eval_specs(eval_loops: Sequence[EvalLoop], specs: Sequence[EvalSpec], best: str | None) -> None:
     for spec in specs:
         if not isinstance(spec, EvalSpec):
             raise TypeError(f"`eval_specs` must hold `EvalSpec(dataset)`s; it holds a {type(spec).__name__}.")
@@ -46,6 +48,13 @@ def check_eval_specs(eval_loops: Sequence[EvalLoop], specs: Sequence[EvalSpec]) 
             f"There are {len(eval_loops)} eval loop(s), {[loop.name for loop in eval_loops]}, but "
             f"{len(specs)} eval spec(s). Pass one `EvalSpec` for each loop, in the same order."
         )
+    for loop, spec in zip(eval_loops, specs, strict=True):
+        is_compared = loop.loop_state.is_compared or (best or "").startswith(f"{loop.name}/")
+        if is_compared and _datasets.goes_on_where_it_was(unwrapped(spec.dataset)):
+            raise ValueError(
+                f"The data of the loop {loop.name!r} is an iterator, so each evaluation would score other examples, "
+                "which `best=` or an action then compares. Pass a list, a loader, or a function that starts afresh."
+            )
 
 
 def _number_unnamed(eval_loops: Sequence[EvalLoop]) -> None:

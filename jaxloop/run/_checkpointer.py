@@ -145,6 +145,7 @@ class Checkpointer:
                 finish=saver.finish,
                 describe=saver.describe,
                 uses_snapshots=lambda: self.uses_snapshots,
+                ranks_by=self._spec.best,
                 go_back=self.load,  # Any load first moves away the checkpoints that a rollback has made void.
             )
             self._store.mark_stopped(f"{run.stop_reason()} at step {run.clock().steps}\n")

@@ -40,6 +40,9 @@ class MonitorGroup:
     def use_snapshots(self) -> bool:
         return any(hooks.uses_snapshots() for hooks in self.hooks)
 
+    def rank_by(self, loop_name: str) -> bool:
+        return any((hooks.ranks_by or "").startswith(f"{loop_name}/") for hooks in self.hooks)
+
     def deadline(self, clock: Clock) -> Mapping[str, float]:
         deadlines = [monitor.deadline(clock) for monitor in self._monitors]
         for monitor, deadline in zip(self._monitors, deadlines, strict=True):

@@ -68,7 +68,7 @@ class RunSupervisor:
 
     def begin(self, loop: LoopState, state: State) -> Start | Outputs:
         if not loop.info.trains:
-            return Start(LoopProgress(self.keeper.clock, Accumulator()))
+            return Start(LoopProgress(self.keeper.clock, Accumulator()), is_ranked=self.monitors.rank_by(loop.name))
         training = self._ledger.training
         if training.replay() and loop.last_outputs is not None:
             return loop.last_outputs  # So that the code after the call runs again.

@@ -7,7 +7,7 @@ showed as scalars get their types back.
 import contextlib
 import contextvars
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -18,6 +18,8 @@ from jaxloop.step import _weights
 from jaxloop.step._kernel import Env, Kernel
 from jaxloop.step._weights import Nested, Shown, StepFn
 from jaxloop.types import Batch, State
+
+_T = TypeVar("_T")
 
 
 class _Caller(NamedTuple):
@@ -44,6 +46,17 @@ def current_env() -> Env:
     return _caller.get().env
 
 
+def with_same_keys(fn: Callable[..., _T]) -> Callable[..., _T]:
+    """Returns `fn`, called so that the eval steps in it have `Env.same_keys`."""
+
+    def call(*arguments: Any, **options: Any) -> _T:
+        env, shown = _caller.get()
+        with given(env._replace(same_keys=True), shown):
+            return fn(*arguments, **options)
+
+    return call
+
+
 def is_listened_to() -> bool:
     return _caller.get().shown is not None
 
@@ -66,7 +79,7 @@ def run(kernel: Kernel, state: State, batch: Batch) -> tuple[State, Nested]:
 def call_on_host(fn: StepFn, state: State, batch: Batch) -> tuple[State, Nested]:
     """Calls a function that no step compiles. The outputs of the steps that it calls keep their types."""
     shown: list[Shown] = []
-    with given(Env(), shown):
+    with given(Env(same_keys=current_env().same_keys), shown):
         state, outputs = _results.pair(fn(state, batch), "A step", "(state, outputs)")
     # What is traced inside would be announced in the first call only.
     concrete = [each for each in shown if not isinstance(each.scalar, jax.core.Tracer)]

@@ -293,7 +293,7 @@ class BaseStep(abc.ABC):
         kernel = self._kernel_for(self._find_overrides())
         given = _static.shown(state)
         try:
-            result, outputs = kernel.apply(given, batch, Env(batch_index=index))
+            result, outputs = kernel.apply(given, batch, Env(index, same_keys=_adapter.current_env().same_keys))
         except NameError as error:
             _pmap.explain_unbound_axis(error)
             raise

@@ -19,7 +19,7 @@ from jaxloop._util import _arrays, _settings
 from jaxloop.distributed import Coordinator
 from jaxloop.outputs import flatten_outputs
 from jaxloop.partition import Partitioner, SingleDevicePartitioner
-from jaxloop.step import _tracing, _weights
+from jaxloop.step import _adapter, _tracing, _weights
 from jaxloop.step._counters import StepCounters
 from jaxloop.step._weights import Nested
 from jaxloop.types import Batch, State
@@ -41,6 +41,7 @@ class _Variant(NamedTuple):
     donates: bool = False
     packs_index: bool = False
     is_nested: bool = False
+    same_keys: bool = False
 
 
 _variant = functools.cache(_Variant)
@@ -81,7 +82,8 @@ class CompiledStep:
         traces = counters.traces
         started = time.perf_counter()
         is_nested = bool(self._compiler_options) and _tracing.is_under_way()
-        variant = _variant(form, donate, False, is_nested)
+        same_keys = not self._trains and _adapter.current_env().same_keys
+        variant = _variant(form, donate, False, is_nested, same_keys)
         if self._is_plain_jit and _has_default_settings():
             result = self._call_jit(state, batch, index, variant)
         else:

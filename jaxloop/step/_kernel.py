@@ -19,11 +19,13 @@ class Env(NamedTuple):
         batch_index: The batch's place in an evaluation.
         member: Within a `VmapStep`, the member's number. A kernel folds it into its keys.
         models: Within a `MultiStep`, all its models by name.
+        same_keys: Whether this evaluation is compared with others, so that its keys must not depend on the step.
     """
 
     batch_index: int | jax.Array = 0
     member: jax.Array | None = None
     models: Mapping[str, Any] = NO_MODELS
+    same_keys: bool = False
 
 
 class Kernel(Protocol):

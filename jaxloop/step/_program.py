@@ -129,6 +129,15 @@ class StepProgram:
             _run=step,
         )
 
+    def with_same_keys(self) -> "StepProgram":
+        """Internal. Returns the program of an eval step whose keys do not depend on the state's step."""
+        return dataclasses.replace(
+            self,
+            fn=self.fn and _adapter.with_same_keys(self.fn),
+            call=_adapter.with_same_keys(self.call),
+            cache=self.cache.setdefault("with the same keys", {}),
+        )
+
     def context(self) -> contextlib.AbstractContextManager[object]:
         """Returns the context in which to trace or run `fn`. It sets the partitioner's mesh."""
         return _tracing.context_of(self.partitioner)

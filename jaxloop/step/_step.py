@@ -152,10 +152,13 @@ class Step(BaseStep):
         """Returns a step's key, or dict of keys. In evaluation it also depends on the batch's index.
 
         Args:
-            step: The number of updates so far, usually `state.step`.
+            step: The number of updates so far, usually `state.step`. An evaluation that is compared with others,
+                as under an `EvalSpec`, takes 0 in its place.
         """
-        keys = _keys.fold_in(self._base_prng, step)
-        return keys if self.train else _keys.for_evaluation(keys, _adapter.current_env().batch_index)
+        if self.train:
+            return _keys.fold_in(self._base_prng, step)
+        env = _adapter.current_env()
+        return _keys.for_evaluation(_keys.fold_in(self._base_prng, 0 if env.same_keys else step), env.batch_index)
 
     def initialize_model(
         self,

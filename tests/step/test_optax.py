@@ -137,15 +137,18 @@ def test_the_others_are_refused_by_name(name):
 
 
 @pytest.mark.parametrize("name", ["lookahead", "schedule_free_adamw"])
-def test_an_evaluation_of_a_checkpoint_has_the_right_weights_or_says_so(name, tmp_path, said):
+def test_an_evaluation_of_a_checkpoint_has_the_right_weights(name, tmp_path, said):
     step, state = check(name)
     jl.checkpoint.save(tmp_path, state)
     evaluate = jl.Step(KEY, PARAMS, loss_fn=loss)
     restored = evaluate.restore_model(step.initialize_model(BATCHES[0]), tmp_path)
     parts.assert_same(evaluate.bind(restored), step.bind(state))
     assert not said()
-    evaluate.restore_model(evaluate.initialize_model(BATCHES[0]), tmp_path)
-    assert said("keeps the weights for evaluation")
+    first = evaluate.initialize_model(BATCHES[0])
+    parts.assert_same(evaluate.bind(evaluate.restore_model(first, tmp_path)), step.bind(state))
+    follower = jl.OuterLoop(None, [jl.EvalLoop(evaluate)], jl.CheckpointSpec(tmp_path, iterate_stop_fn=lambda: True))
+    _, outputs = follower(first, eval_specs=[jl.EvalSpec(BATCHES)])
+    assert outputs.summary() == jl.EvalLoop(evaluate)(state, BATCHES)[1].summary()
 
 
 def test_a_plateau_is_driven_by_the_evaluation_and_resumes(tmp_path):
