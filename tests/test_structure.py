@@ -20,7 +20,7 @@ LAYERS = [
     {"distributed"},
     {"outputs"},
     {"data", "partition", "models", "checkpoint", "writers"},
-    {"actions", "recovery"},
+    {"actions", "recovery", "trace"},
     {"step"},
     {"_engine"},
     {"loop"},

@@ -104,6 +104,15 @@ def snapshot(state: PyTree, last: PyTree = None) -> PyTree:
     return last if _is_unchanged(state, last) else copy.deepcopy(state)
 
 
+def is_same_state(old: PyTree, new: PyTree) -> bool:
+    """Compares two results of `snapshot`."""
+    if type(old) is type(new) is dict:
+        return old.keys() == new.keys() and all(is_same_state(old[key], new[key]) for key in old)
+    if type(old) in _PLAIN:
+        return bool(type(old) is type(new) and old == new)
+    return old is new or _is_unchanged(old, new)
+
+
 def _is_unchanged(value: Any, last: Any) -> bool:
     if type(value) is not type(last):
         return False

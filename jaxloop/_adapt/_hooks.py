@@ -6,6 +6,7 @@ import dis
 import functools
 import inspect
 import types
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -80,6 +81,14 @@ def is_resumable(part: object) -> bool:
     if hasattr(part, "get_state") != hasattr(part, "set_state"):
         raise TypeError(f"{type(part).__name__} needs both `get_state` and `set_state`, or neither.")
     return hasattr(part, "get_state")
+
+
+def identity_of(action: object) -> list[str | int]:
+    """Returns its `state_subject`, if it has one, and a checksum of the plain values that it holds."""
+    attributes = getattr(action, "__dict__", {}).items()
+    settings = sorted((name, value) for name, value in attributes if isinstance(value, str | int | float))
+    text = ascii([settings, repr(action) if is_built_in(action) else None])
+    return [str(getattr(action, "state_subject", "")), zlib.crc32(text.encode())]
 
 
 def is_built_in(action: object) -> bool:

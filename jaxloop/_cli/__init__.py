@@ -4,11 +4,11 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from jaxloop._cli import inspect, plan, plot, report
+from jaxloop._cli import diff, inspect, plan, plot, report
 from jaxloop._util import _text
 
 # Each module has `HELP`, `add_arguments(parser)`, and `run(options)`, which returns the exit status.
-_COMMANDS = {"inspect": inspect, "plan": plan, "plot": plot, "report": report}
+_COMMANDS = {"diff": diff, "inspect": inspect, "plan": plan, "plot": plot, "report": report}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -26,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (ImportError, OSError, ValueError) as error:
         message = "\n".join(_text.printable(line) for line in str(error).splitlines())
         print(f"jaxloop {options.command}: {message}", file=sys.stderr)
-        return 1
+        return diff.STATUS_ON_ERROR if options.command == "diff" else 1
 
 
 def _make_parser() -> argparse.ArgumentParser:

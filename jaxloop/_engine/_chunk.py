@@ -114,6 +114,12 @@ class Block:
             return self._unstacked
         return self.signature.structure.unflatten([column[row] for column in self._columns])
 
+    def given(self, start: int, stop: int) -> list[Column]:
+        """Returns the leaves of these batches as the dataset gave them, each with an entry for each batch."""
+        if self.signature is None:
+            return [[leaf] for leaf in _batches.leaves_in_order(self._unstacked)]
+        return [column[start:stop] for column in self._columns]
+
     def narrow(self, paths: list[str]) -> None:
         """Casts the batches that were added since the last time to JAX's dtypes, for `row` and `stacked`."""
         rows = slice(self._num_narrow, self.size)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jax
 
-from jaxloop._engine._chunk import Chunk
+from jaxloop._engine._chunk import Chunk, Column
 from jaxloop._engine._handle import Leaves, Replay, StateHandle
 from jaxloop._engine._pace import Pace
 from jaxloop._engine._tuning import Tuning
@@ -25,6 +25,11 @@ class Steps(NamedTuple):
     row: int
     length: int
     batch_index: int = 0
+
+    def batches(self) -> list[tuple[int, list[Column]]]:
+        """Returns them in runs of one shape: the length of each, and its leaves with an entry for each batch."""
+        spans = self.chunk.spans(self.row, self.length)
+        return [(stop - start, block.given(start, stop)) for block, start, stop in spans]
 
 
 class Call(NamedTuple):

@@ -120,6 +120,14 @@ def raw_leaves(batch: PyTree) -> list[Leaf]:
     return [leaf for node in nodes for leaf in (raw_leaves(node) if isinstance(node, dict) else [node])]
 
 
+def leaves_in_order(batch: PyTree) -> list[Leaf]:
+    """Returns those leaves in JAX's order, if the batch has one."""
+    try:
+        return jax.tree.leaves(batch)
+    except (TypeError, ValueError):
+        return raw_leaves(batch)
+
+
 def rows_of(batch: PyTree) -> int | None:
     """Returns the leading size that the arrays share, if they share one."""
     sizes = _leading_sizes(raw_leaves(batch))

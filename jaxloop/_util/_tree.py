@@ -17,7 +17,19 @@ Leaf = Any
 
 
 class Unnamed(str):
-    """A key that is left out of paths, so that a weight keeps its path when others are put beside it."""
+    """A key that is left out of paths, so that a weight keeps its path when others are put beside it.
+
+    Attributes:
+        note: A setting, in words, on which the meaning of that weight's neighbours depends.
+    """
+
+    note: str | None = None
+
+    @classmethod
+    def with_note(cls, text: str, note: str | None) -> "Unnamed":
+        key = cls(text)
+        key.note = note
+        return key
 
 
 def is_box(node: object) -> bool:
@@ -62,6 +74,17 @@ def named_leaves(tree: PyTree, is_leaf: Callable[[PyTree], bool] | None = None) 
         else:
             named.append((path, node))
     return named
+
+
+def notes_of(tree: PyTree) -> dict[str, str]:
+    """Returns the notes of the `Unnamed` keys, by the path of the leaf below each."""
+    notes: dict[str, str] = {}
+    for keys, _ in jax.tree.leaves_with_path(tree, is_box):
+        for key in keys:
+            name = getattr(key, "key", None)
+            if isinstance(name, Unnamed) and name.note:
+                notes.setdefault(_path(keys), name.note)
+    return notes
 
 
 def _path(keys: jax.tree_util.KeyPath) -> str:

@@ -20,7 +20,8 @@ class Action(abc.ABC):
     `on_unfinished_loop(outputs)` and `flush()`; `on_skip(outputs)`, which a loop's end action gets in place of a call
     that is not due; `on_nonfinite(rollback, outputs)`, which one gets before its loop rolls back, and in which it may
     raise an earlier `Rollback`; and `get_state()` with `set_state(saved)`, to have plain data of its own kept in
-    checkpoints.
+    checkpoints. A saved state goes only to an action of the same class, loop and `state_subject`, if it has such a
+    string, as the name of the metric that it watches.
 
     An action may keep the state, so a loop that updates a large state in place copies it after each call of one. An
     action that keeps nothing of the state spares that copy with the attribute `keeps_state = False`.

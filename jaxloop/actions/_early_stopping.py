@@ -47,6 +47,7 @@ class EarlyStoppingAction(Action):
             raise ValueError(f"`min_delta` must be 0 or more; got {min_delta}.")
         self._monitor = monitor
         self._mode = _checks.mode_of("mode", mode, monitor)
+        self.state_subject = f"{self._mode} {monitor}"
         self._patience = _checks.integer("patience", patience)
         self._min_delta = min_delta
         self._keep_step: Callable[[str, int], None] | None = None

@@ -10,7 +10,6 @@ from absl import logging
 from jaxloop import distributed
 from jaxloop._adapt import _writers
 from jaxloop._util import _repr
-from jaxloop.actions import _repeats
 from jaxloop.actions._base import Action, needs_outputs
 from jaxloop.actions._throughput import Throughput
 from jaxloop.errors import Rollback
@@ -80,7 +79,6 @@ class SummaryAction(Action):
         self._logged_step = 0
         self._unwritten: dict[str, _Unwritten] = {}
         self._written_until: dict[str, int] = {}
-        self._repeat_check: _repeats.RepeatCheck | None = None
         if per_step and interval != 1:
             raise ValueError(
                 f"`per_step=True` writes every step, but `interval={interval!r}` would leave out whole loops. "
@@ -94,22 +92,17 @@ class SummaryAction(Action):
         """Rewinds the log to the starting step, so that no step is logged twice.
 
         In a run without checkpoints, that happens only if the log has later steps of this train loop.
-        After a kill, the losses of the steps that are made again are compared with the old ones.
         """
         self._logged_step = run.clock.steps
         self._unwritten = {name: each for name, each in self._unwritten.items() if each.step <= run.clock.steps}
         if not distributed.is_main():
             return
-        if run.train_loop and _repeats.was_cut_off(run.history()):
-            rows = self._writer.scalars_after(run.clock.steps)
-            self._repeat_check = _repeats.RepeatCheck(rows, f"{run.train_loop}/", run.history)
         is_resumable = run.checkpoint_dir is not None or run.restored_step is not None
         if is_resumable or (run.train_loop and self._repeats_steps(run.train_loop, run.clock.steps)):
             self._writer.rewind(run.clock.steps)
 
     def on_run_end(self, run: Run) -> None:
         """Tells the writer how the run ended, unless it and the one before have finished."""
-        self._repeat_check = None
         if isinstance(run.error, Rollback):
             return
         outcome = outcome_of(run.error)
@@ -217,19 +210,14 @@ class SummaryAction(Action):
         with self._writer.batched():
             for step, scalars in enumerate(rows, outputs.step - len(rows) + 1):
                 if scalars and step > self._logged_step:
-                    self._write_scalars(step, scalars)
+                    self._writer.write_scalars(step, scalars)
         self._logged_step = outputs.step
         return set().union(*rows)
-
-    def _write_scalars(self, step: int, scalars: dict[str, Any]) -> None:
-        self._writer.write_scalars(step, scalars)
-        if self._repeat_check:
-            self._repeat_check.see(step, scalars)
 
     def _write_summary(self, step: int, summary: dict[str, Any]) -> None:
         scalars = {name: value for name, value in summary.items() if np.ndim(value) == 0}
         if scalars:
-            self._write_scalars(step, scalars)
+            self._writer.write_scalars(step, scalars)
         arrays = {name: value for name, value in summary.items() if name not in scalars}
         if arrays:
             self._writer.write_summaries(step, arrays)

@@ -18,8 +18,9 @@ from jaxloop.errors import CheckpointError
 from jaxloop.types import PyTree
 
 FORMAT = 1
-# A checkpoint that leaves frozen weights out has this version. All others stay readable for release 0.1.0.
+# A checkpoint has the lowest version that can hold it.
 FORMAT_WITHOUT_FROZEN = 2
+FORMAT_WITH_NOTES = 3
 
 MILESTONE = "milestone"
 MANUAL = "manual"
@@ -85,6 +86,7 @@ class Manifest:
         best: The "metric" and the "mode" by which the run ranks its checkpoints, if it does.
         run: What a run needs besides the state in order to resume, as JSON values, and what it keeps. It is None
             for a state that was saved by hand.
+        notes: By a leaf's path, a setting of the model without which its value means something else.
     """
 
     step: int
@@ -92,6 +94,7 @@ class Manifest:
     metrics: dict[str, float] = dataclasses.field(default_factory=dict)
     best: dict[str, str] | None = None
     run: Json = None
+    notes: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def saved_as(self) -> str | None:
@@ -118,6 +121,8 @@ def to_json(manifest: Manifest) -> dict[str, Json]:
         "best": manifest.best,
         "run": manifest.run,
     }
+    if manifest.notes:
+        body.update(format=FORMAT_WITH_NOTES, notes=manifest.notes)
     return {**body, "crc32": _crc(body)}
 
 
@@ -127,10 +132,10 @@ def from_json(stored: dict[str, Json]) -> Manifest:
     if crc != _crc(body):
         raise ValueError("its manifest does not match its checksum")
     version = body.pop("format")
-    if version not in (FORMAT, FORMAT_WITHOUT_FROZEN):
+    if version not in (FORMAT, FORMAT_WITHOUT_FROZEN, FORMAT_WITH_NOTES):
         raise CheckpointError(
             f"The checkpoint of step {body.get('step')} has format {version}, but this jaxloop reads only "
-            f"formats {FORMAT} and {FORMAT_WITHOUT_FROZEN}. Upgrade jaxloop."
+            f"formats {FORMAT} to {FORMAT_WITH_NOTES}. Upgrade jaxloop."
         )
     body["leaves"] = [StoredLeaf(**leaf) for leaf in body["leaves"]]
     body["metrics"] = _json.decode(body["metrics"])

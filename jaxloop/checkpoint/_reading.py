@@ -91,7 +91,13 @@ class Checkpoint:
         return Checkpoint(path / str(_choose_step(path, step)))
 
     def restore(
-        self, like: State, for_evaluation: bool = False, *, donate: bool = False, any_schedule: bool = False
+        self,
+        like: State,
+        for_evaluation: bool = False,
+        *,
+        donate: bool = False,
+        any_schedule: bool = False,
+        any_notes: bool = False,
     ) -> State:
         """Returns the stored state, with its checksums verified.
 
@@ -103,6 +109,7 @@ class Checkpoint:
                 Those that equal the stored ones stay valid: they are frozen weights, which others may be using.
             any_schedule: Allow an optimizer that has a schedule where the stored one had a constant, or the reverse.
                 A new schedule's count starts at the number of updates so far.
+            any_notes: Allow a model that makes something else of the same weights, as with another `alpha` of LoRA.
         """
         named = _format.unique_paths(like)
         targets = {self._stored_path(path): leaf for path, leaf in named if not _format.is_static(leaf)}
@@ -125,6 +132,8 @@ class Checkpoint:
             for path in [path for path in targets if _COUNT.fullmatch(path) and path not in self.leaves]:
                 values[path] = _tree.placed_like(self._number_of_updates(path), targets.pop(path))
         self._check_fit(targets, optional)
+        if not any_notes:
+            self.check_notes(_tree.notes_of(like))
         values.update(self._taken_from(targets))
         targets = {path: leaf for path, leaf in targets.items() if path not in values}
         if donate:
@@ -137,6 +146,21 @@ class Checkpoint:
             values.update(self._for_evaluation(values, to_compute))
         leaves = [values.get(self._stored_path(path), leaf) for path, leaf in named]
         return jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+    def check_notes(self, notes: Mapping[str, str]) -> None:
+        """Raises if the weights at these paths were trained under other settings than those that a model notes."""
+        stored = self.manifest.notes if self.manifest else {}
+        for path, note in notes.items():
+            if stored.get(path, note) != note:
+                raise CheckpointError(
+                    f"In the checkpoint {self.path}, {path} was trained with {stored[path]}, but the model has {note}, "
+                    "so its outputs would be others. Give the model the setting that it was trained with; or, to "
+                    'train on with the new one, pass `CheckpointSpec(allow_changes=["model"])`.'
+                )
+
+    def read_leaf(self, path: str) -> Leaf:
+        """Reads one leaf to the host, and verifies it."""
+        return self._read({path: None})[path]
 
     def verify(self) -> None:
         """Reads every leaf, about a gigabyte at a time, and checks its checksum."""

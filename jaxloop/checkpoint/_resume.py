@@ -45,7 +45,7 @@ class Restored(NamedTuple):
 
 
 def latest_valid(
-    directory: _paths.PathLike, like: State, *, min_step: int = 0, donate: bool = False
+    directory: _paths.PathLike, like: State, *, min_step: int = 0, donate: bool = False, any_notes: bool = False
 ) -> Restored | None:
     """Restores the newest checkpoint that is not damaged. It only reads. All processes must call it.
 
@@ -55,6 +55,7 @@ def latest_valid(
         min_step: If the directory has no step as late as this, nothing is read. If it has, but those steps are
             damaged, an earlier one is restored.
         donate: As for `Checkpoint.restore`.
+        any_notes: Likewise.
 
     Returns:
         The checkpoint, or None if there is none. Its `step` is the state's own count, if the state has one.
@@ -80,16 +81,19 @@ def latest_valid(
     if not steps or steps[-1] < min_step:
         return None
     paths = [path / str(step) for step in steps]
-    return _first_valid(paths, lambda checkpoint: checkpoint.restore(like, donate=donate))
+    return _first_valid(paths, lambda checkpoint: checkpoint.restore(like, donate=donate, any_notes=any_notes))
 
 
-def fork_point(source: _paths.PathLike, like: State, *, donate: bool = False) -> tuple[epath.Path, Restored]:
+def fork_point(
+    source: _paths.PathLike, like: State, *, donate: bool = False, any_notes: bool = False
+) -> tuple[epath.Path, Restored]:
     """Restores the checkpoint that a new run starts from. It only reads. All processes must call it.
 
     Args:
         source: A step's directory; or a directory of steps, of which the latest that is not damaged is taken.
         like: As for `restore`, but its optimizer may have gained or lost a schedule.
         donate: As for `Checkpoint.restore`.
+        any_notes: Likewise.
 
     Returns:
         The step's directory, and what it holds.
@@ -105,7 +109,9 @@ def fork_point(source: _paths.PathLike, like: State, *, donate: bool = False) ->
         near = list_steps(path.parent)
         advice = f" {path.parent} has the steps {_tree.some(map(str, near), 20, ', ')}." if near else hint(path)
         raise FileNotFoundError(f"`start_from` is {path}, which holds no checkpoint.{advice}")
-    restored = _first_valid(paths, lambda found: found.restore(like, donate=donate, any_schedule=True))
+    restored = _first_valid(
+        paths, lambda found: found.restore(like, donate=donate, any_notes=any_notes, any_schedule=True)
+    )
     return paths[-1 - len(restored.damaged)], restored
 
 
@@ -167,7 +173,7 @@ def follow(spec: CheckpointSpec, like: State) -> Iterator[Restored]:
         path = directory / str(step)
         try:
             checkpoint = Checkpoint(path, shared=True)
-            state = checkpoint.restore(like, for_evaluation=True)
+            state = checkpoint.restore(like, for_evaluation=True, any_notes="model" in spec.allow_changes)
         except DamagedCheckpointError as error:
             reason = error if is_step(path) else f"The checkpoint {path} was deleted."
             logging.warning("%s It is skipped.", reason)

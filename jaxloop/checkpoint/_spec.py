@@ -1,7 +1,7 @@
 """Where and when a run saves."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Literal
 
 from jaxloop import schedule
@@ -28,6 +28,9 @@ class CheckpointSpec:
             stored. A resume takes them from the state that it is given, and refuses one that differs.
         best: A metric, such as "eval/loss". The step at which it is best is saved, and kept as well.
         best_mode: Whether the best value is the "min" or the "max". Only a loss or an error may do without.
+        allow_changes: What a resume may accept although it has changed. With "data", other data is read from the start
+            of its epoch. With "model", the checkpoint's weights are used whatever the script's frozen weights are, and
+            under another `alpha` of LoRA.
         fast_forward: On resuming, skip batches to bring an iterator that has no `get_state` to its position.
         ignore_stop: Go on with a run that an action stopped.
         iterate_interval_secs: Without a train loop, the seconds between looks for a new checkpoint.
@@ -53,6 +56,7 @@ class CheckpointSpec:
     keep_every: Every | None = None
     start_from: _paths.PathLike | None = None
     save_frozen: bool = True
+    allow_changes: Collection[str] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "checkpoint_dir", _paths.resolve("checkpoint_dir", self.checkpoint_dir))
@@ -60,6 +64,9 @@ class CheckpointSpec:
             object.__setattr__(self, "keep", _checks.optional_integer("keep", self.keep))
         if self.interval is not None:
             schedule.check_interval("interval", self.interval)
+        changes = [self.allow_changes] if isinstance(self.allow_changes, str) else self.allow_changes
+        allowed = tuple(_checks.one_of("allow_changes", change, ("data", "model")) for change in changes)
+        object.__setattr__(self, "allow_changes", allowed)
         _checks.positive("iterate_interval_secs", self.iterate_interval_secs)
         if not isinstance(self.best, str | None):
             raise TypeError(f'`best` must be the name of a metric, such as "eval/loss"; got {self.best!r}.')

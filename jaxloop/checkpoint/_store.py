@@ -140,7 +140,14 @@ class Store(_directory.WritableDirectory):
         if not manual:
             run = {**(run or {}), **self._policy_notes}
         # `packed.finish()` fills in the checksums of this very list.
-        manifest = Manifest(step=step, leaves=packed.leaves, metrics=metrics or {}, best=self._best, run=run)
+        manifest = Manifest(
+            step=step,
+            leaves=packed.leaves,
+            metrics=metrics or {},
+            best=self._best,
+            run=run,
+            notes=_tree.notes_of(state),
+        )
         self._pruner.note(step, Record.of(manifest))
 
         if is_distributed:

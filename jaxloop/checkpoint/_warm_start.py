@@ -70,6 +70,8 @@ def warm_start(
     matches = _match(checkpoint, stored_paths, own_paths, where)
     targets = {stored_path: leaves[path] for stored_path, path in matches.items()}
     _check_fit(checkpoint, targets)
+    notes = _tree.notes_of(like)
+    checkpoint.check_notes({stored_path: notes[path] for stored_path, path in matches.items() if path in notes})
     given = checkpoint._taken_from(targets)
     to_read = {path: leaf for path, leaf in targets.items() if path not in given}
     for stored_path, value in checkpoint._read(to_read).items():

@@ -9,16 +9,31 @@ import jax
 from absl import logging
 
 from jaxloop._adapt import _datasets
-from jaxloop.data import _landmarks
+from jaxloop.data import _content, _landmarks, _torch
 from jaxloop.data._prefetch import unwrapped
 from jaxloop.errors import CheckpointError
-from jaxloop.types import Batch, Dataset, Holder, Position
+from jaxloop.types import Batch, Dataset, Finding, Holder, Position
 
 END: Any = object()
 
 
+class _OtherData(CheckpointError):
+    """The dataset is not the one that the position belongs to."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            f"The training data has changed: {reason}. Pass the same data; or, to go on with this from the start of an "
+            'epoch, pass `CheckpointSpec(allow_changes=["data"])`.'
+        )
+        self.reason = reason
+
+
 class EpochReader:
     """Opens the dataset for each epoch, and notes the position after each batch.
+
+    Args:
+        content: A summary of the dataset as the script gave it, if it has one.
+        findings: Where to put what shows that a resume is not exact.
 
     Attributes:
         newest: The position after the last batch that was read.
@@ -26,11 +41,25 @@ class EpochReader:
         has_failed: Whether the last read raised. A generator is then dead, and would seem to end its epoch.
     """
 
-    def __init__(self, dataset: Dataset, start: Position, *, track_state: bool, fast_forward: bool) -> None:
+    def __init__(
+        self,
+        dataset: Dataset,
+        start: Position,
+        content: _content.Content | None,
+        findings: list[Finding],
+        *,
+        track_state: bool,
+        fast_forward: bool,
+    ) -> None:
         self.newest = start
         self.num_skipped = 0
         self.has_failed = False
         self._dataset = dataset
+        self._content = content
+        self._findings = findings
+        self._seeds = start.seeds
+        self._seeded_pass: _torch.SeededPass | None = None
+        self._stall_watch = _landmarks.StallWatch(is_resumed=False)
         self._first_epoch = start.epoch
         self._track_state = track_state
         self._fast_forward = fast_forward
@@ -42,7 +71,7 @@ class EpochReader:
         self._is_exhausted = False
         self._may_be_spent = False
         self._landmarks = start.landmarks
-        self._size_watch = _landmarks.SizeWatch(is_resumed=False)
+        self._size_watch = _landmarks.SizeWatch(is_resumed=False, doubt=self._doubt)
         self._has_exact_position = False
         self._generator: Any = None
         self._first_of_list: Batch = END
@@ -96,7 +125,7 @@ class EpochReader:
                     return END
                 may_be_spent = may_be_spent or self._spans_epochs(epochs)
                 if not may_be_spent:
-                    self._open(_datasets.opened(self._dataset, before.epochs))
+                    self._open(_datasets.opened(self._dataset, before.epochs), before)
 
             self.has_failed = True
             batch = next(self._iterator, END)
@@ -108,15 +137,32 @@ class EpochReader:
                 serial = before.serial + 1
                 if self._track_state and (not taken or serial <= _landmarks.BATCHES_TO_WATCH):
                     self._note_landmarks(batch, before, starts_epoch=not taken)
+                if self._holder is None:
+                    if taken and not taken & (taken + 1) and self._track_state and self._length is None:
+                        self._landmarks = _landmarks.with_mark(self._landmarks, batch, taken + 1)
+                elif self._stall_watch.is_active and not self._has_exact_position:
+                    self._landmarks = self._stall_watch.see(self._landmarks, before.state, state)
                 if self._generator is not None:
                     self._landmarks = {**(self._landmarks or {}), "generator": self._generator.get_state()}
                 self.newest = Position(
-                    before.epochs, taken + 1, is_last, self._holder, state, None, serial, self._landmarks
+                    before.epochs,
+                    taken + 1,
+                    is_last,
+                    self._holder,
+                    state,
+                    None,
+                    serial,
+                    self._landmarks,
+                    0,
+                    self._content,
+                    self._seeds,
                 )
                 return batch
             self._is_exhausted = True
             if taken:
                 before.end_epoch()
+                if self._seeded_pass is not None:
+                    before.note_next_seeds(self._seeded_pass.seeds())
             elif not (may_be_spent and before.last):
                 raise ValueError(_no_batches(before.epochs - self._first_epoch))
 
@@ -152,8 +198,15 @@ class EpochReader:
         is_scripts_job = epochs is None and not epoch and not hasattr(iterable, "set_epoch")
         return iterable if is_scripts_job else _datasets.opened(iterable, epoch)
 
-    def _open(self, iterable: Iterable[Batch]) -> None:
-        self._iterator = iter(iterable)
+    def _open(self, iterable: Iterable[Batch], position: Position, *, repeats_pass: bool = False) -> None:
+        """Begins the pass that follows the position, or the one that it lies in."""
+        if self._track_state and self._fast_forward and _torch.is_loader(iterable):
+            seeds = (position.seeds or {}).get("this" if repeats_pass else "next")
+            self._iterator = self._seeded_pass = _torch.SeededPass(iterable, seeds, is_first=self._iterator is None)
+            self._seeds = {"this": self._seeded_pass.first_seeds}
+        else:
+            self._iterator = iter(iterable)
+            self._seeds = None
         self._is_exhausted = False
         self._ends_epoch = getattr(self._iterator, "ends_epoch", None)
         inner = unwrapped(iterable)
@@ -171,8 +224,28 @@ class EpochReader:
                     break
 
     def _start(self, epochs: int | None) -> bool:
-        """Opens the dataset at `newest`. Returns whether that lies within a pass."""
+        """Opens the dataset at `newest`, unless it has changed. Returns whether that lies within a pass."""
         position = self.newest
+        try:
+            if change := _content.change_in(self._content, position):
+                raise _OtherData(change)
+            return self._start_at(position, epochs)
+        except _OtherData as error:
+            self._iterator = None
+            if not position.allows_change:
+                raise
+            reason = f"the training data has changed: {error.reason}"
+        self._findings.append(Finding("changed", reason))
+        content = self._content or {}
+        if "order" in content and position.holder == "iterator" and _content.saved_order(position) == content["order"]:
+            logging.warning("It is allowed that %s. The epoch goes on at the same row.", reason)
+            return self._start_at(position, epochs)
+        logging.warning("It is allowed that %s. It is read from the start of an epoch.", reason)
+        self.newest = Position(position.epochs, serial=position.serial)
+        self._landmarks = None
+        return self._start_at(self.newest, epochs)
+
+    def _start_at(self, position: Position, epochs: int | None) -> bool:
         # Even at an epoch's end, a saved state may hold what shuffles the next one.
         has_own_state = position.holder is not None and position.processes is None
         is_within_a_pass = has_own_state or not position.last or isinstance(self._dataset, Iterator)
@@ -182,10 +255,12 @@ class EpochReader:
         if not position.taken and position.holder == "dataset":
             _set_state(self._dataset, position.state)
         iterable = self._opened(position.epochs, epochs)
-        self._open(iterable)
+        self._open(iterable, position)
         if not position.taken and position.holder == "iterator" and isinstance(self._dataset, Iterator):
             _set_state(self._iterator, position.state)
-        can_be_told = type(self._dataset) in (list, tuple) or self._holder or _datasets.epoch_setters(iterable)
+        can_be_told = (
+            type(self._dataset) in (list, tuple) or self._holder or position.seeds or _datasets.epoch_setters(iterable)
+        )
         if position.taken and position.landmarks and not can_be_told:
             self._check_next_epoch(position, position.landmarks)
         elif position.landmarks and not position.serial:
@@ -198,10 +273,14 @@ class EpochReader:
             return
         first = saved["first"]
         if position.epoch == 0:  # Only a second pass shows whether the order changes.
-            self._open(_datasets.opened(self._dataset, position.epochs))
+            self._open(_datasets.opened(self._dataset, position.epochs), position)
             first = self._first_checksum()
         if first != saved["origin"]:
-            _landmarks.warn_of_other_order()
+            self._doubt(_landmarks.OTHER_ORDER)
+
+    def _doubt(self, doubt: _landmarks.Doubt) -> None:
+        logging.warning("This resume is not exact: %s. %s.", doubt.reason, doubt.advice)
+        self._findings.append(Finding("unverified", doubt.reason))
 
     def _first_checksum(self) -> int | None:
         """Looks at the next batch, and puts it back."""
@@ -210,16 +289,24 @@ class EpochReader:
         return _landmarks.checksum(head[0]) if head else None
 
     def _resume(self, position: Position, epochs: int | None) -> None:
+        if not position.last and (stalled := _landmarks.stalled_batches(position.landmarks)):
+            raise _OtherData(
+                f"since the last resume, its saved position has not moved for {stalled} batch(es), which would be "
+                "repeated. That is a fault of the loader, which a newer release may have mended"
+            )
         iterable = self._opened(position.epoch, epochs)
         is_global = position.processes is None or _has_global_position(iterable, position)
         is_restored = is_global and position.holder == "dataset" and bool(_datasets.accessors(iterable))
         if is_restored:
             _set_state(iterable, position.state)
             _datasets.opened(iterable, position.epochs)
-        self._open(iterable)
-        self._size_watch = _landmarks.SizeWatch(is_resumed=position.holder is not None and not position.last)
+        self._open(iterable, position, repeats_pass=True)
+        self._stall_watch = _landmarks.StallWatch(is_resumed=True)
+        self._size_watch = _landmarks.SizeWatch(
+            is_resumed=position.holder is not None and not position.last, doubt=self._doubt
+        )
         if not (is_global or _has_global_position(self._iterator, position)):
-            _warn_of_other_processes(position, iterable)
+            self._doubt(_of_other_processes(position, iterable))
             self.newest = dataclasses.replace(position, taken=0)
         elif position.holder == "iterator" == self._holder:
             _set_state(self._iterator, position.state)
@@ -248,10 +335,11 @@ class EpochReader:
             self.num_skipped += 1
             after_epochs -= self._ends_epoch()
         found = 0
+        is_alike = True
         for found, batch in enumerate(itertools.islice(self._iterator, count), 1):
             self.num_skipped += 1
-            if found == 1 and self._landmarks and "first" in self._landmarks:
-                self._landmarks = _landmarks.check_first_batch(self._landmarks, batch)
+            if is_alike and self._landmarks and not found & (found - 1):
+                is_alike = self._compare(self._landmarks, batch, found)
         if found < count:
             raise ValueError(
                 f"The run had taken {count} batches from the training data, but it now has only {found}. Pass the "
@@ -260,19 +348,30 @@ class EpochReader:
         if self._ends_epoch is not None and self._ends_epoch():
             self.newest.end_epoch()
 
+    def _compare(self, saved: _landmarks.Landmarks, batch: Batch, number: int) -> bool:
+        """Returns whether a batch that is skipped is what it was. Fixed data that gives it twice has changed."""
+        self._landmarks, doubt = _landmarks.compared(saved, batch, number)
+        if doubt is None:
+            return True
+        dataset = unwrapped(self._dataset)
+        if _datasets.is_fixed(dataset) and not isinstance(dataset, Iterator):
+            again = itertools.islice(_datasets.opened(dataset, self.newest.epoch), number - 1, number)
+            if list(map(_landmarks.checksum, again)) == [_landmarks.checksum(batch)]:
+                raise _OtherData(f"batch {number} of the epoch is not what it was")
+        self._doubt(doubt)
+        return False
+
 
 def _has_global_position(holder: object, position: Position) -> bool:
     is_declared = getattr(holder, "position_is_global", False) is True
     return is_declared or _datasets.has_global_position(unwrapped(holder), position.state)
 
 
-def _warn_of_other_processes(position: Position, iterable: object) -> None:
-    logging.warning(
-        "The checkpoint is of %d process(es), and this job has %d. The position in a %s does not carry over, "
-        "so it is read from the start of the epoch, and the run is not exact. An `ArrayLoader` would be.",
-        position.processes,
-        jax.process_count(),
-        type(unwrapped(iterable)).__name__,
+def _of_other_processes(position: Position, iterable: object) -> _landmarks.Doubt:
+    return _landmarks.Doubt(
+        f"the checkpoint is of {position.processes} process(es), and this job has {jax.process_count()}",
+        f"The position in a {type(unwrapped(iterable)).__name__} does not carry over, so it is read from the start of "
+        "the epoch. An `ArrayLoader` would be exact",
     )
 
 
@@ -282,11 +381,8 @@ def _set_state(holder: object, state: Any) -> None:
         # A copy, since the holder may go on to change what it is given, and the position may be saved again.
         set_state(_datasets.snapshot(state))
     except (LookupError, TypeError, ValueError) as error:
-        raise CheckpointError(
-            f"The saved data position, {state!r:.200}, does not fit this {type(unwrapped(holder)).__name__}: "
-            f"{error!r}. Pass the same kind of dataset; or, to start on new data, restore the state and train into "
-            "another directory."
-        ) from error
+        kind = type(unwrapped(holder)).__name__
+        raise _OtherData(f"the saved position, {state!r:.200}, does not fit this {kind}: {error!r}") from error
 
 
 def _no_batches(epoch: int) -> str:

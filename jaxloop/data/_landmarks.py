@@ -1,13 +1,13 @@
 """Notices when a dataset that is resumed does not give the batches that it gave before."""
 
 import zlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from absl import logging
 
+from jaxloop._adapt import _datasets
 from jaxloop._state import _batches
 from jaxloop._util import _tree
 from jaxloop.types import Batch
@@ -16,6 +16,8 @@ Landmarks = Mapping[str, Any]
 """What a position keeps of the batches. Checkpoints hold these keys.
 
 - "origin" and "first": checksums of the first batch of epoch 0, and of the current epoch;
+- "marks": checksums of the batches 2, 4, 8 and so on of the current epoch;
+- "moves": whether the dataset's state changed with each batch, and "stalled": for how many it has not since a resume;
 - "rows": the size of a batch, or None if that varies;
 - "shapes": a description of such a batch, for messages;
 - "generator": the state of a `StatefulDataLoader`'s own generator, if it was given one.
@@ -27,12 +29,34 @@ BATCHES_TO_WATCH = 8
 _VALUES_PER_LEAF = 1024
 
 
+class Doubt(NamedTuple):
+    """Why a resume is not exact, and what to do about it."""
+
+    reason: str
+    advice: str
+
+
+OTHER_ORDER = Doubt(
+    "the dataset does not give the batches that it would have given without the restart",
+    "That is fine for fresh random data. To make it exact, seed it by the epoch in a `set_epoch(n)`, or give it "
+    "`get_state` and `set_state`",
+)
+
+
 def at_first_batch(before: Landmarks | None, batch: Batch, epoch: int) -> Landmarks:
     """Returns the landmarks of an epoch that begins with `batch`."""
     first = checksum(batch)
     if before is None or "first" not in before:
-        return {"origin": None if epoch else first, "first": first, **_size_of(batch)}
-    return {**before, "first": first}
+        return {**(before or {}), "origin": None if epoch else first, "first": first, **_size_of(batch)}
+    return {**before, "first": first, "marks": []}
+
+
+def with_mark(before: Landmarks | None, batch: Batch, number: int) -> Landmarks | None:
+    """Adds the checksum of a batch whose number in the epoch is a power of two, if those before it are there."""
+    marks = (before or {}).get("marks", [])
+    if before is None or number != 2 ** (len(marks) + 1):
+        return before
+    return {**before, "marks": [*marks, checksum(batch)]}
 
 
 def checksum(batch: Batch) -> int:
@@ -66,9 +90,11 @@ class SizeWatch:
 
     Args:
         is_resumed: Whether the landmarks are of an earlier run, whose position the dataset has been set to.
+        doubt: Called if the size has changed since then.
     """
 
-    def __init__(self, is_resumed: bool) -> None:
+    def __init__(self, is_resumed: bool, doubt: Callable[[Doubt], None]) -> None:
+        self._doubt = doubt
         self._is_resumed = is_resumed
         self._previous: dict[str, Any] | None = None
 
@@ -92,35 +118,58 @@ class SizeWatch:
             return landmarks
         if not is_resumed:
             return {**landmarks, "rows": None}
-        warn_of_other_size(landmarks, size["shapes"])
+        self._doubt(_of_other_size(landmarks, size["shapes"]))
         return {**landmarks, **size}
 
 
-def check_first_batch(saved: Landmarks, batch: Batch) -> Landmarks:
-    """Warns unless the epoch that is fast-forwarded begins as it did. Returns its landmarks now."""
+class StallWatch:
+    """Notices a dataset whose state moved with each batch, but no longer does once it has been restored.
+
+    Attributes:
+        is_active: Whether it has more to see.
+    """
+
+    def __init__(self, is_resumed: bool) -> None:
+        self.is_active = True
+        self._is_resumed = is_resumed
+        self._count = 0
+
+    def see(self, landmarks: Landmarks | None, old_state: Any, state: Any) -> Landmarks | None:
+        """Returns the landmarks after a batch."""
+        self._count += 1
+        landmarks = landmarks or {}
+        has_moved = not _datasets.is_same_state(old_state, state)
+        if not (self._is_resumed and landmarks.get("moves")):
+            # The first batch has nothing to be compared with.
+            self.is_active = self._count < 3 and (has_moved or self._count == 1)
+            return {**landmarks, "moves": has_moved} if self._count > 1 else landmarks
+        if not has_moved:
+            return {**landmarks, "stalled": landmarks.get("stalled", 0) + 1}
+        self.is_active = self._count == 1  # A restore may have set the state back once.
+        return {**landmarks, "stalled": 0}
+
+
+def stalled_batches(landmarks: Landmarks | None) -> int:
+    return (landmarks or {}).get("stalled", 0)
+
+
+def compared(saved: Landmarks, batch: Batch, number: int) -> tuple[Landmarks, Doubt | None]:
+    """Compares a batch that is read again, whose number in the epoch is a power of two. Also returns new landmarks."""
+    expected = [saved.get("first"), *saved.get("marks", ())][number.bit_length() - 1 :]
+    found = checksum(batch)
+    if not expected or expected[0] in (None, found):
+        return saved, None
+    if number > 1:
+        return {**saved, "marks": []}, OTHER_ORDER
     size = _size_of(batch)
-    first = checksum(batch)
-    if first == saved["first"]:
-        return saved
     if saved["rows"] not in (None, size["rows"]):
-        warn_of_other_size(saved, size["shapes"])
-        return {**saved, "first": first, **size}
-    warn_of_other_order()
-    return {**saved, "first": first}
+        return {**saved, "first": found, "marks": [], **size}, _of_other_size(saved, size["shapes"])
+    return {**saved, "first": found, "marks": []}, OTHER_ORDER
 
 
-def warn_of_other_size(saved: Landmarks, shapes: str) -> None:
-    logging.warning(
-        "The run was saved with batches of the shape %s, and now gets %s. If the dataset's position counts batches, "
-        "the rest of this epoch skips or repeats examples. An `ArrayLoader` counts rows.",
-        saved["shapes"],
-        shapes,
-    )
-
-
-def warn_of_other_order() -> None:
-    logging.warning(
-        "The dataset does not give the batches that it would have given without the restart, so this run is not "
-        "exact. If it shuffles anew on each pass, give it a `set_epoch(n)` that seeds the order, or `get_state` and "
-        "`set_state`."
+def _of_other_size(saved: Landmarks, shapes: str) -> Doubt:
+    return Doubt(
+        f"the run was saved with batches of the shape {saved['shapes']}, and now gets {shapes}",
+        "If the dataset's position counts batches, the rest of this epoch skips or repeats examples. An `ArrayLoader` "
+        "counts rows",
     )

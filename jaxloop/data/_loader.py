@@ -94,6 +94,16 @@ class ArrayLoader:
         """Whether a pass never ends, so that a loop needs a number of steps."""
         return self.repeat
 
+    @property
+    def order_name(self) -> str:
+        """Internal. What settles the order of the rows, in words."""
+        return self._order_name
+
+    @property
+    def columns(self) -> list[np.ndarray]:
+        """Internal. The leaves of the arrays."""
+        return self._table.columns
+
     def __len__(self) -> int:
         """Returns the number of batches in one epoch."""
         return self._num_batches
@@ -176,6 +186,13 @@ class _ArrayIterator:
         self._seek(saved["epoch"], saved["row"])
 
 
+def loader_of(dataset: object) -> ArrayLoader | None:
+    """Returns the `ArrayLoader` that it is, or is an iterator of."""
+    if isinstance(dataset, _ArrayIterator):
+        return dataset._loader
+    return dataset if type(dataset) is ArrayLoader else None
+
+
 def random_split(key: jax.Array, arrays: PyTree, sizes: Sequence[float]) -> list[PyTree]:
     """Splits the rows of a pytree of arrays at random into parts that do not overlap.
 
@@ -254,8 +271,8 @@ class _Table:
             found = _tree.some(f"{path} has {len(column)}" for path, column in named) or "there are no arrays"
             raise ValueError(f"All arrays must have the same number of rows, and at least one: {found}.")
         self.num_rows = lengths.pop()
-        self._columns = [column for _, column in named]
+        self.columns = [column for _, column in named]
         self._structure = jax.tree.structure(arrays)
 
     def take(self, rows: np.ndarray) -> PyTree:
-        return jax.tree_util.tree_unflatten(self._structure, [column.take(rows, 0) for column in self._columns])
+        return jax.tree_util.tree_unflatten(self._structure, [column.take(rows, 0) for column in self.columns])

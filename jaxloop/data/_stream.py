@@ -2,16 +2,16 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, Protocol, Self, TypeVar
 
 from jaxloop._adapt import _datasets
 from jaxloop._state import _batches
 from jaxloop._util import _checks, _json, _repr
-from jaxloop.data import _reader
+from jaxloop.data import _content, _reader
 from jaxloop.data._epochs import END, EpochReader
 from jaxloop.data._prefetch import unwrapped
-from jaxloop.types import Batch, Dataset, Holder, Position
+from jaxloop.types import Batch, Dataset, Finding, Holder, Position
 
 
 class Buffer(Protocol):
@@ -63,6 +63,8 @@ class Stream:
         self._dataset = dataset
         self._fast_forward = fast_forward
         self._track_state = track_state
+        self._content = _content.of(dataset) if track_state else None
+        self._findings: list[Finding] = []
         self._is_lent = False
         self._is_at_start = True
         self._first_position = Position()
@@ -80,7 +82,12 @@ class Stream:
         self._gaps = {serial - position.serial: count for serial, count in self._gaps.items()}
         position = dataclasses.replace(position, serial=0)
         self._reader = EpochReader(
-            self._dataset, position, track_state=self._track_state, fast_forward=self._fast_forward
+            self._dataset,
+            position,
+            self._content,
+            self._findings,
+            track_state=self._track_state,
+            fast_forward=self._fast_forward,
         )
         # Three places, each at or after the one before: after the last batch that was used, that was handed out, and
         # that was read (`_reader.newest`, ahead by a batch that was peeked at). Equal places are the same object.
@@ -207,6 +214,11 @@ class Stream:
         has_state = _datasets.accessors(self._dataset) or getattr(self._dataset, "position_is_global", False)
         if not (self._fast_forward or has_state):
             raise ValueError("A rollback reads the training data again, which `fast_forward=False` rules out.")
+
+    def take_findings(self) -> Sequence[Finding]:
+        """Internal. Returns an empty list, to which it adds what it notices from now on about resuming the data."""
+        self._findings.clear()
+        return self._findings
 
     def check_state(self) -> None:
         """Internal. Raises a `TypeError` if a checkpoint could not hold the dataset's state as it was last read."""

@@ -12,6 +12,7 @@ from jaxloop.loop._loop_state import LoopState as LoopState
 from jaxloop.loop._supervisor import LoopProgress as LoopProgress
 from jaxloop.loop._supervisor import Phase as Phase
 from jaxloop.loop._supervisor import Start as Start
+from jaxloop.loop._supervisor import StepsDone as StepsDone
 from jaxloop.loop._timer import Timer as Timer
 
 __all__ = ["Loop"]

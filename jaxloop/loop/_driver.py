@@ -16,7 +16,7 @@ from jaxloop.loop._loop_state import LoopState
 from jaxloop.loop._postmortem import CallInputs
 from jaxloop.loop._reading import Reading
 from jaxloop.loop._step_actions import StepActions
-from jaxloop.loop._supervisor import Start, Supervisor
+from jaxloop.loop._supervisor import Start, StepsDone, Supervisor
 from jaxloop.outputs import Outputs, losses_in
 from jaxloop.schedule import Clock
 from jaxloop.types import Request, State
@@ -49,6 +49,7 @@ class Driver:
         self._keeper = supervisor.keeper
         self._actions = supervisor.actions
         self._accumulator = start.progress.accumulator
+        self._on_steps = start.on_steps
         self._executor = pipeline.executor
         self._pipeline = pipeline
         self._reading = reading
@@ -242,6 +243,8 @@ class Driver:
             self._accumulator.add(done.outputs, done.examples)
             if self._trains:
                 self._supervisor.record(done.state, clock, done.position)
+            for on_steps in self._on_steps:
+                on_steps(StepsDone(clock.steps - done.steps.length, done.outputs, done.steps.batches))
 
     def _check(self, guard: NonFiniteGuard, done: Done, steps_before: int) -> None:
         # A bad gradient shows only in a later loss, so the calls before this one are kept too.

@@ -11,6 +11,7 @@ from absl import logging
 from jaxloop._adapt import _hooks
 from jaxloop._state import _batches
 from jaxloop.actions import ActionList
+from jaxloop.loop import _matching
 from jaxloop.outputs import Outputs
 from jaxloop.schedule import Clock, Every
 from jaxloop.step import StepProgram
@@ -83,6 +84,8 @@ class LoopState:
         self._last_step: Callable[[], Outputs] | None = None
         self._encoded_outputs: dict[str, Any] | None = None
         self._warnings: set[str] = set()
+        # They are taken before the actions have run or been restored, which changes their attributes.
+        self._identities = {id(action): _hooks.identity_of(action) for action in self.actions}
 
     @property
     def action_lists(self) -> list[ActionList]:
@@ -143,6 +146,23 @@ class LoopState:
                 seen[name] += 1
                 named[name if seen[name] == 1 else f"{name}#{seen[name]}"] = action
         return named
+
+    def resumable_actions(self) -> dict[str, ActionLike]:
+        return {name: action for name, action in self.named_actions().items() if _hooks.is_resumable(action)}
+
+    def saved_names(self, saved: dict[str, Any]) -> dict[str, str]:
+        """Returns the name that each resumable action has in a checkpoint's entry for this loop, if it is there."""
+        if "identities" not in saved:
+            return {name: name for name in self.resumable_actions() if name in saved["actions"]}
+        return _matching.saved_names(saved["identities"], self._present_identities())
+
+    def _present_identities(self) -> dict[str, _matching.Identity]:
+        identities: dict[str, _matching.Identity] = {}
+        for name, action in self.resumable_actions().items():
+            if id(action) not in self._identities:
+                self._identities[id(action)] = _hooks.identity_of(action)
+            identities[name] = self._identities[id(action)]
+        return identities
 
     def rename(self, name: str) -> None:
         self.name = name
@@ -223,6 +243,7 @@ class LoopState:
             "count": self.count,
             "step_calls": 0 if self.info.trains else self._counters.calls,
             "asked": {place: listed.last.to_dict() for place, listed in self._lists.items()},
+            "identities": self._present_identities(),
             "skipped": _names_of(self.end_actions.skipped, actions),
             "step_skipped": _names_of(self._lists["step_end"].skipped, actions),
         }

@@ -2,8 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
-from typing import Literal, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, Protocol
 
 from jaxloop._engine import StateHandle
 from jaxloop.data import Stream
@@ -14,7 +14,7 @@ from jaxloop.loop._loop_state import LoopState
 from jaxloop.loop._timer import Timer
 from jaxloop.outputs import Accumulator, Outputs
 from jaxloop.schedule import Clock
-from jaxloop.types import Position, Request, State
+from jaxloop.types import Output, Position, Request, State
 
 Phase = Literal["train", "commit", "other"]
 """Where monitors are polled: between the calls of a train loop, in a commit, or anywhere else."""
@@ -39,6 +39,21 @@ class LoopProgress:
         self.began = dataclasses.replace(self.began, epochs=epochs)
 
 
+class StepsDone(NamedTuple):
+    """Consecutive train steps that the device has finished, and that the guard has passed.
+
+    Attributes:
+        after_step: The step before the first of them.
+        outputs: Their outputs by name, on the host, with a row for each step.
+        batches: Returns their preprocessed batches, in runs of one shape. A run is its length, and a list of the
+            batch's leaves, each with an entry for each step. They are valid only during the call of the hook.
+    """
+
+    after_step: int
+    outputs: Output
+    batches: Callable[[], list[tuple[int, list[Any]]]]
+
+
 class Start(NamedTuple):
     """How a loop is to run.
 
@@ -51,6 +66,7 @@ class Start(NamedTuple):
         checks_position: Whether the run may go back to the stream's position, which must then be that of the batches.
         needs_one_batch_a_step: Whether the run finds a batch by its step.
         is_ranked: Whether the run chooses its best step by this loop.
+        on_steps: Called for each call of a train loop that is done.
     """
 
     progress: LoopProgress
@@ -61,6 +77,7 @@ class Start(NamedTuple):
     checks_position: bool = False
     needs_one_batch_a_step: bool = False
     is_ranked: bool = False
+    on_steps: Sequence[Callable[[StepsDone], None]] = ()
 
 
 class Supervisor(Protocol):

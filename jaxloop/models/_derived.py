@@ -9,7 +9,7 @@ from jaxloop._util import _tree
 from jaxloop.models._params import Params
 from jaxloop.types import PyTree
 
-_StaticPart = tuple[tuple[str, ...], int]
+_StaticPart = tuple[tuple[str, ...], int, str | None]
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -22,12 +22,14 @@ class Derived:
         base: The original weight.
         own: The transform's weights.
         depth: 1 for the innermost reparametrisation, 2 for the one around that, and so on.
+        note: A setting that changes what the weights compute, for a checkpoint to compare.
     """
 
-    def __init__(self, base: PyTree, own: Params, depth: int) -> None:
+    def __init__(self, base: PyTree, own: Params, depth: int, note: str | None) -> None:
         self.base = base
         self._own = own
         self._depth = depth
+        self._note = note
 
     def __getattr__(self, name: str) -> PyTree:
         # `copy` and `pickle` look attributes up before there is an `_own`.
@@ -41,14 +43,14 @@ class Derived:
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, PyTree]], _StaticPart]:
         own, names = self._own.tree_flatten_with_keys()
-        base_key = jax.tree_util.DictKey(_tree.Unnamed("_base"))
-        return [(base_key, self.base), *own], (names, self._depth)
+        base_key = jax.tree_util.DictKey(_tree.Unnamed.with_note("_base", self._note))
+        return [(base_key, self.base), *own], (names, self._depth, self._note)
 
     @classmethod
     def tree_unflatten(cls, static: _StaticPart, children: Sequence[PyTree]) -> "Derived":
-        names, depth = static
+        names, depth, note = static
         base, *own = children
-        return cls(base, Params.tree_unflatten(names, own), depth)
+        return cls(base, Params.tree_unflatten(names, own), depth, note)
 
 
 def max_depth(params: PyTree) -> int:
@@ -76,4 +78,4 @@ def map_outermost(fn: Callable[..., PyTree], params: PyTree, *others: PyTree) ->
 def mask_of(node: Derived, base_mask: PyTree) -> Derived:
     """Returns the mask of a reparametrised weight, in which the transform's own weights are trained."""
     own_mask = jax.tree.map(lambda _: True, node._own)
-    return Derived(base_mask, own_mask, node._depth)
+    return Derived(base_mask, own_mask, node._depth, node._note)

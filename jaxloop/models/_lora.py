@@ -66,6 +66,7 @@ class LoRA(Reparametrized):
     ) -> None:
         self._rank = _checks.integer("rank", rank)
         self._scale = 1.0 if alpha is None else _checks.positive("alpha", alpha) / self._rank
+        self._note = f"LoRA's `alpha` at {self._scale * self._rank:.6g}"
         self._also_train = also_train
         self._batch_axes = _checks.optional_integer("batch_axes", batch_axes, minimum=0)
         self._has_warned = False

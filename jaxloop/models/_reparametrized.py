@@ -38,6 +38,8 @@ class Reparametrized(ComposableWrapper):
         1.0
     """
 
+    _note: str | None = None
+
     def __init__(
         self, model: UserModel | Model, transform: Callable[[jax.Array], jax.Array], where: _select.Where = None
     ) -> None:
@@ -55,7 +57,7 @@ class Reparametrized(ComposableWrapper):
         for index, (path, weight) in enumerate(_tree.named_leaves(params)):
             if path in paths:
                 own = self._init_transform(path, weight, jax.random.fold_in(key, index))
-                nodes[index] = Derived(nodes[index], own, depth)
+                nodes[index] = Derived(nodes[index], own, depth, self._note)
         return jax.tree.unflatten(structure, nodes)
 
     def inner_params(self, params: PyTree) -> PyTree:

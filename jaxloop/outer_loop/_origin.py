@@ -50,7 +50,8 @@ class Origin:
         self.snapshot = None
         if snapshot is None:
             return state, self.is_ours
-        restored = run.restore(snapshot)
+        # Other data in a later call of the same script is meant.
+        restored = run.restore(snapshot.allowing_other_data() if self.continues else snapshot)
         for evaluation in evaluations:
             if evaluation.loop.name not in snapshot.components:
                 evaluation.start_at(snapshot.clock)
@@ -105,7 +106,7 @@ def _load(
     if is_ours:
         if not saver.can_load():
             return None
-        state = state() if saver.needs_frozen else _first_state.shapes_of(state, StepProgram.of(train.step))
+        state = state() if saver.needs_frozen else _shapes_to_load(saver, StepProgram.of(train.step), state)
     # A call that goes on from the last one may be ahead of every checkpoint.
     min_step = clock.steps if clock else 0
     donate = (is_ours and saver.needs_frozen) or (train.loop_state.info.donates and clock is None)
@@ -118,3 +119,11 @@ def _load(
             "and train into another directory."
         )
     return snapshot
+
+
+def _shapes_to_load(saver: Checkpointer, program: StepProgram, make_state: Callable[[], State]) -> State:
+    """Frozen weights are made too, to be compared, but are let go before the checkpoint is read."""
+    shapes = _first_state.shapes_of(make_state, program)
+    if program.frozen_paths(shapes):
+        saver.note_given(make_state())
+    return shapes

@@ -18,7 +18,7 @@ from jaxloop._storage import _files, _paths
 from jaxloop._util import _tree
 from jaxloop.data import Position
 from jaxloop.errors import Preempted, Rollback
-from jaxloop.types import Attempt, Batch, History, Repair, Usage
+from jaxloop.types import Attempt, Batch, Finding, History, Repair, Usage
 
 _SECONDS_PER_WRITE = 1.0
 _SECONDS_PER_UPLOAD = 30.0
@@ -33,6 +33,7 @@ class Journal:
         self._read_usage: Callable[[], Usage] = Usage
         self._directory: epath.Path | None = None
         self._hyperparams: object = None
+        self._verdict: Callable[[], Finding] | None = None
         self._next_write_time = 0.0
         self._has_warned = False
 
@@ -43,6 +44,9 @@ class Journal:
             return self._earlier
         usage = self._read_usage()
         attempt = dataclasses.replace(attempt, last_step=attempt.first_step + usage.steps, seconds=usage.seconds)
+        if self._verdict is not None:
+            status, reason = self._verdict()
+            attempt = dataclasses.replace(attempt, resume=status, resume_reason=reason)
         return dataclasses.replace(self._earlier, attempts=_followed_by(self._earlier.attempts, attempt))
 
     def keep_in(self, directory: epath.Path, history: History, hyperparams: object) -> None:
@@ -50,6 +54,11 @@ class Journal:
         self._directory = directory
         self._earlier = history
         self._hyperparams = hyperparams
+        self._verdict = None
+
+    def judge_by(self, verdict: Callable[[], Finding]) -> None:
+        """Makes the next attempt a resume, with whatever that function says of it."""
+        self._verdict = verdict
 
     def begin(self, first_step: int, read_usage: Callable[[], Usage]) -> None:
         """Notes that an attempt has begun to train, unless one is under way."""
@@ -79,6 +88,7 @@ class Journal:
             self._earlier = self.history()
             self._attempt = None
             self._read_usage = Usage
+            self._verdict = None
             self._write_if_possible()
 
     def note_rollback(self, repair: Repair) -> None:
@@ -120,6 +130,8 @@ def _followed_by(attempts: tuple[Attempt, ...], new: Attempt) -> tuple[Attempt, 
     *older, last = attempts
     if last.ending == "completed" and last.last_step == new.first_step:  # The run was only made longer.
         seconds = {purpose: spent + last.seconds.get(purpose, 0) for purpose, spent in new.seconds.items()}
+        if last.resume and new.resume != "changed":
+            new = dataclasses.replace(new, resume=last.resume, resume_reason=last.resume_reason)
         return (*older, dataclasses.replace(new, first_step=last.first_step, started=last.started, seconds=seconds))
     return (*older, dataclasses.replace(last, last_step=max(last.last_step, new.first_step)), new)
 

@@ -179,7 +179,7 @@ def _goodput(directory: epath.Path) -> Iterator[Markup]:
     """Looks for a history in `directory`, and in the directories just below it."""
     candidates = [directory, *(directory / name for name in _files.names(directory))]
     histories = (History.read(candidate) for candidate in candidates if _files.is_dir(candidate))
-    history = next((each for each in histories if len(each.attempts) > 1), None)
+    history = next((each for each in histories if _was_restarted(each)), None)
     if history is None:
         return
     yield tag("h3", "Restarts and rollbacks")
@@ -193,11 +193,17 @@ def _goodput(directory: epath.Path) -> Iterator[Markup]:
         width = (attempt.last_step - attempt.first_step) / span
         bar = Markup(f'<div class="track"><div style="margin-left: {left:.2%}; width: {width:.2%}"></div></div>')
         steps = f"{attempt.first_step:,} to {attempt.last_step:,}"
-        rows.append([f"{started:%Y-%m-%d %H:%M:%S}", _text.duration(sum(attempt.seconds.values())), steps, bar, ending])
-    yield table(rows, header=["Began (UTC)", "Took", "Steps", "", "Ending"])
+        resume = f"{attempt.resume}: {attempt.resume_reason}" if attempt.resume else ""
+        took = _text.duration(sum(attempt.seconds.values()))
+        rows.append([f"{started:%Y-%m-%d %H:%M:%S}", took, steps, bar, ending, resume])
+    yield table(rows, header=["Began (UTC)", "Took", "Steps", "", "Ending", "Resume"])
     if history.rollbacks:
         repairs = [[f"{each.step:,}", each.skip_batches, each.reason] for each in history.rollbacks]
         yield table(repairs, header=["Bad step", "Batches left out", "Reason"])
+
+
+def _was_restarted(history: History) -> bool:
+    return len(history.attempts) > 1 or any(attempt.resume for attempt in history.attempts)
 
 
 def _status(usage_record: Mapping[str, Any]) -> str:

@@ -14,6 +14,7 @@ from jaxloop.run import _format
 from jaxloop.run._monitor import MonitorHooks, RunView
 from jaxloop.run._resumer import Resumer
 from jaxloop.run._run_saver import RunSaver
+from jaxloop.run._run_tracer import RunTracer
 from jaxloop.run._save_schedule import SaveSchedule
 from jaxloop.run._snapshot_store import SnapshotStore
 from jaxloop.schedule import Clock, Interval
@@ -73,6 +74,10 @@ class Checkpointer:
     def needs_frozen(self) -> bool:
         """Whether `load` needs a state that holds the frozen weights, and not only their shapes."""
         return not self._spec.save_frozen
+
+    def note_given(self, state: State) -> None:
+        """Internal. Notes the weights that the script gives, if `load` is to get only their shapes."""
+        self._resumer.note_given(state)
 
     def can_load(self) -> bool:
         """Whether there is a checkpoint to resume, or a `start_from`."""
@@ -135,12 +140,14 @@ class Checkpointer:
     def attach(self, run: RunView) -> Iterator[MonitorHooks]:
         """Holds the directory for the length of a run, and marks the run's end there for followers."""
         self._schedule = SaveSchedule(self._spec, run.clock())
-        saver = RunSaver(self._spec, self._store, self._schedule, self._resumer, run)
+        tracer = RunTracer(self._spec, self._store, self._resumer, run)
+        saver = RunSaver(self._spec, self._store, self._schedule, self._resumer, tracer, run)
         self._saver = saver
         try:
             saver.begin()
             yield MonitorHooks(
                 on_train_begin=saver.on_train_begin,
+                on_steps=tracer.on_steps,
                 on_loop_end=saver.on_loop_end,
                 finish=saver.finish,
                 describe=saver.describe,
@@ -151,6 +158,7 @@ class Checkpointer:
             self._store.mark_stopped(f"{run.stop_reason()} at step {run.clock().steps}\n")
         finally:
             self._saver = None
+            tracer.close()
             self.close()
 
     def deadline(self, clock: Clock) -> Mapping[str, float]:

@@ -76,7 +76,7 @@ class Ledger:
         action_states = {}
         for loop in self.loops:
             if names is None or loop.name in names:
-                actions = _resumable_actions(loop)
+                actions = loop.resumable_actions()
                 # An action may sit on several loops, so those hold it by its identity.
                 loop_states[loop.name] = (loop.get_state(), {name: id(action) for name, action in actions.items()})
                 action_states.update({id(action): _encoded_state(action) for action in actions.values()})
@@ -175,13 +175,23 @@ class Ledger:
                 continue
             has_outputs = loop.info.trains and progress["outputs"]
             loop.set_state(entry, _train_outputs(progress["outputs"], clock) if has_outputs else None)
-            for name, action in _resumable_actions(loop).items():
-                if name in entry["actions"] and id(action) not in restored:
-                    restored.add(id(action))
-                    hooks = Hooks.of(action)
+            actions = loop.resumable_actions()
+            for name, saved_name in loop.saved_names(entry).items():
+                if id(actions[name]) not in restored:
+                    restored.add(id(actions[name]))
+                    hooks = Hooks.of(actions[name])
                     forks = is_fork and hooks.on_fork is not _hooks.ignore
                     restore = hooks.on_fork if forks else hooks.set_state
-                    restore(_json.decode(entry["actions"][name]))
+                    restore(_json.decode(entry["actions"][saved_name]))
+        self._say_which_start_afresh(restored)
+
+    def _say_which_start_afresh(self, restored: set[int]) -> None:
+        for loop in self.loops:
+            for name, action in loop.resumable_actions().items():
+                if id(action) not in restored:
+                    restored.add(id(action))
+                    message = "The checkpoint has no state for this %s of the loop %r, so it starts afresh."
+                    logging.warning(message, name.partition("#")[0], loop.name)
 
 
 def _train_outputs(saved: Mapping[str, Any], clock: Clock) -> Outputs:
@@ -216,10 +226,6 @@ def _checked_components(components: Mapping[str, Resumable] | None) -> dict[str,
                 f"it is a {type(component).__name__}."
             )
     return dict(components or {})
-
-
-def _resumable_actions(loop: LoopState) -> dict[str, Any]:
-    return {name: action for name, action in loop.named_actions().items() if _hooks.is_resumable(action)}
 
 
 def _encoded_state(owner: Resumable) -> Any:

@@ -9,7 +9,7 @@ from etils import epath
 from jaxloop import checkpoint
 from jaxloop._state import _states
 from jaxloop._storage import _paths
-from jaxloop.checkpoint import Restored, Store
+from jaxloop.checkpoint import CheckpointSpec, Restored, Store
 from jaxloop.distributed import Coordinator
 from jaxloop.errors import CheckpointError
 from jaxloop.run import _format
@@ -42,18 +42,22 @@ def finish_rollback(directory: epath.Path, open_store: Callable[[], Store]) -> N
         Coordinator().broadcast("finishing a rollback", lambda: done.write(directory))
 
 
-def newest(directory: epath.Path, like: State, min_step: int, donate: bool) -> Restored | None:
+def newest(directory: epath.Path, like: State, min_step: int, donate: bool, any_notes: bool) -> Restored | None:
     given_step = _states.step_of(like) or 0
-    restored = checkpoint.latest_valid(directory, like, min_step=min_step, donate=donate and not given_step)
+    restored = checkpoint.latest_valid(
+        directory, like, min_step=min_step, donate=donate and not given_step, any_notes=any_notes
+    )
     if restored is not None:
         _check_not_behind(given_step, restored.step, directory)
     return restored
 
 
-def fork(start_from: _paths.PathLike, like: State, min_step: int, donate: bool) -> tuple[str, Restored | None]:
+def fork(
+    start_from: _paths.PathLike, like: State, min_step: int, donate: bool, any_notes: bool
+) -> tuple[str, Restored | None]:
     """Returns the path of another run's step, and what it holds."""
     given_step = _states.step_of(like) or 0
-    source, restored = checkpoint.fork_point(start_from, like, donate=donate and not given_step)
+    source, restored = checkpoint.fork_point(start_from, like, donate=donate and not given_step, any_notes=any_notes)
     if restored.step < min_step:
         return str(source), None
     _check_not_behind(given_step, restored.step, source)
@@ -62,23 +66,25 @@ def fork(start_from: _paths.PathLike, like: State, min_step: int, donate: bool) 
     return str(source), restored
 
 
-def exactly(directory: epath.Path, like: State, step: int) -> Restored:
+def exactly(directory: epath.Path, like: State, step: int, any_notes: bool) -> Restored:
     saved = steps(directory)
     if step not in saved:
         raise CheckpointError(f"{directory} holds no step {step}. Its steps are {saved}.")
     found = checkpoint.Checkpoint(directory / str(step), shared=True)
-    return Restored(step, found.restore(like), found.manifest, {})
+    return Restored(step, found.restore(like, any_notes=any_notes), found.manifest, {})
 
 
-def snapshot_of(restored: Restored, ignore_stop: bool, is_fork: bool) -> Snapshot:
+def snapshot_of(restored: Restored, spec: CheckpointSpec, is_fork: bool) -> Snapshot:
     """A decision to stop is dropped, or says how to drop it."""
     snapshot = dataclasses.replace(_format.decode(restored), is_fork=is_fork)
     if is_fork and snapshot.position is not None:  # What the other run left out is none of this one's business.
         snapshot = dataclasses.replace(snapshot, position=dataclasses.replace(snapshot.position, passed=0))
+    if is_fork or "data" in spec.allow_changes:
+        snapshot = snapshot.allowing_other_data()
     if snapshot.progress is None or snapshot.progress["stop"] is None:
         return snapshot
     reason = (snapshot.progress["stop"] or "an action asked").partition(_STAYS_STOPPED)[0]
-    stop = None if ignore_stop else reason + _STAYS_STOPPED
+    stop = None if spec.ignore_stop else reason + _STAYS_STOPPED
     return dataclasses.replace(snapshot, progress={**snapshot.progress, "stop": stop})
 
 

@@ -7,7 +7,7 @@ from typing import Protocol, runtime_checkable
 from jaxloop._adapt._hooks import ignore
 from jaxloop.data import Stream
 from jaxloop.distributed import Coordinator
-from jaxloop.loop import LoopState, Phase, Timer
+from jaxloop.loop import LoopState, Phase, StepsDone, Timer
 from jaxloop.outputs import Outputs
 from jaxloop.recovery import Recovery
 from jaxloop.schedule import Clock
@@ -50,6 +50,7 @@ class MonitorHooks:
 
     Attributes:
         on_train_begin: Called before each train loop.
+        on_steps: Called with the batches and the outputs of the train steps, a few at a time, once they are done.
         on_loop_end: Called with the outputs of each train or eval loop.
         finish: Called on every way out of the run, before the actions' `on_run_end`, with the exception or None.
         describe: Returns the `types.Run` that actions are told, with what the monitor has to add.
@@ -59,6 +60,7 @@ class MonitorHooks:
     """
 
     on_train_begin: Callable[[], None] = ignore
+    on_steps: Callable[[StepsDone], None] = ignore
     on_loop_end: Callable[[Outputs], None] = ignore
     finish: Callable[[BaseException | None], None] = ignore
     describe: Callable[[Run], Run] = lambda run: run

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from absl import logging
 
 from jaxloop import checkpoint, distributed
-from jaxloop._state import _hyperparams
+from jaxloop._state import _hyperparams, _states
 from jaxloop._storage import _files
 from jaxloop._util import _checks
 from jaxloop.checkpoint import CheckpointSpec, Manifest, Restored
@@ -15,7 +15,8 @@ from jaxloop.distributed import Coordinator
 from jaxloop.errors import CheckpointError
 from jaxloop.run import _loading
 from jaxloop.run._snapshot_store import SnapshotStore
-from jaxloop.types import History, Run, Snapshot, State
+from jaxloop.trace import checksums_of_weights
+from jaxloop.types import History, Run, Snapshot, State, is_donated
 
 
 class Resumer:
@@ -24,11 +25,15 @@ class Resumer:
     Attributes:
         step: The step that was loaded last.
         manifest: What its checkpoint says of itself.
+        is_fork: Whether that is another run's.
+        given_weights: The checksums of the untrained weights that the script gave, by path, if they are known.
     """
 
     def __init__(self, spec: CheckpointSpec, store: SnapshotStore) -> None:
         self.step: int | None = None
         self.manifest: Manifest | None = None
+        self.is_fork = False
+        self.given_weights: dict[str, int] = {}
         self._spec = spec
         self._store = store
         self._directory = store.directory
@@ -40,6 +45,10 @@ class Resumer:
         with self._locked():  # That puts back a step whose replacement was cut short.
             return self._spec.start_from is not None or bool(_loading.steps(self._directory))
 
+    def note_given(self, state: State) -> None:
+        if not is_donated(state) and not _states.step_of(state):
+            self.given_weights = checksums_of_weights(state) or self.given_weights
+
     def load(self, like: State, step: int | None, *, min_step: int, donate: bool) -> Snapshot | None:
         started = time.perf_counter()
         given = _hyperparams.record_of(like)
@@ -47,22 +56,27 @@ class Resumer:
             self._given_checksums = checkpoint.checksums(like)
         source = None
         restored: Restored | None
+        any_notes = "model" in self._spec.allow_changes
         with self._locked():
+            has_steps = bool(_loading.steps(self._directory))
+            if has_steps or self._spec.start_from is not None:
+                self.note_given(like)
             if step is not None:
-                restored = _loading.exactly(self._directory, like, _checks.integer("step", step, minimum=0))
-            elif self._spec.start_from is not None and not _loading.steps(self._directory):
-                source, restored = _loading.fork(self._spec.start_from, like, min_step, donate)
-            elif restored := _loading.newest(self._directory, like, min_step, donate):
+                restored = _loading.exactly(self._directory, like, _checks.integer("step", step, minimum=0), any_notes)
+            elif self._spec.start_from is not None and not has_steps:
+                source, restored = _loading.fork(self._spec.start_from, like, min_step, donate, any_notes)
+            elif restored := _loading.newest(self._directory, like, min_step, donate, any_notes):
                 self._set_aside_damaged(restored)
         self._seconds = time.perf_counter() - started
         if restored is None:
             return None
         self.step = restored.step
+        self.is_fork = source is not None
         self.manifest = manifest = restored.manifest
         state, hyperparams = _hyperparams.reconciled(restored.state, given, _hyperparams.recorded_in(manifest))
         self._store.note_origin(hyperparams, source or (manifest.forked_from if manifest else None))
         self._store.keep_only(manifest.kept if manifest and source is None else {})
-        return _loading.snapshot_of(restored._replace(state=state), self._spec.ignore_stop, source is not None)
+        return _loading.snapshot_of(restored._replace(state=state), self._spec, self.is_fork)
 
     def check_nothing_is_overlooked(self) -> None:
         """For a run that was not restored. Raises if the directory holds only another program's checkpoints."""

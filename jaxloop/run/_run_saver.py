@@ -19,6 +19,7 @@ from jaxloop.outputs import Outputs, by_member
 from jaxloop.run import _limits
 from jaxloop.run._monitor import RunView
 from jaxloop.run._resumer import Resumer
+from jaxloop.run._run_tracer import RunTracer
 from jaxloop.run._save_schedule import SaveSchedule
 from jaxloop.run._snapshot_store import SnapshotStore
 from jaxloop.schedule import Clock
@@ -29,12 +30,19 @@ class RunSaver:
     """Saves when the schedule says so, at each new best, at the end, and on the way out of a signal or an error."""
 
     def __init__(
-        self, spec: CheckpointSpec, store: SnapshotStore, schedule: SaveSchedule, resumer: Resumer, run: RunView
+        self,
+        spec: CheckpointSpec,
+        store: SnapshotStore,
+        schedule: SaveSchedule,
+        resumer: Resumer,
+        tracer: RunTracer,
+        run: RunView,
     ) -> None:
         self._spec = spec
         self._store = store
         self._schedule = schedule
         self._resumer = resumer
+        self._tracer = tracer
         self._run = run
         self._coordinator = Coordinator()
         manifest = resumer.manifest
@@ -61,6 +69,7 @@ class RunSaver:
                     "`save_frozen=False` leaves nothing out: the step has no `models.Frozen` or `models.LoRA`."
                 )
             self._store.leave_out(self._resumer.checksums_of_frozen(run.state(), paths, restored_step is not None))
+        self._tracer.compare_setup()
         if self._schedule.saves:
             self._take_directory()
         if restored_step is not None and distributed.is_main() and not run.recovery.has_rolled_back:
@@ -95,6 +104,7 @@ class RunSaver:
 
     def on_loop_end(self, outputs: Outputs) -> None:
         """Notes a loop's summary, by which checkpoints are ranked."""
+        self._tracer.on_loop_end(outputs)
         if self._schedule.saves:
             self._metrics = {**self._metrics_at(outputs.step), **_scalars_of(outputs, self._spec.best)}
             self._metrics_step = outputs.step
@@ -131,6 +141,7 @@ class RunSaver:
             return
         with run.timer.timing("save"), self._coordinator.saving():
             try:
+                self._tracer.flush()
                 run.flush()  # A log should never be behind its checkpoint.
             finally:
                 # If the log cannot be written, the training is saved all the same.
@@ -177,6 +188,7 @@ class RunSaver:
         history = self._resumer.take_directory(self._run.first)
         hyperparams = (self._store.hyperparams or {}).get("values", {})
         self._run.recovery.journal.keep_in(self._store.directory, history, hyperparams)
+        self._tracer.begin()
 
     def _hand_over_schedule(self, writes_itself: bool) -> None:
         if writes_itself and self._run.recovery.is_expected:

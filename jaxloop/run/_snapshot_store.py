@@ -1,6 +1,7 @@
 """Writes snapshots into a checkpoint directory."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from jaxloop._state import _hyperparams
 from jaxloop._storage import _paths
@@ -30,6 +31,7 @@ class SnapshotStore:
         self._keep_period = spec.keep_every.steps if spec.keep_every else None
         self._leave_out: dict[str, int] = {}
         self._kept: dict[str, int] = {}
+        self._setup: Mapping[str, Any] | None = None
         self._store: Store | None = None
 
     @property
@@ -48,6 +50,9 @@ class SnapshotStore:
     def note_origin(self, hyperparams: _hyperparams.Record | None, forked_from: str | None) -> None:
         self.hyperparams = hyperparams
         self.forked_from = forked_from
+
+    def note_setup(self, setup: Mapping[str, Any]) -> None:
+        self._setup = setup
 
     def keep_step(self, reason: str, step: int) -> None:
         """Has later saves say that this step must stay."""
@@ -79,7 +84,12 @@ class SnapshotStore:
         encoded = _format.encode(snapshot, [position for _, position in replies])
         if self.hyperparams and self.hyperparams["values"]:
             encoded["hyperparams"] = _json.encode(self.hyperparams, "hyperparams")
-        notes = {"saved_as": saved_as, "forked_from": self.forked_from, "kept": dict(self._kept) or None}
+        notes = {
+            "saved_as": saved_as,
+            "forked_from": self.forked_from,
+            "kept": dict(self._kept) or None,
+            "setup": self._setup,
+        }
         if unfinished and may_roll_back:
             notes["checked_until"] = unfinished["began"]["steps"]
         encoded.update({key: value for key, value in notes.items() if value is not None})

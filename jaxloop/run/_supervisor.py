@@ -96,6 +96,7 @@ class RunSupervisor:
             may_read_next_loop=self._may_read_ahead,
             checks_position=self._rolls_back or self.monitors.use_snapshots(),
             needs_one_batch_a_step=self._rolls_back,
+            on_steps=[hooks.on_steps for hooks in self.monitors.hooks if hooks.on_steps is not ignore],
         )
 
     @contextlib.contextmanager

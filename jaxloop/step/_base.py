@@ -192,6 +192,7 @@ class BaseStep(abc.ABC):
             count_tokens=self._count_tokens,
             frozen_paths=kernel.frozen_paths,
             eval_weights=self._eval_weights_fn,
+            settings=self._settings,
             begin_actions=self._begin_actions,
             end_actions=self._end_actions,
             jit_options=compiled.jit_options,
@@ -316,6 +317,9 @@ class BaseStep(abc.ABC):
     def _eval_weights_fn(self) -> Callable[[State], PyTree] | None:
         """A step that knows no model has none."""
         return None
+
+    def _settings(self) -> dict[str, list[str]]:
+        return {}
 
     @functools.cached_property
     def _adapted_kernel(self) -> Kernel:

@@ -33,6 +33,11 @@ def checked(base_prng: Keys) -> Keys:
     return jax.tree.map(distributed.uncommitted, keys)
 
 
+def in_words(keys: Keys) -> list[str]:
+    bits = jax.device_get(jax.tree.map(_tree.bits, keys))
+    return [f"{path} {array.tolist()}".strip() for path, array in _tree.named_leaves(bits)]
+
+
 def fold_in(keys: Keys, number: int | jax.Array) -> Keys:
     return jax.tree.map(lambda key: jax.random.fold_in(key, number), keys)
 

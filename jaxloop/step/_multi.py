@@ -136,6 +136,10 @@ class MultiStep(BaseStep):
     def _eval_weights_fn(self) -> Callable[[State], PyTree]:
         return self.eval_weights
 
+    def _settings(self) -> dict[str, list[str]]:
+        by_step = {name: step.program().settings() for name, step in self._steps.items()}
+        return {f"in {name!r}, {subject}": parts for name, own in by_step.items() for subject, parts in own.items()}
+
 
 def _checked_steps(steps: Mapping[str, Step]) -> dict[str, Step]:
     if not (isinstance(steps, Mapping) and steps):

@@ -55,6 +55,7 @@ class StepProgram:
         count_tokens: Returns the number of tokens in a preprocessed batch, if the step counts them.
         frozen_paths: Returns the paths in a state of the leaves that the step is known never to train.
         eval_weights: Returns the whole model in a state, as `Step.eval_weights` does; None if the step knows no model.
+        settings: Returns what a resume compares, such as the key and the optimizer: lists of words, by their subject.
         begin_actions: The step's actions, for the loop to call before a step.
         end_actions: Those to call after a step.
         jit_options: What `step.compile()` was given.
@@ -92,6 +93,7 @@ class StepProgram:
     count_tokens: Callable[[Batch], int] | None = None
     frozen_paths: Callable[[State], Collection[str]] = lambda state: ()
     eval_weights: Callable[[State], Any] | None = None
+    settings: Callable[[], dict[str, list[str]]] = dict
     begin_actions: ActionList = dataclasses.field(default_factory=lambda: ActionList("begin_actions", ()))
     end_actions: ActionList = dataclasses.field(default_factory=lambda: ActionList("end_actions", ()))
     jit_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)

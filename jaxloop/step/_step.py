@@ -12,6 +12,7 @@ import optax
 from absl import logging
 
 from jaxloop import checkpoint, models
+from jaxloop._adapt import _optimizers
 from jaxloop._jaxpr._recompile import shape_of
 from jaxloop._state import _eval_weights, _hyperparams
 from jaxloop._storage import _paths
@@ -26,6 +27,8 @@ from jaxloop.step._model import ModelKernel
 from jaxloop.step._norms import GroupOf
 from jaxloop.step._optimizer import Optimizer
 from jaxloop.types import ActionLike, Batch, LossFn, Output, PyTree, TrainState
+
+_COMPARED_OPTIONS = ("microbatches", "skip_nonfinite", "ema_decay")
 
 
 class Step(BaseStep):
@@ -311,6 +314,13 @@ class Step(BaseStep):
     @property
     def _eval_weights_fn(self) -> Callable[[TrainState], PyTree]:
         return self.eval_weights
+
+    def _settings(self) -> dict[str, list[str]]:
+        return {
+            "the key": _keys.in_words(self._given_prng),
+            "the optimizer": _optimizers.parts_of(self._optimizer),
+            "the step's options": [f"{name}={getattr(self._recipe, name)}" for name in _COMPARED_OPTIONS],
+        }
 
     def _call_run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Output | None]:
         result = self.run(state, batch)

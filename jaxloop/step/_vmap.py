@@ -147,6 +147,9 @@ class VmapStep(BaseStep):
             jax.numpy.arange(self._size)
         )
 
+    def _settings(self) -> dict[str, list[str]]:
+        return self._step.program().settings()
+
     def _first_batch(self, batch: Batch) -> Batch:
         return _population.first_batch(batch, self._batch_axis, self._size)
 

@@ -2,6 +2,7 @@
 
 from jaxloop._adapt._google import Array, BatchSpec, PRNGType, Scalar
 from jaxloop.types._history import Attempt, History, Repair
+from jaxloop.types._history import Finding as Finding
 from jaxloop.types._position import Holder as Holder
 from jaxloop.types._position import Position as Position
 from jaxloop.types._request import Request as Request

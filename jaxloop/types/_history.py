@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from typing import Self
+from typing import NamedTuple, Self
 
 from jaxloop._storage import _files, _paths
 from jaxloop._util import _text
@@ -10,6 +10,13 @@ from jaxloop.errors import CheckpointError
 
 _FILE = "history.json"
 _FORMAT = 1
+
+
+class Finding(NamedTuple):
+    """Internal. What is known of a resume: "verified", "unverified" or "changed", and why."""
+
+    status: str
+    reason: str
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -24,6 +31,9 @@ class Attempt:
         ending: A `stop_reason`, "rolled_back", "preempted", "hung" or "failed". None if it was killed, or is under way.
         setup: A checksum of the command, the script, the devices and the hyperparameters.
         programs: A checksum of each compiled train step.
+        resume: For an attempt after a restart: "verified" if steps were made again with the same results, "changed" if
+            it is known not to be the same run, or else "unverified".
+        resume_reason: Why.
     """
 
     first_step: int
@@ -33,6 +43,8 @@ class Attempt:
     ending: str | None = None
     setup: int = 0
     programs: list[int] = dataclasses.field(default_factory=list)
+    resume: str | None = None
+    resume_reason: str | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,8 @@ from typing import Any, Literal, Self
 
 Holder = Literal["iterator", "dataset"]
 
+_OF_THIS_PROCESS = ("landmarks", "content", "seeds")
+
 
 @dataclasses.dataclass(slots=True)
 class Position:
@@ -21,6 +23,9 @@ class Position:
         serial: How many batches the stream had read since it was last positioned. It is not saved.
         landmarks: What a resume compares the batches with, to notice that they have changed.
         passed: How many batches were left out after the last one that was used. The place is after those.
+        content: A summary of the data, if the script holds that in memory.
+        seeds: For a PyTorch loader, those with which "this" pass began, and perhaps those for the "next".
+        allows_change: Whether other data may take its place. It is not saved.
     """
 
     epoch: int = 0
@@ -32,6 +37,9 @@ class Position:
     serial: int = 0
     landmarks: Mapping[str, Any] | None = dataclasses.field(default=None, compare=False, repr=False)
     passed: int = 0
+    content: Mapping[str, Any] | None = dataclasses.field(default=None, compare=False, repr=False)
+    seeds: Mapping[str, Any] | None = dataclasses.field(default=None, compare=False, repr=False)
+    allows_change: bool = dataclasses.field(default=False, compare=False, repr=False)
 
     @property
     def epochs(self) -> int:
@@ -41,6 +49,10 @@ class Position:
     def end_epoch(self) -> None:
         """Internal. Notes that the batch has turned out to be the last of its epoch."""
         self.last = True
+
+    def note_next_seeds(self, seeds: Mapping[str, Any]) -> None:
+        """Internal. Notes how the pass after this one begins."""
+        self.seeds = {**(self.seeds or {}), "next": seeds}
 
     def set_state(self, state: Any) -> None:
         """Internal. Notes what the user's code has made of the dataset's state since the batch."""
@@ -60,8 +72,9 @@ class Position:
             "holder": self.holder,
             "state": self.state,
         }
-        if self.landmarks:
-            saved["landmarks"] = dict(self.landmarks)
+        for name in _OF_THIS_PROCESS:
+            if value := getattr(self, name):
+                saved[name] = dict(value)
         if self.passed:
             saved["passed"] = self.passed
         return saved
@@ -70,5 +83,6 @@ class Position:
     def from_dict(cls, saved: Mapping[str, Any], processes: int | None = None) -> Self:
         """Undoes `to_dict`."""
         fields = {name: saved[name] for name in ("epoch", "taken", "last", "holder", "state")}
-        landmarks = saved.get("landmarks") if processes is None else None
-        return cls(**fields, processes=processes, landmarks=landmarks, passed=saved.get("passed", 0))
+        if processes is None:
+            fields.update({name: saved.get(name) for name in _OF_THIS_PROCESS})
+        return cls(**fields, processes=processes, passed=saved.get("passed", 0))

@@ -32,6 +32,12 @@ class Snapshot:
     progress: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
     is_fork: bool = False
 
+    def allowing_other_data(self) -> "Snapshot":
+        """Internal. Returns one that may be resumed on data that has changed."""
+        if self.position is None:
+            return self
+        return dataclasses.replace(self, position=dataclasses.replace(self.position, allows_change=True))
+
 
 def is_donated(state: State) -> bool:
     """Whether a later step has overwritten any of its arrays."""

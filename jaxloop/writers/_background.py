@@ -4,7 +4,7 @@ import atexit
 import functools
 import queue
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -57,11 +57,6 @@ class BackgroundWriter(ForwardingWriter):
 
     def set_state(self, saved: Any) -> None:
         self._submit_and_wait(functools.partial(self._writer.set_state, saved), _SECONDS_TO_FLUSH)
-
-    def scalars_after(self, step: int) -> list[tuple[int, Mapping[str, Any]]]:
-        found: list[tuple[int, Mapping[str, Any]]] = []
-        self._submit_and_wait(lambda: found.extend(self._writer.scalars_after(step)), _SECONDS_TO_FLUSH)
-        return found
 
     def last_step(self, prefix: str) -> int | None:
         found: list[int | None] = [None]

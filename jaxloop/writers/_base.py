@@ -145,14 +145,6 @@ class Writer(abc.ABC):
         """Internal. Returns a block for many writes in a row. A writer may hold them back until its end."""
         return contextlib.nullcontext()
 
-    def scalars_after(self, step: int) -> list[tuple[int, Mapping[str, Any]]]:
-        """Internal. Returns the steps and the values of the later rows, if the writer can read its log back.
-
-        Args:
-            step: The step that a run is about to go on from.
-        """
-        return []
-
     def last_step(self, prefix: str) -> int | None:
         """Returns the latest step that the log has for some names; None if it has none, or cannot be read.
 

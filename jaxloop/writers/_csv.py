@@ -5,7 +5,6 @@ import csv
 import io
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
 
 from absl import logging
 from etils import epath
@@ -78,9 +77,6 @@ class CsvWriter(Writer):
         """In a bucket, merges the rows that were written as parts into the file."""
         if self._has_appended:
             self._file.merge()
-
-    def scalars_after(self, step: int) -> list[tuple[int, Mapping[str, Any]]]:
-        return [(later, values) for later, values in _read_rows(self.path) if later > step]
 
     def last_step(self, prefix: str) -> int | None:
         return _logs.last_step(_read_rows(self.path), prefix)

@@ -70,9 +70,6 @@ class JsonlWriter(Writer):
         if self._has_appended:
             self._file.merge()
 
-    def scalars_after(self, step: int) -> list[tuple[int, Mapping[str, Any]]]:
-        return [(int(row["step"]), row) for row in map(_parse_row, self._lines()) if row and row["step"] > step]
-
     def last_step(self, prefix: str) -> int | None:
         rows = filter(None, map(_parse_row, self._lines()))
         return _logs.last_step(((int(row["step"]), row) for row in rows), prefix)

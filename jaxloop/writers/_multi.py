@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jaxloop._adapt import _writers
@@ -49,10 +49,6 @@ class MultiWriter(ForwardingWriter):
                 if isinstance(writer, Writer):
                     stack.enter_context(writer.batched())
             yield
-
-    def scalars_after(self, step: int) -> list[tuple[int, Mapping[str, Any]]]:
-        logs = (writer.scalars_after(step) for writer in self._writers.values() if isinstance(writer, Writer))
-        return next(filter(None, logs), [])
 
     def last_step(self, prefix: str) -> int | None:
         steps = [writer.last_step(prefix) for writer in self._writers.values() if isinstance(writer, Writer)]

@@ -51,6 +51,39 @@ def test_a_run_equals_the_plain_loop(draw, tmp_path, said):
     draws.compare(draw, EXACT, tmp_path, said)
 
 
+class Noisy(torch.utils.data.Dataset):
+    def __len__(self):
+        return len(ROWS)
+
+    def __getitem__(self, index):
+        return ROWS[index] + torch.rand(()).item()
+
+
+@pytest.mark.parametrize("cut", [2, 3, 4])
+@pytest.mark.parametrize(
+    "options",
+    [dict, lambda: {"generator": generator()}, lambda: {"num_workers": 2}, lambda: {"num_workers": 2, "persistent_workers": True}],
+    ids=["plain", "generator", "workers", "persistent"],
+)
+def test_a_shuffled_loader_resumes_exactly_whatever_else_draws_numbers(tmp_path, said, options, cut):
+    def losses(directory, totals):
+        seen = parts.Seen()
+        for seed, total in enumerate(totals):
+            torch.manual_seed(seed)
+            # Workers that persist keep their own random state, which nothing can save.
+            examples = ROWS if "persistent_workers" in options() else Noisy()
+            loader = DataLoader(examples, 12, shuffle=True, **options())
+            loops = jl.TrainLoop(parts.adder(), end_actions=[seen]), [jl.EvalLoop(parts.reader())]
+            outer = jl.OuterLoop(*loops, jl.CheckpointSpec(directory))
+            outer(parts.counter(), loader, total, 2, [jl.EvalSpec(DataLoader(ROWS, 12))], train_epochs=3)
+        return [loss for outputs in seen.outputs for loss in outputs["loss"]]
+
+    straight = losses(tmp_path / "straight", [9])
+    assert losses(tmp_path / "cut", [cut, 7, 9]) == straight
+    assert len(set(straight)) > 3
+    assert not said("not exact")
+
+
 class Adder(jl.FunctionStep):
     preprocess_batch = draws.Step.preprocess_batch
 
@@ -69,7 +102,8 @@ def test_a_resume_is_exact_or_a_warning_says_that_it_is_not(tmp_path, caplog, na
     expected = [batch.mean() for _, batch in zip(range(9), plain.batches_of(make(12)), strict=False)]
     is_exact = losses == pytest.approx(expected, abs=1e-6)
     has_warned = "not exact" in caplog.text or "shuffle buffer" in caplog.text
-    assert (is_exact and not has_warned) if name in EXACT else (is_exact or has_warned)
+    must_be_exact = name in EXACT or (name == "shuffled" and not prefetch)
+    assert (is_exact and not has_warned) if must_be_exact else (is_exact or has_warned)
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.bool, torch.float16, torch.bfloat16, torch.complex64])

@@ -1,17 +1,12 @@
 """Hangs, rollbacks in two processes, and resumes that check themselves."""
 
 import concurrent.futures
-import shutil
 import socket
-import time
 
-import jax
-import numpy as np
 import pytest
 
 import jaxloop as jl
 from tests import parts
-from tests.recovery.runs import Batches, fit
 
 
 def launch(directory, fault, processes=1):
@@ -99,45 +94,3 @@ loop = jl.TrainLoop(loop.step, end_actions=[jl.WatchdogAction(PATIENCE)])
 print(jl.OuterLoop(loop, [], jl.CheckpointSpec(sys.argv[1]))(0.0, slow_batches, 9)[0])
 """
     assert parts.python("-c", script, tmp_path).stdout == "9.0\n"
-
-
-def killed_at_step_50(root, **options):
-    """Leaves a directory with a checkpoint of step 30, and a log that goes further."""
-
-    def copy(state, outputs):
-        if outputs.step == 50:
-            while jl.checkpoint.steps(root / "first/checkpoints") != [30]:
-                time.sleep(0.01)
-            shutil.copytree(root / "first", root / "run")
-
-    fit(root / "first", Batches({}), actions=[copy], spec={"interval": 3}, **options)
-    return root / "run"
-
-
-@pytest.mark.parametrize("per_step", [False, True])
-def test_a_resume_that_differs_is_reported_once(tmp_path, said, per_step):
-    directory = killed_at_step_50(tmp_path, per_step=per_step)
-    old = {row["step"]: row["train/loss"] for row in parts.read_log(directory) if "train/loss" in row}
-    fit(directory, Batches({43: 1.5}), actions=[], per_step=per_step)
-    (message,) = said("not exact")
-    step = 44 if per_step else 50
-    new = next(row["train/loss"] for row in parts.read_log(directory) if row["step"] == step)
-    assert f"at step {step}, train/loss is {new!r}, but it was {old[step]!r}" in message
-
-
-@pytest.mark.parametrize("change", ["none", "rate", "devices", "loops", "command"])
-def test_no_warning_if_it_is_exact_or_was_changed_on_purpose(tmp_path, said, change, monkeypatch):
-    directory = killed_at_step_50(tmp_path)
-    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("data",))
-    options = {
-        "rate": {"rate": 0.02},
-        "devices": {"partitioner": jl.DataParallelPartitioner(mesh)},
-        "loops": {"limits": {"train_total_steps": 60, "train_loop_steps": 5}},
-    }
-    if change == "command":
-        monkeypatch.setattr("sys.argv", ["train.py", "--seed=2"])
-    _, outputs = fit(
-        directory, Batches({43: 1.5} if change == "command" else {}), actions=[], **options.get(change, {})
-    )
-    assert not said("not exact")
-    assert "killed at" in str(outputs.history)
