@@ -111,7 +111,7 @@ def test_configs_and_flags_hide_them(seed):
         secrets = Secrets(f"{seed} {draw}")
         flat = _config.flat(secrets.config())
         shown = json.dumps([flat, _secrets.command_line(["python", "train.py", *secrets.arguments()])])
-        assert not secrets.found_in(shown.encode()), shown
+        assert [shown[shown.index(mark) - 60 :][:90] for mark in secrets.found_in(shown.encode())] == []
 
 
 SCRIPT = """

@@ -28,8 +28,7 @@ _HASH_NAME = re.compile(r"checksum|commit|digest|hash|md|revision|sha")
 # `--name value`, `("name", value)`, `name=value` or `"name": value`.
 _ASSIGNMENT = re.compile(r"""--([\w.-]+)['",]*[ =]+|\(['"]([\w.-]+)['"], *|(?<![\w.-])([\w.-]+)\\?['"]?\]?\s*[=:]\s*""")
 _FIRST_VALUE = re.compile(r"[^\s,;&)}]{0,40}")
-_INTRODUCED = re.compile(r"(\b(bearer|basic|login) +|-----BEGIN).*", re.IGNORECASE | re.DOTALL)
-_QUERY = re.compile(r"(://[^?#\s]*[?#]).*", re.DOTALL)
+_INTRODUCTION = re.compile(r"\b(bearer|basic|login) +|-----BEGIN|://[^?#\s]*[?#]", re.IGNORECASE)
 _RANDOM_LEAST_LENGTH = 16
 _VARIABLE_LEAST_LENGTH = 8
 _PIN_LEAST_DIGITS = 4
@@ -60,13 +59,13 @@ def hidden_in(text: str, name: str = "") -> str:
         return f"<{len(text):,} characters>"
     for secret in _in_environment():
         text = text.replace(secret, HIDDEN)
-    text = _QUERY.sub(rf"\1{HIDDEN}", _without_users(text))
-    text = _INTRODUCED.sub(rf"\1{HIDDEN}", text)
-    for match in _ASSIGNMENT.finditer(text):
-        value = _FIRST_VALUE.findall(text, match.end())[0]
-        if is_secret(match[1] or match[2] or match[3], value):
-            text = text[: match.end()] + HIDDEN
-            break
+    end = _end_of_harmless_start(text)
+    user = _user_in(text)
+    if user and user.start < end <= user.stop:
+        text = text[: user.start] + HIDDEN
+    else:
+        shown = text[:end] + (HIDDEN if end < len(text) else "")
+        text = _without(shown, user) if user and user.stop < end else shown
     if any(map(_HASH_NAME.fullmatch, _words_of(name))) and re.fullmatch("[0-9a-f]+", text):
         return text
     return re.sub(r"[\w+-]+", lambda match: HIDDEN if _looks_random(match[0]) else match[0], text)
@@ -122,19 +121,29 @@ def _tells(words: list[str], index: int) -> bool:
     return not (is_qualified and word.removesuffix("s") in ("key", "token"))
 
 
-def _without_users(text: str) -> str:
-    """A password may hold any character, so all goes up to the last `@`."""
-    before, at, after = text.rpartition("@")
-    if not at or ":" not in before:
-        return text
-    start, slashes, user = before.partition("://")
-    if not slashes:
-        return f"{before.partition(':')[0]}:{HIDDEN}@{after}"
-    if start == "hf":
-        return text  # There, it names a revision.
-    if "?" in user:
-        return f"{start}://{HIDDEN}"  # The `@` may be part of a query.
-    return f"{start}://{HIDDEN}@{after}" if "/" in user else f"{start}://{after}"
+def _end_of_harmless_start(text: str) -> int:
+    """Returns where the first secret, or a URL's query, may begin."""
+    introduced = _INTRODUCTION.search(text)
+    end = introduced.end() if introduced else len(text)
+    for match in _ASSIGNMENT.finditer(text, 0, end):
+        if is_secret(match[1] or match[2] or match[3], _FIRST_VALUE.findall(text, match.end())[0]):
+            return match.end()
+    return end
+
+
+def _user_in(text: str) -> range:
+    """Returns where a URL's user and password are. A password may hold any character, so they end at the last `@`."""
+    before = text.rpartition("@")[0]
+    if ":" not in before or before.startswith("hf://"):  # There, the `@` names a revision.
+        return range(0)
+    start = before.index("://") + 3 if "://" in before else before.index(":") + 1
+    return range(start, len(before))
+
+
+def _without(text: str, user: range) -> str:
+    """What may have been part of a path leaves a mark."""
+    is_plain = text[: user.start].endswith("://") and "/" not in text[user.start : user.stop]
+    return text[: user.start] + ("" if is_plain else f"{HIDDEN}@") + text[user.stop + 1 :]
 
 
 def _looks_random(text: str) -> bool:

@@ -89,7 +89,7 @@ def opened(file: epath.Path) -> Iterator[Mapping[str, Tensor]]:
             view = handle.get_slice(name)
             shape = tuple(view.get_shape())
             code = view.get_dtype()
-            if code.startswith(("F4", "F6")):
+            if code == "F4" or code.startswith("F6_"):
                 raise CheckpointError(f"{name} in {file} is of the packed type {code}, which NumPy cannot hold.")
             dtype = _OTHER_DTYPES.get(code) or _KINDS[code[0]] + code[1:]
             if dtype.startswith("float8"):  # The NumPy reader lacks these.
