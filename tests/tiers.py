@@ -86,6 +86,8 @@ QUICK = {
     "test_testing.py::test_check_resume": 0,
     "test_testing.py::test_sound_partitioners_pass": 0,
     "test_together.py": 0,
+    "trace/test_changes.py": 1,
+    "trace/test_diff.py": 1,
 }
 
 # The large matrices: how many of the other cases the full tier runs. `--seed` draws them, and `--seed all` takes all.

@@ -8,7 +8,7 @@ import math
 import os
 import re
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,7 @@ def flat(config: object) -> dict[str, Any]:
     return dict(_flatten("", config or {}))
 
 
-def differences(configs: list[Mapping[str, Any]]) -> dict[str, list[Any]]:
+def differences(configs: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
     """Returns, for each name whose value is not the same in all configs, its value in each."""
     names = dict.fromkeys(name for config in configs for name in config)
     differing = {}

@@ -147,7 +147,7 @@ class LoopState:
                 named[name if seen[name] == 1 else f"{name}#{seen[name]}"] = action
         return named
 
-    def resumable_actions(self) -> dict[str, ActionLike]:
+    def resumable_actions(self) -> dict[str, Any]:
         return {name: action for name, action in self.named_actions().items() if _hooks.is_resumable(action)}
 
     def saved_names(self, saved: dict[str, Any]) -> dict[str, str]:

@@ -26,7 +26,7 @@ def saved_names(saved: Mapping[str, Identity], present: Mapping[str, Identity]) 
     return matches
 
 
-def _by_kind(identities: Mapping[str, Identity]) -> dict[tuple[str, object], list[str]]:
+def _by_kind(identities: Mapping[str, Identity]) -> dict[tuple[str, str | int], list[str]]:
     groups = collections.defaultdict(list)
     for name, (subject, _) in identities.items():
         groups[name.partition("#")[0], subject].append(name)

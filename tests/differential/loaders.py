@@ -62,7 +62,12 @@ class Noisy(torch.utils.data.Dataset):
 @pytest.mark.parametrize("cut", [2, 3, 4])
 @pytest.mark.parametrize(
     "options",
-    [dict, lambda: {"generator": generator()}, lambda: {"num_workers": 2}, lambda: {"num_workers": 2, "persistent_workers": True}],
+    [
+        dict,
+        lambda: {"generator": generator()},
+        lambda: {"num_workers": 2},
+        lambda: {"num_workers": 2, "persistent_workers": True},
+    ],
     ids=["plain", "generator", "workers", "persistent"],
 )
 def test_a_shuffled_loader_resumes_exactly_whatever_else_draws_numbers(tmp_path, said, options, cut):

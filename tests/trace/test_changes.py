@@ -199,7 +199,9 @@ def test_another_alpha_is_refused_wherever_the_weights_are_read(tmp_path):
         lambda: checkpoint.warm_start(tmp_path / "by hand", like.params),
     ]
     for read in reads:
-        with pytest.raises(CheckpointError, match=r"`alpha` at 8, but the model has LoRA's `alpha` at 2.*allow_changes"):
+        with pytest.raises(
+            CheckpointError, match=r"`alpha` at 8, but the model has LoRA's `alpha` at 2.*allow_changes"
+        ):
             read()
     assert fit(tmp_path / "run", 6, step=other, spec={"allow_changes": ["model"]})[1].step == 6
 
