@@ -1,10 +1,11 @@
 """Kills training at random moments, and checks that it ends exactly as an unbroken run does.
 
-python benchmarks/soak.py [--kills 100] [--seed 0] [--loops outer,own] [--root DIRECTORY]
+python benchmarks/soak.py [--kills 100] [--seed 0] [--loops outer,own,rollouts] [--root DIRECTORY]
 
 Each run is killed up to ten times, with SIGKILL or SIGTERM, and then left to finish. Every third signal waits for
 a save to be under way. "outer" is an `OuterLoop` with dropout, shuffling and early stopping; "own" is
-examples/own_outer_loop.py, as it is. The runs go into new directories below `--root`, which may be on S3.
+examples/own_outer_loop.py, as it is; "rollouts" makes its batches from the weights, and trains on each several times.
+The runs go into new directories below `--root`, which may be on S3.
 """
 
 import collections
@@ -91,7 +92,39 @@ def train_with_own_loop(directory):
     return f"{printed.getvalue().splitlines()[-1]}, state {digest}"
 
 
-TRAINERS = {"outer": train_with_outer_loop, "own": train_with_own_loop}
+def train_on_rollouts(directory):
+    """Each rollout's targets lie near the model's own predictions. It is trained on in two calls of four steps."""
+
+    def loss_fn(model, batch, ctx):
+        return (model(batch["x"], ctx.train) - batch["y"]) ** 2
+
+    def sample(model, x, ctx):
+        y = 0.9 * model(x, ctx.train) + 0.1 * jax.random.normal(ctx.key, x.shape[:1])
+        return None, {"y": jl.metrics.Collect(y + 0.1 * x[:, 0])}
+
+    x = np.random.default_rng(0).normal(size=(300, 8)).astype(np.float32)
+    step = jl.Step(jax.random.key(1), Net(), optax.adam(3e-3), train=True, loss_fn=loss_fn)
+    sampler = jl.EvalLoop(jl.Step(jax.random.key(2), Net(), loss_fn=sample), name="sampler")
+    train = jl.TrainLoop(step, end_actions=[jl.SummaryAction(jl.writers.JsonlWriter(directory)), slow_down])
+    prompts = jl.data.Stream(jl.data.ArrayLoader(x, 20, shuffle=True, repeat=True))
+    saver = jl.Checkpointer(jl.CheckpointSpec(directory / "checkpoints", interval=jl.Every(seconds=0.15), keep=2))
+    run = jl.RunContext([train, sampler], prompts, limits={"steps": 1200}, monitors=[saver, jl.SignalHandler()])
+    state = step.initialize_model({"x": x, "y": x[:, 0]})
+    if snapshot := saver.load(like=state):
+        state = run.restore(snapshot)
+    with run.running(state):
+        while not run.stop_reason:
+            batch = next(prompts)
+            _, sampled = sampler(state, [batch])
+            rollout = {"x": batch, "y": np.asarray(sampled["y"])}
+            for _ in range(2):
+                state, _ = train(state, [rollout] * 4)
+            run.commit(state)
+    digest = hashlib.sha256(b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(state))).hexdigest()
+    return f"{run.stop_reason} at step {run.clock.steps}, state {digest}"
+
+
+TRAINERS = {"outer": train_with_outer_loop, "own": train_with_own_loop, "rollouts": train_on_rollouts}
 
 
 def launch(trainer, directory, cache):

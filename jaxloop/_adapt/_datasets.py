@@ -41,6 +41,11 @@ def is_fixed(dataset: Dataset) -> bool:
     return getattr(dataset, "is_fixed", False) is True
 
 
+def is_global(dataset: Dataset) -> bool:
+    """Whether it declares that its position holds for any number of processes."""
+    return getattr(dataset, "position_is_global", False) is True
+
+
 def is_endless(dataset: Dataset) -> bool:
     return getattr(dataset, "is_endless", False) is True
 

@@ -11,6 +11,7 @@ from jaxloop._util import _settings, _tree
 
 # A step may serve a few datasets, each with a short last batch of its own.
 _MAX_SHORT_SIZES = 3
+_MAX_LARGER_SIZES = 8
 # Begins the key under which a signature holds an argument's tree structure. No path begins with it.
 _STRUCTURE = "\0"
 
@@ -104,6 +105,7 @@ class RecompileNotice:
         self.first: tuple[PyTree, PyTree] | None = None
         self._compilations = Compilations(name)
         self._short_sizes: set[int] = set()
+        self._larger_sizes: set[int] = set()
         self._has_warned = False
 
     def see(self, state: PyTree, batch: PyTree) -> None:
@@ -118,7 +120,7 @@ class RecompileNotice:
         if self._has_warned:
             return
         first_state, first_batch = self.first
-        if self._is_short_last_batch(first_batch, batch):
+        if self._has_expected_rows(first_batch, batch):
             batch = first_batch
         unexpected = changes(_step_signature(first_state, first_batch), _step_signature(state, batch))
         if unexpected:
@@ -135,22 +137,25 @@ class RecompileNotice:
         if _settings.is_set("JAXLOOP_LOG_COMPILES"):
             self._compilations.log(seconds)
 
-    def _is_short_last_batch(self, first: PyTree, batch: PyTree) -> bool:
+    def _has_expected_rows(self, first: PyTree, batch: PyTree) -> bool:
+        """An epoch's last batch may be short, and the batch size may follow a schedule."""
         if not _tree.same_structure(first, batch):
             return False
         pairs = zip(jax.tree.leaves(first), jax.tree.leaves(batch), strict=True)
         changed = [(old, new) for old, new in pairs if old != new]
-        if not all(_only_has_fewer_rows(old, new) for old, new in changed):
+        if not all(_only_has_other_rows(old, new) for old, new in changed):
             return False
-        self._short_sizes.update(new.shape[0] for _, new in changed)
-        return len(self._short_sizes) <= _MAX_SHORT_SIZES
+        for old, new in changed:
+            sizes = self._short_sizes if new.shape[0] < old.shape[0] else self._larger_sizes
+            sizes.add(new.shape[0])
+        return len(self._short_sizes) <= _MAX_SHORT_SIZES and len(self._larger_sizes) <= _MAX_LARGER_SIZES
 
 
 def _step_signature(state: PyTree, batch: PyTree) -> Signature:
     return signature({"state": state, "batch": batch})
 
 
-def _only_has_fewer_rows(old: jax.ShapeDtypeStruct, new: jax.ShapeDtypeStruct) -> bool:
+def _only_has_other_rows(old: jax.ShapeDtypeStruct, new: jax.ShapeDtypeStruct) -> bool:
     if not (old.shape and new.shape):
         return False
-    return new.dtype == old.dtype and new.shape[1:] == old.shape[1:] and new.shape[0] < old.shape[0]
+    return new.dtype == old.dtype and new.shape[1:] == old.shape[1:]

@@ -79,6 +79,8 @@ class SummaryAction(Action):
         self._logged_step = 0
         self._unwritten: dict[str, _Unwritten] = {}
         self._written_until: dict[str, int] = {}
+        self._evaluates_only = False
+        self._caught_up: set[str] = set()
         if per_step and interval != 1:
             raise ValueError(
                 f"`per_step=True` writes every step, but `interval={interval!r}` would leave out whole loops. "
@@ -94,6 +96,7 @@ class SummaryAction(Action):
         In a run without checkpoints, that happens only if the log has later steps of this train loop.
         """
         self._logged_step = run.clock.steps
+        self._evaluates_only = run.train_loop is None
         self._unwritten = {name: each for name, each in self._unwritten.items() if each.step <= run.clock.steps}
         if not distributed.is_main():
             return
@@ -137,6 +140,8 @@ class SummaryAction(Action):
             self._written_until[outputs.name] = outputs.step
         if not distributed.is_main():
             return
+        if self._evaluates_only and outputs.name not in self._caught_up:
+            self._skip_logged(outputs)
         if self._per_step and outputs.trains:
             written = self._write_steps(outputs)
             summary = {name: value for name, value in summary.items() if name not in written}
@@ -186,6 +191,14 @@ class SummaryAction(Action):
             if "tokens_per_sec" in outputs.stats:
                 stats["total_tokens"] = outputs.clock.tokens
         return stats
+
+    def _skip_logged(self, outputs: Outputs) -> None:
+        """An earlier launch may have evaluated the same checkpoints. Once past its last, the log is not read again."""
+        last = self._writer.last_step(_prefix_of(outputs))
+        if last is None or last < outputs.step:
+            self._caught_up.add(outputs.name)
+        else:
+            self._writer.skip_logged(outputs.step)
 
     def _repeats_steps(self, loop_name: str, start: int) -> bool:
         """A loop that is used alone begins a run with each call, so the log is read only the first time."""

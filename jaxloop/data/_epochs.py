@@ -211,7 +211,7 @@ class EpochReader:
         self._ends_epoch = getattr(self._iterator, "ends_epoch", None)
         inner = unwrapped(iterable)
         self._length = len(inner) if type(inner) in (list, tuple) else None
-        self._has_exact_position = getattr(iterable, "position_is_global", False) is True
+        self._has_exact_position = _datasets.is_global(iterable)
         self._holder = None
         self._get_state = None
         if self._track_state:
@@ -363,8 +363,7 @@ class EpochReader:
 
 
 def _has_global_position(holder: object, position: Position) -> bool:
-    is_declared = getattr(holder, "position_is_global", False) is True
-    return is_declared or _datasets.has_global_position(unwrapped(holder), position.state)
+    return _datasets.is_global(holder) or _datasets.has_global_position(unwrapped(holder), position.state)
 
 
 def _of_other_processes(position: Position, iterable: object) -> _landmarks.Doubt:

@@ -2,8 +2,8 @@
 
 import math
 import numbers
-from collections.abc import Iterator, Mapping, Sequence, Sized
-from typing import Any, Self, TypedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from typing import Any, NotRequired, Self, SupportsInt, TypedDict
 
 import jax
 import numpy as np
@@ -14,17 +14,19 @@ from jaxloop.types import Batch, PyTree
 
 # Anchors, positives and negatives are three arrays of one shape. A longer list of such arrays holds examples.
 _MOST_LIKE_COLUMNS = 3
+_SETTINGS = ("arrays", "batch_size", "shuffle", "seed", "repeat", "drop_remainder")
 
 
 class ArrayLoader:
     """Serves a pytree of arrays in batches of rows. Each `iter()` starts the next epoch.
 
-    Its iterators have `get_state` and `set_state`, so a run resumes at the exact row.
+    Its iterators have `get_state` and `set_state`, so a run resumes at the exact row. Its settings cannot be changed.
 
     Args:
         arrays: A pytree of arrays that all have the same number of rows.
         batch_size: The rows in a batch. In a job of several processes this is the global batch, and each process
-            gets its part of it.
+            gets its part of it. It may be a function from the batch's index, counted from 0 over all epochs, to its
+            size; the loader then has no `len`.
         shuffle: Use a new order in each epoch, which depends only on `seed` and the epoch.
         seed: The seed of the shuffle, 0 or more.
         repeat: Go on from epoch to epoch without end.
@@ -51,7 +53,7 @@ class ArrayLoader:
     def __init__(
         self,
         arrays: PyTree,
-        batch_size: int,
+        batch_size: int | Callable[[int], SupportsInt],
         *,
         shuffle: bool = False,
         seed: int = 0,
@@ -59,26 +61,28 @@ class ArrayLoader:
         drop_remainder: bool = False,
     ) -> None:
         self._table = _Table(arrays)
-        self._batch_size = _checks.integer("batch_size", batch_size)
+        self._batch_size = batch_size if callable(batch_size) else _checks.integer("batch_size", batch_size)
+        self._drop_remainder = drop_remainder
         self._shuffle = shuffle
         self._seed = _checks.integer("seed", seed, minimum=0)
         self._repeat = repeat
         self._next_epoch = 0
-        self._min_batch_size = self._batch_size if drop_remainder else 1
+        self._first_indices = {0: 0}  # That of the first batch of each epoch, as far as they are known.
 
         num_rows = self._table.num_rows
         # Checkpoints hold this text, so its wording must not change.
         order = f"shuffled with seed {self._seed}" if shuffle else "in order"
         self._order_name = f"{num_rows} rows, {order}"
 
-        self._num_batches, remainder = divmod(num_rows, self._batch_size)
-        if remainder and not drop_remainder:
-            self._num_batches += 1
-        if not self._num_batches:
-            raise ValueError(
-                f"{num_rows} rows give no batch of {batch_size} with drop_remainder=True. "
-                "Use a smaller batch, or keep the remainder."
+        self._size_of(0)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in _SETTINGS and type(self) is ArrayLoader:
+            advice = "give it a function from the batch's index to the size" if name == "batch_size" else "make another"
+            raise AttributeError(
+                f"An `ArrayLoader`'s `{name}` cannot be changed, since a resume would not know; {advice}."
             )
+        super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         options = {"shuffle": self._shuffle or None, "repeat": self._repeat or None}
@@ -106,7 +110,13 @@ class ArrayLoader:
 
     def __len__(self) -> int:
         """Returns the number of batches in one epoch."""
-        return self._num_batches
+        if callable(self._batch_size):
+            raise TypeError("An `ArrayLoader` whose batch size follows a schedule has no length.")
+        count, remainder = divmod(self._table.num_rows, self._batch_size)
+        return count + bool(remainder and not self._drop_remainder)
+
+    def __bool__(self) -> bool:
+        return True
 
     def __iter__(self) -> Iterator[Batch]:
         epoch = self._next_epoch
@@ -120,6 +130,37 @@ class ArrayLoader:
             epoch: Its number, counted from 0.
         """
         self._next_epoch = _checks.integer("epoch", epoch, minimum=0)
+
+    def _size_of(self, index: int) -> int:
+        size = self._batch_size
+        if callable(size):
+            size = _checks.integer(f"batch_size({index})", np.asarray(size(index)).item())
+        if self._drop_remainder and size > self._table.num_rows:
+            raise ValueError(
+                f"{self._table.num_rows} rows give no batch of {size} with drop_remainder=True. "
+                "Use a smaller batch, or keep the remainder."
+            )
+        return size
+
+    def _ends_epoch(self, row: int, next_size: int) -> bool:
+        return self._table.num_rows - row < (next_size if self._drop_remainder else 1)
+
+    def _index_at(self, epoch: int, row: int) -> int:
+        """Returns the index of the batch that begins there. Only a schedule needs it."""
+        if not callable(self._batch_size):
+            return 0
+        at_epoch = (
+            epoch if epoch in self._first_indices else max(known for known in self._first_indices if known < epoch)
+        )
+        index = self._first_indices[at_epoch]
+        at_row = 0
+        while (at_epoch, at_row) < (epoch, row):
+            at_row += self._size_of(index)
+            index += 1
+            if self._ends_epoch(at_row, self._size_of(index)):
+                at_epoch += 1
+                at_row = 0
+        return index
 
     def _row_order(self, epoch: int) -> np.ndarray:
         if not self._shuffle:
@@ -135,6 +176,7 @@ class _Position(TypedDict):
     epoch: int
     row: int
     order: str
+    index: NotRequired[int]
 
 
 class _ArrayIterator:
@@ -144,36 +186,48 @@ class _ArrayIterator:
         self._loader = loader
         self._process_count = jax.process_count()
         self._process_index = jax.process_index()
-        self._seek(epoch, 0)
+        self._is_scheduled = callable(loader._batch_size)
+        self._seek(epoch, 0, loader._index_at(epoch, 0))
 
-    def _seek(self, epoch: int, row: int) -> None:
+    def _seek(self, epoch: int, row: int, index: int) -> None:
         self._epoch = epoch
-        self._row = row
         self._order = self._loader._row_order(epoch)
+        self._move_to(row, index)
+
+    def _move_to(self, row: int, index: int) -> None:
+        loader = self._loader
+        self._row = row
+        self._index = index
+        self._next_size = loader._size_of(index)
+        self._is_at_end = loader._ends_epoch(row, self._next_size)
+        if self._is_at_end and self._is_scheduled:
+            loader._first_indices[self._epoch + 1] = index
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Batch:
         loader = self._loader
-        if self.ends_epoch():
+        if self._is_at_end:
             if not loader.repeat:
                 raise StopIteration
-            self._seek(self._epoch + 1, 0)
-        rows = self._order[self._row : self._row + loader._batch_size]
-        self._row += len(rows)
+            self._seek(self._epoch + 1, 0, self._index)
+        rows = self._order[self._row : self._row + self._next_size]
+        self._move_to(self._row + len(rows), self._index + 1)
         if self._process_count > 1:
             rows = np.array_split(rows, self._process_count)[self._process_index]
         return loader._table.take(rows)
 
     def ends_epoch(self) -> bool:
         """Returns whether the last batch was the last of its epoch."""
-        rows_left = len(self._order) - self._row
-        return rows_left < self._loader._min_batch_size
+        return self._is_at_end
 
     def get_state(self) -> _Position:
         """Returns the position. It counts rows, so it holds for any batch size."""
-        return {"epoch": self._epoch, "row": self._row, "order": self._loader._order_name}
+        position: _Position = {"epoch": self._epoch, "row": self._row, "order": self._loader._order_name}
+        if self._is_scheduled:
+            position["index"] = self._index
+        return position
 
     def set_state(self, saved: _Position) -> None:
         """Goes to a position that `get_state` returned."""
@@ -183,7 +237,8 @@ class _ArrayIterator:
                 saved["order"],
                 self._loader._order_name,
             )
-        self._seek(saved["epoch"], saved["row"])
+        index = saved["index"] if "index" in saved else self._loader._index_at(saved["epoch"], saved["row"])
+        self._seek(saved["epoch"], saved["row"], index)
 
 
 def loader_of(dataset: object) -> ArrayLoader | None:

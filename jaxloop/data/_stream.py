@@ -211,9 +211,13 @@ class Stream:
                 f"A rollback reads the training data again, but a {type(unwrapped(self._dataset)).__name__} can be "
                 "read only once. Pass a list, a loader, or a function that returns a new iterator."
             )
-        has_state = _datasets.accessors(self._dataset) or getattr(self._dataset, "position_is_global", False)
+        has_state = _datasets.accessors(self._dataset) or _datasets.is_global(self._dataset)
         if not (self._fast_forward or has_state):
             raise ValueError("A rollback reads the training data again, which `fast_forward=False` rules out.")
+
+    def change_since(self, position: Position) -> str | None:
+        """Internal. Says how the dataset differs from the one that the position is of, if it is known to."""
+        return _content.change_in(self._content, position)
 
     def take_findings(self) -> Sequence[Finding]:
         """Internal. Returns an empty list, to which it adds what it notices from now on about resuming the data."""

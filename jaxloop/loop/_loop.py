@@ -90,6 +90,7 @@ class Loop:
             donates=donate is True,
             rolls_back=on_nonfinite == "rollback",
             has_hooks=program.has_host_hooks or _overrides.overrides(self, Loop, *_HOOKS),
+            overrides_call=_overrides.overrides(self, Loop, "__call__"),
             program=program,
         )
         actions = ActionList("begin_actions", begin_actions), ActionList("end_actions", end_actions)
@@ -215,7 +216,7 @@ class Loop:
     def _call(
         self, supervisor: Supervisor, state: State, dataset: Dataset, num_steps: int | None
     ) -> tuple[State, Outputs]:
-        start = supervisor.begin(self._loop_state, state)
+        start = supervisor.begin(self._loop_state, state, dataset)
         if isinstance(start, Outputs):
             return state, start
         began = start.progress.began
@@ -256,11 +257,6 @@ class Loop:
 
     def _training_data(self, supervisor: Supervisor, start: Start, stream: Stream, dataset: Dataset) -> Dataset:
         """An iterator may be one that reads from the stream, such as `map(augment, stream)`."""
-        if not isinstance(dataset, Iterator) and not _overrides.overrides(self, Loop, "__call__"):
-            raise ValueError(
-                f"The loop {self.name!r} got a {type(dataset).__name__}, whose position the run cannot save. "
-                "Pass it the `Stream` that the `RunContext` was given."
-            )
         if dataset is stream and _overrides.overrides(self, Loop, "begin", "run"):
             return HookData(supervisor, start, stream, StepProgram.of(self._step))
         return dataset

@@ -32,6 +32,7 @@ class LoopInfo:
         donates: Whether its steps overwrite any state that they are given, whoever else holds it.
         rolls_back: Whether it turns a NaN into a `Rollback`.
         has_hooks: Whether a subclass, of the loop or of its step, runs code of its own on the host.
+        overrides_call: Whether a subclass sees the dataset first, and may make anything of it.
         program: Its step.
     """
 
@@ -39,6 +40,7 @@ class LoopInfo:
     donates: bool
     rolls_back: bool
     has_hooks: bool
+    overrides_call: bool
     program: StepProgram
 
     @property

@@ -15,7 +15,7 @@ from jaxloop.loop._supervisor import LoopProgress, Phase, Start
 from jaxloop.loop._timer import Timer
 from jaxloop.outputs import Accumulator, Outputs
 from jaxloop.schedule import Clock
-from jaxloop.types import ActionLike, Position, Request, Run, State
+from jaxloop.types import ActionLike, Dataset, Position, Request, Run, State
 
 
 class Standalone:
@@ -45,7 +45,7 @@ class Standalone:
                 raise
             self._stop_reason = "stopped" if self.keeper.stop_request else "completed"
 
-    def begin(self, loop: LoopState, state: State) -> Start:
+    def begin(self, loop: LoopState, state: State, dataset: Dataset) -> Start:
         return Start(LoopProgress(self.keeper.clock, Accumulator()))
 
     def driving(self, drain: Callable[[], None]) -> contextlib.AbstractContextManager[object]:

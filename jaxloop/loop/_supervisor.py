@@ -14,7 +14,7 @@ from jaxloop.loop._loop_state import LoopState
 from jaxloop.loop._timer import Timer
 from jaxloop.outputs import Accumulator, Outputs
 from jaxloop.schedule import Clock
-from jaxloop.types import Output, Position, Request, State
+from jaxloop.types import Dataset, Output, Position, Request, State
 
 Phase = Literal["train", "commit", "other"]
 """Where monitors are polled: between the calls of a train loop, in a commit, or anywhere else."""
@@ -93,7 +93,7 @@ class Supervisor(Protocol):
     timer: Timer
     actions: ActionRunner
 
-    def begin(self, loop: LoopState, state: State) -> Start | Outputs:
+    def begin(self, loop: LoopState, state: State, dataset: Dataset) -> Start | Outputs:
         """Returns how the loop is to run; or its outputs, if it ran before a restart or if training is over."""
 
     def driving(self, drain: Callable[[], None]) -> contextlib.AbstractContextManager[object]:

@@ -159,6 +159,7 @@ class Attempt:
         if training.progress is not None:
             return
         training.commit()
+        self.supervisor.stop_waiting()
         for loop in self._ledger.loops:
             self.supervisor.run_final_actions(loop)
         self.supervisor.stage(self.supervisor.state)

@@ -32,7 +32,8 @@ class RunContext:
 
     Args:
         loops: Every loop that you will call: at most one that trains, and any that evaluate.
-        data: The training data. Pass this same stream to the train loop.
+        data: The training data. Pass this same stream to the train loop; or read it yourself, and pass the loop
+            batches that you have made, such as a rollout. The run is then saved only as it was at a `commit`.
         limits: The readings of the clock that end the run, by unit, such as `{"steps": 1000}`. They are totals.
         monitors: Such as a `Checkpointer` and a `SignalHandler`.
         components: Anything else with `get_state` and `set_state` that belongs in a snapshot, such as a
@@ -214,6 +215,7 @@ class RunContext:
             only: The name of the one eval loop or component that has changed, which spares a look at the others.
         """
         train_loop = self._ledger.train_loop
+        self._supervisor.stop_waiting()
         self._supervisor.stage(state, only and [only, train_loop.name if train_loop else only])
 
     def stop(self, request: StopTraining | str = "") -> None:

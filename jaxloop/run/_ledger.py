@@ -14,7 +14,7 @@ from jaxloop.loop import LoopProgress, LoopState
 from jaxloop.outputs import Accumulator, Outputs
 from jaxloop.run._training import Training
 from jaxloop.schedule import Clock
-from jaxloop.types import Position, Snapshot
+from jaxloop.types import Position, Snapshot, is_donated
 
 
 @runtime_checkable
@@ -61,6 +61,7 @@ class Ledger:
         self.training = Training()
         self._instant: _Instant | None = None
         self._snapshot: Snapshot | None = None
+        self._pinned: tuple[StateHandle, Snapshot] | None = None
         self._loop_states: dict[str, tuple[dict[str, Any], dict[str, int]]] = {}
         self._action_states: dict[int, Any] = {}
         self._component_states: dict[str, Any] = {}
@@ -69,6 +70,34 @@ class Ledger:
     def state(self) -> StateHandle | None:
         """The state of the latest instant."""
         return self._instant.state if self._instant else None
+
+    @property
+    def position(self) -> Position | None:
+        """The place in the data at the latest instant."""
+        return self._instant.position if self._instant else None
+
+    def pin(self) -> None:
+        """Makes the latest instant the one to resume from, whatever is noted later, until `unpin`."""
+        if self._pinned is None and self._instant is not None:
+            self._pinned = (self._instant.state, self.snapshot())
+
+    def unpin(self) -> None:
+        self._pinned = None
+
+    def has_lost_pinned_state(self) -> bool:
+        if self._pinned is None:
+            return False
+        state, _ = self._pinned
+        return state.replay is None and state.is_overwritten()
+
+    def snapshot_to_resume(self) -> Snapshot:
+        if self._pinned is None:
+            return self.snapshot()
+        state, snapshot = self._pinned
+        if is_donated(snapshot.state) and state.recover():
+            snapshot = dataclasses.replace(snapshot, state=state.peek())
+            self._pinned = (state, snapshot)
+        return snapshot
 
     def capture(self, names: Collection[str] | None = None) -> None:
         """Copies the states of the loops and the components of these names, with their actions'; by default, of all."""
@@ -98,6 +127,7 @@ class Ledger:
         """Lets go of the state."""
         self._instant = None
         self._snapshot = None
+        self._pinned = None
 
     def forget_snapshot(self) -> None:
         """Has the next snapshot built anew, since the state has been computed again."""

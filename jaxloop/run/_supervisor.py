@@ -9,7 +9,7 @@ import numpy as np
 from jaxloop._adapt._hooks import Hooks, ignore
 from jaxloop._engine import StateHandle
 from jaxloop._state import _states
-from jaxloop.data import Stream
+from jaxloop.data import NoData, Stream
 from jaxloop.errors import Preempted
 from jaxloop.loop import ActionRunner, ClockKeeper, Limits, LoopProgress, LoopState, Phase, Start, Timer
 from jaxloop.outputs import STOP_LOOP, Accumulator, Outputs
@@ -19,7 +19,9 @@ from jaxloop.run._group import MonitorGroup
 from jaxloop.run._ledger import Ledger
 from jaxloop.run._training import Status
 from jaxloop.schedule import Clock
-from jaxloop.types import Position, Request, Snapshot, State
+from jaxloop.types import Dataset, Position, Request, Snapshot, State
+
+_SECONDS_WITHOUT_A_COMMIT = 600
 
 
 class RunSupervisor:
@@ -63,10 +65,12 @@ class RunSupervisor:
         self._components = list(map(Hooks.of, ledger.components.values()))
         self._captured_version: int | None = None
         self._drain: Callable[[], None] = ignore
+        # From the first call on the script's own batches until the next commit: the clock's seconds at that call.
+        self._waiting_since: float | None = None
 
     # What a loop calls.
 
-    def begin(self, loop: LoopState, state: State) -> Start | Outputs:
+    def begin(self, loop: LoopState, state: State, dataset: Dataset) -> Start | Outputs:
         if not loop.info.trains:
             return Start(LoopProgress(self.keeper.clock, Accumulator()), is_ranked=self.monitors.rank_by(loop.name))
         training = self._ledger.training
@@ -77,7 +81,10 @@ class RunSupervisor:
                 f"The train loop was called at step {self.keeper.clock.steps}, but the run is over "
                 f"({training.stop_reason}). Leave your loop once `run.stop_reason` is set."
             )
-        if training.status is not Status.COMMITTED or state is not self.state:
+        has_own_batches = self._has_own_batches(loop, dataset)
+        if has_own_batches or self._waiting_since is not None:
+            self._wait_for_commit(loop, state)
+        elif training.status is not Status.COMMITTED or state is not self.state:
             self.commit(state)
         if training.stop_reason is not None:
             return Outputs(name=loop.name, step=self.keeper.clock.steps)
@@ -91,7 +98,7 @@ class RunSupervisor:
         return Start(
             progress,
             self._limits,
-            self._data,
+            None if has_own_batches else self._data,
             self._ledger.state,
             may_read_next_loop=self._may_read_ahead,
             checks_position=self._rolls_back or self.monitors.use_snapshots(),
@@ -113,7 +120,13 @@ class RunSupervisor:
 
     def poll(self, phase: Phase) -> Request:
         self._journal.update()
-        return self.monitors.poll(self.keeper.clock, phase)
+        request = self.monitors.poll(self.keeper.clock, phase)
+        if self._waiting_since is None:
+            return request
+        # These stay due, and are served at the commit.
+        if self._ledger.has_lost_pinned_state():
+            request &= ~(Request.TERMINATE | Request.INTERRUPT)
+        return request & ~Request.SAVE
 
     def handle(self, agreed: Request) -> None:
         drain = functools.cache(self._drain)
@@ -121,7 +134,8 @@ class RunSupervisor:
         def snapshot() -> Snapshot:
             drain()
             self.keeper.advance()
-            return self.snapshot()
+            self._check_uses_snapshots()
+            return self._ledger.snapshot()
 
         self.monitors.handle(agreed, snapshot, self.actions.ownership)
         if Request.STOP in agreed:
@@ -182,12 +196,18 @@ class RunSupervisor:
     def commit(self, state: State) -> None:
         training = self._ledger.training
         training.commit()
+        self.stop_waiting()
         self.stage(state)
         self.keeper.advance()
         self.keeper.synchronize()
         self.serve_monitors("commit")
         if training.status is Status.COMMITTED:
             training.conclude(self._reason_in_clock() or self._reason_in_data())
+
+    def stop_waiting(self) -> None:
+        """Notes that the script has come to a point from which a restart can go on."""
+        self._waiting_since = None
+        self._ledger.unpin()
 
     def stage(self, state: State, names: Collection[str] | None = None) -> None:
         """Takes this as the instant to save if the run is interrupted. Only the parts of these names have changed."""
@@ -233,9 +253,9 @@ class RunSupervisor:
             self.handle(agreed)
 
     def snapshot(self) -> Snapshot:
-        if not self.monitors.use_snapshots():
-            raise RuntimeError("There is no snapshot: it takes a running `RunContext` with a monitor that uses them.")
-        return self._ledger.snapshot()
+        """Returns the latest instant from which the run could go on."""
+        self._check_uses_snapshots()
+        return self._ledger.snapshot_to_resume()
 
     def drain(self) -> None:
         self._drain()
@@ -249,6 +269,41 @@ class RunSupervisor:
             return
         step = progress.began.steps + progress.accumulator.num_steps
         self.actions.flush(loop.actions, functools.partial(progress.accumulator.outputs, loop.name, step))
+
+    def _check_uses_snapshots(self) -> None:
+        if not self.monitors.use_snapshots():
+            raise RuntimeError("There is no snapshot: it takes a running `RunContext` with a monitor that uses them.")
+
+    def _has_own_batches(self, loop: LoopState, dataset: Dataset) -> bool:
+        """Whether the script has made this call's batches itself, as it does a rollout."""
+        data = self._data
+        if data is None:
+            return not isinstance(dataset, NoData)
+        if dataset is data or loop.info.overrides_call:
+            return False
+        last = self._ledger.position
+        has_read_itself = self._waiting_since is not None or (last is not None and last.serial != data.position.serial)
+        if isinstance(dataset, Iterator) and not has_read_itself:
+            return False  # It may read from the stream, as `map(augment, stream)` does.
+        if dataset is data.dataset or not (data.position.taken or data.position.epoch):
+            raise ValueError(
+                f"The loop {loop.name!r} got a {type(dataset).__name__}, whose position the run cannot save. "
+                "Pass it the `Stream` that the `RunContext` was given."
+            )
+        if self._rolls_back:
+            raise ValueError(f"A rollback finds a batch by its step, so the loop {loop.name!r} must get the `Stream`.")
+        return True
+
+    def _wait_for_commit(self, loop: LoopState, state: State) -> None:
+        """A restart makes such batches anew, so it can go on only from the script's last commit."""
+        self.take(state)
+        seconds = self.keeper.clock.seconds
+        if self._waiting_since is None:
+            self._waiting_since = seconds
+        if self.monitors.use_snapshots():
+            self._ledger.pin()
+            if seconds - self._waiting_since > _SECONDS_WITHOUT_A_COMMIT:
+                loop.warn_once("The loop %r gets batches of the script's own, so only `run.commit(state)` can save.")
 
     def _capture(self, names: Collection[str] | None) -> None:
         if self.monitors.use_snapshots():

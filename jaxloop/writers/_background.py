@@ -63,6 +63,9 @@ class BackgroundWriter(ForwardingWriter):
         self._submit_and_wait(lambda: found.append(self._writer.last_step(prefix)), _SECONDS_TO_FLUSH)
         return found[-1]
 
+    def skip_logged(self, step: int) -> None:
+        self._submit(functools.partial(self._writer.skip_logged, step), _SECONDS_TO_FLUSH)
+
     def rewind(self, step: int) -> None:
         self._submit_and_wait(functools.partial(self._writer.rewind, step), _SECONDS_TO_FLUSH)
 

@@ -153,6 +153,13 @@ class Writer(abc.ABC):
         """
         return None
 
+    def skip_logged(self, step: int) -> None:  # noqa: B027
+        """Internal. Has the values that the log already holds for this step not be written again.
+
+        Args:
+            step: The step that is about to be written.
+        """
+
     def rewind(self, step: int) -> None:  # noqa: B027
         """Discards what was logged after a step, so that a resumed run does not log it twice.
 

@@ -81,6 +81,10 @@ class CsvWriter(Writer):
     def last_step(self, prefix: str) -> int | None:
         return _logs.last_step(_read_rows(self.path), prefix)
 
+    def skip_logged(self, step: int) -> None:
+        rows = [values for row_step, values in _read_rows(self.path) if row_step == step]
+        self._duplicates = DuplicateFilter(step, [pair for values in rows for pair in values.items()])
+
     def rewind(self, step: int) -> None:
         """Cuts the log back to `step`. Later rows move to `metrics.discarded.csv`."""
         if not distributed.is_main():

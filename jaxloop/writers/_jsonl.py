@@ -74,6 +74,10 @@ class JsonlWriter(Writer):
         rows = filter(None, map(_parse_row, self._lines()))
         return _logs.last_step(((int(row["step"]), row) for row in rows), prefix)
 
+    def skip_logged(self, step: int) -> None:
+        rows = [row for row in map(_parse_row, self._lines()) if row and row["step"] == step]
+        self._duplicates = DuplicateFilter(step, [pair for row in rows for pair in row.items()])
+
     def rewind(self, step: int) -> None:
         """Cuts the log back to `step`. Later rows, and incomplete ones, move to `metrics.discarded.jsonl`.
 

@@ -54,6 +54,11 @@ class MultiWriter(ForwardingWriter):
         steps = [writer.last_step(prefix) for writer in self._writers.values() if isinstance(writer, Writer)]
         return max((step for step in steps if step is not None), default=None)
 
+    def skip_logged(self, step: int) -> None:
+        for writer in self._writers.values():
+            if isinstance(writer, Writer):
+                writer.skip_logged(step)
+
     def rewind(self, step: int) -> None:
         self._call_all("rewind", step)
 
