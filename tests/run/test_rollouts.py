@@ -36,12 +36,10 @@ class Trouble:
         pass
 
 
-def fit(directory, monitors=(), *, has_stream=True, calls=1, tuning=None, make=list, interval=1000, **options):
+def fit(directory, monitors=(), *, has_stream=True, calls=1, make=list, interval=1000, **options):
     train = jl.TrainLoop(
         jl.FunctionStep(update), end_actions=[jl.SummaryAction(jl.writers.JsonlWriter(directory))], **options
     )
-    if tuning:
-        engine.tune(train, **tuning)
     prompts = jl.data.Stream(jl.data.ArrayLoader(np.arange(9.0), 2, shuffle=True, repeat=True)) if has_stream else None
     saver = jl.Checkpointer(jl.CheckpointSpec(directory / "checkpoints", interval=jl.Every(steps=interval), keep=None))
     all_monitors = [*monitors, saver, jl.SignalHandler()]
@@ -65,12 +63,15 @@ def fit(directory, monitors=(), *, has_stream=True, calls=1, tuning=None, make=l
         ({"has_stream": False}, False),
         ({"calls": 2}, False),
         ({"make": iter}, False),
-        ({"tuning": {"small_state_bytes": 0}}, False),
+        ({"replays": True}, False),
         ({"donate": True, "calls": 2}, True),
     ],
     ids=["no stream", "two calls", "iterator", "replayed", "overwritten"],
 )
-def test_a_signal_at_any_step(tmp_path, options, waits, step):
+def test_a_signal_at_any_step(tmp_path, monkeypatch, options, waits, step):
+    if options == {"replays": True}:
+        engine.tune(monkeypatch, small_state_bytes=0)
+        options = {}
     straight = fit(tmp_path / "straight", **options)
     with pytest.raises(jl.Preempted):
         fit(tmp_path / "cut", [Trouble(step)], **options)
