@@ -1,7 +1,7 @@
 """Files, on a disk or in a bucket. Every operation is retried, and none takes a failure for a missing file.
 
-Except for `rename`, it assumes only what an object store gives: files are written whole, a directory exists only
-while it holds one, and listings are never cached.
+Except for `rename`, it assumes only what an object store gives: files are written whole, a directory may or may not
+outlive its files, and listings are never cached.
 """
 
 import concurrent.futures
@@ -18,6 +18,7 @@ from typing import Any, BinaryIO, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from absl import logging
 from etils import epath
+from etils.epath import backend
 
 from jaxloop._storage import _paths, _retry
 from jaxloop._storage._paths import is_local
@@ -48,10 +49,12 @@ def _bucket(path: epath.Path) -> Iterator[Any]:
     client = fsspec.filesystem(_paths.scheme(path), use_listings_cache=False)
     try:
         yield client
-    except OSError:
-        raise
+    except NotImplementedError as error:
+        raise OSError(errno.ENOTSUP, _retry.reason_of(error), str(path)) from error
     except Exception as error:
-        code = errno.EACCES if "Credential" in type(error).__name__ else errno.EIO
+        code = _retry.code_of(error) or errno.EIO
+        if isinstance(error, OSError) and code != errno.EACCES:
+            raise
         raise OSError(code, _retry.reason_of(error), str(path)) from error
 
 
@@ -146,11 +149,9 @@ def opened(file: epath.Path) -> Iterator[BinaryIO]:
 
 
 def forget_listings(path: epath.Path) -> None:
-    """Empties the cache of epath's own client, through which Orbax reads and writes GCS."""
-    if _paths.scheme(path) == "gs":
-        import fsspec
-
-        fsspec.filesystem("gcs", finalize_on_close=True).invalidate_cache()
+    """Empties the cache of epath's own client, through which Orbax reads and writes a bucket."""
+    if not is_local(path):
+        backend.fsspec_backend.fs(path).invalidate_cache()
 
 
 # Writing.
@@ -182,6 +183,22 @@ def prepare(directory: epath.Path) -> None:
         advice = "Choose another directory" if is_local(directory) else "Check the bucket's name and the credentials"
         reason = error.strerror or _retry.reason_of(error)
         raise type(error)(f"{directory} cannot be written: {reason}. {advice}.") from error
+
+
+def can_copy(directory: epath.Path) -> bool:
+    """Tries out whether a bucket can copy a file, which a zonal one cannot."""
+    original, duplicate = (directory / f".probe-{uuid.uuid4().hex}" for _ in range(2))
+    write(original, b"")
+    try:
+        copy(original, duplicate)
+    except OSError as error:
+        if error.errno != errno.ENOTSUP:
+            raise
+        return False
+    finally:
+        remove(original)
+    remove(duplicate)
+    return True
 
 
 def make_again(directory: epath.Path) -> None:
@@ -253,25 +270,45 @@ def rename(source: epath.Path, target: epath.Path) -> None:
 @_retried
 def remove(file: epath.Path) -> None:
     """Removes a file or a link, if it is there."""
+    if not is_local(file):
+        _remove_object(file, str(file))
+        return
     with contextlib.suppress(FileNotFoundError):
-        if is_local(file):
-            os.unlink(file)
-        else:
-            with _bucket(file) as client:
-                client.rm_file(str(file))
+        os.unlink(file)
+
+
+def _remove_object(path: epath.Path, key: str) -> None:
+    """The key of a folder's marker ends with a slash, which a path would drop."""
+    with contextlib.suppress(FileNotFoundError), _bucket(path) as client:
+        client.rm_file(key)
 
 
 @_retried
 def remove_tree(directory: epath.Path) -> None:
     """Removes a directory, if it is there. Of a link, it removes only the link."""
     if not is_local(directory):
-        with _bucket(directory) as client:
-            keys = _below(directory, client.find(str(directory)))
-        for_each(lambda name: remove(directory / name), keys)
+        _remove_from_bucket(directory)
     elif is_link(directory):
         remove(directory)
     elif exists(directory):
         shutil.rmtree(directory)
+
+
+def _remove_from_bucket(directory: epath.Path) -> None:
+    """The client's own `rm` would read `[` and `*` in the path as a pattern."""
+    root = str(directory).partition("://")[2]
+
+    def find(withdirs: bool) -> list[str]:
+        with _bucket(directory) as client:
+            return [key for key in client.find(str(directory), withdirs=withdirs) if key.startswith(f"{root}/")]
+
+    for_each(lambda key: _remove_object(directory, key), find(withdirs=False))
+    if not is_dir(directory):
+        return
+    # A hierarchical bucket has real folders, each of which must be empty before it can go.
+    for folder in sorted({root, *find(withdirs=True)}, reverse=True):
+        with contextlib.suppress(FileNotFoundError), _bucket(directory) as client:
+            client.rmdir(folder)
 
 
 def for_each(operation: Callable[[str], _T], names: Iterable[str]) -> list[_T]:

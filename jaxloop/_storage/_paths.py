@@ -12,6 +12,7 @@ from jaxloop._util import _extras
 PathLike = str | os.PathLike[str]
 
 _BUCKET_SCHEMES = ("gs", "s3", "az", "hf")
+_CLIENTS = {"gs": ("gcsfs", "gcs"), "s3": ("s3fs", "s3")}
 _URL = re.compile(r"([A-Za-z][\w+.-]*)://")
 
 
@@ -45,8 +46,9 @@ def resolve(name: str, path: PathLike) -> epath.Path:
         raise ValueError(f"`{name}` is {text}, but jaxloop cannot use {kind}://. Give a local path, gs:// or s3://.")
     if not text.partition("://")[2].strip("/"):
         raise ValueError(f"`{name}` is {text}, which names no bucket.")
-    if kind == "s3":
-        _extras.require("s3fs", "s3", f"The path {text}")
+    if kind in _CLIENTS:
+        package, extra = _CLIENTS[kind]
+        _extras.require(package, extra, f"The path {text}")
     return epath.Path(text)
 
 

@@ -32,6 +32,11 @@ _CODES_BY_STATUS = {
     "DEADLINE_EXCEEDED:": errno.EIO,
     "ABORTED:": errno.EIO,
 }
+# gcsfs and what it builds on. Their errors are no `OSError`s, and Orbax passes them on as they are.
+_CLIENTS = ("gcsfs.", "google.api_core.", "google.auth.", "aiohttp.")
+_CODES_BY_HTTP_STATUS = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT}
+# For some answers, gcsfs raises a plain `OSError` or `ValueError` whose text begins so.
+_CODES_BY_ANSWER = {"Forbidden: ": errno.EACCES, "Bad Request: ": errno.EIO}
 _GAVE_UP = "Trying again did not help."
 
 
@@ -58,6 +63,8 @@ def call(path: _paths.PathLike, operation: Callable[[], _T]) -> _T:
 def code_of(error: BaseException) -> int | None:
     """Returns the `errno` of a failure of storage, however a library has wrapped it; None for any other error."""
     for link in _causes(error):
+        if code := _code_from_a_client(link):
+            return code
         if isinstance(link, OSError):
             return _CODES_BY_CLASS.get(type(link)) or link.errno or errno.EIO
         if match := _CODE_IN_TEXT.search(str(link)):
@@ -68,8 +75,22 @@ def code_of(error: BaseException) -> int | None:
     return None
 
 
+def _code_from_a_client(error: BaseException) -> int | None:
+    if isinstance(error, Exception) and "Credential" in type(error).__name__:
+        return errno.EACCES
+    for answer, code in _CODES_BY_ANSWER.items():
+        if str(error).startswith(answer):
+            return code
+    if not type(error).__module__.startswith(_CLIENTS):
+        return None
+    status = getattr(error, "status", None) or getattr(error, "code", 0)
+    return _CODES_BY_HTTP_STATUS.get(status, errno.EIO)
+
+
 def reason_of(error: BaseException) -> str:
     """Returns the start of an error's message, without a full stop."""
+    if code_of(error) == errno.EACCES:  # A bucket names the missing permission last.
+        return " ".join(str(error).split())[:2000].rstrip(".") or type(error).__name__
     return str(error).partition("\n")[0][:300].rstrip(".") or type(error).__name__
 
 

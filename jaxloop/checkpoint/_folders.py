@@ -30,8 +30,13 @@ class Folders:
 
     @functools.cached_property
     def can_rename(self) -> bool:
-        """A bucket cannot, even one that is mounted as a disk."""
+        """A bucket cannot, even one that is mounted as a disk. It raises if the bucket cannot copy either."""
         if not _paths.is_local(self._directory):
+            if not _files.can_copy(self._directory):
+                raise CheckpointError(
+                    f"{self._directory} is in a bucket that cannot copy files, such as a zonal one. Steps are copied "
+                    "to be replaced or set aside, so use a regional bucket or a disk."
+                )
             return False
         before = self._directory / ".probe"
         after = self._directory / ".probe.renamed"
@@ -76,7 +81,7 @@ class Folders:
         if not _files.is_link(path):
             if not _files.exists(path):
                 return
-            if _files.exists(_listing.unfinished_note(path)) or (_files.is_dir(path) and not _files.names(path)):
+            if _files.exists(_listing.unfinished_note(path)) or self._is_empty(path):
                 _files.remove_tree(path)
                 return
             if _orbax.has_own_files(path):
@@ -116,6 +121,12 @@ class Folders:
         if failures:
             raise failures[0]
 
+    def _is_empty(self, path: epath.Path) -> bool:
+        """In a bucket, a step's folders may have outlived its files."""
+        if not _files.is_dir(path):
+            return False
+        return not (_files.names(path) if self.can_rename else _files.files(path))
+
     def _remove_if_leftover(self, name: str) -> None:
         if _DISCARDED.fullmatch(name):
             _files.remove_tree(self._directory / name)
@@ -124,7 +135,7 @@ class Folders:
                 _files.remove_tree(self._directory / match[1])
             _files.remove(self._directory / name)
         elif (match := _REPLACED.fullmatch(name)) and _files.exists(self._directory / name):
-            if _listing.is_step(self._directory / match[1]):
+            if _listing.is_step(self._directory / match[1]) or self._is_empty(self._directory / name):
                 self.delete(self._directory / name)
             else:
                 self.move(self._directory / name, self._directory / match[1])
