@@ -32,7 +32,7 @@ test-llama: $(VENV)/.dev $(VENV)/.transformers
 	$(BIN)/pytest -q -s --optimized tests/llama.py
 
 test-loaders: $(VENV)/.dev $(VENV)/.loaders
-	$(BIN)/pytest -q -n 2 --dist worksteal --most-cases 24 --seed $(SEED) tests/differential/loaders.py $(PYTEST_FLAGS)
+	$(BIN)/pytest -q -n 2 --dist worksteal --most-cases 24 --seed $(SEED) tests/differential/loaders.py tests/run/workers.py $(PYTEST_FLAGS)
 
 # The bounds of the package and of the extra `plot`, as exact versions.
 test-lowest:

@@ -10,7 +10,7 @@ from jaxloop import distributed
 from jaxloop.data import Position, Stream
 from jaxloop.loop import Limits, Loop, offer_state
 from jaxloop.recovery import Recovery
-from jaxloop.run import _limits
+from jaxloop.run import _limits, _signals
 from jaxloop.run._ledger import Ledger
 from jaxloop.run._monitor import Monitor, RunView
 from jaxloop.run._supervisor import RunSupervisor
@@ -53,7 +53,7 @@ class Attempt:
             with supervisor.actions.running(self._describe, supervisor.flush):
                 self._repair()
                 supervisor.start(supervisor.state)
-                with self._ending(), contextlib.ExitStack() as supervised:
+                with self._ending(), _signals.signal_before_errors(), contextlib.ExitStack() as supervised:
                     for loop in loops:
                         supervised.enter_context(loop.supervised_by(supervisor))
                     yield

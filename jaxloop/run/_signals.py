@@ -11,17 +11,28 @@ import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
+from absl import logging
+
+from jaxloop import errors
 from jaxloop._util import _repr
-from jaxloop.errors import Preempted
 from jaxloop.run._monitor import MonitorHooks, RunView
 from jaxloop.schedule import Clock
 from jaxloop.types import Request, Snapshot
 
 _SECONDS_FOR_A_READ = 1.0
 _SECONDS_TO_CATCH_UP = 0.5
+# A scheduler may signal a loader's workers one by one, and this process last.
+_SECONDS_FOR_OUR_SIGNAL = 0.5
+_ABOUT_THE_TRAINING = (
+    errors.CheckpointError,
+    errors.NonFiniteError,
+    errors.PeerError,
+    errors.Rollback,
+    errors.StopTraining,
+)
 
-# The handlers that each open `SignalHandler` has replaced, the innermost last.
-_entered: list[dict[int, Any]] = []
+# The open handlers, the innermost last.
+_entered: list["SignalHandler"] = []
 
 
 class _CatchUp(NamedTuple):
@@ -29,6 +40,22 @@ class _CatchUp(NamedTuple):
 
     step: int
     until: float
+
+
+class _ChildGuard(NamedTuple):
+    """Wraps a handler of SIGCHLD. PyTorch's raises if a worker dies, wherever the main thread is, even in a save."""
+
+    handler: Callable[[int, types.FrameType | None], object]
+    is_exiting: Callable[[], bool]
+
+    def __call__(self, number: int, frame: types.FrameType | None) -> None:
+        try:
+            self.handler(number, frame)
+        except Exception:
+            if not self.is_exiting():
+                time.sleep(_SECONDS_FOR_OUR_SIGNAL)
+            if not self.is_exiting():
+                raise
 
 
 class SignalHandler:
@@ -84,15 +111,18 @@ class SignalHandler:
                 numbers.append(signal.SIGUSR1)
             self._earlier_handlers = {number: signal.signal(number, self._on_signal) for number in numbers}
             _spare_forked_children()
-            _entered.append(self._earlier_handlers)
+            _entered.append(self)
+            self._guard_children()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         self._closed.set()
         if self._nudger.is_alive():
             self._nudger.join()
+        if self._earlier_handlers and not self._exit_request:  # After a signal, more workers may yet die of it.
+            self._release_children()
         _put_back(self._earlier_handlers)
-        _entered[:] = [handlers for handlers in _entered if handlers is not self._earlier_handlers]
+        _entered[:] = [handler for handler in _entered if handler is not self]
         if kind is None and self._exit_request:
             raise self._exception()
 
@@ -114,6 +144,7 @@ class SignalHandler:
 
     def poll(self, clock: Clock) -> Request:
         """Returns `requested`. Batches that were read before the signal are trained on first, if that is quick."""
+        self._guard_children()
         catch_up = self._catch_up
         if catch_up and clock.steps < catch_up.step and self._seconds_without_compiling() <= catch_up.until:
             return self._save_request
@@ -127,6 +158,24 @@ class SignalHandler:
     def _stop_catching_up(self, error: BaseException | None) -> None:
         """The run is ending, so no further steps will come."""
         self._catch_up = None
+
+    def _is_exiting(self) -> bool:
+        return bool(self._exit_request)
+
+    def _guard_children(self) -> None:
+        """A loader sets its handler only when it starts workers, so this is called again and again."""
+        if not self._earlier_handlers or not hasattr(signal, "SIGCHLD"):
+            return
+        current = signal.getsignal(signal.SIGCHLD)
+        if not callable(current) or threading.current_thread() is not threading.main_thread():
+            return
+        guard = _ChildGuard(current.handler if isinstance(current, _ChildGuard) else current, self._is_exiting)
+        if guard != current:
+            signal.signal(signal.SIGCHLD, guard)
+
+    def _release_children(self) -> None:
+        if hasattr(signal, "SIGCHLD") and isinstance(current := signal.getsignal(signal.SIGCHLD), _ChildGuard):
+            signal.signal(signal.SIGCHLD, current.handler)
 
     def _on_signal(self, number: int, frame: types.FrameType | None) -> None:
         if number == signal.SIGINT:
@@ -143,6 +192,7 @@ class SignalHandler:
     def _request_exit(self, request: Request) -> None:
         self._exit_request = request
         self._signalled_at = time.perf_counter()
+        self._guard_children()
         run = self._run
         if run is None:
             return
@@ -166,7 +216,20 @@ class SignalHandler:
         return time.perf_counter() - compiling
 
     def _exception(self) -> BaseException:
-        return KeyboardInterrupt() if self._exit_request is Request.INTERRUPT else Preempted()
+        return KeyboardInterrupt() if self._exit_request is Request.INTERRUPT else errors.Preempted()
+
+
+@contextlib.contextmanager
+def signal_before_errors() -> Iterator[None]:
+    """Ends a run as a signal has asked, even if its loader fails first, because the signal has killed the workers."""
+    try:
+        yield
+    except Exception as error:
+        signalled = [handler for handler in _entered if handler._is_exiting()]
+        if not signalled or isinstance(error, _ABOUT_THE_TRAINING):
+            raise
+        logging.warning("After the signal to stop, this was raised: %.500r", error)
+        raise signalled[-1]._exception() from error
 
 
 def _put_back(handlers: dict[int, Any]) -> None:
@@ -191,7 +254,7 @@ def _spare_forked_children() -> None:
 
     def in_child() -> None:
         while _entered:
-            _put_back(_entered.pop())
+            _put_back(_entered.pop()._earlier_handlers)
         release()
 
     os.register_at_fork(before=hold, after_in_parent=release, after_in_child=in_child)
