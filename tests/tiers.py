@@ -18,6 +18,7 @@ QUICK = {
     "checkpoint/test_faults.py": 1,
     "checkpoint/test_files.py": 2,
     "checkpoint/test_forks.py": 1,
+    "checkpoint/test_gcs.py": 1,
     "checkpoint/test_processes.py": 0,
     "checkpoint/test_processes.py::test_sigkill_during_a_save": 1,
     "checkpoint/test_relaunch.py": 1,

@@ -1,7 +1,9 @@
 """Writing in another thread."""
 
 import atexit
+import concurrent.futures.thread  # noqa: F401  (It registers its exit hook, which must run after ours.)
 import functools
+import os
 import queue
 import threading
 from collections.abc import Callable, Mapping
@@ -9,6 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from absl import logging
 
 from jaxloop import distributed
 from jaxloop._adapt import _writers
@@ -23,11 +26,14 @@ _SECONDS_TO_CLOSE = 120.0
 
 Job = Callable[[], object]
 
+# The writers that have a thread, the oldest first: one that wraps another is closed before that.
+_open_writers: list["BackgroundWriter"] = []
+
 
 class BackgroundWriter(ForwardingWriter):
     """Runs a slow writer in a thread, so that training does not wait for it.
 
-    Writes keep their order. Only process 0 writes.
+    Writes keep their order. Only process 0 writes. One that is still open when the program ends is closed then.
 
     Args:
         writer: Any writer. All its methods but `get_state` are called from the background thread.
@@ -88,7 +94,7 @@ class BackgroundWriter(ForwardingWriter):
                 self._queue.put(None)
                 self._thread.join()
                 self._thread = None
-            atexit.unregister(self.close)
+            _open_writers[:] = [writer for writer in _open_writers if writer is not self]
             if self._lost_writes:
                 self._warn_once(self._lost_writes, f"{self._display_name} lost {self._lost_writes} write(s).")
 
@@ -107,7 +113,7 @@ class BackgroundWriter(ForwardingWriter):
         if self._thread is None:
             self._thread = threading.Thread(target=self._run_jobs, name="jaxloop-writer", daemon=True)
             self._thread.start()
-            atexit.register(self.close)
+            _open_writers.append(self)
         try:
             self._queue.put(job, block=not self._is_stalled, timeout=self._timeout(seconds))
         except queue.Full:
@@ -155,6 +161,23 @@ class BackgroundWriter(ForwardingWriter):
             self._warn_once(type(error), message)
         elif self._pending_error is None:
             self._pending_error = error
+
+
+def _close_open_writers() -> None:
+    while _open_writers:
+        writer = _open_writers.pop(0)
+        try:
+            writer.close()
+        except Exception:
+            logging.exception("%r could not be closed.", writer)
+
+
+# Thread pools shut down before the hooks of `atexit` run, and W&B's client in one of those. A writer needs them, so
+# it takes the hook that the pools use. The second is for what the program's own hooks have written since.
+threading._register_atexit(_close_open_writers)  # type: ignore[attr-defined]
+atexit.register(_close_open_writers)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_open_writers.clear)  # A forked worker has none of the threads.
 
 
 def _copy_to_host(value: object) -> object:

@@ -1,17 +1,27 @@
 """Metrics in Comet."""
 
+import copy
+import threading
 from typing import Any
 
 from jaxloop.writers import _media
 from jaxloop.writers._background import BackgroundWriter
 from jaxloop.writers._base import Arrays, BucketCounts, Hparams, Outcome, Scalars, Texts
-from jaxloop.writers._tracker import Tracker, TrackerRun
+from jaxloop.writers._tracker import Tracker, TrackerRun, key_from_environment
+
+# What the client would collect by itself can hold secrets.
+_COLLECTORS = ("log_code", "log_env_host", "log_git_metadata", "log_git_patch", "parse_args")
+_PARTS_OF_ENV_DETAILS = ("log_env_cpu", "log_env_disk", "log_env_gpu", "log_env_host", "log_env_network")
+
+_start_lock = threading.Lock()
 
 
 class CometWriter(BackgroundWriter):
     """Logs to Comet, in a background thread. It needs the extra `comet`.
 
     A resumed run continues the same experiment. If Comet fails, writes are dropped with a warning.
+    The command line, the code, git's state, the environment and the console are sent only if Comet's settings ask for
+    them. For the console, that takes `auto_output_logging="default"` or `"native"`.
 
     Args:
         project: The name of the Comet project.
@@ -26,7 +36,9 @@ class _Comet(Tracker):
     _display_name = "CometWriter"
 
     def __init__(self, options: dict[str, Any]) -> None:
-        super().__init__("comet_ml", extra="comet", key=options.pop("experiment_key", None))
+        key = options.pop("experiment_key", None) or key_from_environment("COMET_EXPERIMENT_KEY")
+        super().__init__("comet_ml", extra="comet", key=key)
+        self._given_config = options.pop("experiment_config", None)
         self._options = options
 
     def write_scalars(self, step: int, scalars: Scalars) -> None:
@@ -49,7 +61,29 @@ class _Comet(Tracker):
             self._ensure_run().log_histogram_3d(values, name, step)
 
     def _open_run(self) -> TrackerRun:
-        return self._package.start(experiment_key=self._key, **self._options)
+        # A new experiment ends the client's global one, which is also sent the text of an uncaught exception.
+        # So ours never stays global.
+        registry = self._package.config
+        with _start_lock:
+            running = registry.get_global_experiment()
+            registry.set_global_experiment(None)
+            try:
+                return self._package.start(experiment_key=self._key, experiment_config=self._config(), **self._options)
+            finally:
+                registry.set_global_experiment(running)
+
+    def _config(self) -> Any:
+        """Returns the user's `ExperimentConfig`, with all turned off that it and the environment leave open."""
+        config = copy.copy(self._given_config or self._package.ExperimentConfig())
+        if config.log_env_details is None:
+            config.log_env_details = any(getattr(config, name) for name in _PARTS_OF_ENV_DETAILS)
+        for name in _COLLECTORS:
+            if getattr(config, name) is None:
+                setattr(config, name, False)
+        # "simple" is what the client fills in if nobody has asked.
+        if config.auto_output_logging == "simple" and not self._package.get_config("comet.auto_log.output_logger"):
+            config.auto_output_logging = False
+        return config
 
     def _send_hparams(self, hparams: Hparams) -> None:
         self._run.log_parameters(dict(hparams))

@@ -1,5 +1,6 @@
 """Metrics in MLflow."""
 
+import hashlib
 import re
 import time
 
@@ -9,12 +10,16 @@ from jaxloop.writers._base import Arrays, Hparams, Outcome, Scalars, Texts
 from jaxloop.writers._tracker import Tracker, TrackerRun
 
 _STATUSES = {"finished": "FINISHED", "failed": "FAILED", "preempted": "KILLED"}
+_LONGEST_NAME = 250
+_LONGEST_VALUE = 6000
 
 
 class MlflowWriter(BackgroundWriter):
     """Logs to MLflow, in a background thread. It needs the extra `mlflow`.
 
     A resumed run continues the same MLflow run. If MLflow fails, writes are dropped with a warning.
+    A name that MLflow would refuse is mended, and gets a short hash. MLflow cannot change a parameter, so new values
+    of `lr` are logged as `lr v2`, `lr v3` and so on.
 
     Args:
         experiment: The name of the experiment, which is created if need be.
@@ -81,12 +86,19 @@ class _Mlflow(Tracker):
         return max(metric.step for metric in self._client.get_metric_history(run_id, name))
 
     def _send_hparams(self, hparams: Hparams) -> None:
-        given = {_sanitize(name): str(value) for name, value in hparams.items()}
         stored = self._client.get_run(self._run).data.params
-        changed = sorted(name for name in given.keys() & stored.keys() if given[name] != stored[name])
-        if changed:
-            self._warn_once("changed", f"MLflow cannot change a run's parameters, and keeps the old {changed}.")
-        params = [self._package.entities.Param(name, text) for name, text in given.items() if name not in stored]
+        params = []
+        for name, value in hparams.items():
+            text = str(value)[:_LONGEST_VALUE]
+            key = _sanitize(name)
+            latest = None
+            version = 1
+            while key in stored:
+                latest = stored[key]
+                version += 1
+                key = _sanitize(f"{name} v{version}")
+            if text != latest:
+                params.append(self._package.entities.Param(key, text))
         self._client.log_batch(self._run, params=params)
 
     def _finish_run(self, run: TrackerRun, outcome: Outcome) -> None:
@@ -94,5 +106,9 @@ class _Mlflow(Tracker):
 
 
 def _sanitize(name: str) -> str:
-    """Replaces the characters that MLflow refuses, and those by which a name could leave its directory."""
-    return re.sub(r"[^\w\-./ ]|^[./]|(?<=/)[./]|/$", "_", name)
+    """Mends a name that MLflow refuses, or that could leave its directory. The hash keeps it apart from all others."""
+    mended = re.sub(r"[^\w\-./ ]|^[./]|(?<=/)[./]|/$|^$", "_", name)
+    if mended == name and len(name) <= _LONGEST_NAME:
+        return name
+    suffix = "-" + hashlib.sha256(name.encode()).hexdigest()[:8]
+    return mended[: _LONGEST_NAME - len(suffix)] + suffix

@@ -1,6 +1,8 @@
 """Metrics as TensorBoard's event files."""
 
 import html
+import math
+import re
 import struct
 import time
 from collections.abc import Iterator
@@ -22,6 +24,9 @@ _CHECKSUM = struct.Struct("<I")
 # tensorboardX rewrites some characters of a tag, so it gets this one, and `_write` puts in the real name.
 _PLACEHOLDER_TAG = "x"
 _SECONDS_PER_UPLOAD = 30
+_NO_STEP = 2**62
+# The name of a file in a bucket ends with the steps that it bears on, so that a resume need not download the others.
+_STEPS_IN_NAME = re.compile(r"\.steps_(-?\d+)_(-?\d+|inf)$")
 
 Message = Any
 """A protocol buffer. Their classes belong to tensorboardX, which is optional."""
@@ -54,6 +59,7 @@ class _EventFiles(Writer):
         self._duplicates = DuplicateFilter()
         self._path: epath.Path | None = None
         self._waiting: list[bytes] = []
+        self._waiting_steps: set[float] = set()
         self._opened_at = 0.0
 
     def write_scalars(self, step: int, scalars: Scalars) -> None:
@@ -93,37 +99,65 @@ class _EventFiles(Writer):
         self._append_event(summary=session_start)
 
     def last_step(self, prefix: str) -> int | None:
-        last = None
-        for event in self._read_events():
-            if event.HasField("session_log") and last is not None:
-                last = min(last, event.step - 1)  # A rewind has hidden the rest.
-            elif any(value.tag.startswith(prefix) for value in event.summary.value):
-                last = event.step
-        return last
+        shown_until = _NO_STEP  # Later rewinds have hidden the rest.
+        for name in self._newest_first():
+            last = None
+            shown_in_file = shown_until
+            for event in self._read_events(name):
+                if event.HasField("session_log"):
+                    shown_until = min(shown_until, event.step - 1)
+                    if last is not None:
+                        last = min(last, event.step - 1)
+                elif any(value.tag.startswith(prefix) for value in event.summary.value):
+                    last = event.step
+            if last is not None:
+                return min(last, shown_in_file)
+        return None
 
     def rewind(self, step: int) -> None:
         """Starts a new session after `step`. TensorBoard then hides the older events from that point on."""
-        logged_at_step: list[tuple[str, Message]] = []
-        for event in self._read_events():
-            if event.HasField("session_log") and event.step <= step:
-                logged_at_step.clear()  # An earlier rewind has hidden them.
-            if event.step == step:
-                logged_at_step.extend((value.tag, value) for value in event.summary.value)
-        self._duplicates = DuplicateFilter(step, logged_at_step)
+        self._duplicates = DuplicateFilter(step, self._logged_at(step))
         self._start_session(step + 1)
+        self._note_steps(step + 1, math.inf)
 
     def flush(self) -> None:
         """A file in a bucket cannot grow, so the events since the last flush become a file of their own."""
         if self._path is not None and self._waiting:
-            _files.write(self._path, b"".join(self._waiting))
+            steps = self._waiting_steps or {0}
+            path = self._path.with_name(f"{self._path.name}.steps_{min(steps)}_{max(steps)}")
+            _files.write(path, b"".join(self._waiting))
             self._waiting = []
+            self._waiting_steps = set()
             self._path = None
+
+    def _logged_at(self, step: int) -> list[tuple[str, Message]]:
+        logged: list[tuple[str, Message]] = []
+        for name in self._newest_first():
+            if not _may_bear_on(name, step):
+                continue
+            in_file: list[tuple[str, Message]] = []
+            hides_earlier_ones = False
+            for event in self._read_events(name):
+                if event.HasField("session_log") and event.step <= step:
+                    in_file.clear()
+                    hides_earlier_ones = True
+                if event.step == step:
+                    in_file.extend((value.tag, value) for value in event.summary.value)
+            logged += in_file
+            if hides_earlier_ones:
+                break
+        return logged
+
+    def _note_steps(self, *steps: float) -> None:
+        if not _paths.is_local(self._directory):
+            self._waiting_steps.update(steps)
 
     def _write(self, step: int, values: dict[str, Message]) -> None:
         tagged = {name: self._with_tag(value, name) for name, value in values.items()}
         new_values = self._duplicates.drop_logged(step, tagged)
         if new_values:
             self._append_event(step=step, summary=self._summaries.Summary(value=new_values.values()))
+            self._note_steps(step)
             if time.monotonic() - self._opened_at >= _SECONDS_PER_UPLOAD:
                 self.flush()
 
@@ -143,7 +177,7 @@ class _EventFiles(Writer):
             self._opened_at = time.monotonic()
             self._append_event(file_version="brain.Event:2")
             # TensorBoard ignores the first session start of a run, so spend it on a step that hides nothing.
-            self._start_session(2**62)
+            self._start_session(_NO_STEP)
         data = self._events.Event(wall_time=time.time(), **fields).SerializeToString()
         length = _LENGTH.pack(len(data))
         record = length + self._checksum(length) + data + self._checksum(data)
@@ -152,12 +186,14 @@ class _EventFiles(Writer):
         else:
             self._waiting.append(record)
 
-    def _read_events(self) -> Iterator[Message]:
+    def _newest_first(self) -> list[str]:
         self.flush()
-        for name in [name for name in _files.names(self._directory) if "tfevents" in name]:
-            with _files.opened(self._directory / name) as file:
-                for data in self._read_records(file):
-                    yield self._events.Event.FromString(data)
+        return [name for name in reversed(_files.names(self._directory)) if "tfevents" in name]
+
+    def _read_events(self, name: str) -> Iterator[Message]:
+        with _files.opened(self._directory / name) as file:
+            for data in self._read_records(file):
+                yield self._events.Event.FromString(data)
 
     def _read_records(self, file: IO[bytes]) -> Iterator[bytes]:
         """Yields each record's data, up to the end of the file or to a record that a kill left incomplete."""
@@ -173,3 +209,8 @@ class _EventFiles(Writer):
 
     def _checksum(self, data: bytes) -> bytes:
         return _CHECKSUM.pack(self._records.masked_crc32c(data))
+
+
+def _may_bear_on(name: str, step: int) -> bool:
+    match = _STEPS_IN_NAME.search(name)
+    return match is None or int(match[1]) <= step <= float(match[2])

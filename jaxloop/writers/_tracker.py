@@ -1,6 +1,7 @@
 """What the writers for experiment trackers have in common."""
 
 import abc
+import os
 import uuid
 from typing import Any
 
@@ -11,6 +12,18 @@ from jaxloop.writers._base import Hparams, Outcome, Scalars, Writer
 
 TrackerRun = Any
 """A tracker's own handle on a run. Its class belongs to the tracker's package, which is optional."""
+
+
+_keys_taken: set[str] = set()
+
+
+def key_from_environment(variable: str) -> str | None:
+    """Returns the run that a launcher has named, but only once: two writers must not log to one run."""
+    key = os.environ.get(variable)
+    if not key or key in _keys_taken:
+        return None
+    _keys_taken.add(key)
+    return key
 
 
 class Tracker(Writer):

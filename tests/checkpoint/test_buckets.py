@@ -8,6 +8,7 @@ import sys
 import tempfile
 import types
 
+import fsspec
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -265,3 +266,64 @@ def test_two_writers_in_threads_share_a_log(bucket, monkeypatch):
             first.write_scalars(step, {"a": step})
             second.write_scalars(step, {"b": step})
     assert [series.steps.tolist() for series in jl.report.read_metrics(bucket).values()] == [list(range(25))] * 2
+
+
+def test_the_markers_of_folders_go_with_their_step(bucket):
+    directory = epath.Path(bucket) / "run [1]"
+    fit(directory, 2, keep=1)
+    client = fsspec.filesystem("s3", use_listings_cache=False)
+    for folder in ("2/", "2/default/", "3/", "3/jaxloop/"):
+        client.call_s3("put_object", Bucket=bucket.removeprefix("s3://"), Key=f"run [1]/ck/{folder}")
+    assert_finishes(directory, 4, keep=1)
+    assert [name for name in _files.names(directory / "ck") if name.isdigit()] == ["4"]
+
+
+def test_orbax_is_shown_no_stale_listing(bucket):
+    directory = epath.Path(bucket) / "run"
+    _files.write(directory / "a", b"")
+    assert len(list(directory.iterdir())) == 1
+    _files.write(directory / "b", b"")
+    assert len(list(directory.iterdir())) == 1
+    _files.forget_listings(directory)
+    assert len(list(directory.iterdir())) == 2
+
+
+UNCLOSED = """
+import multiprocessing, sys
+from jaxloop import writers
+logs = writers.MultiWriter(writers.JsonlWriter(sys.argv[1]), writers.TensorBoardWriter(sys.argv[1]))
+writer = writers.BackgroundWriter(logs)
+for step in range(3):
+    writer.write_scalars(step, {"a": step})
+worker = multiprocessing.get_context("fork").Process(target=int)  # It runs the exit hooks too.
+worker.start()
+worker.join()
+"""
+
+
+def test_a_writer_that_is_left_open_is_merged_at_exit(bucket):
+    assert "Traceback" not in parts.python("-c", UNCLOSED, bucket).stderr
+    events, log = _files.files(epath.Path(bucket))
+    assert "tfevents" in events and _files.read(epath.Path(bucket) / log).count(b"\n") == 3
+
+
+def test_a_resume_downloads_only_the_events_of_its_step(bucket, tmp_path, monkeypatch):
+    with jl.writers.TensorBoardWriter(bucket) as writer:
+        for step in range(1, 21):
+            writer.write_scalars(step, {"loss": step})
+            writer.flush()
+    downloads, opened = [], _files.opened
+    monkeypatch.setattr(_files, "opened", lambda file: downloads.append(file) or opened(file))
+    # The values that are logged again at the step count once, unless a rewind has hidden them.
+    for step, written in (15, [15, 16]), (10, [10]), (10, [10, 11]), (11, [11]), (15, [15]):
+        downloads.clear()
+        with jl.writers.TensorBoardWriter(bucket) as writer:
+            writer.rewind(step)
+            for each in written:
+                writer.write_scalars(each, {"loss": each})
+        assert len(downloads) <= 2
+        with jl.writers.TensorBoardWriter(bucket) as writer:
+            assert writer.last_step("loss") == written[-1]
+    for name in _files.names(epath.Path(bucket)):
+        _files.copy(epath.Path(bucket) / name, epath.Path(tmp_path) / name)
+    assert [event.step for event in EventAccumulator(str(tmp_path)).Reload().Tensors("loss")] == [*range(1, 12), 15]
