@@ -1,6 +1,7 @@
 """Turns SIGTERM, Ctrl-C and SIGUSR1 into requests that are acted on between two compiled calls."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import signal
@@ -42,7 +43,8 @@ class _CatchUp(NamedTuple):
     until: float
 
 
-class _ChildGuard(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _ChildGuard:
     """Wraps a handler of SIGCHLD. PyTorch's raises if a worker dies, wherever the main thread is, even in a save."""
 
     handler: Callable[[int, types.FrameType | None], object]

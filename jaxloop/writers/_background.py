@@ -23,6 +23,8 @@ from jaxloop.writers._multi import MultiWriter
 # A save waits for the writers to flush, and a preempted job has little time for that.
 _SECONDS_TO_FLUSH = 10.0
 _SECONDS_TO_CLOSE = 120.0
+# Jobs without arrays are small, so this many may wait for a writer that has stalled.
+_MOST_SMALL_JOBS = 100_000
 
 Job = Callable[[], object]
 
@@ -39,7 +41,8 @@ class BackgroundWriter(ForwardingWriter):
         writer: Any writer. All its methods but `get_state` are called from the background thread.
         queue_size: How many writes may be queued. When the queue is full, the caller waits.
         on_error: With "raise", a failed write raises its error from the next call. With "warn", training goes on:
-            if the writer fails, or blocks the caller for ten seconds, writes are dropped with a warning.
+            a write that fails is dropped with a warning. Once the writer has blocked the caller for ten seconds, so
+            are the arrays that do not fit into the queue; scalars and text wait until it has caught up.
 
     Example:
         >>> from jaxloop import writers
@@ -51,7 +54,8 @@ class BackgroundWriter(ForwardingWriter):
     def __init__(self, writer: object, *, queue_size: int = 256, on_error: str = "raise") -> None:
         _writers.check_writer("BackgroundWriter", writer)
         self._writer = MultiWriter(writer)  # It skips the methods that the writer lacks.
-        self._queue = queue.Queue[Job | None](_checks.integer("queue_size", queue_size))
+        self._queue = queue.SimpleQueue[tuple[Job, bool] | None]()  # Each job, and whether it has taken room.
+        self._room = threading.Semaphore(_checks.integer("queue_size", queue_size))
         self._only_warns = _checks.one_of("on_error", on_error, ("raise", "warn")) == "warn"
         self._thread: threading.Thread | None = None
         self._pending_error: BaseException | None = None
@@ -104,9 +108,9 @@ class BackgroundWriter(ForwardingWriter):
         host_steps = [int(step) for step in steps]
         host_values = {name: _copy_to_host(value) for name, value in values.items()}
         job = functools.partial(getattr(self._writer, method), *host_steps, host_values, **options)
-        self._submit(job, _SECONDS_TO_FLUSH)
+        self._submit(job, _SECONDS_TO_FLUSH, is_small=method in ("write_scalars", "write_texts", "write_hparams"))
 
-    def _submit(self, job: Job, seconds: float) -> bool:
+    def _submit(self, job: Job, seconds: float, is_small: bool = True) -> bool:
         """Queues a job, and returns whether that succeeded."""
         if not distributed.is_main():
             return False
@@ -114,14 +118,15 @@ class BackgroundWriter(ForwardingWriter):
             self._thread = threading.Thread(target=self._run_jobs, name="jaxloop-writer", daemon=True)
             self._thread.start()
             _open_writers.append(self)
-        try:
-            self._queue.put(job, block=not self._is_stalled, timeout=self._timeout(seconds))
-        except queue.Full:
+        has_room = self._room.acquire(timeout=0 if self._is_stalled else self._timeout(seconds))
+        if not has_room:
             self._is_stalled = True
-            self._lost_writes += 1
-            self._warn_once("full", f"{self._display_name} does not keep up, so writes to it are dropped.")
-            return False
-        return True
+        if has_room or (is_small and self._queue.qsize() < _MOST_SMALL_JOBS):
+            self._queue.put((job, has_room))
+            return True
+        self._lost_writes += 1
+        self._warn_once("full", f"{self._display_name} does not keep up, so writes to it are dropped.")
+        return False
 
     def _submit_and_wait(self, job: Job, seconds: float) -> None:
         done = threading.Event()
@@ -145,8 +150,10 @@ class BackgroundWriter(ForwardingWriter):
             raise error
 
     def _run_jobs(self) -> None:
-        """The background thread. A job of None ends it."""
-        for job in iter(self._queue.get, None):
+        """The background thread. None ends it."""
+        for job, has_room in iter(self._queue.get, None):
+            if has_room:
+                self._room.release()
             try:
                 job()
             except BaseException as error:

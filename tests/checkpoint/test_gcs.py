@@ -111,11 +111,18 @@ def test_folders_go_with_their_step(folders):
 
 
 @pytest.mark.parametrize("changes", [3, 6, 9])
-def test_a_step_whose_save_was_killed_is_saved_again(folders, changes):
+def test_a_step_whose_save_was_killed_is_saved_again(folders, monkeypatch, changes):
     with checkpoint.Store(folders) as store, killed_at(changes):
         store.save(1, {"w": 1})
         store.wait()
     assert _files.is_dir(folders / "1") and not checkpoint.steps(folders)
+    start = _orbax.Saver.start
+
+    def start_as_on_gcs(self, path, *arguments):
+        assert not _files.exists(folders / path.name), "Orbax refuses a directory that exists."
+        start(self, path, *arguments)
+
+    monkeypatch.setattr(_orbax.Saver, "start", start_as_on_gcs)
     checkpoint.save(folders, {"w": 2}, 1)
     assert checkpoint.restore(folders, {"w": 0}) == {"w": 2} and _files.names(folders) == ["1"]
 

@@ -181,14 +181,14 @@ class Gated:
 def test_the_background_keeps_the_order_and_bounds_its_queue(monkeypatch):
     slow = Gated()
     writer = writers.BackgroundWriter(slow, queue_size=2)
-    wait_for_room = writer._queue.not_full.wait
+    wait_for_room = writer._room._cond.wait
 
     def open_the_gate_and_wait(*timeout):
         slow.gate.set()
         return wait_for_room(*timeout)
 
     # Nothing is written until the caller has to wait, so without a bound the backlog would grow to 9.
-    monkeypatch.setattr(writer._queue.not_full, "wait", open_the_gate_and_wait)
+    monkeypatch.setattr(writer._room._cond, "wait", open_the_gate_and_wait)
     buffer = np.zeros(1)
     backlogs = []
     for value in range(9):
@@ -217,6 +217,22 @@ def test_a_tracker_that_hangs_or_fails_only_warns(monkeypatch, said, tmp_path):
         writer.flush()
         hung.gate.set()
     assert said("does not keep up")
+
+
+def test_a_tracker_that_stalls_loses_no_scalars(monkeypatch, said):
+    class Slow(Gated):
+        def write_scalars(self, step, scalars):
+            self.gate.wait()
+            self.seen.append(step)
+
+    monkeypatch.setattr(writers._background, "_SECONDS_TO_FLUSH", 0.01)
+    slow = Slow()
+    with writers.BackgroundWriter(slow, queue_size=2, on_error="warn") as writer:
+        for step in range(50):
+            writer.write_scalars(step, {"a": 1})
+        writer.flush()
+        slow.gate.set()
+    assert slow.seen == list(range(50)) and not said("lost")
 
 
 @pytest.mark.parametrize("kind", [writers.JsonlWriter, writers.CsvWriter, writers.TensorBoardWriter])
