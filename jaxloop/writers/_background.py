@@ -1,7 +1,9 @@
 """Writing in another thread."""
 
 import atexit
+import concurrent.futures.thread  # noqa: F401  (It registers its exit hook, which must run after ours.)
 import functools
+import os
 import queue
 import threading
 from collections.abc import Callable
@@ -9,6 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from absl import logging
 
 from jaxloop import distributed
 from jaxloop._adapt import _writers
@@ -20,20 +23,26 @@ from jaxloop.writers._multi import MultiWriter
 # A save waits for the writers to flush, and a preempted job has little time for that.
 _SECONDS_TO_FLUSH = 10.0
 _SECONDS_TO_CLOSE = 120.0
+# Jobs without arrays are small, so this many may wait for a writer that has stalled.
+_MOST_SMALL_JOBS = 100_000
 
 Job = Callable[[], object]
+
+# The writers that have a thread, the oldest first: one that wraps another is closed before that.
+_open_writers: list["BackgroundWriter"] = []
 
 
 class BackgroundWriter(ForwardingWriter):
     """Runs a slow writer in a thread, so that training does not wait for it.
 
-    Writes keep their order. Only process 0 writes.
+    Writes keep their order. Only process 0 writes. One that is still open when the program ends is closed then.
 
     Args:
         writer: Any writer. All its methods but `get_state` are called from the background thread.
         queue_size: How many writes may be queued. When the queue is full, the caller waits.
         on_error: With "raise", a failed write raises its error from the next call. With "warn", training goes on:
-            if the writer fails, or blocks the caller for ten seconds, writes are dropped with a warning.
+            a write that fails is dropped with a warning. Once the writer has blocked the caller for ten seconds, so
+            are the arrays that do not fit into the queue; scalars and text wait until it has caught up.
 
     Example:
         >>> from jaxloop import writers
@@ -45,7 +54,8 @@ class BackgroundWriter(ForwardingWriter):
     def __init__(self, writer: object, *, queue_size: int = 256, on_error: str = "raise") -> None:
         _writers.check_writer("BackgroundWriter", writer)
         self._writer = MultiWriter(writer)  # It skips the methods that the writer lacks.
-        self._queue = queue.Queue[Job | None](_checks.integer("queue_size", queue_size))
+        self._queue = queue.SimpleQueue[tuple[Job, bool] | None]()  # Each job, and whether it has taken room.
+        self._room = threading.Semaphore(_checks.integer("queue_size", queue_size))
         self._only_warns = _checks.one_of("on_error", on_error, ("raise", "warn")) == "warn"
         self._thread: threading.Thread | None = None
         self._pending_error: BaseException | None = None
@@ -86,7 +96,7 @@ class BackgroundWriter(ForwardingWriter):
                 self._queue.put(None)
                 self._thread.join()
                 self._thread = None
-            atexit.unregister(self.close)
+            _open_writers[:] = [writer for writer in _open_writers if writer is not self]
             if self._lost_writes:
                 self._warn_once(self._lost_writes, f"{self._display_name} lost {self._lost_writes} write(s).")
 
@@ -96,24 +106,25 @@ class BackgroundWriter(ForwardingWriter):
         host_steps = [int(step) for step in steps]
         host_values = {name: _copy_to_host(value) for name, value in values.items()}
         job = functools.partial(getattr(self._writer, method), *host_steps, host_values, **options)
-        self._submit(job, _SECONDS_TO_FLUSH)
+        self._submit(job, _SECONDS_TO_FLUSH, is_small=method in ("write_scalars", "write_texts", "write_hparams"))
 
-    def _submit(self, job: Job, seconds: float) -> bool:
+    def _submit(self, job: Job, seconds: float, is_small: bool = True) -> bool:
         """Queues a job, and returns whether that succeeded."""
         if not distributed.is_main():
             return False
         if self._thread is None:
             self._thread = threading.Thread(target=self._run_jobs, name="jaxloop-writer", daemon=True)
             self._thread.start()
-            atexit.register(self.close)
-        try:
-            self._queue.put(job, block=not self._is_stalled, timeout=self._timeout(seconds))
-        except queue.Full:
+            _open_writers.append(self)
+        has_room = self._room.acquire(timeout=0 if self._is_stalled else self._timeout(seconds))
+        if not has_room:
             self._is_stalled = True
-            self._lost_writes += 1
-            self._warn_once("full", f"{self._display_name} does not keep up, so writes to it are dropped.")
-            return False
-        return True
+        if has_room or (is_small and self._queue.qsize() < _MOST_SMALL_JOBS):
+            self._queue.put((job, has_room))
+            return True
+        self._lost_writes += 1
+        self._warn_once("full", f"{self._display_name} does not keep up, so writes to it are dropped.")
+        return False
 
     def _submit_and_wait(self, job: Job, seconds: float) -> None:
         done = threading.Event()
@@ -137,8 +148,10 @@ class BackgroundWriter(ForwardingWriter):
             raise error
 
     def _run_jobs(self) -> None:
-        """The background thread. A job of None ends it."""
-        for job in iter(self._queue.get, None):
+        """The background thread. None ends it."""
+        for job, has_room in iter(self._queue.get, None):
+            if has_room:
+                self._room.release()
             try:
                 job()
             except BaseException as error:
@@ -153,6 +166,23 @@ class BackgroundWriter(ForwardingWriter):
             self._warn_once(type(error), message)
         elif self._pending_error is None:
             self._pending_error = error
+
+
+def _close_open_writers() -> None:
+    while _open_writers:
+        writer = _open_writers.pop(0)
+        try:
+            writer.close()
+        except Exception:
+            logging.exception("%r could not be closed.", writer)
+
+
+# Thread pools shut down before the hooks of `atexit` run, and W&B's client in one of those. A writer needs them, so
+# it takes the hook that the pools use. The second is for what the program's own hooks have written since.
+threading._register_atexit(_close_open_writers)  # type: ignore[attr-defined]
+atexit.register(_close_open_writers)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_open_writers.clear)  # A forked worker has none of the threads.
 
 
 def _copy_to_host(value: object) -> object:
