@@ -149,9 +149,13 @@ BATCHERS = {
 @pytest.mark.parametrize("kind", BATCHERS)
 def test_another_batch_size_is_reported(tmp_path, said, kind, before, after):
     fit(tmp_path, BATCHERS[kind](before), 2 if before != 5 else 6, epochs=2)
+    if kind == "list" and before != after:
+        with pytest.raises(jl.errors.CheckpointError, match="allow_changes"):
+            fit(tmp_path, BATCHERS[kind](after), 9, epochs=2)
+        return
     fit(tmp_path, BATCHERS[kind](after), 9, epochs=2)
     assert len(said("now gets")) == len(said(f"shape ({before},), and now gets ({after},)")) == (before != after)
-    assert not said("not exact")
+    assert said("not exact") == said("now gets")
 
 
 def test_batches_whose_size_varies_are_not_reported(tmp_path, said):

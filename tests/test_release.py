@@ -152,7 +152,7 @@ def default_text(parameter):
 
 
 # Like False, "auto" leaves valid every state that a program holds. `test_in_place.py` shows that.
-NEW_DEFAULTS = {"donate": "'auto'"}
+NEW_DEFAULTS = {"keep": "'auto'", "best_mode": "None", "mode": "None", "donate": "'auto'"}
 
 
 def broken_calls(released, current):

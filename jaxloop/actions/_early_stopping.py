@@ -11,6 +11,8 @@ from jaxloop.errors import StopTraining
 from jaxloop.outputs import Outputs, by_member
 from jaxloop.types import Run, State
 
+_REASON = "early stopping on"
+
 
 class EarlyStoppingAction(Action):
     """Raises `StopTraining` once a metric has failed to improve `patience` times in a row.
@@ -59,7 +61,6 @@ class EarlyStoppingAction(Action):
         self.best_step: int | None = None
         self._misses = 0
         self._last_step = 0
-        self._best_loop: str | None = None
         self._loop_name: str | None = None
 
     def on_run_begin(self, run: Run) -> None:
@@ -68,10 +69,12 @@ class EarlyStoppingAction(Action):
             self._reset()
         self._keep_step = run.keep_step
         self._is_best_saved = False
-        if run.checkpoint_dir is not None and self.best_step is not None:
-            self._is_best_saved = self.best_step in checkpoint.steps(run.checkpoint_dir)
-        if self.best_step is not None and self.best_step < run.clock.steps:
-            self._keep_best()
+        if run.checkpoint_dir is None or self.best_step is None:
+            return
+        reasons = checkpoint.reasons_to_keep(run.checkpoint_dir).get(self.best_step)
+        self._is_best_saved = reasons is not None
+        if reasons is not None and not any(reason.startswith(_REASON) for reason in reasons):
+            self._keep_best()  # The release that saved it kept no such note.
 
     def on_run_end(self, run: Run) -> None:
         """Lets go of the run."""
@@ -79,13 +82,7 @@ class EarlyStoppingAction(Action):
 
     def get_state(self) -> dict[str, Any]:
         """Returns the best result so far, and the number of results since then."""
-        return {
-            "best": self.best,
-            "best_step": self.best_step,
-            "misses": self._misses,
-            "step": self._last_step,
-            "loop": self._best_loop,
-        }
+        return {"best": self.best, "best_step": self.best_step, "misses": self._misses, "step": self._last_step}
 
     def set_state(self, saved: dict[str, Any]) -> None:
         """Restores what `get_state` returned."""
@@ -93,7 +90,6 @@ class EarlyStoppingAction(Action):
         self.best_step = saved["best_step"]
         self._misses = saved["misses"]
         self._last_step = saved["step"]
-        self._best_loop = saved.get("loop")
 
     def __call__(self, state: State, outputs: Outputs | None) -> None:
         outputs = needs_outputs(self, outputs)
@@ -105,7 +101,6 @@ class EarlyStoppingAction(Action):
         if self._is_improvement(value):
             self.best = value
             self.best_step = outputs.step
-            self._best_loop = outputs.name
             self._misses = 0
             self._is_best_saved = self._keep_step is not None
             self._keep_best()
@@ -122,8 +117,8 @@ class EarlyStoppingAction(Action):
 
     def _keep_best(self) -> None:
         if self._keep_step is not None and self.best_step is not None:
-            prefix = f"{self._best_loop}/" if self._best_loop else ""
-            self._keep_step(f"early stopping on {prefix}{self._monitor.removeprefix(prefix)}", self.best_step)
+            prefix = f"{self._loop_name}/" if self._loop_name else ""
+            self._keep_step(f"{_REASON} {prefix}{self._monitor.removeprefix(prefix)}", self.best_step)
 
     def _check_same_loop(self, outputs: Outputs) -> None:
         if self._loop_name not in (None, outputs.name):

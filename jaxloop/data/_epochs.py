@@ -1,6 +1,7 @@
 """Reads a dataset through its epochs, from a given position on."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -57,6 +58,7 @@ class EpochReader:
         self._dataset = dataset
         self._content = content
         self._findings = findings
+        self._doubt = functools.partial(_report, findings)
         self._seeds = start.seeds
         self._seeded_pass: _torch.SeededPass | None = None
         self._stall_watch = _landmarks.StallWatch(is_resumed=False)
@@ -278,10 +280,6 @@ class EpochReader:
         if first != saved["origin"]:
             self._doubt(_landmarks.OTHER_ORDER)
 
-    def _doubt(self, doubt: _landmarks.Doubt) -> None:
-        logging.warning("This resume is not exact: %s. %s.", doubt.reason, doubt.advice)
-        self._findings.append(Finding("unverified", doubt.reason))
-
     def _first_checksum(self) -> int | None:
         """Looks at the next batch, and puts it back."""
         head = list(itertools.islice(self._iterator, 1))
@@ -360,6 +358,11 @@ class EpochReader:
                 raise _OtherData(f"batch {number} of the epoch is not what it was")
         self._doubt(doubt)
         return False
+
+
+def _report(findings: list[Finding], doubt: _landmarks.Doubt) -> None:
+    logging.warning("This resume is not exact: %s. %s.", doubt.reason, doubt.advice)
+    findings.append(Finding("unverified", doubt.reason))
 
 
 def _has_global_position(holder: object, position: Position) -> bool:

@@ -114,9 +114,12 @@ class _EventFiles(Writer):
                 return min(last, shown_in_file)
         return None
 
+    def skip_logged(self, step: int) -> None:
+        self._duplicates = DuplicateFilter(step, self._logged_at(step))
+
     def rewind(self, step: int) -> None:
         """Starts a new session after `step`. TensorBoard then hides the older events from that point on."""
-        self._duplicates = DuplicateFilter(step, self._logged_at(step))
+        self.skip_logged(step)
         self._start_session(step + 1)
         self._note_steps(step + 1, math.inf)
 

@@ -233,7 +233,7 @@ def test_format_1_keeps_opening(tmp_path):
 def test_a_later_format_is_refused_and_not_taken_for_damage(tmp_path):
     checkpoint.save(tmp_path, {"step": 1})
     file = tmp_path / "1/jaxloop/metadata"
-    body = {key: value for key, value in json.loads(file.read_text()).items() if key != "crc32"} | {"format": 3}
+    body = {key: value for key, value in json.loads(file.read_text()).items() if key != "crc32"} | {"format": 4}
     file.write_text(json.dumps({**body, "crc32": _format._crc(body)}))
     with pytest.raises(CheckpointError, match="Upgrade") as caught:
         checkpoint.restore(tmp_path, {"step": 0})
@@ -264,7 +264,7 @@ def test_a_store_keeps_the_latest_and_the_best(tmp_path):
     assert checkpoint.steps(tmp_path) == [1, 3]
     found = checkpoint.Checkpoint.find(tmp_path, "best")
     manifest = found.manifest
-    assert (manifest.step, manifest.metrics, manifest.best, manifest.run) == (1, {"accuracy": 0.8}, best, {"note": 1})
+    assert (manifest.step, manifest.metrics, manifest.best, manifest.run["note"]) == (1, {"accuracy": 0.8}, best, 1)
     assert found.leaves["w"].nbytes == 16
     parts.assert_same(found.restore(weights(0)), weights(1))
     with pytest.raises(ValueError, match="is closed"):

@@ -410,7 +410,7 @@ def test_a_replacement_that_was_cut_short_is_undone(tmp_path):
     (tmp_path / "4").rename(tmp_path / "4.replaced")
     (tmp_path / "2.deleting").mkdir()
     assert outer(tmp_path, keep=1)(parts.counter(), parts.numbers(9), 6)[1]["loss"] == [4, 5]
-    assert sorted(path.name for path in tmp_path.iterdir()) == [".lock", "6", "STOPPED", "history.json"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == [".lock", "6", "STOPPED", "history.json", "trace.jsonl"]
 
 
 @pytest.mark.parametrize("lost", [[30], [10, 20, 30]])
@@ -506,7 +506,7 @@ class Unsavable(parts.Seen):
         (lambda d: jl.CheckpointSpec(None), "must be a path"),
         (lambda d: jl.OuterLoop(jl.TrainLoop(parts.add), None, d), r"CheckpointSpec\(directory\)"),
         (lambda d: outer(d, best="loss"), "<loop name>/<metric>"),
-        (lambda d: outer(d, best="train/los")(parts.counter(), parts.numbers(2), 2), "It has: train/loss"),
+        (lambda d: outer(d, best="train/los", best_mode="min")(parts.counter(), parts.numbers(2), 2), "It has: train/loss"),
         (
             lambda d: outer(d, actions=[Unsavable()])(parts.counter(), [], 2),
             r"Unsavable.get_state\(\)/file is a object",

@@ -115,7 +115,7 @@ def test_checkpoints_without_the_frozen_weights(tmp_path, capsys, lazy):
     formats = [
         json.loads((tmp_path / f"{name}/6/jaxloop/metadata").read_text())["format"] for name in ("whole", "small")
     ]
-    assert formats == [1, 2]
+    assert formats == [3, 3]  # Both note LoRA's `alpha`.
     assert main(["inspect", str(tmp_path / "small"), "--verify"]) == 0
     assert capsys.readouterr().out.count("left out") == 2
     fresh = tuning().initialize_model((1, 128))

@@ -46,7 +46,7 @@ def trained(library, name=None):
     train, evaluate, state = parts.build(library, lazy=True, optimizer=optimizer, partitioner=partitioner)
     loop = jl.TrainLoop(train)
     after, outputs = loop(state, parts.loader(55, shuffle=True, repeat=True), 500)
-    assert isinstance(loop._runner._executor(), engine.CompiledExecutor)
+    assert isinstance(loop._runner._executor(same_keys=False), engine.CompiledExecutor)
     assert [x.sharding for x in jax.tree.leaves(after)] == [x.sharding for x in jax.tree.leaves(state)]
     return after, np.array(outputs["loss"]), jl.EvalLoop(evaluate)(after, parts.loader(21))[1].concatenate("logits")
 

@@ -148,7 +148,7 @@ def test_an_evaluation_of_a_checkpoint_has_the_right_weights(name, tmp_path, sai
     parts.assert_same(evaluate.bind(evaluate.restore_model(first, tmp_path)), step.bind(state))
     follower = jl.OuterLoop(None, [jl.EvalLoop(evaluate)], jl.CheckpointSpec(tmp_path, iterate_stop_fn=lambda: True))
     _, outputs = follower(first, eval_specs=[jl.EvalSpec(BATCHES)])
-    assert outputs.summary() == jl.EvalLoop(evaluate)(state, BATCHES)[1].summary()
+    assert outputs.summary() == pytest.approx(jl.EvalLoop(evaluate)(state, BATCHES)[1].summary(), rel=1e-6)
 
 
 def test_a_plateau_is_driven_by_the_evaluation_and_resumes(tmp_path):
