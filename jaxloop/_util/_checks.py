@@ -4,8 +4,11 @@ Each takes the argument's name, for the message, and its value.
 """
 
 import numbers
+import re
 from collections.abc import Sequence
 from typing import Any
+
+_LOSSES = {"loss", "error", "err", "mse", "mae", "rmse", "nll", "perplexity", "ppl", "wer", "cer"}
 
 
 def integer(name: str, value: object, minimum: int = 1) -> int:
@@ -36,6 +39,18 @@ def one_of(name: str, value: str, choices: Sequence[str]) -> str:
     if value not in choices:
         raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}; got {value!r}.")
     return value
+
+
+def mode_of(name: str, mode: str | None, metric: str) -> str:
+    """Returns "min" or "max". `mode` may be None only if the metric's name says that it is a loss or an error."""
+    if mode is not None:
+        return one_of(name, mode, ("min", "max"))
+    words = set(re.findall("[a-z]+", metric.lower()))
+    if words.isdisjoint(_LOSSES) or not words.isdisjoint({"neg", "negative"}):
+        raise ValueError(
+            f'The name {metric!r} does not say whether lower or higher is better. Pass `{name}="max"` or `{name}="min"`.'
+        )
+    return "min"
 
 
 def listed(name: str, values: object) -> list[Any]:
