@@ -16,7 +16,7 @@ __all__ = [
 
 
 class NonFiniteError(FloatingPointError):
-    """The loss became NaN or infinite, a parameter became NaN, or a running statistic overflowed.
+    """The loss, a parameter, a running statistic or the optimizer's state became NaN or infinite.
 
     Attributes:
         step: The first bad step, counted from 1. For a bad gradient, it is the update that produced it.

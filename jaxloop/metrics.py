@@ -9,7 +9,7 @@ import dataclasses
 import enum
 import functools
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self, TypeAlias
 
 import jax
@@ -211,29 +211,34 @@ class Sum(_Vectorized):
 
 
 class _Extreme(_Vectorized):
-    _leading_fields = ("value",)
+    _leading_fields = ("value", "weight")
     _is_minimum: ClassVar[bool]
 
     def __init__(self, values: ArrayLike, weights: ArrayLike | None = None) -> None:
         values, weights = _masked(self, jnp.asarray(values), weights)
         values = _at_least_32_bits(values)
-        lowest, highest = _limits(values.dtype)
-        if_empty = highest if self._is_minimum else lowest
         counted = None if weights is None else weights != 0
-        self.value = self._picker(values)(initial=values.dtype.type(if_empty), where=counted)
+        self.value = self._picked(values, None, counted)
+        self.weight = _total_weight(values, counted)
 
-    def _picker(self, values: _Array) -> Callable[..., _Array]:
-        return values.min if self._is_minimum else values.max
+    def _picked(self, values: _Array, axis: int | None, counted: _Array) -> _Array:
+        lowest, highest = _limits(values.dtype)
+        pick = values.min if self._is_minimum else values.max
+        if_empty = values.dtype.type(highest if self._is_minimum else lowest)
+        return pick(axis, initial=if_empty, where=True if counted is None else counted)
 
     def _reduced(self) -> Self:
-        return self.from_fields(value=self._picker(self.value)(0))
+        return self.from_fields(value=self._picked(self.value, 0, self.weight != 0), weight=self.weight.sum(0))
 
     def _value(self, xp: types.ModuleType) -> _Value:
-        return self.value[()]
+        # Integers have no NaN. They stay exact wherever there is a value, and under a trace, where that is unknown.
+        if self.value.dtype.kind in "iu" and (xp is jnp or self.weight.all()):
+            return self.value[()]
+        return xp.where(self.weight != 0, self.value, xp.nan)[()]
 
 
 class Min(_Extreme):
-    """The least of the `values` whose weight is not zero.
+    """The least of the `values` whose weight is not zero. That of nothing is NaN.
 
     Args:
         values: An array of any shape.
@@ -244,7 +249,7 @@ class Min(_Extreme):
 
 
 class Max(_Extreme):
-    """The greatest of the `values` whose weight is not zero.
+    """The greatest of the `values` whose weight is not zero. That of nothing is NaN.
 
     Args:
         values: An array of any shape.

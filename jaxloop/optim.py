@@ -1,6 +1,6 @@
 """Optimizers that react to how a run goes. They are optax transformations."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -68,7 +68,8 @@ def skip_spikes(
         values = jnp.array([jnp.sqrt(sum(squares)), extra.get("value", 0)], jnp.float32)
         is_finite = jnp.isfinite(values).all()
         known = jnp.where(jnp.arange(window) < state.seen, state.recent, jnp.nan)
-        is_bad = ~is_finite | _spikes.is_spike(values, known, sigmas).any()
+        oldest_first = jnp.roll(known, -(state.seen % window), -1)
+        is_bad = ~is_finite | _spikes.is_spike(values, oldest_first, sigmas).any()
 
         updates, inner_state = inner.update(grads, state.inner_state, params, **extra)
         updates = jax.tree.map(lambda update: jnp.where(is_bad, 0, update), updates)
@@ -86,8 +87,9 @@ class PlateauAction(Action):
     optimizer's state, which it changes in place. So the eval loop must be given the train step's state.
 
     Args:
-        monitor: The metric's name in that loop's summary, such as `"loss"`. Lower is better.
+        monitor: The metric's name in that loop's summary, such as `"loss"`.
         transformation: An `optax.contrib.reduce_on_plateau(...)`. It is updated once for each evaluation.
+        mode: "min" if lower is better, or "max". It may be left out if the name says that it is a loss or an error.
 
     Attributes:
         scale: The transformation that multiplies the updates by the current factor.
@@ -105,8 +107,15 @@ class PlateauAction(Action):
 
     keeps_state = False
 
-    def __init__(self, monitor: str, transformation: optax.GradientTransformationExtraArgs) -> None:
+    def __init__(
+        self,
+        monitor: str,
+        transformation: optax.GradientTransformationExtraArgs,
+        *,
+        mode: Literal["min", "max"] | None = None,
+    ) -> None:
         super().__init__()
+        self._sign = 1 if _checks.mode_of("mode", mode, monitor) == "min" else -1
         self._monitor = monitor
         self._key = f"plateau_of_{monitor}".replace("/", "_")
         self._transformation = transformation
@@ -126,14 +135,18 @@ class PlateauAction(Action):
                 "evaluate the train step's state."
             )
         for holder in holders if value is not None else ():
-            holder[self._key] = self._updated(holder[self._key], value)
+            holder[self._key] = self._updated(holder[self._key], self._sign * value)
 
     def _init(self, params: PyTree) -> dict[str, PyTree]:
         return {self._key: _states.as_arrays(self._transformation.init(jnp.zeros(())))}
 
     def _updated(self, record: PyTree, value: Any) -> PyTree:
         def update(record: PyTree, value: jax.Array) -> PyTree:
-            return self._transformation.update(0.0, record, value=value)[1]
+            # optax asks for `value < (1 - rtol) * best`, which a negative best meets without any gain.
+            best = record.best_value
+            shift = jnp.where(best < 0, -2 * best, 0)
+            new = self._transformation.update(0.0, record._replace(best_value=abs(best)), value=value + shift)[1]
+            return new._replace(best_value=jnp.where(new.best_value == abs(best), best, new.best_value - shift))
 
         host = jax.device_get(record)
         if host.scale.ndim:  # The members of a `VmapStep`.

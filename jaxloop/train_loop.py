@@ -22,8 +22,8 @@ class TrainLoop(Loop):
         donate: With "auto", a big state is updated in place, and copied first if you or an action may still hold it.
             True never copies, so states that were kept become invalid. With False, each call returns a new state.
         on_nonfinite: "raise" ends the run with `errors.NonFiniteError` if the output "loss" is NaN or
-            infinite, or if at the loop's end a parameter is NaN or a running statistic has overflowed,
-            before any end action sees that state.
+            infinite, or if at the loop's end a parameter, a running statistic or the optimizer's state has become so,
+            before any end action sees that state. What began infinite, such as a mask, may stay so.
             "warn" goes on. "rollback" goes back, and leaves out the batch of the first bad step.
         peak_flops: The most FLOP/s of one device, for the MFU. The usual TPUs and GPUs are known.
         max_rollbacks: With "rollback": after that many in the whole run, the next bad step ends it.

@@ -11,6 +11,7 @@ import sklearn.metrics
 
 import jaxloop as jl
 from jaxloop import metrics
+from tests import parts
 
 
 def evaluate(fn, data, batch_size):
@@ -228,3 +229,25 @@ def test_a_merge_must_return_its_result():
 
     with pytest.raises(TypeError, match=r"InPlace.merge` must return the merged metric; got None"):
         metrics.merge_all([InPlace(1), InPlace(2), InPlace(3)])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32, np.uint32])
+def test_a_metric_of_nothing_is_not_logged(tmp_path, dtype):
+    def measure(state, x):
+        passes = x > 4
+        return state, {
+            "max": jl.metrics.Max(x, passes),
+            "min": jl.metrics.Min(x, passes),
+            "zero": jl.metrics.Max(0 * x),
+            "classes": jl.metrics.Confusion(passes, passes, weights=passes),
+        }
+
+    data = [np.array(rows, dtype) for rows in ([1, 2], [3, 4], [1, 2], [5, 7])]
+    loop = jl.TrainLoop(jl.FunctionStep(measure), end_actions=[jl.SummaryAction(jl.writers.JsonlWriter(tmp_path))])
+    _, outputs = jl.OuterLoop(loop)(0.0, data, 4, 2)
+    nothing, some = parts.read_log(tmp_path)
+    assert (nothing["train/zero"], some["train/max"], some["train/min"], some["train/classes/f1"]) == (0, 7, 5, 1)
+    assert not nothing.keys() & {"train/max", "train/min", "train/classes/f1"}
+    assert ["max" in row for row in outputs.by_step()] == [False, True]
+    outputs["max"][1] += 1
+    assert outputs.summary()["max"] == 8

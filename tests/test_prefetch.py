@@ -151,7 +151,7 @@ def test_the_result_is_of_the_datasets_kind():
         jl.OuterLoop(jl.TrainLoop(parts.adder()))(parts.counter(), iterator, train_epochs=2)
 
 
-def test_a_loader_that_is_its_own_iterator_begins_each_pass(said):
+def test_a_loader_that_is_its_own_iterator_begins_each_pass():
     class Restarting:
         def __len__(self):
             return 6
@@ -171,21 +171,47 @@ def test_a_loader_that_is_its_own_iterator_begins_each_pass(said):
         kept.append(iter(data))
         assert list(itertools.islice(kept[-1], steps)) == parts.numbers(6)[:steps]
     assert len(data) == 6
-    assert not said("prefetched before")
 
 
-@pytest.mark.parametrize("make", [Numbers, itertools.count, lambda: (i for i in range(9))])
-def test_prefetching_an_iterator_again_warns_of_the_batches_that_it_skips(make, said):
+@pytest.mark.parametrize("make", [itertools.count, lambda: map(abs, range(9)), lambda: (i for i in range(9))])
+def test_prefetching_an_iterator_again_is_refused(make):
     iterator = make()
-    for _ in range(20):
-        next(prefetch(make(), 2))
-    next(prefetch(iterator, 2))
-    assert not said("prefetched before")
-    next(prefetch(iterator, 2))
-    assert len(said("prefetched before")) == 1
+    assert next(prefetch(iterator, 2)) == 0
+    assert [next(prefetch(make(), 2)) for _ in range(20)] == [0] * 20
+    again = prefetch(iterator, 2)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="was prefetched before"):
+            next(again)
 
 
-def test_an_iterator_whose_position_is_set_may_be_prefetched_again(said):
+def test_so_is_a_second_pass_over_the_same_generator():
+    class Shared:
+        stream = (i for i in range(99))
+
+        def __iter__(self):
+            return self.stream
+
+    for data, begin in [(prefetch(Shared()), iter), (prefetch(lambda: Shared.stream), lambda function: function())]:
+        Shared.stream = (i for i in range(99))
+        assert next(begin(data)) == 0
+        with pytest.raises(ValueError, match="was prefetched before"):
+            next(begin(data))
+
+
+def test_an_iterator_that_has_ended_or_was_put_back_may_be_prefetched_again():
+    spent = iter(range(3))
+    assert [list(prefetch(spent)) for _ in range(2)] == [[0, 1, 2], []]
+    source = Numbers()
+    with prefetch(source, 2) as first:
+        next(first)
+        until(lambda: source.reads == 3)
+    with pytest.raises(ValueError, match="was prefetched before"):
+        next(prefetch(source))
+    source.set_state(first.get_state())
+    assert next(prefetch(source)) == 1
+
+
+def test_an_iterator_whose_position_is_set_may_be_prefetched_again():
     source = Numbers(fails_at=1)
     next(prefetch(source))
     until(lambda: source.reads == 2)
@@ -194,7 +220,6 @@ def test_an_iterator_whose_position_is_set_may_be_prefetched_again(said):
     assert next(data) == 5
     data.get_state().clear()
     assert data.get_state() == {"at": 6}
-    assert not said("prefetched before")
 
 
 @pytest.mark.parametrize("wrap", [prefetch, lambda dataset: prefetch(batch for batch in dataset)])

@@ -35,6 +35,7 @@ QUICK = {
     "partition/test_meshes.py": 1,
     "partition/test_meshes.py::test_mistakes": ALL,
     "partition/test_own_partitioner.py::test_a_placement_passes_the_check": 0,
+    "recovery/test_bad_states.py": 1,
     "recovery/test_restarts.py": 0,
     "recovery/test_restarts.py::test_a_resume_that_differs_is_reported_once": 1,
     "recovery/test_restarts.py::test_the_watchdog_allows_for_compiling": 1,

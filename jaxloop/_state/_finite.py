@@ -1,31 +1,45 @@
 """Which arrays of a state must stay finite, and the test of that."""
 
 import enum
+import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxloop._state import _states
 from jaxloop._util import _arrays, _tree
 from jaxloop._util._tree import Leaf, PyTree
 
+# The fields of optax's states. A first moment that goes bad takes the weights with it at once, so it needs no search.
+_FIRST_MOMENTS = frozenset(["mu", "trace"])
+_SECOND_MOMENTS = frozenset(["nu", "sum_of_squares", "v", "v_row", "v_col", "e_g", "e_x"])
+
+INFINITY = 1
+NAN = 2
+
+Test = Callable[[Leaf], Leaf]
+"""Says which entries of an array are bad, with NumPy or with JAX."""
+
 
 class Role(enum.Enum):
-    """What an array is to its model. A bad parameter or statistic spoils the state; the others may be meant so."""
+    """What an array is to its model. A bad one spoils the state, except for model state, whose use is unknown."""
 
     PARAMETER = enum.auto()
     STATISTIC = enum.auto()
-    MODEL_STATE = enum.auto()
+    SECOND_MOMENT = enum.auto()
     OPTIMIZER_STATE = enum.auto()
+    MODEL_STATE = enum.auto()
 
 
 class Watched(NamedTuple):
     path: str
     leaf: Leaf
     role: Role
+    test: Test
 
 
 def watched(state: PyTree, params_of: Callable[[PyTree], PyTree] = _states.params_of) -> list[Watched]:
@@ -35,11 +49,11 @@ def watched(state: PyTree, params_of: Callable[[PyTree], PyTree] = _states.param
     if params is state:
         nested = [(path, node) for path, node in _tree.named_leaves(state, _has_params) if _has_params(node)]
         if not nested:
-            return list(_arrays_in("", state, Role.PARAMETER))
+            return _of_bare_state(state)
         holders = [(f"{path}/", node, _states.params_of(node)) for path, node in nested]
     found: list[Watched] = []
     for prefix, _, params in holders:
-        found += _arrays_in(prefix and f"{prefix}params", params, Role.PARAMETER)
+        found += _arrays_in(prefix and f"{prefix}params", params, Role.PARAMETER, _is_not_finite)
     for prefix, holder, _ in holders:
         for each in _arrays_in(f"{prefix}batch_stats", _states.field(holder, "batch_stats"), Role.STATISTIC):
             # A running minimum starts at infinity.
@@ -47,47 +61,102 @@ def watched(state: PyTree, params_of: Callable[[PyTree], PyTree] = _states.param
         for path, node in _tree.named_leaves(_states.field(holder, "model_state"), _is_equinox_state):
             role = Role.STATISTIC if _is_equinox_state(node) else Role.MODEL_STATE
             found += _arrays_in(_tree.under(f"{prefix}model_state", path), node, role)
-        found += _arrays_in(f"{prefix}opt_state", _states.field(holder, "opt_state"), Role.OPTIMIZER_STATE)
+        found += _of_optimizer(f"{prefix}opt_state", _states.field(holder, "opt_state"))
     return found
 
 
-def has_overflowed(array: jax.Array) -> jax.Array:
+def excusing(paths: Collection[str], arrays: list[Watched]) -> list[Watched]:
+    """Returns what is left to watch if the arrays at these paths are meant not to be finite. No weight may be NaN."""
+    if not paths:
+        return arrays
+    left = []
+    for each in arrays:
+        if each.path not in paths:
+            left.append(each)
+        elif each.role is Role.PARAMETER:
+            left.append(each._replace(test=is_nan))
+    return left
+
+
+def is_nan(array: Leaf) -> Leaf:
+    return array != array
+
+
+def has_overflowed(array: Leaf) -> Leaf:
     """Returns which entries are NaN or plus infinity. Masks and running maxima hold minus infinity on purpose."""
-    return ~jnp.isfinite(array) & ~(array.real < 0)
+    return _is_not_finite(array) & ~(array.real < 0)
 
 
-def bad_flags(arrays: list[Watched]) -> jax.Array:
-    """Returns a flag for each: whether a parameter holds a NaN, or another array has overflowed."""
-    return _compiled_flags(*_by_test(arrays))
+def _is_not_finite(array: Leaf) -> Leaf:
+    return ~(jnp if isinstance(array, jax.Array) else np).isfinite(array)
 
 
-def traced_bad_flags(arrays: list[Watched]) -> jax.Array:
-    """`bad_flags` as part of a traced program."""
-    return _flags(*_by_test(arrays))
+def _is_no_mask(array: Leaf) -> Leaf:
+    """For what may be weights, or else masked logits. Those leave some entry finite."""
+    return has_overflowed(array) | _is_not_finite(array).all()
 
 
-def _by_test(arrays: list[Watched]) -> tuple[list[Leaf], list[Leaf]]:
-    params = [array.leaf for array in arrays if array.role is Role.PARAMETER]
-    return params, [array.leaf for array in arrays[len(params) :]]
+def faults(arrays: list[Watched]) -> jax.Array:
+    """Starts the search on the devices. Returns `NAN`, `INFINITY` or 0 for each array."""
+    return _search(tuple([each.test for each in arrays]))([each.leaf for each in arrays])
 
 
-def _flags(params: list[jax.Array], others: list[jax.Array]) -> jax.Array:
-    params, others = _arrays.in_device_memory((params, others))
-    flags = [jnp.isnan(leaf).any() for leaf in params] + [has_overflowed(leaf).any() for leaf in others]
-    return jnp.array(flags, bool)
+def is_bad_on_host(array: Watched) -> bool:
+    """The same test with NumPy, which has nothing to compile."""
+    with np.errstate(invalid="ignore"), jax.transfer_guard("allow"):
+        return bool(array.test(np.asarray(array.leaf)).any())
 
 
-_compiled_flags = _arrays.jit(_flags)
+@functools.lru_cache(64)
+def _search(tests: tuple[Test, ...]) -> Callable[[list[Leaf]], jax.Array]:
+    def find_faults(leaves: list[jax.Array]) -> jax.Array:
+        found = []
+        for test, leaf in zip(tests, _arrays.in_device_memory(leaves), strict=True):
+            found.append(jnp.where(is_nan(leaf), np.uint8(NAN), test(leaf).astype(np.uint8)).max(initial=0))
+        return jnp.array(found, np.uint8)
+
+    return _arrays.jit(find_faults)
 
 
-def _arrays_in(root: str, tree: PyTree, role: Role) -> Iterator[Watched]:
+def _arrays_in(root: str, tree: PyTree, role: Role, test: Test = has_overflowed) -> Iterator[Watched]:
     for path, leaf in _tree.named_leaves(tree):
         if _tree.is_inexact(leaf):
-            yield Watched(_tree.under(root, path) if root else path or "params", leaf, role)
+            yield Watched(_tree.under(root, path) if root else path or "params", leaf, role, test)
+
+
+def _of_bare_state(state: PyTree) -> list[Watched]:
+    """In a state without `params`, all counts as parameters that is not optax's."""
+    params: list[Watched] = []
+    others: list[Watched] = []
+    for path, node in _tree.named_leaves(state, _is_optax_state):
+        if _is_optax_state(node):
+            others += _of_optimizer(path, node)
+        else:
+            params += _arrays_in(path, node, Role.PARAMETER, _is_no_mask)
+    return params + others
+
+
+def _of_optimizer(root: str, opt_state: PyTree) -> Iterator[Watched]:
+    """Leaves out the scalars: a best value, or the error of a line search, may well be infinite."""
+    keyed = jax.tree.leaves_with_path(opt_state)
+    # The scalars of a population have an axis of members.
+    scalar_ndim = min([np.ndim(leaf) for _, leaf in keyed], default=0)
+    for (keys, leaf), (path, _) in zip(keyed, _tree.named_leaves(opt_state), strict=True):
+        fields = {key.name for key in keys if isinstance(key, jax.tree_util.GetAttrKey)}
+        if not _tree.is_inexact(leaf) or fields & _FIRST_MOMENTS:
+            continue
+        if fields & _SECOND_MOMENTS:
+            yield Watched(_tree.under(root, path), leaf, Role.SECOND_MOMENT, has_overflowed)
+        elif leaf.ndim > scalar_ndim:
+            yield Watched(_tree.under(root, path), leaf, Role.OPTIMIZER_STATE, has_overflowed)
 
 
 def _has_params(node: PyTree) -> bool:
-    return _states.field(node, "params") is not None
+    return _states.field(node, "params") is not None and not _is_optax_state(node)
+
+
+def _is_optax_state(node: PyTree) -> bool:
+    return type(node).__module__.startswith("optax.") and type(node).__name__.endswith("State")
 
 
 def _is_equinox_state(node: PyTree) -> bool:

@@ -15,14 +15,19 @@ from jaxloop.types import Run, State
 _STEPS_AT_ONCE = 1024
 # Once a loss has all but vanished, Adam makes it swing by large factors, which do no harm.
 _LEAST_SHARE_OF_FIRST = 1e-3
+# The first updates of a healthy run may well raise its loss a hundredfold.
+_LEAST_FIRST_PEAK = 1e3
 
 
 class SpikeAction(Action):
     """Raises `errors.Rollback` for the first step whose loss lies far above those before it.
 
-    Attach it to the train loop. It looks at every step when the loop ends, so the steps stay fused. It begins once its
-    window is half full. It passes over NaN and infinity: for those, use `TrainLoop(on_nonfinite="rollback")`.
-    A rise by less than a thousandth of the run's first values is no spike.
+    Attach it to the train loop. It looks at every step when the loop ends, so the steps stay fused. It passes over NaN
+    and infinity: for those, use `TrainLoop(on_nonfinite="rollback")`.
+
+    Until the window is half full, and within a steep descent, it takes a leap to 100 times the last few values; in the
+    first 8 steps, to 1,000 times those before and after. A rise by less than a thousandth of the run's first values is
+    no spike.
 
     Args:
         monitor: The name of a scalar output of each step. For a `VmapStep`, the median of the members counts.
@@ -61,6 +66,7 @@ class SpikeAction(Action):
         self._skip_batches = _checks.integer("skip_batches", skip_batches)
         self._max_rollbacks = _checks.integer("max_rollbacks", max_rollbacks, minimum=0)
         self._recent = np.empty(0)
+        self._first_steps = np.empty(0)
         self._last_step = 0
         self._least_rise: float | None = None
 
@@ -76,14 +82,17 @@ class SpikeAction(Action):
         values = values[np.isfinite(values)]
         known = np.concatenate([np.full(self._window - len(self._recent), np.nan), self._recent, values])
         windows = np.lib.stride_tricks.sliding_window_view(known, self._window)[:-1]
-        first_values = known[~np.isnan(known)][: self._window // 2]
-        if self._least_rise is None and len(first_values) == self._window // 2:
-            self._least_rise = _LEAST_SHARE_OF_FIRST * float(np.median(abs(first_values)))
+        so_far = known[~np.isnan(known)]
+        if self._least_rise is None and len(self._recent) < 2 * _spikes.FEWEST_VALUES <= len(so_far):
+            self._check_first_values(so_far, np.append(self._first_steps, steps))
         for index in self._far_out(values, windows):
-            usual = np.nanmean(windows[index])
-            if values[index] - usual > (self._least_rise or 0):
-                reason = f"{self._monitor} jumped to {values[index]:.4g}, from about {usual:.4g}"
-                raise Rollback(int(steps[index]), self._skip_batches, reason=reason, max_rollbacks=self._max_rollbacks)
+            before = known[: self._window + index]
+            usual = min(np.nanmean(windows[index]), np.nanmax(windows[index][-_spikes.FEWEST_VALUES :]))
+            if values[index] - usual > self._least_rise_after(before[~np.isnan(before)]):
+                raise self._rollback(steps[index], values[index], usual)
+        if len(so_far) >= self._window // 2:
+            self._least_rise = self._least_rise_after(so_far)
+        self._first_steps = np.append(self._first_steps, steps)[: _spikes.FEWEST_VALUES]
         self._recent = np.concatenate([self._recent, values])[-self._window :]
         self._last_step = outputs.step
 
@@ -97,19 +106,39 @@ class SpikeAction(Action):
 
     def get_state(self) -> dict[str, Any]:
         """Returns the window."""
-        return {"recent": self._recent, "step": self._last_step, "least_rise": self._least_rise}
+        saved = {"recent": self._recent, "step": self._last_step, "least_rise": self._least_rise}
+        return saved if self._least_rise is not None else {**saved, "first_steps": self._first_steps}
 
     def set_state(self, saved: dict[str, Any]) -> None:
         """Restores what `get_state` returned."""
         self._recent = np.array(saved["recent"], float)[-self._window :]
         self._last_step = saved["step"]
         self._least_rise = saved["least_rise"]
+        steps_of_recent = np.arange(self._last_step - len(self._recent), self._last_step) + 1
+        self._first_steps = np.array(saved.get("first_steps", steps_of_recent), float)
+
+    def _check_first_values(self, values: np.ndarray, steps: np.ndarray) -> None:
+        """Too few values come before these, so they are judged by the next ones too. The very first sets the scale."""
+        later = abs(values[_spikes.FEWEST_VALUES : 2 * _spikes.FEWEST_VALUES]).max()
+        for index in range(1, _spikes.FEWEST_VALUES):
+            usual = max(abs(values[:index]).max(), later)
+            if values[index] > _LEAST_FIRST_PEAK * usual > 0:
+                raise self._rollback(steps[index], values[index], usual)
+
+    def _least_rise_after(self, values: np.ndarray) -> float:
+        if self._least_rise is not None:
+            return self._least_rise
+        return _LEAST_SHARE_OF_FIRST * float(np.median(abs(values[: self._window // 2])))
+
+    def _rollback(self, step: float, value: float, usual: float) -> Rollback:
+        reason = f"{self._monitor} jumped to {value:.4g}, from about {usual:.4g}"
+        return Rollback(int(step), self._skip_batches, reason=reason, max_rollbacks=self._max_rollbacks)
 
     def _far_out(self, values: np.ndarray, windows: np.ndarray) -> Iterator[int]:
         for start in range(0, len(values), _STEPS_AT_ONCE):
             part = slice(start, start + _STEPS_AT_ONCE)
             with np.errstate(over="ignore"):
-                suspects = start + np.flatnonzero(_spikes.is_far_above(values[part], windows[part], self._sigmas))
+                suspects = start + np.flatnonzero(_spikes.may_be_spike(values[part], windows[part], self._sigmas))
                 spikes = [i for i in suspects.tolist() if _spikes.is_spike(values[i], windows[i], self._sigmas)]
             yield from spikes
 

@@ -13,6 +13,7 @@ from jaxloop.checkpoint._resume import fork_point as fork_point
 from jaxloop.checkpoint._resume import latest_valid as latest_valid
 from jaxloop.checkpoint._spec import CheckpointSpec
 from jaxloop.checkpoint._store import Store as Store
+from jaxloop.checkpoint._store import refuse_nans as refuse_nans
 from jaxloop.checkpoint._warm_start import warm_start
 
 __all__ = [

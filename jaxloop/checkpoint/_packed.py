@@ -18,6 +18,7 @@ from jaxloop.types import PyTree, State
 _REFUSED_FAULTS: dict[_finite.Role | None, int] = {
     _finite.Role.PARAMETER: _checksum.NAN,
     _finite.Role.STATISTIC: _checksum.NAN | _checksum.PLUS_INFINITY,
+    _finite.Role.SECOND_MOMENT: _checksum.NAN | _checksum.PLUS_INFINITY,
 }
 
 

@@ -2,16 +2,20 @@
 
 import contextlib
 import functools
+import inspect
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+import jax
+import numpy as np
 from absl import logging
 
 from jaxloop._adapt import _datasets
 from jaxloop._adapt._datasets import Dataset
-from jaxloop._util import _checks, _repr
+from jaxloop._util import _checks, _repr, _tree
 from jaxloop.data import _reader
 from jaxloop.data._reader import Failure, Getter, Reader
 from jaxloop.types import Batch
@@ -27,7 +31,8 @@ def prefetch(dataset: Dataset, size: int | None = None) -> Dataset:
 
     The result has a method `close()`, which a `with` block calls at its end. It stops the thread and frees the
     batches that wait; reading afterwards raises `ValueError`. It does not close `dataset`. Without it, the thread
-    ends with the data, or when the iterator is garbage collected.
+    ends with the data, or when the iterator is garbage collected. What it had read ahead is then gone, so an iterator
+    that was prefetched and not read to its end is refused a second time, unless its position has been set.
 
     Args:
         dataset: An iterable, an iterator, or a function that returns one.
@@ -228,28 +233,30 @@ class _PrefetchedIterator(_Positioned):
         if type(outcome) is Failure:
             if isinstance(outcome.error, StopIteration):
                 self._stop_reader()
+                _history.forget(self._inner)
             raise outcome.error
         return outcome
 
     def _start_reader(self) -> Reader:
-        if self._parent is None:
-            was_prefetched = _history.add(self._inner)
-            if was_prefetched and not self._knows_position:
-                logging.warning(
-                    "This iterator was prefetched before, and the batches that were read ahead then are skipped. Call "
-                    "`prefetch` once, and pass its result to every call."
-                )
-        self._knows_position = True
+        # A pass may hand out the same iterator after rewinding it, but nothing rewinds a generator.
+        goes_on = self._parent is None or inspect.isgenerator(self._inner)
+        trail = _history.trail_of(self._inner) if goes_on and not self._knows_position else None
 
         # Some loaders keep their position in the iterator, and others in the iterable.
         holders: list[_Positioned] = [self] if self._parent is None else [self, self._parent]
         found = [(holder, name) for holder in holders for name in _GETTERS if hasattr(holder._inner, name)]
         getters = [getattr(holder._inner, name) for holder, name in found]
         self._slots = [(holder._position, name) for holder, name in found]
+        if trail is not None:
+            trail.check_nothing_is_lost(self._inner, getters)
+        self._knows_position = True
         with self._locked():
             # The wait for the first batch may be interrupted, and by then the thread has moved the dataset on.
-            self._record([_reader.capture(getter) for getter in getters])
-        reader = Reader(self._inner, getters, self._size, self._lock)
+            position = [_reader.capture(getter) for getter in getters]
+            self._record(position)
+        if goes_on:
+            _history.add(self._inner, _Trail(self._lock, position, self._position))
+        reader = Reader(self._inner, getters, self._size, self._lock, position)
         self._reader = reader
         return reader
 
@@ -279,24 +286,66 @@ class _PrefetchedIterator(_Positioned):
         return [reader]
 
 
+class _Trail(NamedTuple):
+    """What is left of an earlier `prefetch` of an iterator.
+
+    Attributes:
+        lock: Held by its thread for each read.
+        read: What the iterator's getters gave after the last batch that was read.
+        taken: What they gave after the last one that was handed out, by name.
+    """
+
+    lock: threading.Lock
+    read: list[object]
+    taken: dict[str, object]
+
+    def check_nothing_is_lost(self, iterator: Iterator[Batch], getters: list[Getter]) -> None:
+        if getters:
+            with self.lock:
+                now = [_reader.capture(getter) for getter in getters]
+                was_set = not _is_same_position(now, self.read)
+            if was_set or _is_same_position(now, list(self.taken.values())):
+                return
+        raise ValueError(
+            f"This {type(iterator).__name__} was prefetched before, so the batches that were read ahead then would be "
+            "skipped. Call `prefetch` once, and pass its result to every call; or give it a new iterator."
+        )
+
+
+def _is_same_position(one: list[object], other: list[object]) -> bool:
+    return _tree.same_structure(one, other) and all(map(np.array_equal, jax.tree.leaves(one), jax.tree.leaves(other)))
+
+
 class _History:
-    """The iterators that a thread has read. Of those that allow no weak reference, it holds on to the last."""
+    """The iterators that a thread has begun to read, and that have not come to their end."""
 
     def __init__(self) -> None:
-        # Not a `WeakSet`: an iterator need not be hashable, and two that are equal are still two.
-        self._references: list[weakref.ref[Iterator[Batch]]] = []
-        self._last: Iterator[Batch] | None = None
+        # By identity: an iterator need not be hashable, and two that are equal are still two.
+        self._trails: dict[int, _Trail] = {}
+        self._references: dict[int, object] = {}
 
-    def add(self, iterator: Iterator[Batch]) -> bool:
-        """Returns whether it was there already."""
-        self._references = [reference for reference in self._references if reference() is not None]
-        if iterator is self._last or any(reference() is iterator for reference in self._references):
-            return True
+    def trail_of(self, iterator: Iterator[Batch]) -> _Trail | None:
+        return self._trails.get(id(iterator))
+
+    def add(self, iterator: Iterator[Batch], trail: _Trail) -> None:
+        for key in list(self._references):
+            # An iterator such as a `map` allows no weak reference. It is held until nobody else knows of it.
+            is_weak = isinstance(self._references.get(key), weakref.ref)
+            if not is_weak and sys.getrefcount(self._references.get(key)) <= 2:
+                self._drop(key)
+        key = id(iterator)
+        self._trails[key] = trail
         try:
-            self._references.append(weakref.ref(iterator))
+            self._references[key] = weakref.ref(iterator, lambda _: self._drop(key))
         except TypeError:
-            self._last = iterator
-        return False
+            self._references[key] = iterator
+
+    def forget(self, iterator: Iterator[Batch]) -> None:
+        self._drop(id(iterator))
+
+    def _drop(self, key: int) -> None:
+        self._trails.pop(key, None)
+        self._references.pop(key, None)
 
 
 _history = _History()

@@ -65,14 +65,20 @@ class Reader:
         getters: Called after each read; their results travel with the batch.
         size: How many batches may wait; None chooses by their size in bytes.
         lock: Held for each read.
+        position: Kept up to date with what the getters gave last.
     """
 
     def __init__(
-        self, iterator: Iterator[Batch], getters: list[Getter], size: int | None, lock: threading.Lock
+        self,
+        iterator: Iterator[Batch],
+        getters: list[Getter],
+        size: int | None,
+        lock: threading.Lock,
+        position: list[object],
     ) -> None:
         self._iterator = iterator
         self._getters = getters
-        self._captured: list[object] = [None] * len(getters)
+        self._position = position
         self._size = size
         self._lock = lock
         # Unlike a `Queue` or a `Condition`, these stay sound when a signal handler or `__del__` interrupts a call.
@@ -135,8 +141,8 @@ class Reader:
             self._capacity = 0  # The next read waits until it is asked for.
         else:
             self._capacity = self._size or _default_capacity(_bytes_of(outcome))
-        self._captured = list(map(capture, self._getters, self._captured))
-        return outcome, self._captured
+        self._position[:] = map(capture, self._getters, self._position)
+        return outcome, self._position.copy()
 
 
 def join(readers: list[Reader]) -> None:

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import jax
 
@@ -60,6 +60,8 @@ class Driver:
         self._polls = pipeline.lockstep is not None or not self._keeper.coordinator.active
         # The clock after each call that is in flight, by the index of its first batch.
         self._clocks: dict[int, Clock] = {}
+        # Likewise, what finishes the check of the state after it.
+        self._state_checks: dict[int, Callable[[bool], None]] = {}
 
     def run(self) -> State:
         """Runs until the steps are done, the data ends, or a limit or a monitor ends the loop."""
@@ -111,20 +113,23 @@ class Driver:
 
     def _finish(self) -> State:
         pipeline = self._pipeline
-        finish_check = None
-        if self._guard and pipeline.steps_dispatched:
-            steps = self._keeper.clock.steps
-            buffers = self._executor.buffers(pipeline.state)
-            finish_check = self._guard.check_state(pipeline.state, self._executor.program, steps, buffers)
+        finish_check = self._start_state_check()
         if pipeline.steps_dispatched and self._reading.reads_next_loop():
             budget = self._horizon.for_call(of_next_loop=True)
             self._supervisor.timer.note_early_call(pipeline.start_next_loop(budget))
         self._drain()
         self._check_step_count()
         if finish_check:
-            finish_check(self._accumulator.scalar_ndim)
+            finish_check(True)
         self._executor.leave(pipeline.state)
         return pipeline.state.original()
+
+    def _start_state_check(self) -> Callable[[bool], None] | None:
+        if self._guard is None or not self._pipeline.steps_dispatched:
+            return None
+        state = self._pipeline.state
+        steps = self._keeper.clock.steps
+        return self._guard.check_state(state, self._executor.program, steps, self._executor.buffers(state))
 
     # Monitors and actions.
 
@@ -181,6 +186,8 @@ class Driver:
         after = StateHandle.of(state)
         if not after.is_same(before):
             self._pipeline.replace_state(after)
+            if self._guard:
+                self._guard.note_given(after, self._executor.program, known=before.leaves)
             if not self._trains and before.has_other_arrays_than(after):
                 self._loop.warn_once(
                     "An action of the step of the eval loop %r changed the state in place. The rest of that evaluation "
@@ -199,6 +206,8 @@ class Driver:
                 f"`state.step` overflows after step {self._last_step:,}. To train on, give it a wider integer type; "
                 "int64 needs `jax_enable_x64`."
             )
+        if not steps_before and self._trains and (chunk := pipeline.feed.next_ready):
+            executor.program.check_start(pipeline.state.peek(), chunk.batch(chunk.cursor))
         steps = int(min(steps, self._last_step - steps_before))
         for _ in range(len(self.recent_calls) - pipeline.most_kept):
             self.recent_calls.popleft()
@@ -210,6 +219,9 @@ class Driver:
                 counts = pipeline.dispatch(steps)
             self._clocks[index] = self._keeper.advance(counts) if self._trains else self._keeper.clock
         self._book_compilation(compiled)
+        # An optimizer's overflow shows in no later loss, and its batch can be found only while the call is at hand.
+        if self._loop.info.rolls_back and (finish_check := self._start_state_check()):
+            self._state_checks[index] = finish_check
         self._horizon.note_steps(steps)
         self.tokens += counts.tokens
         if executor.program.fn is not None:
@@ -231,6 +243,8 @@ class Driver:
         self._drain()
         if self._trains and self._pipeline.steps_dispatched:
             self._check_step_count()
+            if finish_check := self._start_state_check():  # A long loop must not go on where no save would succeed.
+                finish_check(False)
             self._record_now()  # `on_progress` may have changed an action's state since the last call.
 
     def _retire(self, calls: Iterable[Done]) -> None:
@@ -244,11 +258,15 @@ class Driver:
                 self._supervisor.record(done.state, clock, done.position)
 
     def _check(self, guard: NonFiniteGuard, done: Done, steps_before: int) -> None:
+        losses = losses_in(done.outputs, steps_before)
+        finish_check = self._state_checks.pop(done.steps.batch_index, None)
         # A bad gradient shows only in a later loss, so the calls before this one are kept too.
-        self.recent_calls.append(CallInputs(done.given, done.steps, steps_before))
+        self.recent_calls.append(CallInputs(done.given, done.steps, steps_before, losses if finish_check else None))
         try:
-            for owner, outputs in losses_in(done.outputs, steps_before).items():
+            for owner, outputs in losses.items():
                 guard.check_losses(outputs, steps_before, owner)
+            if finish_check:
+                finish_check(False)
         except NonFiniteError:
             self._pipeline.cancel()
             if self._loop.info.rolls_back:  # An action may find an earlier cause in these outputs.

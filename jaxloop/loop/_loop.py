@@ -93,7 +93,7 @@ class Loop:
             program=program,
         )
         actions = ActionList("begin_actions", begin_actions), ActionList("end_actions", end_actions)
-        self._loop_state = LoopState(name or "loop", info, *actions)
+        self._loop_state = LoopState(name or "loop", info, *actions, self._guard)
         self._runner = Runner(
             step,
             self._loop_state,
@@ -375,6 +375,8 @@ class Loop:
         """Calls `run`. For an override that takes the steps by itself, keeps the clock and the guard."""
         keeper = supervisor.keeper
         before = keeper.clock.steps
+        if self._guard and _overrides.overrides(self, Loop, "run"):
+            self._guard.begin(StateHandle.of(state), StepProgram.of(self._step))
         state, result = _results.pair(self.run(state, data, steps), "`run`", "(state, outputs)")
         counts = given.counts if isinstance(given, HookData) else []
         tokens = given.tokens if isinstance(given, HookData) else 0
@@ -395,7 +397,7 @@ class Loop:
             )
         if is_manual and self._guard:
             self._guard.check_outputs(outputs, before)
-            self._guard.check_state(StateHandle.of(state), StepProgram.of(self._step), keeper.clock.steps)(0)
+            self._guard.check_state(StateHandle.of(state), StepProgram.of(self._step), keeper.clock.steps)(True)
         return state, outputs
 
 

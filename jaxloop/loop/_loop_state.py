@@ -11,6 +11,7 @@ from absl import logging
 from jaxloop._adapt import _hooks
 from jaxloop._state import _batches
 from jaxloop.actions import ActionList
+from jaxloop.loop._guard import NonFiniteGuard
 from jaxloop.outputs import Outputs
 from jaxloop.schedule import Clock, Every
 from jaxloop.step import StepProgram
@@ -62,7 +63,14 @@ class LoopState:
         last_outputs: The outputs of its last run within a `RunContext`.
     """
 
-    def __init__(self, name: str, info: LoopInfo, begin_actions: ActionList, end_actions: ActionList) -> None:
+    def __init__(
+        self,
+        name: str,
+        info: LoopInfo,
+        begin_actions: ActionList,
+        end_actions: ActionList,
+        guard: NonFiniteGuard | None,
+    ) -> None:
         self.name = name
         self.info = info
         self.begin_actions = begin_actions
@@ -71,6 +79,7 @@ class LoopState:
         self.is_muted = False
         self.programs: set[int] = set()
         self.last_outputs: Outputs | None = None
+        self._guard = guard
         self._counters = info.program.counters
         # Checkpoints name the lists by these keys.
         self._lists = {
@@ -116,6 +125,10 @@ class LoopState:
                 seen[name] += 1
                 named[name if seen[name] == 1 else f"{name}#{seen[name]}"] = action
         return named
+
+    def findings(self, state: State) -> list[str]:
+        """Returns what the loop's steps have spoilt in a state that is about to be saved."""
+        return self._guard.findings(state, self.info.program) if self._guard else []
 
     def rename(self, name: str) -> None:
         self.name = name
@@ -202,12 +215,16 @@ class LoopState:
         if not self.info.trains and self.last_outputs is not None and self.end_actions.waiting_for_end():
             self._encoded_outputs = self._encoded_outputs or self.last_outputs.get_state()
             saved["outputs"] = self._encoded_outputs
+        if self._guard and self._guard.meant:
+            saved["not_finite"] = sorted(self._guard.meant)
         return saved
 
     def set_state(self, saved: dict[str, Any], last_outputs: Outputs | None) -> None:
         """Undoes `get_state`. `last_outputs` are those of a train loop."""
         self.count = saved["count"]
         self._set_calls(saved["step_calls"])
+        if self._guard:
+            self._guard.meant.update(saved.get("not_finite", ()))
         self.note_outputs(Outputs.from_state(saved["outputs"]) if "outputs" in saved else last_outputs)
         actions = self.named_actions()
         skipped = {"end": saved["skipped"], "step_end": saved.get("step_skipped", ())}

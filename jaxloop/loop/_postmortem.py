@@ -1,7 +1,7 @@
 """Finds the step and the cause behind a NaN, by running the last calls again."""
 
 import linecache
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +17,7 @@ from jaxloop._util import _text, _tree
 from jaxloop.distributed import Coordinator
 from jaxloop.errors import NonFiniteError
 from jaxloop.step import StepProgram
-from jaxloop.types import Batch, State
+from jaxloop.types import Batch, Output, State
 
 _MOST_RECOMPUTED_STATES = 3
 _ADVICE = {
@@ -25,17 +25,18 @@ _ADVICE = {
     "parameters": "Check how the state was made or loaded.",
     "forward": "Guard that operation; if its inputs have grown too large, lower the learning rate.",
     "gradient": "Keep its input away from where its derivative is infinite; a `where` after it is not enough.",
-    "optimizer": "Check its hyperparameters and schedules.",
+    "optimizer": "Check its hyperparameters and schedules; if a gradient was huge, clip the gradients.",
 }
 _STAGES = {"forward": "the forward pass", "gradient": "the gradient", "optimizer": "the optimizer's update"}
 
 
 class CallInputs(NamedTuple):
-    """What a call began with. `state` is None if it was not kept."""
+    """What a call began with. `state` is None if it was not kept. It has `losses` if its result was checked too."""
 
     state: StateHandle | None
     steps: Steps
     steps_before: int
+    losses: Mapping[str, Output] | None
 
 
 class _StepInputs(NamedTuple):
@@ -49,6 +50,7 @@ def explained(
     executor: Executor,
     calls: Sequence[CallInputs],
     began: int,
+    meant: Collection[str],
     directory: epath.Path | None,
 ) -> NonFiniteError:
     """Returns an error that says more. Whatever fails on the way, the first finding stands.
@@ -56,6 +58,7 @@ def explained(
     Args:
         calls: The last calls of the loop.
         began: The step after which that loop began.
+        meant: The paths of the state's arrays that are infinite on purpose.
         directory: Where to leave the bad step's inputs for `debug.replay`.
     """
     try:
@@ -63,7 +66,7 @@ def explained(
             repeatable = [] if Coordinator().active else _with_states(calls)
             if not repeatable:
                 return _from_batches(error, calls)
-            found, suspect = _traced_back(error, executor, repeatable, began)
+            found, suspect = _traced_back(error, executor, repeatable, began, meant)
     except Exception as failure:
         error.add_note(f"The cause could not be found: {failure!r:.300}")
         return error
@@ -110,6 +113,9 @@ def _from_batches(error: NonFiniteError, calls: Sequence[CallInputs]) -> NonFini
         for path, leaf in _bad_leaves_of_batch(calls, number).items():
             if path not in always_bad:
                 return _error(error, number, "batch", f"its batch has {_describe(path, leaf)}")
+    losses = calls[-1].losses
+    if error.cause == "optimizer" and losses:
+        return _of_greatest_loss(error, calls[-1], losses)
     if Coordinator().active:
         note = (
             "In a job of several processes, the step cannot be run again for the cause. "
@@ -122,6 +128,15 @@ def _from_batches(error: NonFiniteError, calls: Sequence[CallInputs]) -> NonFini
         )
     error.add_note(note)
     return error
+
+
+def _of_greatest_loss(error: NonFiniteError, call: CallInputs, losses: Mapping[str, Output]) -> NonFiniteError:
+    """An optimizer has overflowed in this call. The huge gradient most likely came with a huge loss."""
+    sizes = np.zeros(call.steps.length)
+    for leaf in jax.tree.leaves([outputs.get("loss") for outputs in losses.values()]):
+        sizes += np.nan_to_num(abs(leaf).astype(float), posinf=0).reshape(len(sizes), -1).sum(1)
+    number = call.steps_before + 1 + int(sizes.argmax()) if sizes.any() else error.step
+    return _error(error, number, "optimizer", error.reason)
 
 
 def _replayed(executor: Executor, calls: Sequence[CallInputs], last: int) -> Iterator[_StepInputs]:
@@ -148,7 +163,7 @@ def _last(steps: Iterator[_StepInputs]) -> _StepInputs | None:
 
 
 def _traced_back(
-    error: NonFiniteError, executor: Executor, calls: Sequence[CallInputs], began: int
+    error: NonFiniteError, executor: Executor, calls: Sequence[CallInputs], began: int, meant: Collection[str]
 ) -> tuple[NonFiniteError, _StepInputs]:
     """Follows the bad value from the step that showed it, through the state, to the step that made it."""
     suspect = _last(_replayed(executor, calls, error.step))
@@ -162,7 +177,7 @@ def _traced_back(
         # What was not finite in the batch before, too, is meant to be so: a mask, say.
         always_bad = _bad_leaves_of_batch(calls, suspect.number - 1)
         intended = [i for i, (path, _) in enumerate(inputs) if path in always_bad]
-        origin, cause = _origin(executor.program, state, batch, intended, bad_leaf)
+        origin, cause = _origin(executor.program, state, batch, intended, meant, bad_leaf)
         if origin.input is None:
             return _of_operation(error, suspect.number, cause, origin), suspect
         bad_leaf = origin.input
@@ -185,9 +200,9 @@ def _traced_back(
 
 
 def _origin(
-    program: StepProgram, state: State, batch: Batch, intended: list[int], leaf: int | None
+    program: StepProgram, state: State, batch: Batch, intended: list[int], meant: Collection[str], leaf: int | None
 ) -> tuple[Origin, str]:
-    """Returns where that leaf of the next state went bad; by default the loss, or else a statistic or a parameter."""
+    """Returns where that leaf of the next state went bad; by default the loss, or else what spoils the state."""
     traced, shapes = program.trace(state, batch)
     with program.context(), jax.disable_jit(False):
         values = _nan_origin.origins(traced, jax.tree.leaves((state, batch)), intended)
@@ -199,13 +214,11 @@ def _origin(
             jax.tree.structure(next_state), [values[i].array for i in jax.tree.leaves(next_state)]
         )
         index_of = {id(value.array): i for i, value in enumerate(values)}
-        params = []
-        for each in _finite.watched(arrays, program.params_of):
-            if each.role is Role.PARAMETER and np.isnan(np.asarray(each.leaf)).any():
-                params.append(index_of[id(each.leaf)])
-            elif each.role is Role.STATISTIC and _finite.has_overflowed(each.leaf).any():
-                statistics.append(index_of[id(each.leaf)])
-        candidates = jax.tree.leaves(outputs.get("loss")) + statistics + params
+        others = []
+        for each in _finite.excusing(meant, _finite.watched(arrays, program.params_of)):
+            if each.role is not Role.MODEL_STATE and _finite.is_bad_on_host(each):
+                (statistics if each.role is Role.STATISTIC else others).append(index_of[id(each.leaf)])
+        candidates = jax.tree.leaves(outputs.get("loss")) + statistics + others
     else:
         candidates = [leaf]
     origin = next((values[i].origin for i in candidates if values[i].origin), None)

@@ -80,6 +80,8 @@ class Runner:
     ) -> tuple[State, int]:
         pipeline = self._pipeline(supervisor, start, feed, state)
         executor = pipeline.executor
+        if self._guard:
+            self._guard.begin(pipeline.state, executor.program, executor.buffers(pipeline.state))
         steps = math.inf if num_steps is None else num_steps
         horizon = Horizon(supervisor, start, executor.program, trains=self._loop.info.trains, num_steps=steps)
         iterator, is_fixed = self._opened(supervisor, start, feed, dataset, has_length=num_steps is not None)
@@ -101,7 +103,8 @@ class Runner:
             if error.finding is None or executor.program.fn is None or not driver.recent_calls:
                 raise
             directory = None if self._loop.info.rolls_back else supervisor.actions.save_dir
-            explained = _postmortem.explained(error, executor, driver.recent_calls, steps_before, directory)
+            meant = self._guard.meant if self._guard else ()
+            explained = _postmortem.explained(error, executor, driver.recent_calls, steps_before, meant, directory)
         except Exception as error:
             copies = 0 if may_overwrite_first and self._donate is not False else executor.rewritten_bytes
             _footprint.explain(error, pipeline.state.peek, lambda: {**executor.working_bytes(), "copies": copies})
@@ -117,8 +120,6 @@ class Runner:
         actions = supervisor.actions
         if program.has_host_hooks:
             actions.ownership.show_to(self._step, "__call__", "begin", "end")
-        if self._guard:
-            self._guard.begin(state, program)
         donation = Donation(
             executor,
             self._donate,

@@ -9,6 +9,7 @@ from jaxloop.outputs._parts import Parts
 from jaxloop.outputs._parts import losses_in as losses_in
 from jaxloop.outputs._parts import losses_of_models as losses_of_models
 from jaxloop.outputs._totals import Totals
+from jaxloop.outputs._values import MOST_SKIPS as MOST_SKIPS
 from jaxloop.outputs._values import Averaged, Skipped, flatten_outputs, stack_outputs
 from jaxloop.outputs._values import has_names as has_names
 from jaxloop.outputs._values import skips_covering as skips_covering

@@ -1,5 +1,6 @@
 """Gathers the outputs of steps, a stack of them at a time, into `Outputs`."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -45,11 +46,6 @@ class Accumulator:
     def num_steps(self) -> int:
         """How many steps have been added."""
         return len(self._record.counts)
-
-    @property
-    def scalar_ndim(self) -> int:
-        """Internal. The rank of what is a scalar to a single model: 1 for the members of a `VmapStep`."""
-        return 1 if self._record.num_members else 0
 
     def add(self, stacked: Mapping[str, Value], counts: Sequence[int]) -> None:
         """Adds consecutive steps.
@@ -134,15 +130,19 @@ class Accumulator:
     def get_state(self, num_steps: int | None = None) -> dict[str, Any]:
         """Returns the outputs so far as data that JSON can hold. Media and large arrays are left out.
 
+        Of a large metric, such as a `Confusion` of many classes, only the totals over all steps are kept.
+
         Args:
             num_steps: Keep only that many steps, from the first; by default all.
         """
         self._record.consolidate()
         if num_steps is None:
-            return _stored.encode(self._record)
+            num_steps = self.num_steps
         if not 0 <= num_steps <= self.num_steps:
             raise ValueError(f"`num_steps` must be from 0 to the {self.num_steps} steps added; got {num_steps}.")
-        return _stored.encode(self._record.first_steps(num_steps))
+        record = self._record.first_steps(num_steps)
+        _merge_large_metrics(record)
+        return _stored.encode(record)
 
     def set_state(self, saved: Mapping[str, Any]) -> None:
         """Replaces all that has been added.
@@ -161,7 +161,8 @@ class Accumulator:
         stacks = self._record.stacks.setdefault(name, [])
         if stacks and isinstance(stacks[0].value, Restored):
             structure = jax.tree.structure(stack.value)
-            stacks[:] = [old._replace(value=jax.tree.unflatten(structure, old.value.leaves)) for old in stacks]
+            fitting = [old for old in stacks if len(old.value.leaves) == structure.num_leaves]  # It may have changed.
+            stacks[:] = [old._replace(value=jax.tree.unflatten(structure, old.value.leaves)) for old in fitting]
         stacks.append(stack)
 
     def _change(self, name: str, value: Value, place: int) -> None:
@@ -269,6 +270,34 @@ def _merged_last_step(stacks: dict[str, Stack], count: int) -> Outputs:
     return outputs
 
 
+def _merge_large_metrics(record: Record) -> None:
+    """Puts the totals of each metric that is too large to save in place of its stacks, if they are of a fixed size."""
+    for name, stacks in list(record.stacks.items()):
+        first = stacks[0].value
+        if not metrics.is_metric(first) or isinstance(first, metrics.Collect) or _stored.can_be_stored(stacks):
+            continue
+        _, merged = _merged(record, name, stacks, np.array(record.counts), _not_skipped(record, name))
+        leaves = [np.asarray(leaf) for leaf in jax.tree.leaves(merged)]
+        if [leaf.shape for leaf in leaves] == [leaf.shape[1:] for leaf in jax.tree.leaves(first)]:
+            record.earlier[name] = leaves
+            del record.stacks[name]
+
+
+def _merged(
+    record: Record, name: str, stacks: list[Stack], counts: np.ndarray, included: np.ndarray
+) -> tuple[dict[str, _series.Series], Value]:
+    """`_merging.merge`, with the totals from before a restart."""
+    by_name, merged = _merging.merge(name, stacks, counts, included)
+    if name not in record.earlier:
+        return by_name, merged
+    leaves, structure = jax.tree.flatten(merged)
+    if list(map(np.shape, leaves)) != list(map(np.shape, record.earlier[name])):  # The step has changed.
+        return by_name, merged
+    merged = jax.tree.unflatten(structure, map(np.copy, record.earlier[name])).merge(merged)
+    values = _merging.values_of(name, merged)
+    return {key: dataclasses.replace(series, exact=values.get(key)) for key, series in by_name.items()}, merged
+
+
 def _fill(outputs: Outputs, record: Record) -> dict[str, _series.Series]:
     """Puts the record's entries and merged metrics into `outputs`, the loss first. Returns their series."""
     counts = np.array(record.counts)
@@ -279,7 +308,7 @@ def _fill(outputs: Outputs, record: Record) -> dict[str, _series.Series]:
             logging.warning("The output %r of the loop that was interrupted could not be rebuilt.", name)
             continue
         included = _not_skipped(record, name)
-        by_name, merged = _merging.merge(name, stacks, counts, included)
+        by_name, merged = _merged(record, name, stacks, counts, included)
         if merged is not None:
             outputs.metrics[name] = merged
         for key, series in by_name.items():

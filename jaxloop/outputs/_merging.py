@@ -104,12 +104,21 @@ def _merge_at_once(name: str, stacks: list[Stack], empty: Series) -> tuple[dict[
         by_step = flatten_outputs({name: stacked.compute()})
         summaries = _computed(name, merged)
     reduction = _reduction_of(stacked)
-    weights = np.asarray(stacked.weight) if isinstance(stacked, metrics.Mean | metrics.Std) else empty.weights
+    weights = _weights_of(stacked, empty.weights)
     series = {
         key: Series(_entries(np.asarray(by_step[key])), empty.steps, weights, empty.included, reduction, summary)
         for key, summary in summaries.items()
     }
     return series, merged
+
+
+def _weights_of(stacked: metrics.Metric, default: np.ndarray) -> np.ndarray:
+    """Returns what each step counts for. One without weight has no value."""
+    if isinstance(stacked, metrics.Confusion):
+        return stacked.matrix.sum((-2, -1))
+    if isinstance(stacked, metrics.Mean | metrics.Std | metrics.Min | metrics.Max):
+        return np.asarray(stacked.weight)
+    return default
 
 
 def _reduction_of(metric: metrics.Metric) -> Reduction:

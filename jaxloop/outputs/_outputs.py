@@ -124,7 +124,7 @@ class Outputs(dict[str, Value]):
     def summary(self, prefix: str = "") -> dict[str, Value]:
         """Returns each metric's exact value over the whole loop. Collected values and media are left out.
 
-        So is a `Mean` or a `Std` that had no weight, and so has no value.
+        So is a `Mean`, a `Max` or the like that had no weight, and so has no value.
 
         Args:
             prefix: Put before each name.

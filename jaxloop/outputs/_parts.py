@@ -8,6 +8,7 @@ import numpy as np
 from absl import logging
 
 from jaxloop import metrics
+from jaxloop.outputs._values import Skipped
 from jaxloop.types import Output
 
 PARTS = "__parts__"
@@ -27,10 +28,12 @@ class Parts:
     Attributes:
         models: The names of the models that train. The output `"<name>/loss"` of each must be finite.
         num_members: For a population, the size of the first axis of its metrics.
+        skips: For a population, the names of the outputs that count each member's skipped steps.
     """
 
     models: tuple[str, ...] = ()
     num_members: int | None = None
+    skips: tuple[str, ...] = ()
 
 
 def losses_in(stacked: Output, steps_before: int) -> Mapping[str, Output]:
@@ -47,7 +50,8 @@ def losses_in(stacked: Output, steps_before: int) -> Mapping[str, Output]:
         return {"": stacked}
     diverged = stacked.get(DIVERGED)
     if parts.num_members and isinstance(diverged, metrics.Max):
-        return _losses_of_members(diverged.value, steps_before)
+        skips = {name.rpartition("/")[0]: _skips_of_members(stacked[name], diverged.value) for name in parts.skips}
+        return {**skips, **_losses_of_members(diverged.value, steps_before)}
     return losses_of_models(stacked)
 
 
@@ -57,6 +61,13 @@ def losses_of_models(outputs: Output) -> Mapping[str, Output]:
     for name in outputs.get(PARTS, Parts()).models:
         losses[name] = {key: outputs.get(f"{name}/{key}") for key in ("loss", "skipped")}
     return losses
+
+
+def _skips_of_members(skipped: metrics.Sum, diverged: np.ndarray) -> Output:
+    """A population skips a step if all members do that are left."""
+    has_skipped = skipped.total != 0
+    by_step = has_skipped.any(1) & (has_skipped | (diverged > 0)).all(1)
+    return {"skipped": Skipped.from_fields(total=by_step, estimate=by_step)}
 
 
 def _losses_of_members(diverged: np.ndarray, steps_before: int) -> Mapping[str, Output]:

@@ -59,7 +59,9 @@ class Series:
         if self.reduction in ("mean", "other"):
             mean = weighted_mean(scalars, self.weights[self.included])
             return None if self._has_no_value(mean) else mean
-        return _REDUCERS[self.reduction](scalars).item()
+        # An entry without weight is NaN, unless it has been given a value.
+        scalars = scalars[(self.weights[self.included] != 0) | (scalars == scalars)]
+        return _REDUCERS[self.reduction](scalars).item() if scalars.size else None
 
     def edited(self, edits: Mapping[int, Value], counts: np.ndarray, included: np.ndarray) -> "Series":
         """Returns this series with other entries in some steps, where None removes one.
@@ -89,7 +91,7 @@ class Series:
         return set(self.steps[self.weights.reshape(len(self.steps), -1).sum(1) == 0].tolist())
 
     def _has_no_value(self, summary: Value) -> bool:
-        is_nan = isinstance(summary, float) and summary != summary
+        is_nan = isinstance(summary, float | np.ndarray) and bool(np.all(summary != summary))
         return is_nan and not self.weights[self.included].any()
 
 

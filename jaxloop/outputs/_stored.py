@@ -16,16 +16,16 @@ from jaxloop.types import MetricWithMetadata
 
 _MOST_ARRAY_BYTES = 2**20
 
-# Checkpoints hold these names, and each metric's fields in this order. Neither may ever change.
+# Checkpoints hold these names, and each metric's fields in this order. A field may only be added at the end.
 _ARRAY = "array"
 _OTHER = "other"
 _METRICS: dict[str, tuple[type[metrics.Metric], tuple[str, ...]]] = {
     "Averaged": (Averaged, ("total", "weight")),
     "Collect": (metrics.Collect, ("values",)),
     "Confusion": (metrics.Confusion, ("matrix", "strays")),
-    "Max": (metrics.Max, ("value",)),
+    "Max": (metrics.Max, ("value", "weight")),
     "Mean": (metrics.Mean, ("total", "weight")),
-    "Min": (metrics.Min, ("value",)),
+    "Min": (metrics.Min, ("value", "weight")),
     "Skipped": (Skipped, ("total", "estimate")),
     "Std": (metrics.Std, ("weight", "mean", "squares")),
     "Sum": (metrics.Sum, ("total", "estimate")),
@@ -42,19 +42,21 @@ class Record:
         stacks: The stacks of each output, in order. No list is empty.
         edits: For entries that are computed from a metric: their new values by step, with None for removed ones.
         num_members: For a population, the size of the first axis of its metrics.
+        earlier: For a metric that was too large to save step by step: its merged leaves, from before its stacks.
     """
 
     counts: list[int] = dataclasses.field(default_factory=list)
     stacks: dict[str, list[Stack]] = dataclasses.field(default_factory=dict)
     edits: dict[str, dict[int, Value]] = dataclasses.field(default_factory=dict)
     num_members: int | None = None
+    earlier: dict[str, list[np.ndarray]] = dataclasses.field(default_factory=dict)
 
     def note_parts(self, parts: Parts) -> None:
         self.num_members = parts.num_members
 
     def first_steps(self, stop: int) -> "Record":
         """Returns the record as it was after `stop` steps."""
-        record = Record(self.counts[:stop], num_members=self.num_members)
+        record = Record(self.counts[:stop], num_members=self.num_members, earlier=dict(self.earlier))
         for name, stacks in self.stacks.items():
             if stacks[0].start < stop:
                 record.stacks[name] = [stack.between(0, stop) for stack in stacks if stack.start < stop]
@@ -120,7 +122,7 @@ def encode(record: Record) -> dict[str, Any]:
     for name, stacks in record.stacks.items():
         if isinstance(stacks[0].value, MetricWithMetadata):
             continue  # Only the last is ever shown.
-        if _can_be_stored(stacks):
+        if can_be_stored(stacks):
             kept[name] = stacks
         else:
             dropped.append(name)
@@ -130,7 +132,7 @@ def encode(record: Record) -> dict[str, Any]:
         "dropped": dropped,
     }
     # Most loops need none of these, and older checkpoints have none.
-    optional: dict[str, dict[str, object]] = {"starts": {}, "layouts": {}, "edits": {}}
+    optional: dict[str, dict[str, object]] = {"starts": {}, "layouts": {}, "edits": {}, "earlier": {**record.earlier}}
     for name, stacks in kept.items():
         if _has_gaps(stacks, record):
             optional["starts"][name] = [stack.start for stack in stacks]
@@ -148,7 +150,7 @@ def encode(record: Record) -> dict[str, Any]:
 
 def decode(encoded: Mapping[str, Any]) -> Record:
     saved = _json.decode(encoded)
-    record = Record(saved["counts"].tolist(), num_members=saved.get("num_members"))
+    record = Record(saved["counts"].tolist(), num_members=saved.get("num_members"), earlier=saved.get("earlier", {}))
     for name, stored in saved["stacks"].items():
         sizes = [len(counts) for _, _, counts in stored]
         starts = saved.get("starts", {}).get(name) or _starts_without_gaps(sizes, len(record.counts))
@@ -180,7 +182,7 @@ def rebuilt(stacks: list[Stack]) -> list[Stack] | None:
     return [stack._replace(value=jax.tree.unflatten(structure, stack.value.leaves)) for stack in stacks]
 
 
-def _can_be_stored(stacks: list[Stack]) -> bool:
+def can_be_stored(stacks: list[Stack]) -> bool:
     leaves = [leaf for stack in stacks for leaf in jax.tree.leaves(stack.value)]
     array_bytes = sum(leaf.nbytes for leaf in leaves if leaf.ndim > 1)
     return array_bytes <= _MOST_ARRAY_BYTES and all(leaf.dtype != object for leaf in leaves)
@@ -216,6 +218,8 @@ def _decode_value(kind: str, leaves: list[np.ndarray], layout: dict[str, Any] | 
     if kind == _OTHER:
         return Restored(leaves, layout)
     cls, fields = _METRICS[kind]
+    if kind in ("Max", "Min") and len(leaves) == 1:  # Older checkpoints hold no weight.
+        leaves = [*leaves, np.ones(leaves[0].shape, np.float32)]
     return cls.from_fields(**dict(zip(fields, leaves, strict=True)))
 
 

@@ -15,6 +15,9 @@ from jaxloop.types import MetricType, MetricWithMetadata, Output
 Value: TypeAlias = Any
 """One output: a number, an array, a metric, or whatever else a host hook returned."""
 
+MOST_SKIPS = 100
+"""A model that skips this many steps in a row has stopped training."""
+
 
 class Averaged(metrics.Mean):
     """The mean of an array that a `loss_fn` returned. Only loops see it; your own code gets a plain scalar.

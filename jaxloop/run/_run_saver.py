@@ -127,6 +127,8 @@ class RunSaver:
         is_saved = self._last_saved is not None and self._last_saved() is snapshot
         if all(self._coordinator.gather("comparing saves", is_saved and saved_as != "milestone")):
             return
+        if self._is_spoilt(snapshot):
+            return
         with run.timer.timing("save"), self._coordinator.saving():
             try:
                 run.flush()  # A log should never be behind its checkpoint.
@@ -151,6 +153,14 @@ class RunSaver:
         self.save(self._run.snapshot())
         with self._run.timer.timing("save"):
             self._store.wait()
+
+    def _is_spoilt(self, snapshot: Snapshot) -> bool:
+        """Only the train loop can tell a weight that has overflowed from a mask. The store refuses the rest."""
+        own = [finding for loop in self._run.loops for finding in loop.findings(snapshot.state)]
+        findings = max(self._coordinator.gather("checking a state", own), key=len)
+        if findings:
+            checkpoint.refuse_nans(findings, snapshot.clock.steps, strict=False)
+        return bool(findings)
 
     def _check_spec(self) -> None:
         run = self._run

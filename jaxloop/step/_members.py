@@ -1,5 +1,6 @@
 """The outputs of a `VmapStep`: metrics whose totals have an axis of members."""
 
+import copy
 import operator
 from typing import Any, Self
 
@@ -8,28 +9,42 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxloop import metrics
-from jaxloop.outputs import PARTS, Skipped, skips_covering
+from jaxloop.outputs import PARTS, Averaged, Skipped, skips_covering
 from jaxloop.types import MetricWithMetadata, Output
 
-_ELEMENTWISE = (metrics.Mean, metrics.Sum, metrics.Min, metrics.Max)
+# Their totals may have any leading axes, and zero in all of them is the metric of nothing.
+_ELEMENTWISE = (metrics.Mean, metrics.Sum, metrics.Min, metrics.Max, metrics.Std, metrics.Confusion)
 
 
 class PerMember(metrics.Metric):
-    """Any other metric, merged and computed for one member after the other."""
+    """Any other metric, merged and computed for one member after the other.
 
-    def __init__(self, stacked: Any) -> None:
+    Attributes:
+        stacked: The members' metrics.
+        counts: For each member, whether its metric counts. If not, its value is NaN.
+    """
+
+    def __init__(self, stacked: Any, counts: Any) -> None:
         self.stacked = stacked
+        self.counts = counts
 
     def merge(self, other: Self) -> Self:
-        merged = [mine.merge(theirs) for mine, theirs in zip(self._members(), other._members(), strict=True)]
-        return self.from_fields(stacked=_stack(merged))
+        merged = []
+        for index, (mine, theirs) in enumerate(zip(self._members(), other._members(), strict=True)):
+            if self.counts[index] and other.counts[index]:
+                merged.append(mine.merge(theirs))
+            else:
+                merged.append(mine if self.counts[index] else theirs)
+        return self.from_fields(stacked=_stack(merged), counts=self.counts | other.counts)
 
     def compute(self) -> Any:
-        return _stack([member.compute() for member in self._members()])
+        members = self._members()
+        values = {index: members[index].compute() for index in np.flatnonzero(self.counts).tolist() or [0]}
+        nothing = jax.tree.map(lambda value: np.full(np.shape(value), np.nan), next(iter(values.values())))
+        return _stack([values[index] if counts else nothing for index, counts in enumerate(self.counts)])
 
     def _members(self) -> list[Any]:
-        size = len(jax.tree.leaves(self.stacked)[0])
-        return [jax.tree.map(operator.itemgetter(index), self.stacked) for index in range(size)]
+        return [jax.tree.map(operator.itemgetter(index), self.stacked) for index in range(len(self.counts))]
 
 
 def _stack(trees: list[Any]) -> Any:
@@ -46,19 +61,31 @@ def is_skipped(outputs: Output, name: str) -> jax.Array:
     return found
 
 
-def as_metrics(outputs: Output, rows: int, has_diverged: jax.Array) -> Output:
-    """Converts one member's outputs. Its means leave out a step that it skipped, and are NaN once it has diverged."""
+def as_metrics(outputs: Output, rows: int, has_diverged: jax.Array, has_stopped: jax.Array) -> Output:
+    """Converts one member's outputs. They leave out a step that it skipped.
+
+    Args:
+        has_diverged: Then its means are NaN.
+        has_stopped: Whether it took no step for that reason. Then its other metrics count nothing.
+    """
 
     def convert(name: str, value: Any) -> Any:
-        if isinstance(value, Skipped):
-            return metrics.Sum(value.total)
-        if not (metrics.is_metric(value) or isinstance(value, MetricWithMetadata)):
-            value = metrics.Mean(value) if jnp.ndim(value) else metrics.Mean(value, rows)
-        if not isinstance(value, metrics.Mean):
+        if isinstance(value, MetricWithMetadata | metrics.Collect):
             return value
-        skipped = is_skipped(outputs, name)
-        total = jnp.where(has_diverged, jnp.nan, jnp.where(skipped, 0, value.total))
-        return metrics.Mean.from_fields(total=total, weight=jnp.where(skipped, 0, value.weight))
+        if isinstance(value, Skipped):
+            return metrics.Sum(value.total, ~has_stopped)
+        if not metrics.is_metric(value):
+            value = metrics.Mean(value) if jnp.ndim(value) else metrics.Mean(value, rows)
+        if type(value) is Averaged:
+            value = metrics.Mean.from_fields(total=value.total, weight=value.weight)
+        counts = ~is_skipped(outputs, name) & ~has_stopped
+        if isinstance(value, metrics.Mean):
+            counts |= has_diverged
+            value = copy.copy(value)
+            vars(value).update(total=jnp.where(has_diverged, jnp.nan, value.total))
+        if type(value) not in _ELEMENTWISE:
+            return PerMember(value, counts)
+        return jax.tree.map(lambda total: jnp.where(counts, total, jnp.zeros_like(total)), value)
 
     return {name: convert(name, value) for name, value in outputs.items() if name != PARTS}
 
@@ -71,6 +98,6 @@ def for_host(outputs: Output) -> Output:
             return jax.tree.map(operator.itemgetter(0), value)
         if isinstance(value, metrics.Collect):
             return metrics.Collect(jnp.swapaxes(value.values, 0, 1) if value.values.ndim > 1 else value.values[None])
-        return value if type(value) in _ELEMENTWISE else PerMember(value)
+        return value
 
     return {name: convert(value) for name, value in outputs.items()}

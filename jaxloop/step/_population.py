@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxloop import metrics
+from jaxloop import distributed, metrics
 from jaxloop._state import _batches, _finite, _states, _static
 from jaxloop._util import _tree
-from jaxloop.outputs import DIVERGED, PARTS, Parts, flatten_outputs, losses_of_models
+from jaxloop.outputs import DIVERGED, MOST_SKIPS, PARTS, Parts, Skipped, flatten_outputs, losses_of_models
 from jaxloop.step import _kernel, _members, _weights
 from jaxloop.step._kernel import Env, Kernel
 from jaxloop.step._swept import Hyperparams
@@ -26,7 +26,8 @@ class Population(NamedTuple):
 
     Attributes:
         step: The step count, which all members share.
-        diverged: For each member, the step at which it diverged, or 0.
+        diverged: For each member, the step at which it diverged. Until then it is 0, or below 0 while the member
+            skips steps: see `_with_skips`.
         members: Their states, stacked. Where these have a place for the step count, it holds None.
     """
 
@@ -91,20 +92,58 @@ class PopulationKernel:
         step, diverged, members = population_of(_static.hidden(state), self._size)
         rows = _batches.rows_of(first_batch(batch, self._batch_axis, self._size)) or 1
 
+        skips: list[str] = []
+
         def run_member(index: jax.Array, old: State, diverged: jax.Array, batch: Batch) -> tuple[State, Output]:
-            new, outputs = self._apply_part(_with_step(old, step), batch, env._replace(member=index))
+            given = _with_step(old, step)
+            new, outputs = self._apply_part(given, batch, env._replace(member=index))
+            had_diverged = diverged > 0
             if not self._trains:
-                return None, _members.as_metrics(outputs, rows, diverged > 0)
-            diverged = jnp.where((diverged == 0) & _has_diverged(new, outputs), step + 1, diverged)
-            kept = jax.tree.map(lambda old, new: _unless(diverged > 0, old, new), old, _with_step(new, None))
-            outputs = {**_members.as_metrics(outputs, rows, diverged > 0), DIVERGED: metrics.Max(diverged)}
-            return (diverged, kept), outputs
+                return None, _members.as_metrics(outputs, rows, had_diverged, jnp.array(False))
+            skips[:] = [name for name, value in outputs.items() if isinstance(value, Skipped)]
+            is_bad = _has_diverged(given, new, outputs)
+            has_stopped = had_diverged | is_bad
+            streak, is_stuck = _with_skips(diverged, [outputs[name].total != 0 for name in skips])
+            diverged = jnp.where(had_diverged, diverged, jnp.where(is_bad | is_stuck, step + 1, streak))
+            kept = jax.tree.map(lambda old, new: _unless(has_stopped, old, new), old, _with_step(new, None))
+            outputs = _members.as_metrics(outputs, rows, diverged > 0, has_stopped)
+            return (diverged, kept), {**outputs, DIVERGED: metrics.Max(jnp.maximum(diverged, 0))}
 
         run_all = jax.vmap(run_member, (0, 0, 0, self._batch_axis))
         result, outputs = run_all(jnp.arange(self._size), members, diverged, batch)
         if self._trains:
             state = _static.shown(Population(step + 1, *result).joined())
-        return state, {**_members.for_host(outputs), PARTS: Parts(num_members=self._size)}
+        return state, {**_members.for_host(outputs), PARTS: Parts(num_members=self._size, skips=tuple(skips))}
+
+    def check_members_differ(self, state: State, batch: Batch) -> None:
+        """Refuses to begin a run in which nothing sets the members apart: no array, no batch and no random draw."""
+        if self._size == 1 or self._batch_axis is not None or not self._trains:
+            return
+        step, _, members = population_of(_states.as_arrays(_static.hidden(state)), self._size)
+        arrays = sorted([leaf for leaf in jax.tree.leaves(members) if not _tree.is_key(leaf)], key=np.size)
+        if distributed.to_host(step) or not all(map(_has_equal_rows, arrays)) or self._draws(members, step, batch):
+            return
+        raise ValueError(
+            f"The {self._size} members of the `VmapStep` begin with the same state, get the same batches and draw "
+            "no random numbers, so all would end the same. For weights of their own, give the step "
+            "`models.Lazy(lambda key: ...)` in place of a finished model; or pass `hyperparams` or a `batch_axis`."
+        )
+
+    def _draws(self, members: State, step: int | jax.Array, batch: Batch) -> bool:
+        """Whether a step's results depend on the member's keys. `vmap` knows, and refuses to leave such unmapped."""
+        leaves, structure = jax.tree.flatten(members)
+
+        def run_member(index: jax.Array, leaves: list[jax.Array], step: jax.Array, batch: Batch) -> list[jax.Array]:
+            own = [leaf[index if _tree.is_key(leaf) else 0] for leaf in leaves]
+            results = self._apply_part(_with_step(structure.unflatten(own), step), batch, Env(member=index))
+            return [leaf for leaf in jax.tree.leaves(results) if not _tree.is_key(leaf)]
+
+        run_all = jax.vmap(run_member, (0, None, None, None), None)
+        try:
+            jax.eval_shape(run_all, np.arange(self._size), leaves, step, _batches.as_arrays(batch))
+        except ValueError:  # The step itself raises any other reason again.
+            return True
+        return False
 
     def frozen_paths(self, state: State) -> Collection[str]:
         state = _static.hidden(state)
@@ -151,9 +190,34 @@ def _with_step(members: State, step: int | jax.Array | None) -> State:
     return {**members, "step": step} if _shares_step(members) else members
 
 
-def _has_diverged(state: State, outputs: Output) -> jax.Array:
-    vital = [each for each in _finite.watched(state) if each.role in (_finite.Role.PARAMETER, _finite.Role.STATISTIC)]
-    is_bad = _finite.traced_bad_flags(vital).any()
+def _has_equal_rows(array: jax.Array) -> bool:
+    rows = distributed.to_host(array)
+    return bool((rows == rows[0]).all())
+
+
+def _with_skips(streak: jax.Array, skips: list[jax.Array]) -> tuple[jax.Array | int, jax.Array | bool]:
+    """Counts the steps in a row that one of a member's models has skipped. Also returns whether they are too many.
+
+    Args:
+        streak: Minus that count times the number of models that may skip, minus the index of the one that is counted.
+        skips: Whether each of those has skipped this step.
+    """
+    if not skips:
+        return 0, False
+    flags = jnp.array(skips)
+    count, model = jnp.divmod(-streak, len(skips))
+    count = jnp.where(flags[model], count + 1, flags.any())
+    model = jnp.where(flags[model], model, flags.argmax())
+    return -(count * len(skips) + model).astype(streak.dtype), count >= MOST_SKIPS
+
+
+def _has_diverged(old: State, new: State, outputs: Output) -> jax.Array:
+    is_bad = jnp.array(False)
+    for before, after in zip(_finite.watched(old), _finite.watched(new), strict=True):
+        if after.role is not _finite.Role.MODEL_STATE and after.leaf is not before.leaf:
+            # What was not finite before, such as a mask, may stay as it was.
+            has_changed = (after.leaf != before.leaf) & ~_finite.is_nan(before.leaf)
+            is_bad |= (after.test(after.leaf) & has_changed).any()
     for of_model in losses_of_models(outputs).values():
         is_skipped = _members.is_skipped(of_model, "loss")
         for leaf in jax.tree.leaves(of_model.get("loss")):

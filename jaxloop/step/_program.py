@@ -54,6 +54,7 @@ class StepProgram:
         counts_by_shape: Whether that number follows from the batch's shapes alone.
         count_tokens: Returns the number of tokens in a preprocessed batch, if the step counts them.
         frozen_paths: Returns the paths in a state of the leaves that the step is known never to train.
+        check_start: Raises if a run should not begin with this state at step 0, and this preprocessed batch.
         begin_actions: The step's actions, for the loop to call before a step.
         end_actions: Those to call after a step.
         jit_options: What `step.compile()` was given.
@@ -90,6 +91,7 @@ class StepProgram:
     counts_by_shape: bool = True
     count_tokens: Callable[[Batch], int] | None = None
     frozen_paths: Callable[[State], Collection[str]] = lambda state: ()
+    check_start: Callable[[State, Batch], None] = lambda state, batch: None
     begin_actions: ActionList = dataclasses.field(default_factory=lambda: ActionList("begin_actions", ()))
     end_actions: ActionList = dataclasses.field(default_factory=lambda: ActionList("end_actions", ()))
     jit_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)

@@ -1,5 +1,6 @@
 """Many runs of one step in one compiled program."""
 
+import dataclasses
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -29,8 +30,9 @@ class VmapStep(BaseStep):
     Member `i` equals a run of `step` with the base key `jax.random.fold_in(key, i)`, to rounding. The state's arrays
     have a first axis of members, except for `step`; `member` gives that of one. A summary has a vector for each metric.
 
-    A member whose loss or weights stop being finite is reported once, and keeps its last good state. The output
-    "diverged" holds the step at which that happened, or 0. Only when all have diverged does the loop raise.
+    A member for which a `TrainLoop` would raise `NonFiniteError` has diverged. It is reported once, and keeps its last
+    good state. The output "diverged" holds the step at which that happened, or 0. Only when all have diverged does the
+    loop raise. Training is refused if nothing sets the members apart.
 
     Args:
         step: A `Step`, a `MultiStep`, or a `FunctionStep`, which needs an `init_fn` if it trains. With a
@@ -75,6 +77,7 @@ class VmapStep(BaseStep):
         swept = Hyperparams(hyperparams or {}, self._size, inner.optimizers)
         self._population = PopulationKernel(inner.kernel, self._size, self._batch_axis, step.train, swept)
         self._initializes = inner.initializes
+        self._has_checked_start = False
         counts_rows = inner.counts_by_shape and batch_axis is None
         count_tokens = inner.count_tokens
         super().__init__(
@@ -91,6 +94,9 @@ class VmapStep(BaseStep):
     def size(self) -> int:
         """The number of members."""
         return self._size
+
+    def program(self) -> StepProgram:
+        return dataclasses.replace(super().program(), check_start=self._check_start)
 
     def preprocess_batch(self, batch: Batch) -> Batch:
         return self._step.preprocess_batch(batch)
@@ -136,6 +142,18 @@ class VmapStep(BaseStep):
     @property
     def _own_kernel(self) -> PopulationKernel:
         return self._population
+
+    def _call_with_hooks(self, state: State, batch: Batch, *arguments: Any, **options: Any) -> Any:
+        if not self._has_checked_start:
+            self._check_start(state, batch)
+        return super()._call_with_hooks(state, batch, *arguments, **options)
+
+    def _check_start(self, state: State, batch: Batch) -> None:
+        is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((state, batch)))
+        if type(self) is VmapStep and not is_traced:  # A subclass may set the members apart by itself.
+            with jax.transfer_guard("allow"), jax.disable_jit(False), self.program().context():
+                self._population.check_members_differ(state, batch)
+        self._has_checked_start = True
 
     def _first_batch(self, batch: Batch) -> Batch:
         return _population.first_batch(batch, self._batch_axis, self._size)

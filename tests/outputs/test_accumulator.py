@@ -200,3 +200,20 @@ def test_an_output_must_keep_its_kind_of_metric():
     accumulator.add(stack_outputs({"loss": total(1)}), [1])
     with pytest.raises(TypeError, match=r"not the same kind of metric in every step: \['Mean', 'Sum'\]"):
         outputs_of(accumulator)
+
+
+def test_a_large_metric_stays_exact_across_restarts(said):
+    def add(accumulator, predicted):
+        confusion = metrics.Confusion(np.array([predicted]), np.array([1]), num_classes=600)
+        accumulator.add(stack_outputs({"classes": confusion}), [1])
+
+    accumulator = Accumulator()
+    for predicted in (1, 1, 2):
+        add(accumulator, predicted)
+        saved = json.loads(json.dumps(accumulator.get_state()))
+        accumulator = Accumulator()
+        accumulator.set_state(saved)
+    add(accumulator, 1)
+    outputs = accumulator.outputs("train", 4)
+    assert (outputs.summary()["classes/accuracy"], outputs.metrics["classes"].matrix.sum()) == (0.75, 4)
+    assert not said()

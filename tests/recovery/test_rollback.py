@@ -265,10 +265,33 @@ def test_what_counts_as_a_spike():
     noise = np.random.default_rng(0).normal(size=2000)
     assert spike_in(np.exp(noise)) is None
     assert spike_in([1.0] * 100 + [1e-7] * 200 + [1e-5]) is None
-    assert spike_in([1.0] * 63 + [100.0]) is None
+    assert spike_in([1.0] * 63 + [50.0]) is None
     assert spike_in([1.0] * 64 + [np.nan, 100.0]) == 66
     assert spike_in([*noise, 10], 1) == spike_in([*noise, 10], 5000) == 2001
     assert spike_in([*(3 + noise / 50), 3.3]) == 2001
+
+    for loop_steps in (1, 7, 5000):
+        for step in (2, 5, 8, 9, 31, 64):
+            for usual in (np.exp(noise / 3), noise / 10 - 1):
+                assert spike_in([*usual[: step - 1], 2e6, *usual[step:200]], loop_steps) == step
+        assert spike_in([1.0, np.nan, 2e6, *[1.0] * 30], loop_steps) == 3
+        for steps in (20, 60, 100, 300):
+            descent = np.geomspace(1, 3e-9, steps) * np.exp(noise[:steps] / 10)
+            assert spike_in([*descent, 0.09, 0.5, 2, 3], loop_steps) == steps + 1
+    # How healthy runs begin: far too high, at zero, or with a bump from the first updates.
+    assert spike_in([2e6, *np.exp(noise / 3)]) is None
+    assert spike_in([1e-9, *np.linspace(0.01, 1, 100)]) is None
+    assert spike_in([2.3, 400, 90, 20, 8, *np.exp(noise / 3)]) is None
+    for seed in range(100):
+        rng = np.random.default_rng(seed)
+        squares = rng.chisquare(rng.integers(1, 5), 64)
+        assert spike_in(squares * np.geomspace(1, 10.0 ** -rng.integers(6), 64), 64) is None
+
+
+def test_an_early_spike_is_left_out_also_across_a_save(tmp_path):
+    options = {"actions": [jl.SpikeAction()], "spec": {"keep": 1}}
+    outputs = assert_like_twin(tmp_path, Batches({3: 1e3, 31: 1e3}), lambda *given: fit(*given, **options))
+    assert [repair.step for repair in outputs.history.rollbacks] == [4, 31]
 
 
 # Without a rollback.
@@ -285,6 +308,15 @@ def test_skip_spikes_leaves_out_an_update_and_follows_a_lasting_shift():
         if skipped[-1]:
             parts.assert_same(state.inner_state, before.inner_state)
     assert (np.flatnonzero(skipped).tolist(), state.skipped) == ([5, 7, 16], 3)
+
+
+def test_skip_spikes_leaves_out_an_early_leap_and_one_in_a_steep_descent():
+    optimizer = jl.optim.skip_spikes(optax.sgd(1.0))
+    sizes = np.geomspace(1, 3e-9, 150, dtype="f4")
+    sizes[[30, 149]] = 2e6, 0.09
+    for part, bad in [(sizes[:40], 30), (np.delete(sizes, 30), 148)]:
+        _, updates = jax.lax.scan(lambda state, size: optimizer.update(size, state)[::-1], optimizer.init(0.0), part)
+        assert np.flatnonzero(updates == 0).tolist() == [bad]
 
 
 def test_skip_spikes_in_a_step_equals_the_twin():

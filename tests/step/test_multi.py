@@ -160,7 +160,9 @@ def test_a_model_may_be_a_number_that_is_listed_later():
 
 
 def test_each_plateau_has_its_own_record():
-    actions = {name: jl.optim.PlateauAction(name, optax.contrib.reduce_on_plateau(patience=1)) for name in "ab"}
+    actions = {
+        name: jl.optim.PlateauAction(name, optax.contrib.reduce_on_plateau(patience=1), mode="min") for name in "ab"
+    }
     state = {name: action.scale.init(0.0) for name, action in actions.items()}
     for improving in (3.0, 2.0):
         for action in actions.values():

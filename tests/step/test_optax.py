@@ -172,3 +172,22 @@ def test_a_plateau_is_driven_by_the_evaluation_and_resumes(tmp_path):
     parts.assert_close(state.params, params, 1e-4)
     fit("cut", 48)
     parts.assert_same(fit("cut", 72), state)
+
+
+@pytest.mark.parametrize("mode", ["min", "max"])
+@pytest.mark.parametrize("level", [3.0, -3.0])
+def test_a_plateau_is_found_at_either_sign_and_in_either_direction(level, mode):
+    def rates(values):
+        plateau = jl.optim.PlateauAction("score", contrib.reduce_on_plateau(factor=0.5, patience=1), mode=mode)
+        state = jl.TrainState.create(params=1.0, tx=plateau.scale)
+        found = []
+        for value in values:
+            found.append(float(optax.tree.get(state.opt_state, "scale")))
+            plateau(state, jl.Outputs({"score": [value]}))
+        return found
+
+    gains = np.array([0, 2, 4, 3, 6, 6]) * (1 if mode == "max" else -1)
+    assert sum(rates([level] * 5)) == 2.875
+    assert rates(level + gains) == [1, 1, 1, 1, 0.5, 0.5]
+    with pytest.raises(ValueError, match='mode="max"'):
+        jl.optim.PlateauAction("accuracy", contrib.reduce_on_plateau())

@@ -158,17 +158,6 @@ def test_a_statistic_that_overflows_is_skipped(library, microbatches):
     assert all(np.isfinite(leaf).all() for leaf in parts.host(state))
 
 
-@pytest.mark.parametrize("steps_per_call", ["auto", 1])
-def test_an_optimizer_state_that_overflows_is_reported_once(said, steps_per_call):
-    step = descending(optax.chain(optax.adam(0.1), optax.contrib.reduce_on_plateau(accumulation_size=99)))
-    loop = jl.TrainLoop(step, steps_per_call=steps_per_call)
-    state, _ = loop(step.initialize_model(ONES), [ONES] * 2)
-    assert not said()
-    for _ in range(2):
-        state, _ = loop(state, [ONES * 1e30, ONES])
-    assert len(said()) == len(said("infinity or NaN in opt_state/0/0/nu/w.")) == 1
-
-
 def test_other_variables_are_reported_unless_they_began_so(said):
     def loss_fn(model, x, ctx):
         ctx.update({**ctx.model_state, "squares": ctx.model_state["squares"] + (x**2).sum()})

@@ -1,10 +1,12 @@
 """A `VmapStep` against its members, each run alone."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import jaxloop as jl
 from tests import parts
@@ -160,3 +162,143 @@ def test_values_are_not_rounded_and_a_sweep_is_not_adopted():
         sweep(rate=0)[0].initialize_model(parts.arrays(1))
     with pytest.raises(ValueError, match="one of its members"):
         steps()[0].adopt(sweep()[0].initialize_model(parts.arrays(1)))
+
+
+class Total(jl.metrics.Metric):
+    def __init__(self, values):
+        self.total = values.sum()
+
+    def merge(self, other):
+        return self.from_fields(total=self.total + other.total)
+
+    def compute(self):
+        return self.total
+
+
+class Doubled(jl.metrics.Mean):
+    def compute(self):
+        return 2 * super().compute()
+
+
+def measured(rate=0.0, model=1.0, optimizer=optax.sgd, **options):
+    def loss_fn(w, x, ctx):
+        return (jax.tree.leaves(w)[-1] - x) ** 2, {
+            "rows": jl.metrics.Sum(jnp.ones(x.shape, int)),
+            "max": jl.metrics.Max(x),
+            "min": jl.metrics.Min(x.astype(int)),
+            "std": jl.metrics.Std(x),
+            "classes": jl.metrics.Confusion(x > 1, x > 2),
+            "own": Total(x),
+            "doubled": Doubled(x),
+        }
+
+    return jl.Step(KEY, model, optax.inject_hyperparams(optimizer)(rate), train=True, loss_fn=loss_fn, **options)
+
+
+def swept(step, rates):
+    return jl.VmapStep(step, len(rates), hyperparams={"learning_rate": rates})
+
+
+def trained(step, batches):
+    return jl.TrainLoop(step)(step.initialize_model(batches[0]), batches)
+
+
+GOOD = np.arange(1, 5, dtype=np.float32)
+
+
+@pytest.mark.parametrize("kind", ["skip_nonfinite", "float16"])
+def test_a_skipped_step_is_left_out_of_every_metric(kind):
+    options = {"skip_nonfinite": True}
+    if kind == "float16":
+        options = {"model": jl.models.MixedPrecision(1.0, jnp.float16)}
+    batches = [GOOD / 4, GOOD * np.nan, GOOD / 3]
+    _, outputs = trained(swept(measured(**options), [0.0, 0.1]), batches)
+    _, alone = trained(measured(0.1, **options), batches)
+    assert outputs.summary()["rows"].tolist() == [8, 8]
+    assert outputs.member(1).summary() == pytest.approx({**alone.summary(), "diverged": 0}, rel=1e-3)
+
+
+def test_too_many_skips_in_a_row_end_a_sweep_as_they_end_the_step():
+    batches = [GOOD] * 2 + [GOOD * np.nan] * 300
+    errors = []
+    for step in (measured(skip_nonfinite=True), swept(measured(skip_nonfinite=True), [0.0, 0.1])):
+        with pytest.raises(jl.NonFiniteError, match="100 steps in a row, from step 3") as caught:
+            trained(step, batches)
+        errors.append((str(caught.value), caught.value.step))
+    assert errors[0] == errors[1]
+    _, outputs = trained(step, batches[:101] * 2)
+    assert (outputs.summary()["diverged"].tolist(), outputs.summary()["skipped"].tolist()) == ([0, 0], [198, 198])
+
+
+def test_a_member_that_only_skips_is_left_behind_also_across_a_resume(tmp_path, said):
+    sweep = swept(measured(skip_nonfinite=True), [0.1, 1e30])
+    for total in (60, 120):
+        outer = jl.OuterLoop(jl.TrainLoop(sweep), [], jl.CheckpointSpec(tmp_path))
+        _, outputs = outer(sweep.initialize_model(GOOD), [GOOD] * 120, total, 60)
+    assert (outputs.summary()["diverged"].tolist(), outputs.summary()["skipped"].tolist()) == ([0, 101], [0, 41])
+    assert len(said("Member 1 diverged at step 101")) == 1
+
+
+def test_models_that_skip_in_turns_have_not_diverged():
+    def step(column):
+        optimizer = optax.inject_hyperparams(optax.sgd)(0.0)
+        return jl.Step(KEY, 1.0, optimizer, train=True, loss_fn=lambda w, x, ctx: w * x[column], skip_nonfinite=True)
+
+    sweep = swept(jl.MultiStep({"a": step(0), "b": step(1)}), [0.0, 0.1])
+    turns = [np.array([1, np.nan]), np.array([np.nan, 1])]
+    assert trained(sweep, turns * 110)[1].summary()["diverged"].tolist() == [0, 0]
+    with pytest.raises(jl.NonFiniteError, match="from step 2 on"):
+        trained(sweep, [turns[1]] + [turns[0]] * 100)
+
+
+def test_the_metrics_of_a_member_that_has_diverged_stop():
+    sweep = swept(measured(), [0.1, 1e30])
+    state, outputs = trained(sweep, [GOOD, 2 * GOOD, 3 * GOOD])
+    summary = outputs.member(1).summary()
+    assert [summary[name] for name in ("diverged", "rows", "max", "own", "classes/accuracy")] == [2, 4, 4, 10, 0.75]
+    assert np.isnan([summary["loss"], summary["doubled"]]).all()
+    later = jl.TrainLoop(sweep)(state, [GOOD])[1].summary()
+    assert later["rows"].tolist() == [4, 0]
+    assert all(np.isnan(later[name]).tolist() == [False, True] for name in ("max", "min", "std", "own", "classes/f1"))
+
+
+@pytest.mark.parametrize("what", ["weights", "moment"])
+def test_a_member_that_overflows_has_diverged_and_a_mask_has_not(what):
+    optimizer = optax.sgd(1e10) if what == "weights" else optax.adam(0.1)
+    optimizer = optax.chain(optimizer, optax.contrib.reduce_on_plateau(accumulation_size=99))
+    model = {"mask": np.array([0, -np.inf]), "w": 0.0}
+    step = jl.Step(KEY, model, optimizer, train=True, loss_fn=lambda model, x, ctx: model["w"] * x)
+    state, outputs = trained(jl.VmapStep(step, 2, batch_axis=1), [np.array([[1, 1e30]]), np.ones((1, 2))])
+    assert (outputs.summary()["diverged"].tolist(), state.params["w"][1]) == ([0, 1], 0)
+
+
+def finished(library):
+    """A model that has its weights, and a loss without random numbers."""
+    if library == "nnx":
+        return nnx.Linear(4, 1, rngs=nnx.Rngs(0)), lambda model, x, ctx: model(x) ** 2
+    if library == "equinox":
+        return eqx.nn.Linear(4, 1, key=KEY), lambda model, x, ctx: jax.vmap(model)(x) ** 2
+    return np.ones(4), lambda w, x, ctx: (x @ w) ** 2
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+@pytest.mark.parametrize("library", ["nnx", "equinox", "plain"])
+def test_members_that_would_all_be_equal_are_refused(library, microbatches):
+    model, loss_fn = finished(library)
+    step = jl.Step(KEY, model, optax.adam(0.1), train=True, loss_fn=loss_fn, microbatches=microbatches)
+    x = np.ones((2, 4))
+    sweep = jl.VmapStep(step, 4)
+    state = sweep.initialize_model(x)
+    for begin in (lambda: jl.TrainLoop(sweep)(state, [x]), lambda: sweep(state, x)):
+        with pytest.raises(ValueError, match=r"4 members .* would end the same.*Lazy"):
+            begin()
+    evaluate = jl.VmapStep(jl.Step(KEY, model, loss_fn=loss_fn), 4)
+    assert len(set(jl.EvalLoop(evaluate)(state, [x])[1].summary()["loss"])) == 1
+    apart = state.replace(params=jax.tree.map(lambda leaf: leaf.at[3].add(1), state.params))
+    assert len(set(jl.TrainLoop(sweep)(apart, [x])[1].summary()["loss"])) == 2
+
+
+@pytest.mark.parametrize("library", ["nnx", "equinox"])
+def test_members_may_differ_by_their_dropout_alone(library):
+    sweep = jl.VmapStep(parts.build(library)[0], 3)
+    assert len(set(trained(sweep, [parts.arrays(8)] * 2)[1].summary()["loss"])) == 3
