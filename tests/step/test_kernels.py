@@ -74,7 +74,7 @@ def test_a_skip_covers_only_the_outputs_of_its_model():
         return jl.Step(KEY, 1.0, optax.sgd(0.0), train=True, loss_fn=loss_fn, **options)
 
     both = {"a": step(lambda w, x, ctx: w / x, skip_nonfinite=True), "b": step(lambda w, x, ctx: w * x)}
-    _, outputs = trained(jl.VmapStep(jl.MultiStep(both), 2), [np.ones(2), np.zeros(2)])
+    _, outputs = trained(jl.VmapStep(jl.MultiStep(both), 2, batch_axis=0), [np.ones((2, 2)), np.zeros((2, 2))])
     assert outputs.member(0).summary() == {"a/loss": 1, "a/skipped": 1, "b/loss": 0.5, "diverged": 0}
 
 
