@@ -6,10 +6,12 @@ import enum
 import functools
 import importlib
 import inspect
+import itertools
 import json
 import re
 import shutil
 
+import numpy as np
 import pytest
 
 import jaxloop as jl
@@ -89,6 +91,28 @@ def unbroken(kind):
     return json.loads((STORED / f"unbroken_{kind}.json").read_text())
 
 
+def unbroken_today(kind, stored_until=0):
+    """In the stored sweep, the member that diverged at step 2 went on counting. Later rows have that put right."""
+    result = unbroken(kind)
+    for row in result["log"]:
+        if kind == "sweep" and "train/seen" in row and row["step"] > stored_until:
+            seen, worst = counted_by_the_diverged_member(row["step"], stored_until)
+            others = [row["train/worst/member_0"], row["train/worst/member_1"]]
+            row["train/seen/member_2"], row["train/worst/member_2"] = seen, "NaN" if worst is None else worst
+            row["train/worst"] = float(np.median(others if worst is None else [*others, worst]))
+    return result
+
+
+def counted_by_the_diverged_member(step, stored_until):
+    """Returns its `Sum` and its `Max` in the loop that ends at `step`: of step 1, and of what a checkpoint holds."""
+    batches = list(itertools.islice(stored_runs.loader(), stored_runs.TOTAL_STEPS))
+    began = (step - 1) // stored_runs.LOOP_STEPS * stored_runs.LOOP_STEPS
+    weights = unbroken("sweep")["state"][1][2] if began else stored_runs.linear(False)["w"]
+    counted = batches[began : max(1, stored_until)]
+    errors = [float((batch["x"] @ weights - batch["y"]).max()) for batch in counted]
+    return float(sum(batch["y"].sum() for batch in counted)), max(errors, default=None)
+
+
 @pytest.mark.parametrize("cut", stored_runs.CUTS)
 def test_a_stored_run_opens_whole_and_ends_like_an_unbroken_one(cut, tmp_path, said):
     kind, step = stored_runs.CUTS[cut]
@@ -99,7 +123,7 @@ def test_a_stored_run_opens_whole_and_ends_like_an_unbroken_one(cut, tmp_path, s
     attempts = jl.types.History.read(checkpoints).attempts
     assert (attempts[-1].last_step, attempts[-1].ending) == (step, "preempted")
 
-    assert_matches(stored_runs.run(directory, kind, resuming=True), unbroken(kind))
+    assert_matches(stored_runs.run(directory, kind, resuming=True), unbroken_today(kind, step))
     # Going back further, or meeting the bad batch again, would give the same result.
     *earlier, resumed = jl.types.History.read(checkpoints).attempts
     assert (tuple(earlier), resumed.first_step) == (attempts, step)
@@ -109,7 +133,7 @@ def test_a_stored_run_opens_whole_and_ends_like_an_unbroken_one(cut, tmp_path, s
 
 @pytest.mark.parametrize("kind", stored_runs.KINDS)
 def test_an_unbroken_run_ends_like_the_stored_one(kind, tmp_path):
-    assert_matches(stored_runs.run(tmp_path, kind), unbroken(kind))
+    assert_matches(stored_runs.run(tmp_path, kind), unbroken_today(kind))
 
 
 def find(name):

@@ -208,13 +208,13 @@ def _origin(
         values = _nan_origin.origins(traced, jax.tree.leaves((state, batch)), intended)
     # The same trees, with each leaf's index among `values` in its place.
     next_state, outputs = jax.tree.unflatten(jax.tree.structure(shapes), range(len(values)))
-    statistics = []
+    statistics: list[int] = []
     if leaf is None:
         arrays = jax.tree.unflatten(
             jax.tree.structure(next_state), [values[i].array for i in jax.tree.leaves(next_state)]
         )
         index_of = {id(value.array): i for i, value in enumerate(values)}
-        others = []
+        others: list[int] = []
         for each in _finite.excusing(meant, _finite.watched(arrays, program.params_of)):
             if each.role is not Role.MODEL_STATE and _finite.is_bad_on_host(each):
                 (statistics if each.role is Role.STATISTIC else others).append(index_of[id(each.leaf)])

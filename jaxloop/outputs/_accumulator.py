@@ -160,8 +160,8 @@ class Accumulator:
     def _append(self, name: str, stack: Stack) -> None:
         stacks = self._record.stacks.setdefault(name, [])
         if stacks and isinstance(stacks[0].value, Restored):
-            structure = jax.tree.structure(stack.value)
-            fitting = [old for old in stacks if len(old.value.leaves) == structure.num_leaves]  # It may have changed.
+            leaves, structure = jax.tree.flatten(stack.value)
+            fitting = [old for old in stacks if len(old.value.leaves) == len(leaves)]  # It may have changed.
             stacks[:] = [old._replace(value=jax.tree.unflatten(structure, old.value.leaves)) for old in fitting]
         stacks.append(stack)
 

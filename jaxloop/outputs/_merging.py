@@ -115,7 +115,7 @@ def _merge_at_once(name: str, stacks: list[Stack], empty: Series) -> tuple[dict[
 def _weights_of(stacked: metrics.Metric, default: np.ndarray) -> np.ndarray:
     """Returns what each step counts for. One without weight has no value."""
     if isinstance(stacked, metrics.Confusion):
-        return stacked.matrix.sum((-2, -1))
+        return np.asarray(stacked.matrix).sum((-2, -1))
     if isinstance(stacked, metrics.Mean | metrics.Std | metrics.Min | metrics.Max):
         return np.asarray(stacked.weight)
     return default

@@ -135,7 +135,7 @@ class PopulationKernel:
 
         def run_member(index: jax.Array, leaves: list[jax.Array], step: jax.Array, batch: Batch) -> list[jax.Array]:
             own = [leaf[index if _tree.is_key(leaf) else 0] for leaf in leaves]
-            results = self._apply_part(_with_step(structure.unflatten(own), step), batch, Env(member=index))
+            results = self._apply_part(_with_step(jax.tree.unflatten(structure, own), step), batch, Env(member=index))
             return [leaf for leaf in jax.tree.leaves(results) if not _tree.is_key(leaf)]
 
         run_all = jax.vmap(run_member, (0, None, None, None), None)

@@ -83,7 +83,9 @@ def test_nor_does_one_that_is_saved_by_hand(tmp_path):
 def test_an_overflow_of_adam_is_rolled_back(tmp_path, options, loop_steps, any_size):
     step = linear(optax.adam(0.1), 1.0)
     count = 40 if loop_steps == 20 else 400
-    state, outputs = fit(step, ones(count, step_25=1e30), tmp_path / "a", loop_steps, on_nonfinite="rollback", **options)
+    state, outputs = fit(
+        step, ones(count, step_25=1e30), tmp_path / "a", loop_steps, on_nonfinite="rollback", **options
+    )
     assert [repair.step for repair in outputs.history.rollbacks] == [25]
     parts.assert_same(state, fit(step, ones(count - 1), tmp_path / "twin", loop_steps, **options)[0])
 
