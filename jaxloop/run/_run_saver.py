@@ -139,6 +139,8 @@ class RunSaver:
         is_saved = self._last_saved is not None and self._last_saved() is snapshot
         if all(self._coordinator.gather("comparing saves", is_saved and saved_as != "milestone")):
             return
+        if self._is_spoilt(snapshot):
+            return
         with run.timer.timing("save"), self._coordinator.saving():
             try:
                 self._tracer.flush()
@@ -170,6 +172,14 @@ class RunSaver:
         if step == self._run.clock().steps:
             self._last_saved = None
             self._schedule.request()
+
+    def _is_spoilt(self, snapshot: Snapshot) -> bool:
+        """Only the train loop can tell a weight that has overflowed from a mask. The store refuses the rest."""
+        own = [finding for loop in self._run.loops for finding in loop.findings(snapshot.state)]
+        findings = max(self._coordinator.gather("checking a state", own), key=len)
+        if findings:
+            checkpoint.refuse_nans(findings, snapshot.clock.steps, strict=False)
+        return bool(findings)
 
     def _check_spec(self) -> None:
         run = self._run
