@@ -106,6 +106,7 @@ class PlateauAction(Action):
     """
 
     keeps_state = False
+    compares_results = True
 
     def __init__(
         self,
@@ -117,6 +118,7 @@ class PlateauAction(Action):
         super().__init__()
         self._sign = 1 if _checks.mode_of("mode", mode, monitor) == "min" else -1
         self._monitor = monitor
+        self.state_subject = monitor
         self._key = f"plateau_of_{monitor}".replace("/", "_")
         self._transformation = transformation
         is_transformation = hasattr(transformation, "init")

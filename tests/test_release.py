@@ -35,6 +35,11 @@ def assert_matches(found, expected, path="result"):
     """Floats may differ in their last digits, since another JAX or CPU wrote them. All else must be equal."""
     assert type(found) is type(expected), path
     if isinstance(expected, dict):
+        if "early_stopping" in expected:  # Today's runs also keep its best step.
+            best = {expected["early_stopping"]["best_step"]}
+            found, expected = (
+                {**each, "checkpoints": sorted({*each["checkpoints"]} | best)} for each in (found, expected)
+            )
         assert list(found) == list(expected), path
         for key in expected:
             assert_matches(found[key], expected[key], f"{path}[{key!r}]")
@@ -176,6 +181,7 @@ def default_text(parameter):
 
 
 # Like False, "auto" leaves valid every state that a program holds. `test_in_place.py` shows that.
+# The changelog has the others, which differ only where the old default lost checkpoints or ranked them wrongly.
 NEW_DEFAULTS = {"keep": "'auto'", "best_mode": "None", "mode": "None", "donate": "'auto'"}
 
 

@@ -4,6 +4,7 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
+from jaxloop import checkpoint
 from jaxloop._adapt import _google
 from jaxloop._storage import _paths
 from jaxloop._util import _checks
@@ -48,6 +49,7 @@ class CheckpointAction(Action):
         self._keep = _checks.optional_integer("keep", keep)
         self._store: Store | None = None
         self._request_save: Callable[[], None] | None = None
+        self._find_spoilt: Callable[[State], list[str]] | None = None
 
     def on_run_begin(self, run: Run) -> None:
         """Takes the directory, so that a clash shows before any training."""
@@ -56,6 +58,7 @@ class CheckpointAction(Action):
             raise ValueError(
                 f"The `CheckpointSpec` decides what is kept in {self.directory}. Move `keep=` from the action to it."
             )
+        self._find_spoilt = run.find_spoilt
         self._request_save = run.declare_saves(self.directory, self._manager is not None)
         if is_runs_directory:
             return
@@ -74,6 +77,8 @@ class CheckpointAction(Action):
     def __call__(self, state: State, outputs: Outputs | None) -> None:
         if self._request_save:
             self._request_save()
+        elif self._find_spoilt and (findings := self._find_spoilt(state)):
+            checkpoint.refuse_nans(findings, step_for_file(state, outputs), strict=False)
         elif self._manager:
             self._manager.save(step_for_file(state, outputs), state, _scalars(outputs))
         elif self._store:
@@ -94,6 +99,7 @@ class CheckpointAction(Action):
         store = self._store
         self._store = None
         self._request_save = None
+        self._find_spoilt = None
         if store:
             store.close()
 

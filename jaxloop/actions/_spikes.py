@@ -61,6 +61,7 @@ class SpikeAction(Action):
     ) -> None:
         super().__init__()
         self._monitor = monitor
+        self.state_subject = monitor
         self._window = _checks.integer("window", window, minimum=4)
         self._sigmas = _checks.positive("sigmas", sigmas)
         self._skip_batches = _checks.integer("skip_batches", skip_batches)

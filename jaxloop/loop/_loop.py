@@ -279,6 +279,7 @@ class Loop:
             train_loop=self.name if trains else None,
             expected_steps=expected_steps,
             eval_weights=self._loop_state.eval_weights,
+            find_spoilt=self._loop_state.findings,
         )
         try:
             with running, self.supervised_by(alone):

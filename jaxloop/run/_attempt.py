@@ -107,6 +107,7 @@ class Attempt:
             restored_step=self._restored_step,
             train_loop=train_loop.name if train_loop else None,
             eval_weights={name: fn for loop in self._ledger.loops for name, fn in loop.eval_weights.items()},
+            find_spoilt=train_loop.findings if train_loop else lambda state: [],
             stop_reason=self._ledger.training.stop_reason,
             history=self._recovery.journal.history,
             batches_skipped=lambda: data.num_skipped if data else 0,

@@ -40,6 +40,7 @@ class Run:
         keep_step: If the run saves, `keep_step(reason, step)` keeps that step from being deleted, until another is kept
             for the same reason. The current step is saved for it.
         eval_weights: By a loop's name, the `eval_weights` of its step, if that knows a model.
+        find_spoilt: Names what the train steps have made NaN or infinite in a state, which must then not be saved.
         stop_reason: At the end, why the run ended; None if an exception ended it.
         declare_saves: For an action that saves checkpoints: `declare_saves(directory, writes_itself)`. If the run
             keeps its own checkpoints there, it stops saving on its interval. Unless the action `writes_itself`, the
@@ -64,6 +65,7 @@ class Run:
     request_save: Callable[[], None] | None = None
     keep_step: Callable[[str, int], None] | None = None
     eval_weights: Mapping[str, Callable[[State], Any]] = dataclasses.field(default_factory=dict)
+    find_spoilt: Callable[[State], list[str]] = lambda state: []
     stop_reason: str | None = None
     declare_saves: Callable[[epath.Path, bool], Callable[[], None] | None] = _ignore_saves
     train_loop: str | None = None

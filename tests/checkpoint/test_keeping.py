@@ -171,3 +171,13 @@ def test_such_a_step_after_ours_is_not_taken_for_damage(tmp_path):
         fit(tmp_path, 8)
     assert checkpoint.steps(tmp_path) == [1, 2, 5]
     assert json.loads((tmp_path / "history.json").read_text())["attempts"][-1]["last_step"] == 2
+
+
+def test_an_action_saves_no_weights_that_have_overflowed(tmp_path):
+    def grow(state, x):
+        return {"step": state["step"] + 1, "params": state["params"] * x[0]}, None
+
+    loop = jl.TrainLoop(jl.FunctionStep(grow, end_actions=[jl.CheckpointAction(tmp_path, keep=1)]))
+    with pytest.raises(jl.errors.NonFiniteError):
+        loop({"step": 0, "params": np.float32(1)}, [np.full(1, 1e30, np.float32)] * 2)
+    assert checkpoint.steps(tmp_path) == [1]

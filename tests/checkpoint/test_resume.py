@@ -506,7 +506,10 @@ class Unsavable(parts.Seen):
         (lambda d: jl.CheckpointSpec(None), "must be a path"),
         (lambda d: jl.OuterLoop(jl.TrainLoop(parts.add), None, d), r"CheckpointSpec\(directory\)"),
         (lambda d: outer(d, best="loss"), "<loop name>/<metric>"),
-        (lambda d: outer(d, best="train/los", best_mode="min")(parts.counter(), parts.numbers(2), 2), "It has: train/loss"),
+        (
+            lambda d: outer(d, best="train/los", best_mode="min")(parts.counter(), parts.numbers(2), 2),
+            "It has: train/loss",
+        ),
         (
             lambda d: outer(d, actions=[Unsavable()])(parts.counter(), [], 2),
             r"Unsavable.get_state\(\)/file is a object",

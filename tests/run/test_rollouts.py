@@ -2,6 +2,7 @@
 
 import signal
 
+import jax
 import numpy as np
 import pytest
 
@@ -44,7 +45,7 @@ def fit(directory, monitors=(), *, has_stream=True, calls=1, make=list, interval
     saver = jl.Checkpointer(jl.CheckpointSpec(directory / "checkpoints", interval=jl.Every(steps=interval), keep=None))
     all_monitors = [*monitors, saver, jl.SignalHandler()]
     run = jl.RunContext([train], prompts, limits={"steps": 16}, monitors=all_monitors, keeps_state=False)
-    state = {"step": np.int32(0), "w": np.ones(64, np.float32)}
+    state = jax.device_put({"step": np.int32(0), "w": np.ones(64, np.float32)})
     if snapshot := saver.load(like=state):
         state = run.restore(snapshot)
     with run.running(state):

@@ -262,3 +262,12 @@ def test_a_state_goes_only_to_the_action_that_saved_it(tmp_path, said):
     assert len(said("this EarlyStoppingAction")) == 1
     evaluated(tmp_path, 6, stoppers("loss"), name="valid")
     assert said("this EarlyStoppingAction of the loop 'valid'")
+
+
+def test_a_spike_action_with_another_metric_has_a_new_window(tmp_path):
+    step = jl.FunctionStep(lambda total, x: (total + 1, {"loss": x.mean(), "norm": 1e4 * x.mean()}))
+    data = list(np.random.default_rng(0).uniform(1, 2, (120, 1)))
+    for total, metric in [(100, "loss"), (120, "norm")]:
+        loop = jl.TrainLoop(step, end_actions=[jl.SpikeAction(metric)])
+        _, outputs = jl.OuterLoop(loop, [], jl.CheckpointSpec(tmp_path))(0.0, data, total)
+    assert (outputs.step, outputs.history.rollbacks) == (120, ())
