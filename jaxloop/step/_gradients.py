@@ -1,22 +1,17 @@
 """The gradient of a batch's loss and of the model's penalties, in one go or by microbatches."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
-from jaxloop import metrics
 from jaxloop.step import _loss
 from jaxloop.step._microbatches import Microbatches
+from jaxloop.step._split_loss import ForwardFn, Mutables, SplitLoss
 from jaxloop.types import Batch, Output, PyTree
 
-# The model's variables that are not trained, by the name of their field in `TrainState`.
-Mutables: TypeAlias = dict[str, PyTree]
-# `(params, mutables, batch, the microbatch's index or None) -> (outputs, mutables)`.
-ForwardFn: TypeAlias = Callable[[PyTree, Mutables, Batch, jax.Array | None], tuple[Output, Mutables]]
 # `(params, batch) -> (the scalar to differentiate, whatever else was computed)`.
 Objective: TypeAlias = Callable[[PyTree, Batch], tuple[jax.Array, PyTree]]
 # `(objective, params, batch) -> (grads, whatever else the objective computed)`.
@@ -32,14 +27,6 @@ class Gradients(NamedTuple):
     value: jax.Array
     grads: PyTree
     outputs: Output
-    mutables: Mutables
-
-
-class _Sums(NamedTuple):
-    """What is carried from one microbatch to the next."""
-
-    grads: PyTree
-    weight: jax.Array
     mutables: Mutables
 
 
@@ -79,39 +66,27 @@ class Backward:
         return Gradients(value, grads, outputs, new_mutables)
 
     def of_microbatches(self, microbatches: Microbatches, params: PyTree) -> Gradients:
-        """Adds up the gradients of the microbatches' totals, and divides once by the weight of them all."""
+        """Adds up each microbatch's part of the whole batch's gradient."""
+        loss = SplitLoss(self.forward, params, self.mutables, microbatches)
+        known = loss.first_pass(params)
+        scale = 1 if self.loss_scale is None else self.loss_scale
 
-        def add_microbatch(
-            whole: Output | None, sums: _Sums, batch: Batch, index: jax.Array, rows: int
-        ) -> tuple[_Sums, Output]:
-            def scaled_total(params: PyTree, mutables: Mutables, batch: Batch) -> tuple[jax.Array, Mutables, PyTree]:
-                outputs, new_mutables = self.forward(params, mutables, batch, index)
-                total, weight = _total_and_weight(outputs["loss"], rows)
-                weight = _without_gradient(weight)
-                weight_so_far = sums.weight + weight.astype(sums.weight.dtype)
-                if whole is not None:
-                    total += _added_totals(outputs, rows, whole, microbatches.rows)
-                if _loss.PENALTY in outputs:
-                    # It joins the last microbatch, which knows what the sum will be divided by.
-                    is_last = index == microbatches.count - 1
-                    total += jnp.where(is_last, _loss.nonzero(weight_so_far), 0) * outputs[_loss.PENALTY]
-                # The scale suits a mean. A sum's gradient would overflow in float16.
-                factor = 1 if self.loss_scale is None else self.loss_scale / _loss.nonzero(weight)
-                return total * factor, new_mutables, (outputs, weight_so_far, factor)
+        def add_microbatch(carry: tuple[PyTree, Mutables], batch: Batch, index: jax.Array) -> tuple[PyTree, PyTree]:
+            def scaled_objective(params: PyTree, mutables: Mutables, batch: Batch) -> tuple[jax.Array, Mutables, PyTree]:
+                part = loss.run(params, mutables, batch, index)
+                value = loss.objective(params, part, index, microbatches.share_of(batch), known)
+                return value * scale, part.mutables, (part.totals, part.others)
 
-            grads, mutables, (outputs, weight, factor) = self._differentiate(scaled_total, params, sums.mutables, batch)
-            summed = jax.tree.map(lambda so_far, grad: so_far + grad.astype(so_far.dtype) / factor, sums.grads, grads)
-            return _Sums(summed, weight, mutables), outputs
+            sums, mutables = carry
+            grads, mutables, results = self._differentiate(scaled_objective, params, mutables, batch)
+            share = microbatches.share_of(batch)
+            sums = jax.tree.map(lambda so_far, grad: so_far + share * grad.astype(so_far.dtype), sums, grads)
+            return (sums, mutables), results
 
         zeros = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, jnp.promote_types(leaf.dtype, "float32")), params)
-        start = _Sums(zeros, jnp.zeros((), float), self.mutables)
-        sums, outputs = microbatches.scan(functools.partial(add_microbatch, None), start)
-        if _loss.added_keys(outputs):
-            # Each loss is divided by a weight of its own. Of the first pass, the compiler keeps only what gives those.
-            sums, outputs = microbatches.scan(functools.partial(add_microbatch, outputs), start)
-        value = _loss.objective(outputs)
-        grads = _divided(sums.grads, _loss.nonzero(sums.weight), like=params)
-        return Gradients(value, grads, outputs, sums.mutables)
+        (sums, mutables), results = microbatches.scan(add_microbatch, (zeros, self.mutables))
+        outputs = loss.outputs(params, results)
+        return Gradients(_loss.objective(outputs), _divided(sums, scale, like=params), outputs, mutables)
 
     def _differentiate(
         self,
@@ -141,41 +116,5 @@ def _with_scales(mutables: Mutables, scales: PyTree) -> Mutables:
     return {**mutables, "model_state": {**mutables["model_state"], _OVERWRITTEN: scales}}
 
 
-def _added_totals(outputs: Output, rows: int, whole: Output, all_rows: int) -> jax.Array:
-    """Returns a microbatch's part of the added losses, scaled for the division by the weight of the main loss."""
-    _, divisor = _total_and_weight(whole["loss"], all_rows)
-    result = jnp.zeros(())
-    for key in _loss.added_keys(outputs):
-        total, own_weight = _total_and_weight(outputs[key], rows)
-        _without_gradient(own_weight)
-        _, weight = _total_and_weight(whole[key], all_rows)
-        result += total * (_loss.nonzero(divisor) / _loss.nonzero(weight))
-    return result
-
-
-def _total_and_weight(loss: _loss.Loss, rows: int) -> tuple[jax.Array, jax.Array]:
-    if isinstance(loss, metrics.Mean):
-        return loss.total, loss.weight
-    if isinstance(loss, metrics.Sum):
-        return loss.total, jnp.zeros(())  # A sum is divided by nothing.
-    return loss * rows, jnp.asarray(rows, float)
-
-
-@jax.custom_jvp
-def _without_gradient(weight: jax.Array) -> jax.Array:
-    """The identity, which raises if its argument depends on the parameters."""
-    return weight
-
-
-@functools.partial(_without_gradient.defjvp, symbolic_zeros=True)
-def _refuse_a_gradient(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    if not isinstance(tangents[0], jax.custom_derivatives.SymbolicZero):
-        raise ValueError(
-            "The weights of the loss's `Mean` depend on the parameters, and that gradient cannot be added up over "
-            "microbatches. Wrap them in `jax.lax.stop_gradient`, or use `microbatches=1`."
-        )
-    return primals[0], tangents[0]
-
-
-def _divided(grads: PyTree, divisor: jax.Array, like: PyTree) -> PyTree:
+def _divided(grads: PyTree, divisor: jax.Array | int, like: PyTree) -> PyTree:
     return jax.tree.map(lambda grad, param: (grad / divisor).astype(param.dtype), grads, like)

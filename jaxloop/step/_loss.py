@@ -70,14 +70,18 @@ def added_outputs(added: list[tuple[str, Any]]) -> Output:
     return outputs
 
 
-def added_keys(outputs: Output) -> list[str]:
+def _added_keys(outputs: Output) -> list[str]:
     return [key for key in outputs if key.startswith(_ADDED)]
+
+
+def is_in_objective(key: str) -> bool:
+    return key in ("loss", PENALTY) or key.startswith(_ADDED)
 
 
 def objective(outputs: Output) -> jax.Array:
     """Returns the scalar to differentiate: all losses and the penalties."""
     total = _value_of(outputs["loss"])
-    for key in added_keys(outputs):
+    for key in _added_keys(outputs):
         total += _value_of(outputs[key])
     return total + outputs[PENALTY] if PENALTY in outputs else total
 
@@ -85,7 +89,7 @@ def objective(outputs: Output) -> jax.Array:
 def _value_of(loss: Loss) -> jax.Array:
     """A loss that is wholly masked is zero."""
     if isinstance(loss, metrics.Mean):
-        return jnp.where(loss.weight != 0, loss.total / nonzero(loss.weight), 0.0)
+        return jnp.where(loss.weight != 0, loss.total / _nonzero(loss.weight), 0.0)
     return loss.total if isinstance(loss, metrics.Sum) else loss
 
 
@@ -100,7 +104,7 @@ def _sum_of(losses: list[Loss]) -> Loss:
     return metrics.Sum(total) if isinstance(first, metrics.Sum) else total
 
 
-def nonzero(weight: jax.Array) -> jax.Array:
+def _nonzero(weight: jax.Array) -> jax.Array:
     """Returns the weight as a divisor: one in place of zero."""
     return jnp.where(weight != 0, weight, 1)
 
@@ -111,7 +115,7 @@ def with_step_outputs(outputs: Output, of_step: Output) -> Output:
     if PENALTY in outputs:
         of_step = {"penalty": outputs.pop(PENALTY), **of_step}
     added = collections.defaultdict(list)
-    for key in added_keys(outputs):
+    for key in _added_keys(outputs):
         added[key.split("/", 2)[2]].append(outputs.pop(key))
     of_step = {**of_step, **{name: _sum_of(losses) for name, losses in added.items()}}
     # A user who reports the learning rate knows best which one is meant.

@@ -1,4 +1,4 @@
-"""Runs a batch in parts, one after the other, with the result of the whole."""
+"""Cuts a batch into parts, runs them one after the other, and merges the metrics that they give."""
 
 import functools
 import operator
@@ -8,20 +8,20 @@ from typing import NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxloop import metrics
 from jaxloop._jaxpr import _channels_last, _rewrite
-from jaxloop._util import _settings, _tree
+from jaxloop._util import _tree
 from jaxloop.partition import Partitioner
-from jaxloop.step._weights import ArrayMean
-from jaxloop.types import Batch, MetricType, MetricWithMetadata, Output, PyTree
+from jaxloop.types import Batch, MetricType, MetricWithMetadata, PyTree
 
-# `(carry, microbatch, its index, its rows) -> (carry, outputs)`.
-Body: TypeAlias = Callable[[PyTree, Batch, jax.Array, int], tuple[PyTree, Output]]
+# `(carry, microbatch, its index) -> (carry, results)`.
+Body: TypeAlias = Callable[[PyTree, Batch, jax.Array], tuple[PyTree, PyTree]]
 
 
 class _Group(NamedTuple):
-    """Consecutive microbatches of one size, which share a scan. Rows are counted on one shard."""
+    """Consecutive microbatches of one size, which share a scan."""
 
     length: int
     rows: int
@@ -30,100 +30,94 @@ class _Group(NamedTuple):
 
 
 class Microbatches:
-    """Cuts a batch so that each microbatch takes as many rows from every device, and none has to move.
+    """Cuts a batch into runs of adjacent rows, which are the same on any number of devices.
 
     Attributes:
-        count: The number of microbatches: as asked, unless a device has fewer rows than that.
+        batch: The whole batch.
+        axes: For each of its leaves, the axis of the rows, or None.
         rows: The rows of the whole batch.
+        sizes: The one or two numbers of rows that a microbatch has.
     """
 
     def __init__(self, batch: Batch, count: int, partitioner: Partitioner) -> None:
-        batch = jax.tree.map(jnp.asarray, batch)
-        named = _tree.named_leaves(batch)
-        self._leaves, self._structure = jax.tree.flatten(batch)
-        self._axes = [partitioner.row_axis(path, leaf) for path, leaf in named]
-        sizes = {leaf.shape[axis] for leaf, axis in zip(self._leaves, self._axes, strict=True) if axis is not None}
+        self.batch = jax.tree.map(jnp.asarray, batch)
+        named = _tree.named_leaves(self.batch)
+        self._leaves, self._structure = jax.tree.flatten(self.batch)
+        self.axes = [partitioner.row_axis(path, leaf) for path, leaf in named]
+        sizes = {leaf.shape[axis] for leaf, axis in zip(self._leaves, self.axes, strict=True) if axis is not None}
         if not named:
             raise ValueError("`microbatches` cuts the rows of a batch, but this one holds no arrays. Drop the option.")
         if len(sizes) != 1:
             found = _tree.some(f"{_tree.under('batch', path)} is {_tree.describe(leaf)}" for path, leaf in named)
             raise ValueError(f"`microbatches` needs arrays with one number of rows, but {found}. Move the others out.")
-        rows = self.rows = sizes.pop()
-        shards = partitioner.count_data_shards()
-        self._shards = 1 if rows % shards else shards
-        self._groups = _groups(rows // self._shards, count)
-        self.count = sum(group.length for group in self._groups)
+        self.rows = sizes.pop()
+        self._partitioner = partitioner
+        self._groups = _groups(self.rows, count)
+        self.sizes = [group.rows for group in self._groups]
 
-    def scan(self, body: Body, carry: PyTree) -> tuple[PyTree, Output]:
-        """Returns the last carry, and the outputs over the whole batch."""
+    def rows_of(self, batch: Batch) -> int:
+        pairs = zip(jax.tree.leaves(batch), self.axes, strict=True)
+        return next(leaf.shape[axis] for leaf, axis in pairs if axis is not None)
+
+    def share_of(self, batch: Batch) -> float:
+        return self.rows_of(batch) / self.rows
+
+    def shapes(self, rows: int) -> Batch:
+        """Returns the types of a batch with that many rows."""
+
+        def resized(leaf: jax.Array, axis: int | None) -> object:
+            shape = tuple(rows if index == axis else size for index, size in enumerate(leaf.shape))
+            return jax.typeof(leaf).update(shape=shape)
+
+        return jax.tree.unflatten(self._structure, list(map(resized, self._leaves, self.axes)))
+
+    def scan(self, body: Body, carry: PyTree) -> tuple[PyTree, list[PyTree]]:
+        """Returns the last carry, and a stack of the results for each of `sizes`."""
         by_group = []
         for group in self._groups:
-            run_one = functools.partial(self._run_one, body, group)
-            carry, stacked = jax.lax.scan(run_one, carry, np.arange(group.length))
+            stacks = list(map(functools.partial(self._stacked, group), self._leaves, self.axes))
+            indices = group.first_index + np.arange(group.length, dtype=np.int32)
+            carry, stacked = jax.lax.scan(functools.partial(self._run_one, body), carry, (stacks, indices))
             by_group.append(stacked)
-        return carry, {name: self._merged([stacked[name] for stacked in by_group]) for name in by_group[0]}
+        return carry, by_group
 
-    def _run_one(self, body: Body, group: _Group, carry: PyTree, place: jax.Array) -> tuple[PyTree, Output]:
-        def take_rows(leaf: jax.Array, axis: int | None) -> jax.Array:
-            if axis is None:
-                return leaf
-            before = leaf.shape[:axis]
-            after = leaf.shape[axis + 1 :]
-            by_shard = leaf.reshape(*before, self._shards, leaf.shape[axis] // self._shards, *after)
-            taken = jax.lax.dynamic_slice_in_dim(by_shard, group.first_row + place * group.rows, group.rows, axis + 1)
-            return taken.reshape(*before, self._shards * group.rows, *after)
+    def merged(self, stacks: list[PyTree]) -> PyTree:
+        """Merges a metric or a medium, given a stack of it for each of `sizes`."""
+        first = stacks[0]
+        if isinstance(first, metrics.Collect):
+            return metrics.Collect(jnp.concatenate([each.values.reshape(-1, *each.values.shape[2:]) for each in stacks]))
+        if isinstance(first, MetricWithMetadata):
+            return _merged_media(stacks)
+        if isinstance(first, metrics.Metric) and first.vectorized:
+            return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *stacks).reduce()
+        return metrics.merge_all(
+            [
+                jax.tree.map(operator.itemgetter(place), stack)
+                for stack, group in zip(stacks, self._groups, strict=True)
+                for place in range(group.length)
+            ]
+        )
 
-        def run() -> tuple[PyTree, Output]:
-            batch = jax.tree.unflatten(self._structure, list(map(take_rows, self._leaves, self._axes)))
-            return body(carry, batch, group.first_index + place, self._shards * group.rows)
+    def _stacked(self, group: _Group, leaf: jax.Array, axis: int | None) -> jax.Array | None:
+        """Returns the group's microbatches along a new first axis. The rows move between devices here, and only here."""
+        if axis is None:
+            return None
+        rows = jax.lax.slice_in_dim(leaf, group.first_row, group.first_row + group.length * group.rows, axis=axis)
+        stack = jnp.moveaxis(rows.reshape(*leaf.shape[:axis], group.length, group.rows, *leaf.shape[axis + 1 :]), axis, 0)
+        mesh = self._partitioner.mesh
+        if mesh is None or self._partitioner.count_data_shards() == 1 or jax.sharding.get_abstract_mesh().manual_axes:
+            return stack
+        axes = [self._partitioner.data_axis if i == axis else PartitionSpec.UNCONSTRAINED for i in range(leaf.ndim)]
+        return jax.lax.with_sharding_constraint(stack, NamedSharding(mesh, PartitionSpec(None, *axes)))
 
-        if jax.default_backend() == "cpu" and not _settings.jit_is_off():
+    def _run_one(self, body: Body, carry: PyTree, inputs: tuple[list[PyTree], jax.Array]) -> tuple[PyTree, PyTree]:
+        parts, index = inputs
+        leaves = [whole if part is None else part for part, whole in zip(parts, self._leaves, strict=True)]
+        run = functools.partial(body, carry, jax.tree.unflatten(self._structure, leaves), index)
+        if jax.default_backend() == "cpu":
             # Inside a loop, XLA's convolutions on a CPU are fast only with their channels last.
             return _rewrite.through(_channels_last.channels_last, run)
         return run()
-
-    def _merged(self, stacks: list[PyTree]) -> PyTree:
-        """Merges one output, given a stack of it for each group."""
-        first = stacks[0]
-        if isinstance(first, metrics.Collect):
-            return metrics.Collect(self._in_batch_order([stack.values for stack in stacks]))
-        if isinstance(first, MetricWithMetadata):
-            return _merged_media(stacks)
-        if isinstance(first, ArrayMean):
-            return ArrayMean.from_fields(
-                total=jnp.concatenate([stack.total for stack in stacks]).sum(),
-                weight=jnp.concatenate([stack.weight for stack in stacks]).sum(),
-                size=sum(stack.size * group.length for stack, group in zip(stacks, self._groups, strict=True)),
-            )
-        if isinstance(first, metrics.Metric) and first.vectorized:
-            return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *stacks).reduce()
-        if metrics.is_metric(first):
-            return metrics.merge_all(self._unstacked(stacks))
-        rows = np.concatenate([[group.rows] * group.length for group in self._groups])
-        mean = metrics.Mean(jnp.concatenate(stacks), rows)
-        return mean.total / rows.sum()
-
-    def _unstacked(self, stacks: list[PyTree]) -> list[PyTree]:
-        return [
-            jax.tree.map(operator.itemgetter(place), stack)
-            for stack, group in zip(stacks, self._groups, strict=True)
-            for place in range(group.length)
-        ]
-
-    def _in_batch_order(self, stacks: list[jax.Array]) -> jax.Array:
-        """Joins collected values. If each row has as many of them, they come in the order of the batch's rows."""
-        follow_rows = all(
-            stack.ndim >= 2 and stack.shape[1] % (self._shards * group.rows) == 0
-            for stack, group in zip(stacks, self._groups, strict=True)
-        )
-        if not follow_rows:
-            return jnp.concatenate([stack.reshape(-1, *stack.shape[2:]) for stack in stacks])
-        value_shape = stacks[0].shape[2:]
-        by_shard = []
-        for stack in stacks:
-            shard_first = stack.reshape(len(stack), self._shards, -1, *value_shape).swapaxes(0, 1)
-            by_shard.append(shard_first.reshape(self._shards, -1, *value_shape))
-        return jnp.concatenate(by_shard, 1).reshape(-1, *value_shape)
 
 
 def _groups(rows: int, count: int) -> list[_Group]:

@@ -4,19 +4,19 @@ import functools
 
 import jax
 import optax
-from absl import logging
 
 from jaxloop import models
 from jaxloop._state import _eval_weights
-from jaxloop._util import _tree
+from jaxloop._util import _settings, _tree
 from jaxloop.partition import Partitioner, SingleDevicePartitioner
 from jaxloop.step import _extra_args, _gradients, _loss, _optimizer, _recipe
 from jaxloop.step._forward import Forward, InitOptions
-from jaxloop.step._gradients import GradientFn, Mutables
+from jaxloop.step._gradients import GradientFn
 from jaxloop.step._kernel import Env
 from jaxloop.step._microbatches import Microbatches
 from jaxloop.step._optimizer import Optimizer
 from jaxloop.step._recipe import Recipe, Trainable
+from jaxloop.step._split_loss import Mutables, SplitLoss
 from jaxloop.types import Batch, Output, PyTree, TrainState
 
 
@@ -57,18 +57,22 @@ class ModelKernel:
         return self.state_of(self.forward.init(batch, env, InitOptions()))
 
     def apply(self, state: TrainState, batch: Batch, env: Env) -> tuple[TrainState, Output]:
-        is_first = not self.has_applied
         self.has_applied = True
         variables = variables_of(state) if self._recipe.train else self.variables_for_inference(state)
-        microbatches = self._microbatches(batch, env, is_first)
+        microbatches = self._microbatches(batch, env)
         if self._recipe.train:
             return self._train(state, _mutables(variables), batch, microbatches, env)
 
-        def evaluate(carry: None, batch: Batch, microbatch: jax.Array | None, rows: int = 0) -> tuple[None, Output]:
-            outputs, _ = self.forward.apply(variables, batch, env, state.step, microbatch)
-            return carry, outputs
+        def forward(
+            params: PyTree, mutables: Mutables, batch: Batch, microbatch: jax.Array | None
+        ) -> tuple[Output, Mutables]:
+            outputs, _ = self.forward.apply(models.Variables(params, **mutables), batch, env, state.step, microbatch)
+            return outputs, mutables
 
-        _, outputs = evaluate(None, batch, None) if microbatches is None else microbatches.scan(evaluate, None)
+        if microbatches is None:
+            outputs, _ = forward(variables.params, _mutables(variables), batch, None)
+        else:
+            outputs = SplitLoss(forward, variables.params, _mutables(variables), microbatches).evaluate()
         return state, _loss.with_step_outputs(outputs, {})
 
     def frozen_paths(self, state: TrainState) -> list[str]:
@@ -143,21 +147,14 @@ class ModelKernel:
         new_state, of_step = self._recipe.update(state, optimizer, trainable, gradients)
         return new_state, _loss.with_step_outputs(gradients.outputs, of_step)
 
-    def _microbatches(self, batch: Batch, env: Env, is_first: bool) -> Microbatches | None:
-        count = self._recipe.microbatches
-        if count == 1:
+    def _microbatches(self, batch: Batch, env: Env) -> Microbatches | None:
+        # Microbatches need a trace of the loss, which would hide the values from a breakpoint.
+        if self._recipe.microbatches == 1 or _settings.jit_is_off():
             return None
         # A population is split by its members, so each has all of its rows on one device.
         partitioner = self._partitioner if env.member is None else SingleDevicePartitioner()
-        microbatches = Microbatches(batch, count, partitioner)
-        # A short last batch is no news, so only the first is reported.
-        if microbatches.count < count and is_first:
-            logging.warning(
-                "A device has only %d row(s) of this batch, so there are that many microbatches, not %d.",
-                microbatches.count,
-                count,
-            )
-        return microbatches
+        microbatches = Microbatches(batch, self._recipe.microbatches, partitioner)
+        return microbatches if microbatches.rows > 1 else None
 
     def _trainable(self, params: PyTree) -> Trainable:
         flags, structure = jax.tree.flatten(self._model.trainable_mask(params))

@@ -13,8 +13,9 @@ from jaxloop._state import _finite
 from jaxloop._util import _checks, _tree
 from jaxloop.outputs import Skipped
 from jaxloop.step import _norms
-from jaxloop.step._gradients import Gradients, Mutables
+from jaxloop.step._gradients import Gradients
 from jaxloop.step._norms import GroupOf
+from jaxloop.step._split_loss import Mutables
 from jaxloop.types import Output, PyTree, TrainState
 
 _FIRST_LOSS_SCALE = 2.0**15
