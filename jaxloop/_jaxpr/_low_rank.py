@@ -142,7 +142,10 @@ def _dot_with_factors(dot: core.JaxprEqn, other: jax.Array, weight: LowRank, sid
         spanned = [axis for axis, size in enumerate(weight.base.shape) if factor.shape[axis] == size]
         squeezed = factor.reshape(*(factor.shape[axis] for axis in spanned), factor.shape[-1])
         operands += [squeezed, [*(weight_axes[axis] for axis in spanned), rank_axis]]
-    return jnp.einsum(*operands, result_axes, optimize="optimal", precision=dot.params["precision"])
+    # The factor that is summed over goes first, whatever the sizes: traces for two batches must be alike.
+    summed = (left_summed, right_summed)[side]
+    first = 1 if any(weight.left.shape[axis] > 1 for axis in summed) else 2
+    return jnp.einsum(*operands, result_axes, optimize=[(0, first), (0, 1)], precision=dot.params["precision"])
 
 
 def _inlined(equation: core.JaxprEqn, inputs: list[_Value]) -> list[_Value]:

@@ -224,7 +224,9 @@ class Analysis:
             what = "it depends on the order of the rows"
         else:
             return kind.but(blocks=blocks)
-        if self._is_a(number, jnp.inexact) and node.name != "iota":
+        # Integers are mostly indices, by which a router, say, puts rows in another order for a while.
+        is_index = kind.has_weights or kind.is_random or kind.local or node.name in ("sort", "cumsum")
+        if node.name != "iota" and (self._is_a(number, jnp.inexact) or not is_index):
             return kind.but(mixing=kind.mixing or Flaw(what, node))
         return kind.but(local=kind.local or Flaw(what, node))
 
@@ -278,7 +280,9 @@ class Analysis:
             results = self._of_body(*bodies[0], operands)
         flaw = Flaw("it returns more than rows, sums and means from a nested function", node)
         return [
-            kind.but(form=Form.DERIVED, local=kind.local or flaw) if kind.form in (Form.DERIVED, Form.STATISTIC) else kind
+            kind.but(form=Form.DERIVED, local=kind.local or flaw)
+            if kind.form in (Form.DERIVED, Form.STATISTIC)
+            else kind
             for kind in results
         ]
 
@@ -302,19 +306,38 @@ class Analysis:
         consts, carry, stacks = _evaluate.scan_inputs(node.equation, operands)
         _, carried, _ = _evaluate.scan_inputs(node.equation, body.inputs)
         passed_on = Kind(Form.DERIVED, mixing=Flaw("it carries a value from row to row", node))
-        inner_carry = [passed_on if self._is_a(number, jnp.inexact) else Kind() for number in node.outputs[: len(carry)]]
+        inner_carry = [
+            passed_on if self._is_a(number, jnp.inexact) else Kind() for number in node.outputs[: len(carry)]
+        ]
         arguments = [*consts, *inner_carry, *(kind.but(form=Form.CONSTANT) for kind in stacks)]
         kinds = Analysis(body, other_body, self._rows, arguments).kinds
         results = [
-            _combined([kinds[number], *stacks], Form.ROWS).but(blocks=Fraction(1)) for number in body.outputs[len(carry) :]
+            _combined([kinds[number], *stacks], Form.ROWS).but(blocks=Fraction(1))
+            for number in body.outputs[len(carry) :]
         ]
-        sums = {each.outputs[0]: each.inputs for each in body.nodes if each.name == "add"}
         totals = []
         for first, before, after in zip(carry, carried, body.outputs, strict=False):
-            terms = [kinds[number] for number in sums.get(after, ()) if number != before]
-            is_sum = first.is_zero and len(terms) == 1 and terms[0].form is Form.CONSTANT
-            totals.append(_combined(terms, Form.SUM) if is_sum else _combined([passed_on, *operands], Form.DERIVED))
+            terms = [kinds[number] for number in _added_to(body, before, after)]
+            if first.is_zero and {term.form for term in terms} == {Form.CONSTANT}:
+                totals.append(_combined(terms, Form.SUM))
+            else:
+                totals.append(_combined([passed_on, *operands], Form.DERIVED))
         return [*totals, *results]
+
+
+def _added_to(body: Flat, before: int, after: int) -> list[int]:
+    """Returns the terms that turn a carry into the next. There are none if anything else is done to it."""
+    terms = []
+    carried = {before}
+    for index in body.behind([after], lambda number: False)[0]:
+        node = body.nodes[index]
+        others = [number for number in node.inputs if number not in carried]
+        if len(others) < len(node.inputs):
+            if node.name not in ("add", "convert_element_type") or len(others) != len(node.inputs) - 1:
+                return []
+            terms += others
+            carried.update(node.outputs)
+    return terms
 
 
 def _shape(program: Flat, number: int) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ from jaxloop.checkpoint._format import WIDER_DTYPES, StoredLeaf
 
 
 def fits(stored: StoredLeaf, target: Leaf) -> bool:
-    """Whether the two have the same shape and dtype."""
+    """Whether the two have the same shape and dtype. Half precision also fits float32, which holds it exactly."""
     if isinstance(target, str) or stored.kind == "text":
         return isinstance(target, str) and stored.kind == "text"
     if _tree.is_key(target) or stored.is_key:
@@ -23,7 +23,12 @@ def fits(stored: StoredLeaf, target: Leaf) -> bool:
     dtype = jnp.dtype(stored.dtype)
     if target_is_python or stored.kind == "python":  # A Python number has a kind, but no width.
         return _number_kind(dtype) == _number_kind(target.dtype)
-    return dtype in (target.dtype, jax.dtypes.canonicalize_dtype(target.dtype))
+    return dtype in (target.dtype, jax.dtypes.canonicalize_dtype(target.dtype)) or _is_widened(stored, target)
+
+
+def _is_widened(stored: StoredLeaf, target: Leaf) -> bool:
+    """Earlier versions kept trained weights and their moments in the model's dtype under `MixedPrecision` too."""
+    return stored.dtype in ("bfloat16", "float16") and getattr(target, "dtype", None) == np.float32
 
 
 def _fits_key(stored: StoredLeaf, target: Leaf) -> bool:
@@ -63,6 +68,8 @@ def place(stored: StoredLeaf, array: Leaf, target: Leaf) -> Leaf:
         return stored.text if array is None else array
     if array is not None and stored.dtype in WIDER_DTYPES:
         array = array.astype(jnp.dtype(stored.dtype))
+    if array is not None and _is_widened(stored, target):
+        array = array.astype(np.float32)
     if target is None or isinstance(array, jax.Array):
         return array
     if array is None:  # An empty array.

@@ -74,6 +74,11 @@ class Model(abc.ABC):
     def __repr__(self) -> str:
         return _repr.of(self, inner=self.inner)
 
+    @property
+    def trains_in_float32(self) -> bool:
+        """Internal. Whether a state holds the trained weights in float32, if the model has them in half precision."""
+        return isinstance(self.inner, Model) and self.inner.trains_in_float32
+
     @abc.abstractmethod
     def init(self, ctx: Context, use: Use) -> Variables:
         """Returns the first variables.

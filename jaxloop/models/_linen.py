@@ -6,7 +6,6 @@ from typing import Any
 
 import flax.linen as nn
 import jax
-from absl import logging
 from flax import traverse_util
 from flax.core import DenyList, unfreeze
 
@@ -14,6 +13,9 @@ from jaxloop._util import _tree
 from jaxloop.models import _flax_calls, _linen_init
 from jaxloop.models._base import Model, Use, Variables
 from jaxloop.types import Context, PyTree
+
+# A model may make these collections while it runs, and needs none of them in the next step.
+_TRANSIENT = ("intermediates", "perturbations", "cache")
 
 
 class LinenModel(Model):
@@ -25,7 +27,6 @@ class LinenModel(Model):
         self.module = module
         self.apply_fn = module.apply
         self._sown: set[tuple[str, str]] = set()
-        self._has_warned = False
 
     def init(self, ctx: Context, use: Use) -> Variables:
         collections = ctx.linen_variables
@@ -49,7 +50,7 @@ class LinenModel(Model):
             del ctx.penalties[num_penalties:]
             return self.apply(variables, ctx, use)
         if ctx.train:
-            self._warn_of_new_collections(mutated, variables)
+            self._check_no_new_collections(mutated, variables)
         batch_stats = mutated.get("batch_stats", variables.batch_stats)
         model_state = {}
         for name, old in variables.model_state.items():
@@ -87,16 +88,15 @@ class LinenModel(Model):
             {path: flat[path] for path in flat if (path[0], path[-1]) not in self._sown}
         )
 
-    def _warn_of_new_collections(self, mutated: dict[str, PyTree], variables: Variables) -> None:
+    def _check_no_new_collections(self, mutated: dict[str, PyTree], variables: Variables) -> None:
         known = _collections(variables)
         new = [name for name, tree in self._without_sown(mutated).items() if name not in known and tree]
-        new = [name for name in new if name not in ("batch_stats", "perturbations") and not _is_sown(mutated[name])]
-        if new and not self._has_warned:
-            self._has_warned = True
-            logging.warning(
-                "The model makes the collection %r, which the state lacks, so its variables start anew in every step. "
-                "To keep them, initialise the state with the train step, or have `init_fn` return them.",
-                new[0],
+        new = [name for name in new if name not in ("batch_stats", *_TRANSIENT) and not _is_sown(mutated[name])]
+        if new:
+            raise ValueError(
+                f"The model makes the collection {new[0]!r}, which the state lacks, so its variables would start anew "
+                "in every step. Initialise the state with the train step, or have `init_fn` return them. For a value "
+                "of one step, use `sow`."
             )
 
 

@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 from absl import logging
 
-from jaxloop._jaxpr import _low_rank
+from jaxloop._jaxpr import _low_rank, _weight_uses
 from jaxloop._jaxpr._low_rank import LowRank
+from jaxloop._jaxpr._types import ClosedJaxpr
 from jaxloop._state import _select
 from jaxloop._util import _checks, _settings, _tree
 from jaxloop.models import _requirements
@@ -37,9 +38,9 @@ class LoRA(Reparametrized):
         rank: The inner size of the product.
         where: As for `Reparametrized`. Vectors that match are skipped, and so are stacks of vectors.
         alpha: Scales the product. By default, the rank.
-        also_train: Parameters that are not frozen, such as a new head.
+        also_train: Parameters that are not frozen, such as a new head. The state holds them in float32 at least.
         batch_axes: How many leading axes are stacked layers, as under `scan` or `vmap`. Each layer then has factors
-            of its own. None is like 0, but warns of a weight that may be a stack.
+            of its own. None is like 0, but a train step refuses a weight that may be a stack.
 
     Example:
         >>> import flax.linen as nn, jax
@@ -49,6 +50,8 @@ class LoRA(Reparametrized):
         >>> state.params["kernel"].lora_a.shape, model.merge(state)["kernel"].shape
         ((4, 2), (4, 8))
     """
+
+    trains_in_float32 = True
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "LoRA":
         # It never becomes a `jaxloop.nn` module: inside another module, nothing would be frozen.
@@ -68,7 +71,6 @@ class LoRA(Reparametrized):
         self._scale = 1.0 if alpha is None else _checks.positive("alpha", alpha) / self._rank
         self._also_train = also_train
         self._batch_axes = _checks.optional_integer("batch_axes", batch_axes, minimum=0)
-        self._has_warned = False
         self._has_warned_of_rounding = False
         super().__init__(model, self._make_factors, where)
 
@@ -123,6 +125,8 @@ class LoRA(Reparametrized):
 
         bases = [weight.base if isinstance(weight, LowRank) else weight for weight in weights]
         traced, shapes = jax.make_jaxpr(forward, return_shape=True)(bases)
+        if ctx.train and self._batch_axes is None:
+            _check_no_stacks(traced, jax.tree.unflatten(structure, bases), weights)
         leaves = _low_rank.evaluate(traced, weights)
         result, updated, penalties = jax.tree.unflatten(jax.tree.structure(shapes), leaves)
         ctx.penalties.extend(penalties)
@@ -190,7 +194,6 @@ class LoRA(Reparametrized):
         chosen = _select.select(self._where, matrices)
         axes = self._batch_axes
         if axes is None:
-            self._warn_of_stacks([path for path in chosen if _may_be_a_stack(path, shapes)], shapes)
             return set(chosen)
         stacks = {shapes[path][:axes] for path in chosen if len(shapes[path]) > axes + 1}
         if not stacks:
@@ -201,14 +204,20 @@ class LoRA(Reparametrized):
         # A stack of biases has the shape of a stack, and one axis more.
         return {path for path in chosen if shapes[path][:-1] not in stacks}
 
-    def _warn_of_stacks(self, paths: list[str], shapes: dict[str, _Shape]) -> None:
-        if paths and not self._has_warned:
-            self._has_warned = True
-            logging.warning(
-                "LoRA takes %s for one matrix. If the first axis holds stacked layers, they would share a factor: "
-                "pass `batch_axes=1`. If it does not, pass `batch_axes=0`.",
-                _tree.some((f"{path} {shapes[path]}" for path in paths), separator=", "),
-            )
+
+def _check_no_stacks(traced: ClosedJaxpr, bases: PyTree, weights: list[jax.Array | LowRank]) -> None:
+    """Refuses an adapted weight unless its shape, its bias or its use in the trace shows that it is one layer's."""
+    shapes = {path: jnp.shape(leaf) for path, leaf in _tree.named_leaves(bases)}
+    paths = list(shapes)
+    doubtful = [i for i, path in enumerate(paths) if isinstance(weights[i], LowRank) and _may_be_a_stack(path, shapes)]
+    stacks = _weight_uses.may_be_stacks(traced, doubtful) if doubtful else []
+    if stacks:
+        found = _tree.some((f"{paths[i]} {shapes[paths[i]]}" for i in stacks), separator=", ")
+        raise ValueError(
+            f"LoRA cannot tell whether the first axis of {found} holds stacked layers or experts, which must not share "
+            "a factor. If it does, pass `batch_axes=1`. If each is one matrix, or to resume a run that took it for "
+            "one, pass `batch_axes=0`."
+        )
 
 
 def _may_be_a_stack(path: str, shapes: dict[str, _Shape]) -> bool:

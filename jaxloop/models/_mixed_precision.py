@@ -29,7 +29,8 @@ class MixedPrecision(Wrapper):
     The operands are narrowed, and the sums are kept in float32. Weights, normalisation, the loss and all else keep
     their dtypes. So does a product that has a `precision`, is inside `full_precision()`, or sums over nothing, as
     rotary angles do; without a `precision` of its own, it gets the highest. With float16, a train step scales the loss
-    dynamically, and skips the steps whose gradients overflow.
+    dynamically, and skips the steps whose gradients overflow. The state holds trained weights in float32, even if the
+    model has them, and gets them, in half precision.
 
     Args:
         model: Any model.
@@ -41,6 +42,8 @@ class MixedPrecision(Wrapper):
         >>> MixedPrecision(nn.Dense(4), "float16").scales_loss
         True
     """
+
+    trains_in_float32 = True
 
     def __init__(self, model: UserModel | Model, dtype: jax.typing.DTypeLike = jnp.bfloat16) -> None:
         super().__init__(model)

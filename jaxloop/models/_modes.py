@@ -13,16 +13,21 @@ class InferenceLayers:
     Args:
         layers: Their paths.
         params: The paths of all of the model's parameters.
-        train_call: How the model's library switches to training, for the warning.
+        others_train: Whether the model has layers in train mode too.
+        train_call: How the model's library switches to training, for the messages.
     """
 
-    def __init__(self, layers: list[str], params: list[str], train_call: str) -> None:
+    def __init__(self, layers: list[str], params: list[str], others_train: bool, train_call: str) -> None:
         self._params_by_layer = {layer: _nearest_params(layer, params) for layer in layers}
+        self._others_train = others_train
         self._train_call = train_call
         self._has_warned = False
 
     def pinned(self, frozen_paths: Collection[str]) -> list[str]:
-        """Returns the layers that stay in inference mode, since they are frozen. Warns once of the others."""
+        """Returns the layers that stay in inference mode, since they are frozen.
+
+        A model that is wholly in that mode, as `Step.bind` gives it, is switched. One in both modes was set on purpose.
+        """
         pinned = []
         switched = []
         for layer, params in self._params_by_layer.items():
@@ -30,6 +35,12 @@ class InferenceLayers:
                 pinned.append(layer)
             else:
                 switched.append(layer or "the model")
+        if switched and self._others_train:
+            raise ValueError(
+                f"The model has {_tree.some(switched, separator=', ')} in inference mode and other layers in train "
+                "mode, but a train step sets the mode of all that it trains. To pin the mode, as for a teacher, freeze "
+                f"that part with `models.Frozen`. Otherwise use {self._train_call} before you make the step."
+            )
         if switched and not self._has_warned:
             self._has_warned = True
             logging.warning(

@@ -1,7 +1,9 @@
 """Flax NNX modules. Their variables are kept as plain nested dicts, as Linen's are."""
 
 import contextlib
+import dataclasses
 import math
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +12,7 @@ import jax.numpy as jnp
 from flax import nnx, traverse_util
 from flax.core import meta
 
+from jaxloop._jaxpr import _weight_uses
 from jaxloop._util import _tree
 from jaxloop.models import _flax_calls
 from jaxloop.models._base import Model, Use, UserModel, Variables
@@ -20,6 +23,11 @@ from jaxloop.types import Context, PyTree
 _FILTERS = (nnx.Param, nnx.BatchStat, ...)
 # A model may make these while it runs, and needs none of them in the next step.
 _TRANSIENT = (nnx.Intermediate, nnx.Perturbation, nnx.RngState, nnx.Cache)
+
+_ONLY_THE_OPTIMIZER = (
+    "but only the optimizer can change a parameter. Keep such a value in an `nnx.Variable`, or constrain the weight "
+    "with `models.Reparametrized`. To share a weight, assign the `nnx.Param` itself, in `__init__`."
+)
 
 _Path = tuple[Any, ...]
 _FlatState = dict[_Path, Any]
@@ -37,9 +45,12 @@ class NnxModel(Model):
         # What the model had sown in calls before it was given.
         self._leftovers = {path for path, each in self._templates.model_state.items() if _is_sown_tuple(each)}
         self._loose_weights = _loose_weights(module)
-        self._inference_flags = {path: flags for path, layer in _layers(module) if (flags := _inference_flags(layer))}
+        self._inference_flags = {path: flags for path, layer in _layers(module) if (flags := _mode_flags(layer, True))}
         self._inference_layers = InferenceLayers(
-            list(self._inference_flags), list(map(_name, self._templates.params)), train_call="`model.train()`"
+            list(self._inference_flags),
+            list(map(_name, self._templates.params)),
+            others_train=any(_mode_flags(layer, False) for _, layer in _layers(module)),
+            train_call="`model.train()`",
         )
 
     def init(self, ctx: Context, use: Use) -> Variables:
@@ -71,6 +82,8 @@ class NnxModel(Model):
         if ctx.train:
             self._check_no_new_variables(after, calls)
             _check_no_writes(given_values, _params_by_id(module), calls)
+            if calls.has_updated_params and not self._leaves_params_alone(variables, ctx, use):
+                raise ValueError(f"The model changes an `nnx.Param` with `nnx.update`, {_ONLY_THE_OPTIMIZER}")
         batch_stats = _updated(variables.batch_stats, self._templates.batch_stats, after.batch_stats)
         carried = {path: variable for path, variable in after.model_state.items() if path not in self._leftovers}
         model_state = _updated(variables.model_state, self._templates.model_state, carried)
@@ -85,6 +98,18 @@ class NnxModel(Model):
             return jax.tree.map(lambda _: value, template)
 
         return nnx.from_flat_state({path: variable(path, each) for path, each in self._templates.params.items()})
+
+    def _leaves_params_alone(self, variables: Variables, ctx: Context, use: Use) -> bool:
+        """`nnx.update` may well hand back what `nnx.split` gave, or write to a clone. Only a trace tells."""
+
+        def params_after(params: PyTree) -> list[PyTree]:
+            own_ctx = dataclasses.replace(ctx, penalties=[], added_losses=[])
+            module = self._build(variables._replace(params=params), own_ctx)
+            use(module, own_ctx)
+            return list(map(_value_of, _flatten(nnx.state(module, nnx.Param)).values()))
+
+        with jax.disable_jit(False):
+            return _weight_uses.returns_its_arguments(jax.make_jaxpr(params_after)(variables.params))
 
     def _check_no_new_variables(self, after: Variables, calls: "_Calls") -> None:
         for templates, variables in zip(self._templates, after, strict=True):
@@ -123,6 +148,7 @@ class _Calls:
 
     def __init__(self) -> None:
         self.written_params: dict[int, nnx.Param] = {}
+        self.has_updated_params = False
         self._sown: set[tuple[type, str]] = set()
 
     @contextlib.contextmanager
@@ -130,6 +156,8 @@ class _Calls:
         with (
             _flax_calls.intercepted(nnx.Module, "sow", self._sow),
             _flax_calls.intercepted(nnx.Variable, "set_value", self._set_value),
+            _flax_calls.intercepted(nnx.Variable, "set_raw_value", self._replace_value),
+            _flax_calls.intercepted(nnx.Variable, "update_from_state", self._replace_value),
             _flax_calls.intercepted(nnx.WeightNorm, "__call__", self._normalise),
             _flax_calls.intercepted(nnx.SpectralNorm, "__call__", self._normalise),
         ):
@@ -157,6 +185,13 @@ class _Calls:
             self.written_params[id(variable)] = variable
         set_value(variable, *arguments, **keywords)
 
+    def _replace_value(self, replace: Callable[..., None], variable: Any, *arguments: Any, **keywords: Any) -> None:
+        """NNX's transforms hand parameters back by the same methods as `nnx.update`."""
+        if isinstance(variable, nnx.Param) and not self.has_updated_params:
+            callers = (frame.f_code for frame, _ in traceback.walk_stack(None))
+            self.has_updated_params = nnx.update.__code__ in callers
+        replace(variable, *arguments, **keywords)
+
 
 def _params_by_id(model: UserModel) -> dict[int, tuple[str, nnx.Param]]:
     return {id(node): (_name(path), node) for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param)}
@@ -167,11 +202,8 @@ def _check_no_writes(before: dict[int, PyTree], after: dict[int, tuple[str, nnx.
     # A transform such as `nnx.jit` writes to copies, and then gives all parameters new arrays. A clone gives none.
     has_new_arrays = any(param.get_raw_value() is not before.get(key) for key, (_, param) in after.items())
     if paths or (calls.written_params and has_new_arrays):
-        raise ValueError(
-            f"The model writes to {_tree.some(paths, separator=', ') or 'an `nnx.Param`'}, but only the optimizer "
-            "can change a parameter. Keep such a value in an `nnx.Variable`, or constrain the weight with "
-            "`models.Reparametrized`. To share a weight, assign the `nnx.Param` itself, in `__init__`."
-        )
+        written = _tree.some(paths, separator=", ") or "an `nnx.Param`"
+        raise ValueError(f"The model writes to {written}, {_ONLY_THE_OPTIMIZER}")
 
 
 def _is_sown_tuple(variable: Any) -> bool:
@@ -184,11 +216,11 @@ def _layers(model: UserModel) -> Iterator[tuple[str, nnx.Module]]:
             yield _name(path), node
 
 
-def _inference_flags(layer: nnx.Module) -> list[str]:
+def _mode_flags(layer: nnx.Module, inference: bool) -> list[str]:
     is_dropout = isinstance(layer, nnx.Dropout | nnx.MultiHeadAttention)
     if is_dropout and not getattr(layer, "dropout_rate", getattr(layer, "rate", None)):
         return []  # The mode changes nothing.
-    return [flag for flag in ("deterministic", "use_running_average") if getattr(layer, flag, None) is True]
+    return [flag for flag in ("deterministic", "use_running_average") if getattr(layer, flag, None) is inference]
 
 
 def _loose_weights(model: UserModel) -> list[str]:

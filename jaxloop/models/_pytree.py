@@ -37,6 +37,7 @@ class PytreeModel(Model):
         self._inference_layers = InferenceLayers(
             [layer for layer, _, name in flags if name == "inference"],
             [path for path, leaf in named if _tree.is_inexact(leaf)],
+            others_train=any(path.rpartition("/")[2] == "inference" and leaf is False for path, leaf in named),
             train_call="`eqx.nn.inference_mode(model, False)`",
         )
 

@@ -4,14 +4,13 @@ from collections.abc import Callable
 
 import jax
 import optax
-from absl import logging
 
 from jaxloop import distributed, models
 from jaxloop._state import _eval_weights, _hyperparams, _states
 from jaxloop._util import _arrays, _tree
 from jaxloop._util._tree import Leaf
 from jaxloop.partition import Partitioner
-from jaxloop.step import _tracing
+from jaxloop.step import _master_weights, _tracing
 from jaxloop.step._model import variables_of
 from jaxloop.types import PyTree, TrainState
 
@@ -24,8 +23,9 @@ def adopted(
     def adopt(old: TrainState) -> TrainState:
         fresh = fresh_state_for(old)
         if _eval_weights.nodes_in(old.opt_state) and not _eval_weights.nodes_in(fresh.opt_state):
-            fresh = fresh_state_for(old.replace(params=_eval_weights.of(old.params, old.opt_state, old.step)))
-        return _with_progress_of(old, fresh)
+            old = old.replace(params=_eval_weights.of(old.params, old.opt_state, old.step))
+            fresh = fresh_state_for(old)
+        return _with_progress_of(old, _master_weights.carried_over(old, fresh))
 
     if "diverged" in getattr(state, "extras", ()):
         raise ValueError("That is the state of a `VmapStep`. Adopt one of its members: `sweep.member(state, 0)`.")
@@ -41,9 +41,9 @@ def adopted(
 
 def variables_for(model: models.Model, old: TrainState, fresh: TrainState | None) -> models.Variables:
     """Returns the variables of `old` for this model. Those that it lacks come from `fresh`."""
-    variables = variables_of(old)
+    variables = _as_the_model_has_them(old)
     if fresh is not None:
-        collections = variables_of(fresh)._asdict()
+        collections = _as_the_model_has_them(fresh)._asdict()
         variables = models.Variables(**{name: _with_weights_of(old, tree, name) for name, tree in collections.items()})
     try:
         merged = jax.eval_shape(model.merge_params, variables.params)
@@ -55,6 +55,10 @@ def variables_for(model: models.Model, old: TrainState, fresh: TrainState | None
             "`state.replace(params=model.merge(state))`."
         )
     return variables
+
+
+def _as_the_model_has_them(state: TrainState) -> models.Variables:
+    return variables_of(state)._replace(params=_master_weights.narrowed(state, state.params))
 
 
 def _is_on(array: jax.Array, partitioner: Partitioner) -> bool:
@@ -87,10 +91,10 @@ def _with_weights_of(old: TrainState, fresh: PyTree, field: str) -> PyTree:
 def _with_progress_of(old: TrainState, fresh: TrainState) -> TrainState:
     """Keeps the step count, and the leaves of the optimizer and of `extras` that mean the same in both states."""
     scripts_own = {*_hyperparams.constants(fresh.opt_state), *_counts_of_schedules(fresh.opt_state)}
-    _warn_of_new_moments(old.opt_state, fresh.opt_state)
+    exempt = scripts_own | _with_new_moments(old.opt_state, fresh.opt_state)
     return fresh.replace(
         step=old.step,
-        opt_state=_with_matches(old.opt_state, fresh.opt_state, exempt=scripts_own),
+        opt_state=_with_matches(old.opt_state, fresh.opt_state, exempt),
         extras={**_users_extras(old), **_with_matches(old.extras, fresh.extras, exempt=set())},
     )
 
@@ -105,20 +109,24 @@ def _counts_of_schedules(opt_state: PyTree) -> list[str]:
     return counts
 
 
-def _warn_of_new_moments(old: PyTree, fresh: PyTree) -> None:
-    """Adam has one count for all weights, by which it corrects moments that began at zero."""
+def _with_new_moments(old: PyTree, fresh: PyTree) -> set[str]:
+    """Returns the paths in each state like Adam's that has moments for further weights, and must begin again.
+
+    Adam has one count for all weights, by which it corrects moments that began at zero. With the old count, the new
+    weights' first steps would be several times too large.
+    """
     known = {_identity(old, path) for path, _ in _tree.named_leaves(old)}
-    paths = [path for path, _ in _tree.named_leaves(fresh) if "nu" in path.split("/")]
-    is_known = [_identity(fresh, path) in known for path in paths]
-    if any(is_known) and not all(is_known):
-        logging.warning(
-            "The optimizer keeps its count, but has no moments yet for the weights that are newly trained. Their "
-            "first steps may be several times too large, so give this stage a warm-up."
-        )
+    restarted: set[str] = set()
+    for root, node in _tree.named_leaves(fresh, lambda node: {"count", "mu"} <= set(getattr(node, "_fields", ()))):
+        paths = {f"{root}/{path}".strip("/") for path, _ in _tree.named_leaves(node)}
+        if any(_identity(fresh, path) not in known for path in paths):
+            restarted |= paths
+    return restarted
 
 
 def _users_extras(state: TrainState) -> dict[str, PyTree]:
-    return {name: value for name, value in state.extras.items() if name not in ("ema", "loss_scale")}
+    of_step = ("ema", "loss_scale", _master_weights.EXTRA)
+    return {name: value for name, value in state.extras.items() if name not in of_step}
 
 
 def _with_matches(old: PyTree, fresh: PyTree, exempt: set[str]) -> PyTree:

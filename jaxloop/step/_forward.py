@@ -49,7 +49,6 @@ class Forward:
         self._train = train
         self._base_prng = base_prng
         self._prng_key = prng_key
-        self._has_doubted_loss = False
 
     def init(self, batch: Batch, env: Env, options: InitOptions) -> models.Variables:
         """Returns the model's first variables."""
@@ -95,8 +94,6 @@ class Forward:
         def run_model(model: Any, ctx: Context) -> Output:
             ctx.added_losses.clear()  # A model may be traced twice.
             result = self._loss_fn(model, batch, ctx) if self._loss_fn else _call_model(model, batch)
-            if self._loss_fn is None and not self._has_doubted_loss:
-                self._has_doubted_loss = _loss.warn_if_prediction(result)
             outputs = _loss.outputs_of(result, self._train, has_loss_fn=self._loss_fn is not None)
             return {**outputs, **_loss.added_outputs(ctx.added_losses)}
 

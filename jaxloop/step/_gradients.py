@@ -72,7 +72,9 @@ class Backward:
         scale = 1 if self.loss_scale is None else self.loss_scale
 
         def add_microbatch(carry: tuple[PyTree, Mutables], batch: Batch, index: jax.Array) -> tuple[PyTree, PyTree]:
-            def scaled_objective(params: PyTree, mutables: Mutables, batch: Batch) -> tuple[jax.Array, Mutables, PyTree]:
+            def scaled_objective(
+                params: PyTree, mutables: Mutables, batch: Batch
+            ) -> tuple[jax.Array, Mutables, PyTree]:
                 part = loss.run(params, mutables, batch, index)
                 value = loss.objective(params, part, index, microbatches.share_of(batch), known)
                 return value * scale, part.mutables, (part.totals, part.others)

@@ -6,7 +6,6 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from absl import logging
 
 from jaxloop import metrics
 from jaxloop._util import _tree
@@ -29,7 +28,7 @@ def outputs_of(result: object, train: bool, has_loss_fn: bool) -> Output:
     is_only_metrics = loss is None and others is not None and not train
     if not (is_only_metrics or _is_loss(loss, train)) or not (others is None or has_names(others)):
         raise _wrong_result(result, has_loss_fn)
-    if not has_loss_fn and _tree.is_array(loss) and loss.ndim > 1 and loss.shape[-1] > 1:
+    if not has_loss_fn and _tree.is_array(loss) and loss.ndim > 1:
         raise TypeError(
             f"Without a `loss_fn`, `model(batch)` is taken for the loss, but {_tree.describe(loss)} looks like "
             "predictions. Pass a `loss_fn`; if these are losses, `lambda model, batch, ctx: model(batch)`."
@@ -40,19 +39,6 @@ def outputs_of(result: object, train: bool, has_loss_fn: bool) -> Output:
             raise ValueError('`loss_fn` returned a metric named "loss", which is the name of the loss. Rename it.')
         named = {"loss": loss, **named}
     return {name: _as_output(name, value) for name, value in named.items()}
-
-
-def warn_if_prediction(result: object) -> bool:
-    """Warns if what a model gave as its loss looks like the output of a layer with one unit. Returns whether it did."""
-    loss, _ = _loss_and_metrics(result, may_lack_loss=False)
-    is_doubtful = _tree.is_array(loss) and loss.ndim > 1 and loss.shape[-1] == 1
-    if is_doubtful:
-        logging.warning(
-            "Without a `loss_fn`, `model(batch)` is taken for the loss, but %s looks like predictions. Pass a "
-            "`loss_fn`; if these are losses, `lambda model, batch, ctx: model(batch)`.",
-            _tree.describe(loss),
-        )
-    return is_doubtful
 
 
 def added_outputs(added: list[tuple[str, Any]]) -> Output:

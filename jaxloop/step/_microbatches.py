@@ -85,7 +85,9 @@ class Microbatches:
         """Merges a metric or a medium, given a stack of it for each of `sizes`."""
         first = stacks[0]
         if isinstance(first, metrics.Collect):
-            return metrics.Collect(jnp.concatenate([each.values.reshape(-1, *each.values.shape[2:]) for each in stacks]))
+            return metrics.Collect(
+                jnp.concatenate([each.values.reshape(-1, *each.values.shape[2:]) for each in stacks])
+            )
         if isinstance(first, MetricWithMetadata):
             return _merged_media(stacks)
         if isinstance(first, metrics.Metric) and first.vectorized:
@@ -99,11 +101,13 @@ class Microbatches:
         )
 
     def _stacked(self, group: _Group, leaf: jax.Array, axis: int | None) -> jax.Array | None:
-        """Returns the group's microbatches along a new first axis. The rows move between devices here, and only here."""
+        """Returns the group's microbatches along a new first axis. Only here do rows move between devices."""
         if axis is None:
             return None
         rows = jax.lax.slice_in_dim(leaf, group.first_row, group.first_row + group.length * group.rows, axis=axis)
-        stack = jnp.moveaxis(rows.reshape(*leaf.shape[:axis], group.length, group.rows, *leaf.shape[axis + 1 :]), axis, 0)
+        stack = jnp.moveaxis(
+            rows.reshape(*leaf.shape[:axis], group.length, group.rows, *leaf.shape[axis + 1 :]), axis, 0
+        )
         mesh = self._partitioner.mesh
         if mesh is None or self._partitioner.count_data_shards() == 1 or jax.sharding.get_abstract_mesh().manual_axes:
             return stack

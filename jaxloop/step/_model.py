@@ -9,7 +9,7 @@ from jaxloop import models
 from jaxloop._state import _eval_weights
 from jaxloop._util import _settings, _tree
 from jaxloop.partition import Partitioner, SingleDevicePartitioner
-from jaxloop.step import _extra_args, _gradients, _loss, _optimizer, _recipe
+from jaxloop.step import _extra_args, _gradients, _loss, _master_weights, _optimizer, _recipe
 from jaxloop.step._forward import Forward, InitOptions
 from jaxloop.step._gradients import GradientFn
 from jaxloop.step._kernel import Env
@@ -92,13 +92,17 @@ class ModelKernel:
         trained = trainable.select(params)
         if self._recipe.train and jax.tree.leaves(params) and not jax.tree.leaves(trained):
             raise ValueError("Every parameter is frozen, so there is nothing to train. Narrow `where`.")
+        extras: dict[str, PyTree] = {}
+        if self._model.trains_in_float32:
+            trained, extras = _master_weights.widened(trained)
+            params = trainable.merge(params, trained)
         optimizer = self._optimizer and self._optimizer.fitted(self._model, trainable, params, for_own_update)
         # Only the trained parameters get optimizer state.
         state = self._state_class.create(
             params=trained,
             apply_fn=self._model.apply_fn,
             tx=optimizer,
-            extras=self._recipe.initial_extras(trained),
+            extras=extras | self._recipe.initial_extras(trained),
             **_mutables(variables),
         )
         if optimizer:
@@ -113,12 +117,14 @@ class ModelKernel:
 
     def variables_for_inference(self, state: TrainState) -> models.Variables:
         variables = variables_of(state)
-        if not self._recipe.use_ema:
-            return variables._replace(params=_eval_weights.of(state.params, state.opt_state, state.step))
-        trainable = self._trainable(state.params)
-        trained = trainable.select(state.params)
-        averaged = optax.tree.cast_like(_recipe.moving_average(state, trained), trained)
-        return variables._replace(params=trainable.merge(state.params, averaged))
+        if self._recipe.use_ema:
+            trainable = self._trainable(state.params)
+            trained = trainable.select(state.params)
+            averaged = optax.tree.cast_like(_recipe.moving_average(state, trained), trained)
+            params = trainable.merge(state.params, averaged)
+        else:
+            params = _eval_weights.of(state.params, state.opt_state, state.step)
+        return variables._replace(params=_master_weights.narrowed(state, params))
 
     def _train(
         self, state: TrainState, mutables: Mutables, batch: Batch, microbatches: Microbatches | None, env: Env
@@ -129,11 +135,14 @@ class ModelKernel:
         trainable = self._trainable(state.params)
         optimizer = self._optimizer.fitted(self._model, trainable, state.params)
         self._optimizer.check_usable()
+        if self._model.trains_in_float32:
+            _master_weights.check_wide(trainable.select(state.params))
 
         def forward(
             trained: PyTree, mutables: Mutables, batch: Batch, microbatch: jax.Array | None
         ) -> tuple[Output, Mutables]:
-            variables = models.Variables(trainable.merge(state.params, trained), **mutables)
+            params = _master_weights.narrowed(state, trainable.merge(state.params, trained))
+            variables = models.Variables(params, **mutables)
             outputs, variables = self.forward.apply(variables, batch, env, state.step, microbatch)
             return outputs, _mutables(variables)
 

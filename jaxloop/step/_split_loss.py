@@ -94,7 +94,9 @@ class SplitLoss:
         """Runs the loss on one microbatch."""
         trace = self._trace(self.microbatches.rows_of(batch))
         others = {name: value for name, value in trace.outputs.items() if name not in self._exact | self._own}
-        return Part(*self._run(params, mutables, batch, index, range(len(self._totals)), (others, trace.mutables), True))
+        return Part(
+            *self._run(params, mutables, batch, index, range(len(self._totals)), (others, trace.mutables), True)
+        )
 
     def evaluate(self) -> Output:
         """Returns the whole batch's outputs."""
@@ -236,7 +238,11 @@ class SplitLoss:
                 "program for another number of rows, as when Python loops over them. Return an array with a value for "
                 "each row, a `metrics.Mean` or a `metrics.Sum`."
             )
-        if _merges_itself(value) and isinstance(value, metrics.Mean) and self._kinds[value.weight].form is Form.CONSTANT:
+        if (
+            _merges_itself(value)
+            and isinstance(value, metrics.Mean)
+            and self._kinds[value.weight].form is Form.CONSTANT
+        ):
             return False  # It holds no rows, but one value for each microbatch.
         kinds = [analysis.kinds[number] for analysis in analyses for number in jax.tree.leaves(value)]
         flaw = next((kind.flaw for kind in kinds if kind.flaw), None)
@@ -313,7 +319,11 @@ class SplitLoss:
         results = trace.program.run(arguments, wanted, replaced, runs_all=runs_all)
         values, others, mutables = jax.tree.unflatten(structure, list(map(jnp.asarray, results)))
         share = self.microbatches.share_of(batch)
-        return [_part_of(total.kind, value, share) for total, value in zip(totals, values, strict=True)], others, mutables
+        return (
+            [_part_of(total.kind, value, share) for total, value in zip(totals, values, strict=True)],
+            others,
+            mutables,
+        )
 
     def _merged(self, total: _Total, stack: jax.Array) -> jax.Array:
         merge = {Form.SUM: jnp.sum, Form.MAX: jnp.max, Form.MIN: jnp.min}[total.kind.form]

@@ -26,7 +26,7 @@ PARTITIONERS = {
     ),
 }
 # What a correct program is told, about its restarts and its speed.
-NOTICES = re.compile("Resuming from|Interrupted at|fast-forwarded|back to step|compiled again|has only 1 row")
+NOTICES = re.compile("Resuming from|Interrupted at|fast-forwarded|back to step|compiled again")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -185,6 +185,7 @@ def compare(seed, loaders, directory, said):
         frozen=kind.first_layer if draw.adapter == "frozen" else None,
         factors=first_factors(step.initialize_model(zoo.ROWS[:8]).params) if draw.adapter == "lora" else None,
         l2=draw.l2,
+        precision=draw.precision,
     )
 
     tolerance = 5e-2 if draw.precision or kind.is_narrow else 2e-4

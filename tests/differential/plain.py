@@ -38,7 +38,7 @@ def batches_of(loader):
             yield np.array(batch["x"] if isinstance(batch, dict) else batch, np.float32)
 
 
-def train(model, optimizer, loader, steps, *, frozen, factors, l2):
+def train(model, optimizer, loader, steps, *, frozen, factors, l2, precision):
     """`frozen` is a regular expression or None. `factors` has LoRA's first `(a, b)` by the index of their weight."""
     params, variables, apply = model.plain()
     named, structure = jax.tree.flatten_with_path(params)
@@ -48,11 +48,13 @@ def train(model, optimizer, loader, steps, *, frozen, factors, l2):
     else:
         is_frozen = [frozen and re.search(frozen, jax.tree_util.keystr(path)) for path, _ in named]
         trained = {i: leaf for i, leaf in enumerate(first) if not is_frozen[i]}
+    if precision:
+        trained = jax.tree.map(lambda leaf: leaf.astype(jnp.promote_types(leaf.dtype, "float32")), trained)
 
     def weights_of(trained):
         if factors:
             return [w + trained[i][0] @ trained[i][1] if i in trained else w for i, w in enumerate(first)]
-        return [trained.get(i, weight) for i, weight in enumerate(first)]
+        return [trained.get(i, weight).astype(weight.dtype) for i, weight in enumerate(first)]
 
     def objective(trained, scales, variables, x):
         weights = weights_of(trained)

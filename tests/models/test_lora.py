@@ -22,8 +22,8 @@ def with_factors(state, fill):
     return state.replace(params=jax.tree.map_with_path(replace, state.params))
 
 
-@pytest.mark.parametrize(("batch_axes", "low", "high"), [(1, 0, 1e-3), (None, 0.5, 3)])
-def test_stacked_layers_get_factors_of_their_own(said, batch_axes, low, high):
+@pytest.mark.parametrize(("batch_axes", "low", "high"), [(1, 0, 1e-3), (0, 0.5, 3)])
+def test_stacked_layers_get_factors_of_their_own(batch_axes, low, high):
     target = np.stack([np.outer(np.eye(4)[i], np.eye(4)[i]) for i in range(3)])
     model = LoRA({"kernel": jnp.zeros((3, 4, 4)), "shift": jnp.zeros((3, 4))}, 1, ".", batch_axes=batch_axes)
     step = jl.Step(
@@ -31,25 +31,58 @@ def test_stacked_layers_get_factors_of_their_own(said, batch_axes, low, high):
     )
     state, outputs = jl.TrainLoop(step)(step.initialize_model(X), [X] * 500)
     assert low <= outputs["loss"][-1] < high
-    assert len(said("batch_axes=1")) == (batch_axes is None)
     assert state.params["kernel"].lora_b.shape == ((3, 1, 4) if batch_axes else (1, 4))
     assert isinstance(state.params["shift"], jax.Array) == bool(batch_axes)
 
 
-def test_kernels_of_convolutions_and_attention_are_not_taken_for_stacks(said):
-    layers = [nn.Conv(4, (3, 3)), nn.MultiHeadAttention(2)]
-    step = jl.Step(KEY, LoRA(nn.Sequential(layers), 1, "kernel"), loss_fn=lambda model, x, ctx: model(x).sum())
-    step.initialize_model((1, 3, 3, 2))
-    step = jl.Step(KEY, LoRA(eqx.nn.Conv1d(2, 4, 3, key=KEY), 1, "weight"))
-    step.initialize_model((2, 5))
-    assert not said()
+def train_once(model, forward, shape):
+    step = jl.Step(KEY, model, optax.sgd(1), train=True, loss_fn=lambda model, x, ctx: forward(model, x) ** 2)
+    return step(step.initialize_model(shape), np.ones(shape))[0]
 
 
-@pytest.mark.parametrize("shape", [(3, 3, 2, 4), (6, 6, 8, 48), (4, 16, 16)])
-def test_a_shape_alone_does_not_show_that_a_weight_is_one_layer(said, shape):
-    for batch_axes, warnings in ((0, 0), (None, 1)):
-        jl.Step(KEY, LoRA({"kernel": jnp.zeros(shape)}, 1, "kernel", batch_axes=batch_axes)).initialize_model(X)
-        assert len(said("batch_axes=0")) == warnings
+def call(model, x):
+    return model(x)
+
+
+SINGLE_LAYERS = {
+    "convolution": (lambda: nn.Conv(4, (3, 3), use_bias=False), call),
+    "transposed": (lambda: nn.ConvTranspose(4, (3,), use_bias=False, transpose_kernel=True), call),
+    "attention": (lambda: nn.remat(nn.MultiHeadAttention)(2, use_bias=False), call),
+    "nnx attention": (lambda: nnx.MultiHeadAttention(2, 4, use_bias=False, decode=False, rngs=nnx.Rngs(0)), call),
+    "nnx convolution": (lambda: nnx.Conv(4, 4, 3, use_bias=False, rngs=nnx.Rngs(0)), call),
+    "equinox": (lambda: eqx.nn.Conv2d(4, 4, 3, use_bias=False, key=KEY), lambda model, x: jax.vmap(model)(x)),
+    "einsum": (lambda: {"kernel": jnp.ones((4, 2, 2))}, lambda w, x: jnp.einsum("...d,dhk->...hk", x, w["kernel"])),
+}
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, MixedPrecision])
+@pytest.mark.parametrize("layer", SINGLE_LAYERS)
+def test_kernels_of_convolutions_and_attention_are_not_taken_for_stacks(layer, wrap):
+    make, forward = SINGLE_LAYERS[layer]
+    state = train_once(LoRA(wrap(make()), 1, "kernel|weight"), forward, (2, 4, 4, 4))
+    assert any(leaf.any() for path, leaf in jax.tree.leaves_with_path(state.params) if "lora_b" in str(path))
+
+
+STACKS = {
+    "scan": ((4, 16, 16), lambda w, x: scanned(w, x)),
+    "vmap": ((4, 16, 16), lambda w, x: jax.vmap(lambda layer: x @ layer)(w)),
+    "indexed": ((6, 6, 8, 48), lambda w, x: x[:, :8] @ w[0, 1]),
+    "unknown": ((6, 6, 8, 48), lambda w, x: w.sum()),
+    "convolutions": ((2, 3, 4, 1), lambda w, x: jax.vmap(lambda k: jax.lax.conv(x[..., None], k, (1,), "SAME"))(w)),
+}
+
+
+@pytest.mark.parametrize("use", STACKS)
+def test_a_weight_that_may_be_a_stack_is_refused(use):
+    shape, forward = STACKS[use]
+
+    def train(**options):
+        model = LoRA({"kernel": jnp.ones(shape)}, 1, "kernel", **options)
+        return train_once(model, lambda w, x: forward(w["kernel"], x), (2, 4 if use == "convolutions" else 16))
+
+    with pytest.raises(ValueError, match=rf"first axis of kernel \({shape[0]}, .*`batch_axes=1`"):
+        train()
+    assert train(batch_axes=1).params["kernel"].lora_b.shape[0] == shape[0]
 
 
 def test_batch_axes_without_a_stack_is_refused():

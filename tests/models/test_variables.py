@@ -109,10 +109,11 @@ def test_initialising_counts_as_no_step_but_what_it_sets_on_purpose_stands(wrap)
     assert jax.tree.map(int, state.model_state) == {"counters": {"rows": 16, "Centring_0": {"first_rows": 8}}}
 
 
-def test_a_linen_collection_that_the_state_lacks_is_reported(said):
+def test_a_linen_collection_that_the_state_lacks_is_refused():
     step = jl.Step(KEY, Counting(), optax.sgd(0.1), train=True, loss_fn=squared)
-    step(step.initialize_model(X, init_fn=lambda key, x: {"params": Counting().init(key, x)["params"]}), X)
-    assert len(said("makes the collection 'counters'")) == 1
+    state = step.initialize_model(X, init_fn=lambda key, x: {"params": Counting().init(key, x)["params"]})
+    with pytest.raises(ValueError, match="makes the collection 'counters'"):
+        step(state, X)
 
 
 def test_a_bare_array_beside_nnx_modules_is_refused():
@@ -138,10 +139,21 @@ def replace(model):
     model.kernel = nnx.Param(model.kernel[...].clip(0))
 
 
+def update(model):
+    nnx.update(model, jax.tree.map(lambda weight: weight.clip(0), nnx.state(model, nnx.Param)))
+
+
 @pytest.mark.parametrize("wrap", WRAPPERS)
 @pytest.mark.parametrize(
     ("write", "message"),
-    [(clip, "writes to kernel"), (replace, "writes to kernel"), (count, "made the variable calls")],
+    [
+        (clip, "writes to kernel"),
+        (replace, "writes to kernel"),
+        (count, "made the variable calls"),
+        (update, "with `nnx.update`"),
+        (nnx.jit(update), "with `nnx.update`"),
+        (lambda model: nnx.update(model, {"bias": jnp.ones(2)}), "with `nnx.update`"),
+    ],
 )
 def test_an_nnx_write_that_would_be_dropped_is_refused(write, message, wrap):
     def loss_fn(model, x, ctx):
@@ -152,7 +164,29 @@ def test_an_nnx_write_that_would_be_dropped_is_refused(write, message, wrap):
         train(wrap(nnx.Linear(4, 2, rngs=nnx.Rngs(0))), loss_fn)
 
 
-@pytest.mark.parametrize("transform", [nnx.jit, nnx.remat, nnx.vmap(in_axes=(None, 0))])
+def functional(transform):
+    """Runs a function of a module under one of JAX's own transforms, and hands all variables back."""
+
+    def wrap(fn):
+        def call(model, x):
+            graph, state = nnx.split(model)
+
+            def pure(state, x):
+                copy = nnx.merge(graph, state)
+                return fn(copy, x), nnx.state(copy)
+
+            y, state = transform(pure)(state, x)
+            nnx.update(model, state)
+            return y
+
+        return call
+
+    return wrap
+
+
+@pytest.mark.parametrize(
+    "transform", [nnx.jit, nnx.remat, nnx.vmap(in_axes=(None, 0)), functional(jax.jit), functional(jax.checkpoint)]
+)
 def test_nnx_transforms_are_no_writes(transform):
     model = nnx.Linear(4, 2, rngs=nnx.Rngs(0))
     state, _ = train(model, lambda model, x, ctx: transform(lambda model, x: model(x))(model, x) ** 2)
@@ -187,19 +221,23 @@ def equinox_pair():
     return pair, lambda net, x, ctx: jax.vmap(lambda row: net(row, key=ctx.key))(x)
 
 
-@pytest.mark.parametrize("is_frozen", [True, False])
 @pytest.mark.parametrize("make", [nnx_pair, equinox_pair])
-def test_a_teacher_stays_in_inference_mode_or_is_named(said, make, is_frozen):
+def test_a_teacher_stays_in_inference_mode_or_is_refused(said, make):
     pair, forward = make()
 
     def loss_fn(model, x, ctx):
         outputs = {name: forward(net, x, ctx).sum() for name, net in model.items()}
         return 0 * outputs["student"], outputs
 
-    _, outputs = train(Frozen(pair, "teacher") if is_frozen else pair, loss_fn)
+    _, outputs = train(Frozen(pair, "teacher"), loss_fn)
     assert len(set(outputs["student"])) > 1
-    assert (len(set(outputs["teacher"])) == 1) == is_frozen
-    assert len(said()) == len(said("switches teacher/")) == (not is_frozen)
+    assert len(set(outputs["teacher"])) == 1
+    assert not said()
+    with pytest.raises(ValueError, match=r"has teacher/.* in inference mode and other layers in train mode"):
+        train(pair, loss_fn)
+    _, outputs = train({"student": pair["teacher"]}, loss_fn)
+    assert len(set(outputs["student"])) > 1
+    assert len(said("switches student/")) == 1
 
 
 def test_integer_parameters_are_carried():
@@ -282,6 +320,7 @@ def test_a_clone_may_be_written_to_but_a_transform_hides_no_write():
     def with_clone(model, x, ctx):
         model = nnx.clone(model)
         clip(model)
+        update(model)
         return model(x) ** 2
 
     def under_jit(model, x, ctx):

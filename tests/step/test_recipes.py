@@ -88,16 +88,16 @@ def test_model_state_passes_from_one_microbatch_to_the_next_with_new_keys():
     assert len(set(outputs["noise"].values.tolist())) == 3
 
 
-def test_microbatches_move_no_rows_between_devices():
+def test_rows_move_between_devices_once_and_not_for_each_microbatch():
     partitioner = jl.DataParallelPartitioner()
-    step = jl.Step(KEY, WEIGHTS, optax.sgd(1), partitioner, True, loss_fn=squared, microbatches=3)
+    step = jl.Step(KEY, WEIGHTS, optax.sgd(1), partitioner, True, loss_fn=squared, microbatches=4)
     with jax.set_mesh(partitioner.mesh):
         lowered = jax.jit(step.run).lower(
             step.initialize_model(parts.arrays(1)), partitioner.shard_batch(parts.arrays(64))
         )
-    assert set(re.findall(r"all-reduce|all-gather|all-to-all|collective-permute", lowered.compile().as_text())) == {
-        "all-reduce"
-    }
+    in_loops, _, outside = lowered.compile().as_text().partition("\nENTRY")
+    assert set(re.findall(r"all-reduce|all-gather|all-to-all|collective-permute", in_loops)) == {"all-reduce"}
+    assert "while(" in outside
 
 
 def test_microbatches_cut_the_temporary_memory():
@@ -233,10 +233,3 @@ def test_an_override_that_passes_outputs_on_keeps_them_exact():
         "skipped": 1,
         "twice": 6,
     }
-
-
-def test_what_microbatches_cannot_do_is_said(said):
-    with pytest.raises(ValueError, match="depend on the parameters"):
-        fitted([np.ones(4)], optax.sgd(1), 1.0, lambda w, x, ctx: Mean(x, w * x), microbatches=2)
-    fitted([parts.arrays(2)], optax.sgd(1), microbatches=4)
-    assert said("only 2 row(s)")

@@ -24,13 +24,14 @@ def trained(step):
     return jl.TrainLoop(step)(step.initialize_model(parts.arrays(8)), parts.loader(24))[0]
 
 
-def test_unfreezing_keeps_the_moments_that_there_are(said):
+def test_unfreezing_starts_adam_again_so_that_no_step_is_too_large():
     old = trained(step_of(jl.models.Frozen(parts.LinenNet(), "Dense_0"), optax.adam(0.01)))
     step = step_of(parts.LinenNet(), optax.adam(0.01), ema_decay=0.9)
     new = step.adopt(old)
     parts.assert_same((new.step, new.params, new.batch_stats), (old.step, old.params, old.batch_stats))
-    parts.assert_same(new.opt_state[0].mu["Dense_1"], old.opt_state[0].mu["Dense_1"])
-    assert not new.opt_state[0].mu["Dense_0"]["kernel"].any() and said("give this stage a warm-up")
+    parts.assert_same(new.opt_state, optax.adam(0.01).init(old.params))
+    frozen_again = step_of(jl.models.Frozen(parts.LinenNet(), "Dense_0|Norm"), optax.adam(0.01)).adopt(old)
+    parts.assert_same(frozen_again.opt_state[0].mu["Dense_1"], old.opt_state[0].mu["Dense_1"])
     parts.assert_close(
         step_of(parts.LinenNet(), optax.adam(0.01), ema_decay=0.9, use_ema=True).eval_params(new), old.params
     )

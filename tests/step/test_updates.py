@@ -210,10 +210,10 @@ def test_an_export_is_whole_or_says_so(tmp_path, said):
     assert len(said("select=model.merge")) == len(said("also needs `batch_stats`")) == 1
 
 
-def test_one_unit_is_doubted_as_a_loss(said):
+def test_one_unit_is_not_taken_for_a_loss():
     step = jl.Step(KEY, nn.Dense(1), optax.sgd(0.1), train=True)
-    jl.TrainLoop(step)(step.initialize_model((1, 4)), [np.ones((2, 4)), np.ones((3, 4))])
-    assert len(said("Pass a `loss_fn`")) == 1
+    with pytest.raises(TypeError, match="looks like predictions"):
+        step(step.initialize_model((1, 4)), np.ones((2, 4)))
 
 
 def test_an_evaluation_from_a_mistyped_path_says_that_it_is_untrained(tmp_path, said):
