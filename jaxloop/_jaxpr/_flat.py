@@ -34,11 +34,11 @@ class Operand(NamedTuple):
 
 
 class Flat:
-    """A jaxpr whose calls of `jit` are inlined. Each use of a constant has a number of its own.
+    """A jaxpr whose calls of `jit` are inlined, as is a checkpointed ratio of scalars.
 
     Attributes:
         avals: The type of each value.
-        constants: The values that are written into the program.
+        constants: The values that are written into the program. Each use of one has a number of its own.
         nodes: The operations, in order.
         inputs: The numbers of the arguments.
         outputs: Those of the results.
@@ -58,14 +58,16 @@ class Flat:
     def counterparts(self, other: "Flat") -> dict[int, int]:
         """Returns, for a node's index, that of the same node in a trace of the same function on other sizes.
 
-        A size of one makes JAX leave out some reshapes. So nodes are matched by their order among those of their
-        primitive, and not at all if the traces differ in the number of those.
+        A size of one makes JAX leave out some operations. So nodes are matched by their order among those of their
+        primitive, or else among those that one line makes with it, and not at all if the numbers of those differ too.
         """
-        theirs = other._by_primitive()
         matches: dict[int, int] = {}
-        for name, indices in self._by_primitive().items():
-            if len(indices) == len(theirs[name]):
-                matches.update(zip(indices, theirs[name], strict=True))
+        for key in (lambda node: node.name, lambda node: (node.name, source_info_util.summarize(node.source))):
+            ours = self._grouped(key, exempt=matches.keys())
+            theirs = other._grouped(key, exempt=set(matches.values()))
+            for group, indices in ours.items():
+                if len(indices) == len(theirs[group]):
+                    matches.update(zip(indices, theirs[group], strict=True))
         return matches
 
     def behind(self, wanted: Iterable[int], is_given: Callable[[int], bool]) -> tuple[list[int], set[int]]:
@@ -129,7 +131,7 @@ class Flat:
             source = equation.source_info
             if caller is not None:  # JAX caches a `jit`, whose own lines may thus be those of another call.
                 source = caller.replace(name_stack=caller.name_stack + source.name_stack)
-            if _is_plain_jit(equation):
+            if _is_plain_jit(equation) or _is_checkpointed_ratio(equation):
                 outputs = self._inline(equation.params["jaxpr"], inputs, source)
             else:
                 outputs = [self._number(variable) for variable in equation.outvars]
@@ -141,11 +143,24 @@ class Flat:
         ranks = [len(getattr(aval, "shape", ())) for aval in self.avals]
         return [(node.name, node.inputs) for node in self.nodes], self.outputs, ranks
 
-    def _by_primitive(self) -> dict[str, list[int]]:
+    def _grouped(self, key: Callable[[Node], object], exempt: Collection[int]) -> dict[object, list[int]]:
         indices = collections.defaultdict(list)
         for index, node in enumerate(self.nodes):
-            indices[node.name].append(index)
+            if index not in exempt:
+                indices[key(node)].append(index)
         return indices
+
+
+def _is_checkpointed_ratio(equation: core.JaxprEqn) -> bool:
+    """Whether it is the end of a loss, such as a masked mean. Its gradient follows at once, so little is saved."""
+    if equation.primitive.name not in ("remat2", "checkpoint") or any(_ndim(result) for result in equation.outvars):
+        return False
+    divisors = [each.invars[1] for each in equation.params["jaxpr"].eqns if each.primitive.name == "div"]
+    return any(isinstance(divisor, core.Var) and not _ndim(divisor) for divisor in divisors)
+
+
+def _ndim(variable: core.Var) -> int:
+    return getattr(variable.aval, "ndim", 0)
 
 
 def _is_plain_jit(equation: core.JaxprEqn) -> bool:

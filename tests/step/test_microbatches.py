@@ -177,6 +177,8 @@ LOSSES = {
     "by class": lambda w, batch: (jax.ops.segment_sum(errors(w, batch), batch["label"], N) ** 2).mean(),
     "uncertainty": lambda w, batch: jnp.exp(w["key"][0, 0]) * (errors(w, batch) @ batch["y"]) / batch["mask"].sum(),
     "recomputed": jax.checkpoint(lambda w, batch: errors(w, batch).mean() + 0.1 * (w["out"] ** 2).sum()),
+    "recomputed ratio": jax.checkpoint(masked(lambda x, mask: (x * mask).sum() / mask.sum())),
+    "balanced": lambda w, batch: (errors(w, batch) / jnp.bincount(batch["label"], length=N)[batch["label"]]).sum(),
     "branches": lambda w, batch: jax.lax.cond(w["key"][0, 0] > 0, jnp.sum, lambda x: 2 * x.sum(), errors(w, batch)),
 }
 
