@@ -201,7 +201,11 @@ class Analysis:
             return kind
         if kind.is_running:
             return kind.but(form=Form.CONSTANT, is_running=False, local=None)
-        if kind.form in (Form.STATISTIC, Form.SIZE) and self._is_outermost and not (is_integer and self._may_index(node)):
+        if (
+            kind.form in (Form.STATISTIC, Form.SIZE)
+            and self._is_outermost
+            and not (is_integer and self._may_index(node))
+        ):
             self.statistics.append(operand)
             return Kind()
         if node.name in _CALLS or node.name == "cond":
@@ -211,7 +215,9 @@ class Analysis:
     def _may_index(self, node: Node) -> bool:
         """Whether its result is used as an integer. A position or a count of one part must then stay that part's."""
         users = [each for each in self._program.nodes if node.outputs[0] in each.inputs]
-        return not all(each.name == "convert_element_type" and self._is_a(each.outputs[0], jnp.inexact) for each in users)
+        return not all(
+            each.name == "convert_element_type" and self._is_a(each.outputs[0], jnp.inexact) for each in users
+        )
 
     def _with_rows(self, node: Node, operands: list[Kind], number: int) -> Kind:
         kind = _combined(operands, Form.ROWS)

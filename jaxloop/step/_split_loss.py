@@ -76,6 +76,10 @@ class SplitLoss:
         self._trace = functools.cache(functools.partial(self._traced, forward))
         self._whole = self._trace_all_sizes()
         analyses = self._analyses()
+        if not analyses:  # A model's very first trace may hold an attempt that it dropped.
+            self._trace.cache_clear()
+            self._whole = self._trace_all_sizes()
+            analyses = self._analyses()
         self._kinds = analyses[0].kinds if analyses else {}
         self._exact = {name: value for name, value in self._whole.outputs.items() if self._is_exact(name, analyses)}
         self._own = {
@@ -85,8 +89,7 @@ class SplitLoss:
             if _is_additive(value)
         }
         self._totals = self._find_totals()
-        nodes = set(self._whole.program.behind(jax.tree.leaves(self._exact), lambda number: False)[0])
-        self._fed = [operand for operand in analyses[0].statistics if operand.node in nodes] if analyses else []
+        self._fed = self._find_statistics(analyses[0]) if analyses else []
         fed = [self._whole.program.nodes[node].inputs[place] for node, place in self._fed]
         self._statistics = self._whole.program.run(self._whole_arguments(params), fed)
 
@@ -276,6 +279,12 @@ class SplitLoss:
                 has_weights = self._kinds[number].has_weights if self._kinds else True
                 totals.append(_Total(number, Kind(Form.SUM, power, has_weights=has_weights), name, leaf))
         return totals
+
+    def _find_statistics(self, analysis: Analysis) -> list[Operand]:
+        """Returns where a microbatch needs a statistic of the whole batch, on the way to a total."""
+        totals = [total.number for total in self._totals if total.name is None]
+        nodes, _ = self._whole.program.behind(totals, lambda number: self._kinds[number].form is Form.STATISTIC)
+        return [operand for operand in analysis.statistics if operand.node in nodes]
 
     def _run(
         self,

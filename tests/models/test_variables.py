@@ -151,7 +151,7 @@ def update(model):
         (replace, "writes to kernel"),
         (count, "made the variable calls"),
         (update, "with `nnx.update`"),
-        (nnx.jit(update), "with `nnx.update`"),
+        (lambda model: nnx.jit(lambda copy: update(copy))(model), "with `nnx.update`"),
         (lambda model: nnx.update(model, {"bias": jnp.ones(2)}), "with `nnx.update`"),
     ],
 )
