@@ -141,7 +141,7 @@ class Flat:
 
     def _outline(self) -> tuple[object, ...]:
         ranks = [len(getattr(aval, "shape", ())) for aval in self.avals]
-        return [(node.name, node.inputs) for node in self.nodes], self.outputs, ranks
+        return [(node.name, node.inputs) for node in self.nodes], ranks
 
     def _grouped(self, key: Callable[[Node], object], exempt: Collection[int]) -> dict[object, list[int]]:
         indices = collections.defaultdict(list)

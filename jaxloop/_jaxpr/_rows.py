@@ -121,6 +121,7 @@ class Analysis:
     Attributes:
         kinds: By the number of the value.
         statistics: Where rows meet a `STATISTIC` or a `SIZE`. A part of the batch must get that of the whole there.
+        running: The statistics that rows meet, and that stay each part's own, since the model keeps them.
     """
 
     def __init__(
@@ -136,6 +137,7 @@ class Analysis:
         self._rows = rows
         self._is_outermost = state is not None
         self._kept = program.behind(state, self.has_rows)[1] if state else set()
+        self.running: set[int] = set()
         self.statistics: list[Operand] = []
         self.kinds = {number: self._of_constant(number) for number in program.constants}
         self.kinds.update(zip(program.inputs, arguments, strict=True))
@@ -200,6 +202,7 @@ class Analysis:
         if kind.form in (Form.CONSTANT, Form.ROWS) or (node.name == "scan" and kind.form is Form.SUM):
             return kind
         if kind.is_running:
+            self.running.add(node.inputs[operand.place])
             return kind.but(form=Form.CONSTANT, is_running=False, local=None)
         if (
             kind.form in (Form.STATISTIC, Form.SIZE)
@@ -252,7 +255,7 @@ class Analysis:
             return blocks
         before = _shape(self._program, node.inputs[0])
         axis_before = self._row_axes(node.inputs[0])[0]
-        if node.name == "reshape" and params["dimensions"] is None and math.prod(shape):
+        if node.name == "reshape" and params["dimensions"] is None and 0 not in shape:
             return blocks * Fraction(math.prod(before[:axis_before]), math.prod(shape[:axis]))
         if node.name in _CUTS and (params.get("strides") or [1] * len(shape))[axis] == 1:
             return blocks * Fraction(shape[axis], before[axis_before])

@@ -7,7 +7,7 @@ totals on. What depends on the batch alone, such as the size of a mask, comes fr
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,7 @@ Mutables: TypeAlias = dict[str, PyTree]
 # `(params, mutables, batch, the microbatch's index or None) -> (outputs, mutables)`.
 ForwardFn: TypeAlias = Callable[[PyTree, Mutables, Batch, jax.Array | None], tuple[Output, Mutables]]
 
+_MERGES: dict[Form, Callable[..., jax.Array]] = {Form.SUM: jnp.sum, Form.MAX: jnp.max, Form.MIN: jnp.min}
 _OWN_VALUE = "If each microbatch's own value is meant, wrap that scalar in `metrics.Mean`. Or use `microbatches=1`."
 _CARRY = (
     "The model's state passes from one microbatch to the next, so it cannot hold a carry for each row. Put the carry "
@@ -80,13 +81,12 @@ class SplitLoss:
             self._trace.cache_clear()
             self._whole = self._trace_all_sizes()
             analyses = self._analyses()
-        self._kinds = analyses[0].kinds if analyses else {}
+        self._kinds: dict[Any, Kind] = analyses[0].kinds if analyses else {}
         self._exact = {name: value for name, value in self._whole.outputs.items() if self._is_exact(name, analyses)}
         self._own = {
             name: value
             for name, value in self._whole.outputs.items()
-            if name not in self._exact and (_loss.is_in_objective(name) or not _merges_itself(value))
-            if _is_additive(value)
+            if name not in self._exact and _is_additive(value)
         }
         self._totals = self._find_totals()
         self._fed = self._find_statistics(analyses[0]) if analyses else []
@@ -266,7 +266,7 @@ class SplitLoss:
 
     def _is_total(self, number: int) -> bool:
         """A reshape is left to the whole batch's trace, since that for one row may lack it."""
-        if self._kinds[number].form not in (Form.SUM, Form.MAX, Form.MIN):
+        if self._kinds[number].form not in _MERGES:
             return False
         return self._whole.program.nodes[self._producers[number]].name not in _rows.RESHAPES
 
@@ -283,7 +283,8 @@ class SplitLoss:
     def _find_statistics(self, analysis: Analysis) -> list[Operand]:
         """Returns where a microbatch needs a statistic of the whole batch, on the way to a total."""
         totals = [total.number for total in self._totals if total.name is None]
-        nodes, _ = self._whole.program.behind(totals, lambda number: self._kinds[number].form is Form.STATISTIC)
+        of_batch = {number for number, kind in self._kinds.items() if kind.form is Form.STATISTIC}
+        nodes, _ = self._whole.program.behind(totals, (of_batch | analysis.running).__contains__)
         return [operand for operand in analysis.statistics if operand.node in nodes]
 
     def _run(
@@ -335,8 +336,7 @@ class SplitLoss:
         )
 
     def _merged(self, total: _Total, stack: jax.Array) -> jax.Array:
-        merge = {Form.SUM: jnp.sum, Form.MAX: jnp.max, Form.MIN: jnp.min}[total.kind.form]
-        return merge(stack, axis=0).astype(self._whole.program.avals[total.number].dtype)
+        return _MERGES[total.kind.form](stack, axis=0).astype(self._whole.program.avals[total.number].dtype)
 
     def _whole_arguments(self, params: PyTree) -> dict[int, jax.Array]:
         arguments = jax.tree.leaves((params, self._mutables, self.microbatches.batch, jnp.int32(0)))

@@ -331,6 +331,16 @@ def test_batch_norm_sees_its_microbatch():
     )
 
 
+def test_a_running_statistic_of_the_inputs_is_that_of_each_microbatch():
+    def loss_fn(w, x, ctx):
+        ctx.update(ctx.model_state + x.var())
+        return w * x / ctx.model_state
+
+    step = jl.Step(KEY, 1.0, optax.sgd(1), train=True, loss_fn=loss_fn, microbatches=2)
+    state, outputs = step(step.initialize_model((8,), model_state=0.0), np.arange(8.0))
+    assert [state.model_state, outputs["loss"]] == pytest.approx([2.5, (1.5 / 1.25 + 5.5 / 2.5) / 2])
+
+
 @pytest.mark.parametrize("library", ["linen", "nnx", "equinox"])
 def test_each_librarys_batch_norm_and_dropout_train(library):
     step, _, state = parts.build(library, microbatches=3)
