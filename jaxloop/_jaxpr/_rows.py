@@ -57,7 +57,7 @@ class Kind:
         has_weights: It depends on the model's variables.
         is_random: It depends on the keys, which differ between parts.
         is_zero: It is the constant zero.
-        is_running: It is made of a statistic that the model keeps in its state, as BatchNorm does.
+        is_running: It is made of a mean or an extreme that the model keeps in its state, as BatchNorm does.
         is_linear: It is linear in those reductions over the rows that depend on the weights.
         mixing: Rows have met each other.
         local: It rests on a statistic of the part, or on a row's place in it. Within a model, that is what a layer
@@ -187,7 +187,7 @@ class Analysis:
         for place, (number, kind) in enumerate(zip(node.outputs, results, strict=True)):
             if kind.form in (Form.CONSTANT, Form.ROWS, Form.SIZE):
                 continue
-            if number in self._kept:
+            if number in self._kept and (node.name == "div" or kind.form in (Form.MAX, Form.MIN)):  # Not a count.
                 results[place] = kind.but(is_running=True)
             elif is_of_batch_alone and not kind.is_running:
                 results[place] = Kind(Form.STATISTIC)

@@ -341,6 +341,17 @@ def test_a_running_statistic_of_the_inputs_is_that_of_each_microbatch():
     assert [state.model_state, outputs["loss"]] == pytest.approx([2.5, (1.5 / 1.25 + 5.5 / 2.5) / 2])
 
 
+def test_a_count_that_the_model_keeps_is_no_such_statistic():
+    def loss_fn(w, x, ctx):
+        count = (x > 4).sum()
+        ctx.update(ctx.model_state + count)
+        return (w * x * (x > 4) / jnp.maximum(count, 1)).sum()
+
+    step = jl.Step(KEY, 1.0, optax.sgd(1), train=True, loss_fn=loss_fn, microbatches=4)
+    state, outputs = step(step.initialize_model((8,), model_state=0), np.arange(8.0))
+    assert [state.model_state, outputs["loss"]] == pytest.approx([3, 6])
+
+
 @pytest.mark.parametrize("library", ["linen", "nnx", "equinox"])
 def test_each_librarys_batch_norm_and_dropout_train(library):
     step, _, state = parts.build(library, microbatches=3)
@@ -400,6 +411,19 @@ def test_a_callback_runs_once_for_each_microbatch():
     once(step_of(loss, microbatches=4), batch_of(N))
     jax.effects_barrier()
     assert np.concatenate(seen).tolist() == batch_of(N)["y"].tolist()
+
+
+@pytest.mark.parametrize(("count", "traces"), [(4, 2), (3, 3)])
+def test_the_loss_is_traced_once_for_each_size(count, traces):
+    sizes = []
+
+    def loss(w, batch):
+        sizes.append(len(batch["y"]))
+        return LOSSES["root"](w, batch)
+
+    step = step_of(loss, microbatches=count)
+    jax.eval_shape(step.run, step.initialize_model(batch_of(16)), batch_of(16))
+    assert len(sizes) == traces
 
 
 # With other features.
