@@ -62,6 +62,7 @@ class Kind:
         mixing: Rows have met each other.
         local: It rests on a statistic of the part, or on a row's place in it. Within a model, that is what a layer
             such as BatchNorm or a router means. So this ends where rows meet further weights, or in an index.
+        is_offset: That statistic is only a mean that was added to each row. A plain sum over the rows is still right.
     """
 
     form: Form = Form.CONSTANT
@@ -72,6 +73,7 @@ class Kind:
     is_zero: bool = False
     is_running: bool = False
     is_linear: bool = True
+    is_offset: bool = False
     mixing: Flaw | None = dataclasses.field(default=None, compare=False)
     local: Flaw | None = dataclasses.field(default=None, compare=False)
 
@@ -213,7 +215,9 @@ class Analysis:
             return Kind()
         if node.name in _CALLS or node.name == "cond":
             return kind
-        return kind.but(local=kind.local or Flaw("it applies a statistic of all rows to each row", node))
+        is_offset = (kind.form, kind.power) == (Form.SUM, -1) and not kind.local and node.name in ("add", "sub")
+        flaw = kind.local or Flaw("it applies a statistic of all rows to each row", node)
+        return kind.but(local=flaw, is_offset=is_offset)
 
     def _may_index(self, node: Node) -> bool:
         """Whether its result is used as an integer. A position or a count of one part must then stay that part's."""
@@ -237,7 +241,7 @@ class Analysis:
         elif node.name in _MOVES_ALONG and axis in np.ravel(node.equation.params[_MOVES_ALONG[node.name]]):
             what = "it depends on the order of the rows"
         else:
-            return kind.but(blocks=blocks)
+            return kind.but(blocks=blocks, is_offset=_keeps_offset(node, operands))
         # Integers are mostly indices, by which a router, say, puts rows in another order for a while.
         is_index = kind.has_weights or kind.is_random or kind.local or node.name in ("sort", "cumsum")
         if node.name != "iota" and (self._is_a(number, jnp.inexact) or not is_index):
@@ -384,7 +388,16 @@ def _reduced(node: Node, operands: list[Kind]) -> Kind:
     if form is None or (node.name == "scatter-add" and not operands[0].is_zero):
         kind = _combined(operands, Form.DERIVED)
         return kind.but(local=kind.local or Flaw("it reduces the rows by other means than a sum or an extreme", node))
-    return _combined(operands, form).but(is_linear=form is Form.SUM)
+    kind = _combined(operands, form).but(is_linear=form is Form.SUM)
+    return kind.but(local=None) if _keeps_offset(node, operands) else kind
+
+
+def _keeps_offset(node: Node, operands: list[Kind]) -> bool:
+    """Whether a mean that was added to each row is still added to each alike."""
+    flawed = [operand for operand in operands if operand.local]
+    if not (flawed and all(operand.is_offset for operand in flawed)):
+        return False
+    return node.name != "concatenate" and _is_linear(node, [operand.form is not Form.CONSTANT for operand in operands])
 
 
 def _is_linear(node: Node, varying: list[bool]) -> bool:

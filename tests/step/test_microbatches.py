@@ -179,6 +179,7 @@ LOSSES = {
     "recomputed": jax.checkpoint(lambda w, batch: errors(w, batch).mean() + 0.1 * (w["out"] ** 2).sum()),
     "recomputed ratio": jax.checkpoint(masked(lambda x, mask: (x * mask).sum() / mask.sum())),
     "balanced": lambda w, batch: (errors(w, batch) / jnp.bincount(batch["label"], length=N)[batch["label"]]).sum(),
+    "added to each row": lambda w, batch: (2 * (errors(w, batch) + 0.1 * features(w, batch["x"]).mean())).sum(),
     "branches": lambda w, batch: jax.lax.cond(w["key"][0, 0] > 0, jnp.sum, lambda x: 2 * x.sum(), errors(w, batch)),
 }
 
@@ -252,6 +253,7 @@ REFUSED = {
     "info nce by row": (info_nce, "rows by rows"),
     "info nce as a metric": (lambda w, batch: Mean(info_nce(w, batch)), "rows by rows"),
     "variance": (lambda w, batch: errors(w, batch).var(), "statistic of all rows"),
+    "masked offset": (lambda w, b: Mean(errors(w, b) + errors(w, b).mean(), b["mask"][:, 0]), "statistic of all"),
     "softmax": (lambda w, batch: jax.nn.log_softmax(errors(w, batch)) * batch["y"], "statistic of all rows"),
     "median": (lambda w, batch: jnp.median(errors(w, batch)), "order of the rows"),
     "hardest": (lambda w, batch: jax.lax.top_k(errors(w, batch), 2)[0].mean(), "other means"),
