@@ -6,7 +6,6 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from absl import logging
 
 from jaxloop import metrics
 from jaxloop._util import _tree
@@ -29,7 +28,7 @@ def outputs_of(result: object, train: bool, has_loss_fn: bool) -> Output:
     is_only_metrics = loss is None and others is not None and not train
     if not (is_only_metrics or _is_loss(loss, train)) or not (others is None or has_names(others)):
         raise _wrong_result(result, has_loss_fn)
-    if not has_loss_fn and _tree.is_array(loss) and loss.ndim > 1 and loss.shape[-1] > 1:
+    if not has_loss_fn and _tree.is_array(loss) and loss.ndim > 1:
         raise TypeError(
             f"Without a `loss_fn`, `model(batch)` is taken for the loss, but {_tree.describe(loss)} looks like "
             "predictions. Pass a `loss_fn`; if these are losses, `lambda model, batch, ctx: model(batch)`."
@@ -40,19 +39,6 @@ def outputs_of(result: object, train: bool, has_loss_fn: bool) -> Output:
             raise ValueError('`loss_fn` returned a metric named "loss", which is the name of the loss. Rename it.')
         named = {"loss": loss, **named}
     return {name: _as_output(name, value) for name, value in named.items()}
-
-
-def warn_if_prediction(result: object) -> bool:
-    """Warns if what a model gave as its loss looks like the output of a layer with one unit. Returns whether it did."""
-    loss, _ = _loss_and_metrics(result, may_lack_loss=False)
-    is_doubtful = _tree.is_array(loss) and loss.ndim > 1 and loss.shape[-1] == 1
-    if is_doubtful:
-        logging.warning(
-            "Without a `loss_fn`, `model(batch)` is taken for the loss, but %s looks like predictions. Pass a "
-            "`loss_fn`; if these are losses, `lambda model, batch, ctx: model(batch)`.",
-            _tree.describe(loss),
-        )
-    return is_doubtful
 
 
 def added_outputs(added: list[tuple[str, Any]]) -> Output:
@@ -70,14 +56,18 @@ def added_outputs(added: list[tuple[str, Any]]) -> Output:
     return outputs
 
 
-def added_keys(outputs: Output) -> list[str]:
+def _added_keys(outputs: Output) -> list[str]:
     return [key for key in outputs if key.startswith(_ADDED)]
+
+
+def is_in_objective(key: str) -> bool:
+    return key in ("loss", PENALTY) or key.startswith(_ADDED)
 
 
 def objective(outputs: Output) -> jax.Array:
     """Returns the scalar to differentiate: all losses and the penalties."""
     total = _value_of(outputs["loss"])
-    for key in added_keys(outputs):
+    for key in _added_keys(outputs):
         total += _value_of(outputs[key])
     return total + outputs[PENALTY] if PENALTY in outputs else total
 
@@ -85,7 +75,7 @@ def objective(outputs: Output) -> jax.Array:
 def _value_of(loss: Loss) -> jax.Array:
     """A loss that is wholly masked is zero."""
     if isinstance(loss, metrics.Mean):
-        return jnp.where(loss.weight != 0, loss.total / nonzero(loss.weight), 0.0)
+        return jnp.where(loss.weight != 0, loss.total / _nonzero(loss.weight), 0.0)
     return loss.total if isinstance(loss, metrics.Sum) else loss
 
 
@@ -100,7 +90,7 @@ def _sum_of(losses: list[Loss]) -> Loss:
     return metrics.Sum(total) if isinstance(first, metrics.Sum) else total
 
 
-def nonzero(weight: jax.Array) -> jax.Array:
+def _nonzero(weight: jax.Array) -> jax.Array:
     """Returns the weight as a divisor: one in place of zero."""
     return jnp.where(weight != 0, weight, 1)
 
@@ -111,7 +101,7 @@ def with_step_outputs(outputs: Output, of_step: Output) -> Output:
     if PENALTY in outputs:
         of_step = {"penalty": outputs.pop(PENALTY), **of_step}
     added = collections.defaultdict(list)
-    for key in added_keys(outputs):
+    for key in _added_keys(outputs):
         added[key.split("/", 2)[2]].append(outputs.pop(key))
     of_step = {**of_step, **{name: _sum_of(losses) for name, losses in added.items()}}
     # A user who reports the learning rate knows best which one is meant.
