@@ -116,7 +116,7 @@ def train_on_rollouts(directory):
         while not run.stop_reason:
             batch = next(prompts)
             _, sampled = sampler(state, [batch])
-            rollout = {"x": batch, "y": np.asarray(sampled["y"])}
+            rollout = {"x": batch, "y": sampled.concatenate("y")}
             for _ in range(2):
                 state, _ = train(state, [rollout] * 4)
             run.commit(state)

@@ -77,15 +77,15 @@ def grpo_loss(model, rollout, ctx):
 
 def make_rollout(sampler, scorer, state, reference, prompts):
     _, sampled = sampler(state, [np.repeat(prompts, GROUP_SIZE, axis=0)])
-    tokens = np.asarray(sampled["tokens"])
+    tokens = sampled.concatenate("tokens")
     rewards = reward_of(tokens).reshape(-1, GROUP_SIZE)
     advantages = (rewards - rewards.mean(1, keepdims=True)) / (rewards.std(1, keepdims=True) + 1e-4)
     return {
         "tokens": tokens,
         "reward": rewards.ravel(),
         "advantage": advantages.ravel(),
-        "old_log_probs": np.asarray(scorer(state, [tokens])[1]["log_probs"]),
-        "reference_log_probs": np.asarray(scorer(reference, [tokens])[1]["log_probs"]),
+        "old_log_probs": scorer(state, [tokens])[1].concatenate("log_probs"),
+        "reference_log_probs": scorer(reference, [tokens])[1].concatenate("log_probs"),
     }
 
 
@@ -125,7 +125,7 @@ def main(_):
             run.commit(state)
 
     _, sampled = sampler(state, [test_prompts])
-    print(f"mean reward on {len(test_prompts)} new prompts: {reward_of(np.asarray(sampled['tokens'])).mean():.3f}")
+    print(f"mean reward on {len(test_prompts)} new prompts: {reward_of(sampled.concatenate('tokens')).mean():.3f}")
 
 
 if __name__ == "__main__":

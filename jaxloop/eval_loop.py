@@ -90,9 +90,10 @@ class EvalLoop(Loop):
         step = _states.step_of(state) or 0
 
         def start(index: int, batch: Batch) -> tuple[Batch, Output, int]:
+            nonlocal state
             batch = _batches.detached(batch)
             numbers = _batches.without_text(program.preprocess(batch) if program.preprocess else batch)
-            _, outputs = program.call(_states.frozen(state)(), numbers, index=index)
+            state, outputs = program.call(_states.frozen(state)(), numbers, index=index)
             return batch, outputs, program.count_examples(numbers)
 
         def finish(batch: Batch, outputs: Output, examples: int) -> tuple[Batch, Outputs]:

@@ -81,3 +81,25 @@ def test_an_iterator_is_refused_only_where_evaluations_are_compared(tmp_path, re
         return
     with pytest.raises(ValueError, match="other examples"):
         outer_loop(*arguments)
+
+
+def counting(weight, x, ctx):
+    ctx.update(ctx.model_state + 1)
+    return weight * x, {"carry": jl.metrics.Max(ctx.model_state)}
+
+
+@pytest.mark.parametrize("kind", ["fused", "hooked", "sweep", "stream", "microbatches"])
+def test_a_carry_lasts_for_one_evaluation(kind):
+    step = (Hooked if kind == "hooked" else jl.Step)(
+        KEY, 1.0, loss_fn=counting, microbatches=1 + (kind == "microbatches")
+    )
+    step = jl.VmapStep(step, 2) if kind == "sweep" else step
+    state = step.initialize_model((4,), model_state=np.float32(3))
+    evaluate = jl.EvalLoop(step)
+    for _ in range(2):
+        if kind == "stream":
+            carries = [outputs["carry"] for _, outputs in evaluate.stream(state, BATCHES)]
+        else:
+            state, outputs = evaluate(state, BATCHES)
+            carries = outputs["carry"]
+        assert np.reshape(carries, (3, -1))[:, -1].tolist() == ([5, 7, 9] if kind == "microbatches" else [4, 5, 6])

@@ -89,11 +89,17 @@ class Forward:
     def apply(
         self, variables: models.Variables, batch: Batch, env: Env, step: int | jax.Array, microbatch: jax.Array | None
     ) -> tuple[Output, models.Variables]:
-        """Returns the losses and the metrics, and the variables as the model left them."""
+        """Returns the losses and the metrics, and the variables as the model left them.
+
+        An evaluation gets the very `variables` back, unless its loss has called `ctx.update`.
+        """
+        is_updated = False
 
         def run_model(model: Any, ctx: Context) -> Output:
+            nonlocal is_updated
             ctx.added_losses.clear()  # A model may be traced twice.
             result = self._loss_fn(model, batch, ctx) if self._loss_fn else _call_model(model, batch)
+            is_updated = ctx.updated
             outputs = _loss.outputs_of(result, self._train, has_loss_fn=self._loss_fn is not None)
             return {**outputs, **_loss.added_outputs(ctx.added_losses)}
 
@@ -109,7 +115,7 @@ class Forward:
         models.check_requirements(self.model, variables.params, ctx)
         if self._train and ctx.penalties:
             outputs = {**outputs, _loss.PENALTY: sum(ctx.penalties)}
-        return outputs, new_variables
+        return outputs, new_variables if self._train or is_updated else variables
 
 
 def _call_model(model: Any, batch: Batch, /, **kwargs: Any) -> object:

@@ -7,6 +7,8 @@ from typing import NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
+from jaxloop._adapt import _results
+from jaxloop._util import _tree
 from jaxloop.step import _loss
 from jaxloop.step._microbatches import Microbatches
 from jaxloop.step._split_loss import ForwardFn, Mutables, SplitLoss
@@ -30,30 +32,27 @@ class Gradients(NamedTuple):
     mutables: Mutables
 
 
-def backpropagate(objective: Objective, params: PyTree, batch: Batch) -> tuple[PyTree, PyTree]:
-    """The default `GradientFn`."""
-    return jax.grad(objective, has_aux=True)(params, batch)
-
-
 @dataclasses.dataclass(frozen=True)
 class Backward:
     """Wraps the stage that computes a gradient in the loss's scale and in microbatches.
 
     Attributes:
         forward: The model with its loss.
-        gradient_fn: That stage.
+        gradient_fn: That stage, if it is the user's.
         mutables: The model's other variables before the step.
         loss_scale: None for a model that needs none.
     """
 
     forward: ForwardFn
-    gradient_fn: GradientFn
+    gradient_fn: GradientFn | None
     mutables: Mutables
     loss_scale: jax.Array | None
 
-    def of_batch(self, batch: Batch, params: PyTree) -> Gradients:
+    def of_batch(self, batch: Batch, params: PyTree, index: jax.Array | None = None) -> Gradients:
+        """`index` sets the keys of a part of a batch apart from those of the others."""
+
         def scaled_objective(params: PyTree, mutables: Mutables, batch: Batch) -> tuple[jax.Array, Mutables, Output]:
-            outputs, new_mutables = self.forward(params, mutables, batch, None)
+            outputs, new_mutables = self.forward(params, mutables, batch, index)
             value = _loss.objective(outputs)
             if self.loss_scale is not None:
                 value *= self.loss_scale
@@ -106,10 +105,53 @@ class Backward:
             value, new_mutables, others = fn(params, _with_scales(mutables, scales), batch)
             return value, (new_mutables, others)
 
-        (grads, new_scales), (new_mutables, others) = self.gradient_fn(objective, (params, scales), batch)
+        if self.gradient_fn is None:
+            (grads, new_scales), (new_mutables, others) = jax.grad(objective, has_aux=True)((params, scales), batch)
+        elif scales is None:
+            new_scales = None
+            grads, (new_mutables, others) = self._by_user(
+                self.gradient_fn, lambda params, batch: objective((params, None), batch), params, batch
+            )
+        else:
+            raise ValueError(
+                "Flax's FP8 layers update their scales by the gradient, which `gradient_fn` replaces. Drop one."
+            )
         # For a complex weight, the direction of steepest ascent is the conjugate of what JAX returns.
         grads = jax.tree.map(lambda grad: grad.conj() if jnp.iscomplexobj(grad) else grad, grads)
         return grads, _with_scales(new_mutables, new_scales), others
+
+    def _by_user(
+        self, gradient_fn: GradientFn, objective: Objective, params: PyTree, batch: Batch
+    ) -> tuple[PyTree, PyTree]:
+        """The user's code sees no scaled loss and no scaled gradient. Only the backward pass between them is scaled."""
+        scale = self.loss_scale
+        structures = []
+
+        def unscaled(params: PyTree, batch: Batch) -> tuple[jax.Array, PyTree]:
+            if scale is None:
+                value, aux = objective(params, batch)
+            else:
+                value, aux = objective(jax.tree.map(lambda leaf: _with_slope(leaf, 1 / scale), params), batch)
+                value = _with_slope(value / scale, scale)
+            structures.append(jax.tree.structure(aux))
+            return value, aux
+
+        grads, aux = _results.pair(gradient_fn(unscaled, params, batch), "`gradient_fn`", "(grads, aux)")
+        if jax.tree.structure(aux) not in structures:
+            raise TypeError(
+                "`gradient_fn` must return `(grads, aux)`, with the `aux` that `objective(params, batch)` gave."
+            )
+        if changes := _tree.differences("params", params, grads):
+            raise TypeError(f"The gradients from `gradient_fn` must be like the parameters: {_tree.some(changes)}.")
+        return grads if scale is None else jax.tree.map(lambda grad: grad * scale, grads), aux
+
+
+@jax.custom_jvp
+def _with_slope(value: jax.Array, slope: jax.Array) -> jax.Array:
+    return value
+
+
+_with_slope.defjvps(lambda tangent, result, value, slope: (tangent * slope).astype(result.dtype), None)
 
 
 def _with_scales(mutables: Mutables, scales: PyTree) -> Mutables:

@@ -9,9 +9,8 @@ from jaxloop import models
 from jaxloop._state import _eval_weights
 from jaxloop._util import _settings, _tree
 from jaxloop.partition import Partitioner, SingleDevicePartitioner
-from jaxloop.step import _extra_args, _gradients, _loss, _master_weights, _optimizer, _recipe
+from jaxloop.step import _extra_args, _gradients, _loss, _master_weights, _optimizer, _per_example, _recipe
 from jaxloop.step._forward import Forward, InitOptions
-from jaxloop.step._gradients import GradientFn
 from jaxloop.step._kernel import Env
 from jaxloop.step._microbatches import Microbatches
 from jaxloop.step._optimizer import Optimizer
@@ -29,7 +28,6 @@ class ModelKernel:
         recipe: The step's options.
         partitioner: It says along which axes microbatches are cut.
         state_class: What `init` makes.
-        gradient_fn: The stage that computes the gradient.
 
     Attributes:
         has_applied: Whether `apply` has been called.
@@ -42,7 +40,6 @@ class ModelKernel:
         recipe: Recipe,
         partitioner: Partitioner,
         state_class: type[TrainState],
-        gradient_fn: GradientFn = _gradients.backpropagate,
     ) -> None:
         self.forward = forward
         self.has_applied = False
@@ -51,7 +48,6 @@ class ModelKernel:
         self._recipe = recipe
         self._partitioner = partitioner
         self._state_class = state_class
-        self._gradient_fn = gradient_fn
 
     def init(self, batch: Batch, env: Env) -> TrainState:
         return self.state_of(self.forward.init(batch, env, InitOptions()))
@@ -63,16 +59,23 @@ class ModelKernel:
         if self._recipe.train:
             return self._train(state, _mutables(variables), batch, microbatches, env)
 
+        has_carry = False
+
         def forward(
             params: PyTree, mutables: Mutables, batch: Batch, microbatch: jax.Array | None
         ) -> tuple[Output, Mutables]:
-            outputs, _ = self.forward.apply(models.Variables(params, **mutables), batch, env, state.step, microbatch)
-            return outputs, mutables
+            nonlocal has_carry
+            given = models.Variables(params, **mutables)
+            outputs, updated = self.forward.apply(given, batch, env, state.step, microbatch)
+            has_carry = updated is not given
+            return outputs, {**mutables, "model_state": updated.model_state}
 
         if microbatches is None:
-            outputs, _ = forward(variables.params, _mutables(variables), batch, None)
+            outputs, mutables = forward(variables.params, _mutables(variables), batch, None)
         else:
-            outputs = SplitLoss(forward, variables.params, _mutables(variables), microbatches).evaluate()
+            outputs, mutables = SplitLoss(forward, variables.params, _mutables(variables), microbatches).evaluate()
+        if has_carry:
+            state = state.replace(model_state=mutables["model_state"])
         return state, _loss.with_step_outputs(outputs, {})
 
     def frozen_paths(self, state: TrainState) -> list[str]:
@@ -146,23 +149,40 @@ class ModelKernel:
             outputs, variables = self.forward.apply(variables, batch, env, state.step, microbatch)
             return outputs, _mutables(variables)
 
-        backward = _gradients.Backward(forward, self._gradient_fn, mutables, self._recipe.loss_scale(state))
+        backward = _gradients.Backward(forward, self._recipe.gradient_fn, mutables, self._recipe.loss_scale(state))
         if microbatches is None:
             gradients_at = functools.partial(backward.of_batch, batch)
         else:
             gradients_at = functools.partial(backward.of_microbatches, microbatches)
         gradients = gradients_at(trainable.select(state.params))
         optimizer = _extra_args.supplied(optimizer, gradients, gradients_at)
+        if self._optimizer.needs_each_example():
+            optimizer = _per_example.given_instead(
+                optimizer, self._gradients_of_rows(backward, trainable.select(state.params), batch, env)
+            )
         new_state, of_step = self._recipe.update(state, optimizer, trainable, gradients)
         return new_state, _loss.with_step_outputs(gradients.outputs, of_step)
+
+    def _gradients_of_rows(self, backward: _gradients.Backward, trained: PyTree, batch: Batch, env: Env) -> PyTree:
+        if jax.tree.leaves(backward.mutables["batch_stats"]):
+            raise ValueError(
+                "BatchNorm mixes the examples, so `dpsgd` cannot bound what each one reveals. "
+                "Use LayerNorm or GroupNorm."
+            )
+        microbatches = Microbatches(batch, self._recipe.microbatches, self._partitioner_of_rows(env))
+        return _per_example.gradients_of_rows(
+            lambda row, index: backward.of_batch(row, trained, index).grads, trained, microbatches
+        )
+
+    def _partitioner_of_rows(self, env: Env) -> Partitioner:
+        """A population is split by its members, so each has all of its rows on one device."""
+        return self._partitioner if env.member is None else SingleDevicePartitioner()
 
     def _microbatches(self, batch: Batch, env: Env) -> Microbatches | None:
         # Microbatches need a trace of the loss, which would hide the values from a breakpoint.
         if self._recipe.microbatches == 1 or _settings.jit_is_off():
             return None
-        # A population is split by its members, so each has all of its rows on one device.
-        partitioner = self._partitioner if env.member is None else SingleDevicePartitioner()
-        microbatches = Microbatches(batch, self._recipe.microbatches, partitioner)
+        microbatches = Microbatches(batch, self._recipe.microbatches, self._partitioner_of_rows(env))
         return microbatches if microbatches.rows > 1 else None
 
     def _trainable(self, params: PyTree) -> Trainable:

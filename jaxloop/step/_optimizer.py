@@ -48,16 +48,12 @@ class Optimizer:
 
     def check_usable(self) -> None:
         """Refuses one that a step's gradient does not suit. One with masks shows that once it has been fitted."""
-        kinds = (optax.contrib.DifferentiallyPrivateAggregateState, optax.LookaheadState)
-        for node in jax.tree.leaves(self._probed_state, lambda node: isinstance(node, kinds)):
-            if isinstance(node, optax.contrib.DifferentiallyPrivateAggregateState):
-                raise ValueError(
-                    "`dpsgd` and `differentially_private_aggregate` need a gradient for each example, but a step has "
-                    "that of the batch. Override `run`, and compute them with `jax.vmap(jax.grad(...))` in place of "
-                    "`super().run`."
-                )
-            if isinstance(node, optax.LookaheadState) and node is not self._probed_state:
-                raise ValueError("`optax.lookahead` must be outermost. Write `optax.lookahead(optax.chain(...), ...)`.")
+        if any(node is not self._probed_state for node in self._nodes_of(optax.LookaheadState)):
+            raise ValueError("`optax.lookahead` must be outermost. Write `optax.lookahead(optax.chain(...), ...)`.")
+
+    def needs_each_example(self) -> bool:
+        """Whether it takes a gradient for each example. One with masks shows that once it has been fitted."""
+        return bool(self._nodes_of(optax.contrib.DifferentiallyPrivateAggregateState))
 
     def is_lookahead(self, model: models.Model, trainable: Trainable, params: PyTree) -> bool:
         if self._probed_state is None:
@@ -72,6 +68,10 @@ class Optimizer:
         if as_given or not self.is_lookahead(model, trainable, params):
             return _fitted(self.given, model, trainable, params)
         return _fitted(_with_slow_weights(self.given), model, trainable, params)
+
+    def _nodes_of(self, kind: type) -> list[PyTree]:
+        nodes = jax.tree.leaves(self._probed_state, lambda node: isinstance(node, kind))
+        return [node for node in nodes if isinstance(node, kind)]
 
 
 def probed_state(optimizer: optax.GradientTransformation) -> PyTree:

@@ -99,7 +99,8 @@ class PopulationKernel:
             new, outputs = self._apply_part(given, batch, env._replace(member=index))
             had_diverged = diverged > 0
             if not self._trains:
-                return None, _members.as_metrics(outputs, rows, had_diverged, jnp.array(False))
+                outputs = _members.as_metrics(outputs, rows, had_diverged, jnp.array(False))
+                return (diverged, _with_step(new, None)), outputs
             skips[:] = [name for name, value in outputs.items() if isinstance(value, Skipped)]
             is_bad = _has_diverged(given, new, outputs)
             has_stopped = had_diverged | is_bad
@@ -111,8 +112,7 @@ class PopulationKernel:
 
         run_all = jax.vmap(run_member, (0, 0, 0, self._batch_axis))
         result, outputs = run_all(jnp.arange(self._size), members, diverged, batch)
-        if self._trains:
-            state = _static.shown(Population(step + 1, *result).joined())
+        state = _static.shown(Population(step + 1 if self._trains else step, *result).joined())
         return state, {**_members.for_host(outputs), PARTS: Parts(num_members=self._size, skips=tuple(skips))}
 
     def check_members_differ(self, state: State, batch: Batch) -> None:

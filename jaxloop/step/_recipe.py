@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import numbers
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from jaxloop._state import _finite
 from jaxloop._util import _checks, _tree
 from jaxloop.outputs import Skipped
 from jaxloop.step import _norms
-from jaxloop.step._gradients import Gradients
+from jaxloop.step._gradients import GradientFn, Gradients
 from jaxloop.step._norms import GroupOf
 from jaxloop.step._split_loss import Mutables
 from jaxloop.types import Output, PyTree, TrainState
@@ -56,7 +57,8 @@ class Recipe:
     train: bool
     microbatches: int
     skip_nonfinite: bool
-    ema_decay: float | None
+    gradient_fn: GradientFn | None
+    ema_decay: float | optax.Schedule | None
     use_ema: bool
     log_norms: bool | GroupOf
     scales_loss: bool
@@ -67,8 +69,12 @@ class Recipe:
             if not (isinstance(value, bool) or (name == "log_norms" and callable(value))):
                 raise TypeError(f"`{name}` must be True or False; got {value!r}.")
         decay = self.ema_decay
-        if decay is not None and not (isinstance(decay, numbers.Real) and 0 <= decay < 1):
+        if callable(decay):
+            _check_schedule(decay)
+        elif decay is not None and not (isinstance(decay, numbers.Real) and 0 <= decay < 1):
             raise ValueError(f"`ema_decay` must be at least 0 and less than 1, such as 0.999; got {decay!r}.")
+        if self.gradient_fn is not None and not (callable(self.gradient_fn) and self.train):
+            raise TypeError("`gradient_fn` must be a function of `(objective, params, batch)`, on a step that trains.")
         if self.train and self.use_ema and decay is None:
             raise ValueError("`use_ema=True` on a train step needs `ema_decay`.")
         has_unused_decay = decay is not None and not self.use_ema
@@ -80,8 +86,18 @@ class Recipe:
 
     def options_in_use(self) -> list[str]:
         """Returns the names of the options that are set. Only `Step.run` acts on them."""
-        in_use = {"microbatches": self.microbatches > 1, "ema_decay": self.ema_decay is not None, **self._switches()}
+        in_use = {
+            "microbatches": self.microbatches > 1,
+            "gradient_fn": self.gradient_fn is not None,
+            "ema_decay": self.ema_decay is not None,
+            **self._switches(),
+        }
         return [name for name, is_set in in_use.items() if is_set]
+
+    def in_words(self) -> list[str]:
+        """Returns the options that change the training, for a resume to compare."""
+        decay = "a schedule" if callable(self.ema_decay) else self.ema_decay
+        return [f"microbatches={self.microbatches}", f"skip_nonfinite={self.skip_nonfinite}", f"ema_decay={decay}"]
 
     def initial_extras(self, trained: PyTree) -> dict[str, PyTree]:
         """Returns the first `TrainState.extras`."""
@@ -89,6 +105,8 @@ class Recipe:
         if self.ema_decay is not None or self.use_ema:
             # In bfloat16, the small steps of an average would be rounded away.
             extras["ema"] = jax.tree.map(lambda leaf: jnp.array(leaf, _at_least_float32(leaf)), trained)
+        if callable(self.ema_decay):
+            extras["ema_updates"] = jnp.int32(0)
         if self.scales_loss and self.train:
             extras["loss_scale"] = {"scale": jnp.float32(_FIRST_LOSS_SCALE), "good_steps": jnp.int32(0)}
         return extras
@@ -112,12 +130,11 @@ class Recipe:
         new = old.apply_gradients(grads=grads, value=gradients.value, **gradients.mutables)
         outputs = _learning_rates(new.opt_state)
         if self.ema_decay is not None:
-            ema = old.extras["ema"]
-            ema = optax.incremental_update(optax.tree.cast_like(new.params, ema), ema, 1 - self.ema_decay)
+            averaged = self._averaged(old, new.params, self.ema_decay)
             is_accumulating = _is_accumulating(new.opt_state, recorder.updates)
             if is_accumulating is not None:
-                ema = _select(is_accumulating, old.extras["ema"], ema)
-            new = _with_extra(new, "ema", ema)
+                averaged = _select(is_accumulating, {name: old.extras[name] for name in averaged}, averaged)
+            new = new.replace(extras={**new.extras, **averaged})
         if self.log_norms:
             group_of = self.log_norms if callable(self.log_norms) else None
             outputs.update(_norms.outputs_of(group_of, gradients.grads, recorder.updates, new.params))
@@ -129,6 +146,17 @@ class Recipe:
                 outputs["loss_scale"] = self.loss_scale(state)
                 new = _with_extra(new, "loss_scale", _next_loss_scale(is_finite, **state.extras["loss_scale"]))
         return new.replace(params=trainable.merge(state.params, new.params), tx=state.tx), outputs
+
+    def _averaged(self, old: TrainState, params: PyTree, decay: float | optax.Schedule) -> dict[str, PyTree]:
+        """Returns the extras of the average after one more update."""
+        extras = {}
+        rate: Any = decay
+        if callable(decay):
+            updates = _extra(old, "ema_updates", made_by="a schedule as its `ema_decay`")
+            extras["ema_updates"] = updates + 1
+            rate = jnp.asarray(decay(updates), jnp.float32)
+        ema = old.extras["ema"]
+        return {**extras, "ema": optax.incremental_update(optax.tree.cast_like(params, ema), ema, 1 - rate)}
 
     def _switches(self) -> dict[str, object]:
         return {"skip_nonfinite": self.skip_nonfinite, "use_ema": self.use_ema, "log_norms": self.log_norms}
@@ -148,6 +176,20 @@ class _UpdateRecorder:
     def _update(self, updates: PyTree, state: PyTree, params: PyTree = None, **extra: PyTree) -> tuple[PyTree, PyTree]:
         self.updates, state = self._inner.update(updates, state, params, **extra)
         return self.updates, state
+
+
+def _check_schedule(decay: optax.Schedule) -> None:
+    try:
+        jax.eval_shape(decay, jnp.int32(0))
+    except jax.errors.JAXTypeError as error:
+        raise TypeError(
+            "`ema_decay` gets a traced number. Use `jnp.minimum` or `jnp.where` in place of Python's."
+        ) from error
+    for updates in (0, 1, 10, 10**3, 10**6):
+        with jax.ensure_compile_time_eval():
+            value = decay(jnp.int32(updates))
+        if jnp.ndim(value) or not 0 <= value <= 1:
+            raise ValueError(f"`ema_decay({updates})` must be one number from 0 to 1, such as 0.999; got {value}.")
 
 
 def _as_expected_by(optimizer: optax.GradientTransformation, state: TrainState, gradients: Gradients) -> PyTree:

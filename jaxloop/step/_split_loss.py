@@ -101,15 +101,15 @@ class SplitLoss:
             *self._run(params, mutables, batch, index, range(len(self._totals)), (others, trace.mutables), True)
         )
 
-    def evaluate(self) -> Output:
-        """Returns the whole batch's outputs."""
+    def evaluate(self) -> tuple[Output, Mutables]:
+        """Returns the whole batch's outputs, and the model's state after the last microbatch."""
 
         def run_one(mutables: Mutables, batch: Batch, index: jax.Array) -> tuple[Mutables, PyTree]:
             part = self.run(self._params, mutables, batch, index)
             return part.mutables, (part.totals, part.others)
 
-        _, results = self.microbatches.scan(run_one, self._mutables)
-        return self.outputs(self._params, results)
+        mutables, results = self.microbatches.scan(run_one, self._mutables)
+        return self.outputs(self._params, results), mutables
 
     def first_pass(self, params: PyTree) -> dict[int, jax.Array]:
         """Returns each microbatch's part of the totals that the objective's gradient needs to know beforehand.

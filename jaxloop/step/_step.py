@@ -21,14 +21,13 @@ from jaxloop.partition import Partitioner
 from jaxloop.step import _adapter, _adopting, _keys, _recipe
 from jaxloop.step._base import BaseStep, Count
 from jaxloop.step._forward import Forward, InitOptions
+from jaxloop.step._gradients import GradientFn
 from jaxloop.step._kernel import Env
 from jaxloop.step._keys import Keys
 from jaxloop.step._model import ModelKernel
 from jaxloop.step._norms import GroupOf
 from jaxloop.step._optimizer import Optimizer
 from jaxloop.types import ActionLike, Batch, LossFn, Output, PyTree, TrainState
-
-_COMPARED_OPTIONS = ("microbatches", "skip_nonfinite", "ema_decay")
 
 
 class Step(BaseStep):
@@ -47,8 +46,12 @@ class Step(BaseStep):
             the current weights, and `ctx` is a `types.Context`. In evaluation the loss may be None.
         microbatches: Run a batch in that many parts, one after the other, for one update and less memory.
         skip_nonfinite: A step with a NaN or infinite loss, gradient or statistic changes only the step count.
+        gradient_fn: `(objective, params, batch) -> (grads, aux)`, in place of `jax.grad(objective, has_aux=True)`.
+            `objective(params, batch)` returns the loss and `aux`, and `params` are those that are trained. With
+            `microbatches`, it is called for each, and the results are averaged.
         ema_decay: Keep an exponential moving average of the weights, in `state.extras["ema"]`. It waits while
-            the optimizer only accumulates, as `optax.MultiSteps` does.
+            the optimizer only accumulates, as `optax.MultiSteps` does. It may be a function of the number of updates
+            before this one, as an optax schedule is.
         use_ema: Evaluate and `bind` with that average.
         log_norms: Add the outputs `grad_norm` and `update_norm`. A function from a parameter's path to the name of a
             group also adds those, and `weight_norm`, for each group: `grad_norm/<group>`.
@@ -86,7 +89,8 @@ class Step(BaseStep):
         loss_fn: LossFn | None = None,
         microbatches: int = 1,
         skip_nonfinite: bool = False,
-        ema_decay: float | None = None,
+        gradient_fn: GradientFn | None = None,
+        ema_decay: float | optax.Schedule | None = None,
         use_ema: bool = False,
         log_norms: bool | GroupOf = False,
         begin_actions: Sequence[ActionLike] | None = (),
@@ -121,6 +125,7 @@ class Step(BaseStep):
             train=train,
             microbatches=microbatches,
             skip_nonfinite=skip_nonfinite,
+            gradient_fn=gradient_fn,
             ema_decay=ema_decay,
             use_ema=use_ema,
             log_norms=log_norms,
@@ -319,7 +324,7 @@ class Step(BaseStep):
         return {
             "the key": _keys.in_words(self._given_prng),
             "the optimizer": _optimizers.parts_of(self._optimizer),
-            "the step's options": [f"{name}={getattr(self._recipe, name)}" for name in _COMPARED_OPTIONS],
+            "the step's options": self._recipe.in_words(),
         }
 
     def _call_run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Output | None]:

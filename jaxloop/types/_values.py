@@ -147,7 +147,7 @@ class Context:
         return self.linen_variables
 
     def update(self, model_state: PyTree) -> None:
-        """Replaces the model state.
+        """Replaces the model state. In an evaluation, that lasts for its remaining batches.
 
         Args:
             model_state: The new state. For Linen, the collections that `apply(..., mutable=...)` returned.

@@ -156,16 +156,16 @@ def test_an_override_that_only_passes_on_changes_nothing(model, optimizer, loss_
     assert not said()
 
 
-def test_only_an_override_with_its_own_gradients_may_use_dpsgd():
+def test_dpsgd_gets_a_gradient_for_each_example_with_any_override():
     class PerExample(jl.Step):
         def run(self, state, batch):
             grads = jax.vmap(jax.grad(squared), (None, 0))(state.params, batch)
             return state.apply_gradients(grads=grads), None
 
     arguments = KEY, {"w": np.ones(4, "f4")}, optax.contrib.dpsgd(0.1, 1.0, 0.1, 0), None, True
-    with pytest.raises(ValueError, match="need a gradient for each example"):
-        trained(PassesOn(*arguments, loss_fn=squared))
-    assert trained(PerExample(*arguments))[0].step == 4
+    parts.assert_close(
+        trained(PassesOn(*arguments, loss_fn=squared))[0].params, trained(PerExample(*arguments))[0].params
+    )
 
 
 def test_an_update_of_ones_own_gets_lookahead_as_it_was_given():

@@ -70,7 +70,8 @@ OPTIMIZERS = {
     "reduce_on_plateau": lambda: optax.chain(optax.sgd(0.1), contrib.reduce_on_plateau(patience=1)),
     "MultiSteps": lambda: optax.MultiSteps(optax.adam(0.1), 2),
 }
-REFUSED = {"dpsgd", "differentially_private_aggregate"}
+# `test_gradient_fn.py` has these.
+PER_EXAMPLE = {"dpsgd", "differentially_private_aggregate"}
 SPECIAL = ["lbfgs", "scale_by_backtracking_linesearch", "sam", "sophia", "lookahead", "schedule_free_adamw", "momo"]
 
 
@@ -120,7 +121,7 @@ def test_the_list_has_what_it_should():
     assert {"adam", "lion", "muon", "prodigy", "polyak_sgd", "mechanize", "dpsgd", *SPECIAL} <= OPTIMIZERS.keys()
 
 
-@pytest.mark.parametrize("name", sorted(OPTIMIZERS.keys() - REFUSED))
+@pytest.mark.parametrize("name", sorted(OPTIMIZERS.keys() - PER_EXAMPLE))
 def test_an_optimizer_equals_its_own_loop(name):
     check(name)
 
@@ -128,12 +129,6 @@ def test_an_optimizer_equals_its_own_loop(name):
 @pytest.mark.parametrize("name", SPECIAL)
 def test_also_when_frozen_and_in_microbatches(name):
     check(name, frozen=["a"], microbatches=2)
-
-
-@pytest.mark.parametrize("name", sorted(REFUSED))
-def test_the_others_are_refused_by_name(name):
-    with pytest.raises(ValueError, match=rf"`{name}`.*Override `run`"):
-        jl.Step(KEY, PARAMS, OPTIMIZERS[name](), train=True, loss_fn=loss)
 
 
 @pytest.mark.parametrize("name", ["lookahead", "schedule_free_adamw"])

@@ -1,0 +1,51 @@
+"""A gradient for each example, for the optimizers of private training."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxloop.step._microbatches import Microbatches
+from jaxloop.types import Batch, PyTree
+
+
+def gradients_of_rows(
+    gradient_of: Callable[[Batch, jax.Array], PyTree], params: PyTree, microbatches: Microbatches
+) -> PyTree:
+    """Returns the gradients along a new first axis. Only one microbatch's activations are held at a time.
+
+    Args:
+        gradient_of: Returns the gradient for a batch of one row, given that row's index.
+        params: The weights that are trained.
+        microbatches: The batch.
+    """
+    if not microbatches.rows:  # The noise must be added all the same, and optax divides it by the rows.
+        return jax.tree.map(lambda leaf: jnp.zeros_like(leaf)[None], params)
+    leaves, structure = jax.tree.flatten(microbatches.batch)
+    pairs = list(zip(leaves, microbatches.axes, strict=True))
+
+    def of_row(given: tuple[list[Any], jax.Array]) -> PyTree:
+        parts, index = given
+        row = [
+            whole if axis is None else jnp.expand_dims(part, axis)
+            for part, (whole, axis) in zip(parts, pairs, strict=True)
+        ]
+        return gradient_of(jax.tree.unflatten(structure, row), index)
+
+    by_row = [None if axis is None else jnp.moveaxis(leaf, axis, 0) for leaf, axis in pairs]
+    given = (by_row, jnp.arange(microbatches.rows))
+    size = max(microbatches.sizes)
+    return jax.vmap(of_row)(given) if size == microbatches.rows else jax.lax.map(of_row, given, batch_size=size)
+
+
+def given_instead(
+    optimizer: optax.GradientTransformationExtraArgs, grads: PyTree
+) -> optax.GradientTransformationExtraArgs:
+    """Returns an optimizer that updates by these gradients, in place of the batch's."""
+
+    def update(unused: PyTree, state: PyTree, params: PyTree = None, **extra: Any) -> tuple[PyTree, PyTree]:
+        return optimizer.update(grads, state, params, **extra)
+
+    return optax.GradientTransformationExtraArgs(optimizer.init, update)
