@@ -14,7 +14,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import jaxloop as jl
 from jaxloop._util import _json
 from tests import parts
-from tests.differential import draws, plain
+from tests.differential import checks, draws, plain, task
 from tests.differential.zoo import ROWS
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:'set_vital' is deprecated")
@@ -48,7 +48,7 @@ INEXACT = {
 
 
 def test_a_run_equals_the_plain_loop(draw, tmp_path, said):
-    draws.compare(draw, EXACT, tmp_path, said)
+    checks.compare(draws.Draw.of(draw, EXACT), EXACT, tmp_path, said)
 
 
 class Noisy(torch.utils.data.Dataset):
@@ -90,7 +90,8 @@ def test_a_shuffled_loader_resumes_exactly_whatever_else_draws_numbers(tmp_path,
 
 
 class Adder(jl.FunctionStep):
-    preprocess_batch = draws.Step.preprocess_batch
+    def preprocess_batch(self, batch):
+        return task.rows_of(batch)
 
 
 @pytest.mark.parametrize("prefetch", [False, True])

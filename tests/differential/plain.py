@@ -1,6 +1,7 @@
 """The loop that a user would write without jaxloop. It shares no code with it."""
 
 import dataclasses
+import functools
 import itertools
 import re
 
@@ -9,24 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from tests.differential import task, zoo
 from tests.differential.zoo import OVERWRITTEN
-
-L2_SCALE = 0.05
-EMA_DECAY = 0.7
 
 
 @dataclasses.dataclass
 class Result:
+    """`history` has `(loss, its weight in a mean, rows)` for each step, or None for one that was skipped."""
+
     weights: list
     opt_state: object
     variables: object
     ema: list
-    losses: list
-    rows: list
-
-
-def row_losses(y, aux, x):
-    return ((y - jnp.roll(x, 1, -1)) ** 2).mean(-1) + 0.1 * aux
+    history: list
 
 
 def batches_of(loader):
@@ -34,52 +30,123 @@ def batches_of(loader):
         for part in (loader, getattr(loader, "sampler", None), getattr(loader, "dataset", None)):
             if hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
-        for batch in loader() if callable(loader) else loader:
-            yield np.array(batch["x"] if isinstance(batch, dict) else batch, np.float32)
+        yield from map(task.rows_of, loader() if callable(loader) else loader)
 
 
-def train(model, optimizer, loader, steps, *, frozen, factors, l2, precision):
-    """`frozen` is a regular expression or None. `factors` has LoRA's first `(a, b)` by the index of their weight."""
-    params, variables, apply = model.plain()
-    named, structure = jax.tree.flatten_with_path(params)
-    first = [leaf for _, leaf in named]
-    if factors:
-        trained = dict(factors)
+def weights_of(first, trained):
+    """`trained` has, by the index of a weight, its new value or LoRA's `(a, b)`."""
+
+    def now(weight, new):
+        return weight + new[0] @ new[1] if isinstance(new, tuple) else new.astype(weight.dtype)
+
+    return [now(weight, trained.get(i, weight)) for i, weight in enumerate(first)]
+
+
+@functools.cache
+def start_of(model, member):
+    return zoo.MODELS[model].plain(zoo.KEY if member is None else jax.random.fold_in(zoo.KEY, member))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def gradient(model, l2, is_sharpness_aware, first, trained, variables, x, row_weights, aux_weight):
+    """Returns the gradient, what was differentiated, the loss, and the new variables."""
+    params, _, apply = start_of(model, None)
+    scales = {OVERWRITTEN: variables[OVERWRITTEN]} if type(variables) is dict and OVERWRITTEN in variables else {}
+
+    def objective(inputs, x):
+        weights = weights_of(first, inputs[0])
+        given = {**variables, **inputs[1]} if scales else variables
+        y, aux, updated = apply(jax.tree.unflatten(jax.tree.structure(params), weights), given, x)
+        loss = (task.errors(y, x) * row_weights).sum() + task.AUX_SCALE * aux * aux_weight
+        penalty = sum(task.L2_SCALE / 2 * (abs(weight).astype(float) ** 2).sum() for weight in weights) if l2 else 0
+        return loss + penalty, (loss + penalty, loss, updated)
+
+    if is_sharpness_aware:
+        (grads, scales), (value, loss, updated) = task.sharpness_aware(objective, (trained, scales), x)
     else:
-        is_frozen = [frozen and re.search(frozen, jax.tree_util.keystr(path)) for path, _ in named]
-        trained = {i: leaf for i, leaf in enumerate(first) if not is_frozen[i]}
-    if precision:
-        trained = jax.tree.map(lambda leaf: leaf.astype(jnp.promote_types(leaf.dtype, "float32")), trained)
+        (grads, scales), (value, loss, updated) = jax.grad(objective, has_aux=True)((trained, scales), x)
+    return jax.tree.map(jnp.conj, grads), value, loss, {**updated, **scales} if scales else updated
 
-    def weights_of(trained):
-        if factors:
-            return [w + trained[i][0] @ trained[i][1] if i in trained else w for i, w in enumerate(first)]
-        return [trained.get(i, weight).astype(weight.dtype) for i, weight in enumerate(first)]
 
-    def objective(trained, scales, variables, x):
-        weights = weights_of(trained)
-        y, aux, variables = apply(structure.unflatten(weights), {**variables, **scales} if scales else variables, x)
-        loss = row_losses(y, aux, x).mean()
-        penalty = sum(L2_SCALE / 2 * (abs(weight).astype(float) ** 2).sum() for weight in weights) if l2 else 0
-        return loss + penalty, (loss, variables)
+def gradient_of_batch(draw, first, trained, variables, x, mask):
+    """Cuts the batch only where the manual says that microbatches show: in a model's state, and in a `gradient_fn`."""
+    of_rows = functools.partial(gradient, draw.model, draw.l2, draw.gradient_fn, first, trained)
+    count = draw.microbatches if zoo.MODELS[draw.model].has_state or draw.gradient_fn else 1
+    updated, results, shares = variables, [], []
+    for rows in np.array_split(np.arange(len(x)), min(count, len(x))):
+        shares.append(len(rows) / len(x))
+        *result, updated = of_rows(updated, x[rows], mask[rows] / mask.sum() / shares[-1], np.float32(1))
+        results.append(result)
+
+    def average(*leaves):
+        return np.average(widened(leaves), 0, shares).astype(leaves[0].dtype)
+
+    grads, value, loss = jax.tree.map(average, *results)
+    if draw.private:
+        each = [of_rows(variables, x[i : i + 1], mask[i : i + 1], mask[i])[0] for i in range(len(x))]
+        grads = jax.tree.map(lambda *leaves: np.stack(leaves), *each)
+    return grads, value, loss, updated
+
+
+def widened(tree):
+    arrays = map(np.asarray, jax.tree.leaves(tree))
+    return [array.astype(np.complex128 if np.iscomplexobj(array) else np.float64) for array in arrays]
+
+
+@functools.cache
+def updater(optimizer, sweep):
+    """The step size of a sweep's member is in the optimizer's state."""
+    inner = optax.with_extra_args_support(task.optimizer(optimizer, sweep))
 
     @jax.jit
-    def update(trained, opt_state, variables, x):
-        scales = {OVERWRITTEN: variables[OVERWRITTEN]} if type(variables) is dict and OVERWRITTEN in variables else {}
-        differentiate = jax.value_and_grad(objective, (0, 1), has_aux=True)
-        (value, (loss, variables)), (grads, scales) = differentiate(trained, scales, variables, x)
-        grads = jax.tree.map(jnp.conj, grads)
-        updates, opt_state = optax.with_extra_args_support(optimizer).update(grads, opt_state, trained, value=value)
-        return optax.apply_updates(trained, updates), opt_state, {**variables, **scales} if scales else variables, loss
+    def update(grads, opt_state, trained, value):
+        updates, opt_state = inner.update(grads, opt_state, trained, value=value)
+        return optax.apply_updates(trained, updates), opt_state
 
-    opt_state = optimizer.init(trained)
-    ema = [np.asarray(leaf).astype(np.complex128) for leaf in jax.tree.leaves(trained)]
-    losses, rows = [], []
-    for x in itertools.islice(batches_of(loader), steps):
-        trained, opt_state, variables, loss = update(trained, opt_state, variables, x)
-        if not isinstance(optimizer, optax.MultiSteps) or opt_state.mini_step == 0:
-            pairs = zip(ema, jax.tree.leaves(trained), strict=True)
-            ema = [EMA_DECAY * mean + (1 - EMA_DECAY) * np.asarray(now).astype(np.complex128) for mean, now in pairs]
-        losses.append(float(loss))
-        rows.append(len(x))
-    return Result(weights_of(trained), opt_state, variables, ema, losses, rows)
+    return update
+
+
+def first_trained(draw, params, factors):
+    named = jax.tree.leaves_with_path(params)
+    trained = dict(factors or enumerate(leaf for _, leaf in named))
+    if draw.frozen:
+        is_frozen = [re.search(zoo.MODELS[draw.model].first_layer, jax.tree_util.keystr(path)) for path, _ in named]
+        trained = {i: value for i, value in trained.items() if not is_frozen[i]}
+    if draw.precision:
+        return jax.tree.map(lambda leaf: leaf.astype(jnp.promote_types(leaf.dtype, "float32")), trained)
+    return trained
+
+
+def train(draw, loader, member, factors):
+    """`member` is None outside a sweep. `factors` has LoRA's first `(a, b)` by the index of their weight."""
+    params, variables, _ = start_of(draw.model, member)
+    first = jax.tree.leaves(params)
+    trained = first_trained(draw, params, factors)
+    opt_state = task.optimizer(draw.optimizer, draw.sweep, task.STEP_SIZES[member or 0]).init(trained)
+    ema, decay = widened(trained), task.EMA_DECAYS[draw.ema or "constant"]
+    steps_per_update = zoo.ACCUMULATED if draw.optimizer == "multi_steps" else 1
+    batches, history, good_steps = batches_of(loader), [], 0
+
+    for step in range(draw.steps):
+        if draw.mix == "adaptive" and step and step % draw.loop_steps == 0:
+            loader.set_weights(task.mix_weights(step))
+        if not draw.rollouts:
+            rows = next(batches)
+        elif step % draw.loop_steps == 0:
+            rows = task.rollout(weights_of(first, trained), next(batches))
+        batch = task.prepared(rows, draw.skip)
+        mask = batch["mask"].astype(np.float32) if draw.mask else np.ones(len(rows), np.float32)
+
+        grads, value, loss, updated = gradient_of_batch(draw, first, trained, variables, batch["x"], mask)
+        if draw.skip and not all(np.isfinite(leaf).all() for leaf in widened((value, grads))):
+            history.append(None)
+            continue
+        variables = updated
+        trained, opt_state = updater(draw.optimizer, draw.sweep)(grads, opt_state, trained, value)
+        history.append((float(loss), mask.sum() if draw.mask == "Mean" else len(rows), len(rows)))
+
+        good_steps += 1
+        if good_steps % steps_per_update == 0:
+            rate = decay(good_steps // steps_per_update - 1) if callable(decay) else decay
+            ema = [rate * mean + (1 - rate) * now for mean, now in zip(ema, widened(trained), strict=True)]
+    return Result(weights_of(first, trained), opt_state, variables, ema, history)

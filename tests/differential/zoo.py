@@ -1,7 +1,8 @@
 """Models, optimizers and loaders to draw from. Nothing here imports jaxloop.
 
-A model's `plain` gives its parameters, its other variables, and `(params, variables, x) -> (y, aux, variables)`,
-written as its library teaches. Its `forward` is what a user of jaxloop would write: `(model, x, ctx) -> (y, aux)`.
+Given a key, which only Linen uses, a model's `plain` gives its parameters, its other variables, and
+`(params, variables, x) -> (y, aux, variables)`, written as its library teaches.
+Its `forward` is what a user of jaxloop would write: `(model, x, ctx) -> (y, aux)`.
 """
 
 import dataclasses
@@ -20,6 +21,7 @@ from flax import nnx
 KEY = jax.random.key(0)
 WIDTH = 8
 NUM_ROWS = 36
+ACCUMULATED = 3
 OVERWRITTEN = "_overwrite_with_gradient"
 ROWS = np.random.default_rng(0).normal(size=(NUM_ROWS, WIDTH)).astype(np.float32)
 
@@ -31,6 +33,7 @@ class Model:
     plain: Callable
     first_layer: str
     has_state: bool = False
+    has_batch_norm: bool = False
     is_stacked: bool = False
     is_narrow: bool = False
     is_complex: bool = False
@@ -79,8 +82,8 @@ def total(sown):
 def linen(kind, **traits):
     module = Linen(kind)
 
-    def plain():
-        variables = module.init(KEY, ROWS[:8])
+    def plain(key):
+        variables = module.init(key, ROWS[:8])
         variables.pop("losses", None)
 
         def apply(params, variables, x):
@@ -130,7 +133,7 @@ class Nnx(nnx.Module):
 
 
 def in_nnx(kind, **traits):
-    def plain():
+    def plain(key):
         graph, params, variables = nnx.split(Nnx(kind), nnx.Param, ...)
 
         def apply(params, variables, x):
@@ -180,7 +183,7 @@ def equinox(kind, **traits):
         ctx.update(state)
         return y, 0.0
 
-    def plain():
+    def plain(key):
         model, state = make()
         params, static = eqx.partition(model, eqx.is_inexact_array)
 
@@ -201,23 +204,23 @@ def pytree(dtype, **traits):
     def predict(params, x):
         return (jnp.sin(x @ params["first"]["kernel"] / 2) @ params["last"]["kernel"] + params["last"]["bias"]).real
 
-    def plain():
+    def plain(key):
         return make(), {}, lambda params, variables, x: (predict(params, x), 0.0, variables)
 
     return Model(make, lambda model, x, ctx: (predict(model, x), 0.0), plain, "first", **traits)
 
 
 MODELS = {
-    "linen with statistics, a cache and a counter": linen("state", has_state=True),
+    "linen with statistics, a cache and a counter": linen("state", has_state=True, has_batch_norm=True),
     "linen scan": linen("scan", is_stacked=True),
     "linen vmap": linen("vmap", is_stacked=True),
     "linen tied": linen("tied"),
     "linen bfloat16": linen("bfloat16", is_narrow=True),
     "linen fp8": linen("fp8", has_state=True, is_narrow=True),
-    "nnx with statistics and a counter": in_nnx("state", has_state=True),
+    "nnx with statistics and a counter": in_nnx("state", has_state=True, has_batch_norm=True),
     "nnx scan": in_nnx("scan", is_stacked=True),
     "nnx tied": in_nnx("tied"),
-    "equinox with statistics and integers": equinox("state", has_state=True),
+    "equinox with statistics and integers": equinox("state", has_state=True, has_batch_norm=True),
     "equinox vmap": equinox("vmap", is_stacked=True),
     "pytree": pytree(jnp.float32),
     "pytree complex": pytree(jnp.complex64, is_complex=True),
@@ -238,7 +241,7 @@ LINEAR_OPTIMIZERS = {
 }
 OPTIMIZERS = {
     **LINEAR_OPTIMIZERS,
-    "multi_steps": optax.MultiSteps(optax.adam(0.01, eps=1e-3), 3),
+    "multi_steps": optax.MultiSteps(optax.adam(0.01, eps=1e-3), ACCUMULATED),
     "adamw": optax.adamw(0.01, eps=1e-3, weight_decay=0.1, mask=matrices),
     "injected adam": optax.inject_hyperparams(optax.adam)(0.01, eps=1e-3),
     "partition": optax.partition({True: optax.adam(0.01, eps=1e-3), False: optax.sgd(0.1)}, matrices),
@@ -251,6 +254,7 @@ OPTIMIZERS = {
     "dog": optax.contrib.dog(init_step=("distance", 0.01)),
     "momo": optax.contrib.momo(0.1),
 }
+PRIVATE = optax.contrib.dpsgd(0.1, l2_norm_clip=2.0, noise_multiplier=0.1, key=1, momentum=0.5)
 
 
 class Shuffling:
