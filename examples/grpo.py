@@ -16,7 +16,7 @@ from absl import app, flags, logging
 import jaxloop as jl
 
 WORKDIR = flags.DEFINE_string("workdir", "runs/grpo", "Where the log and the checkpoints go.")
-ROLLOUTS = flags.DEFINE_integer("rollouts", 600, "How many to train on.", lower_bound=1)
+ROLLOUTS = flags.DEFINE_integer("rollouts", 200, "How many to train on.", lower_bound=1)
 
 DIGITS = 10
 LENGTH = 4  # Of a prompt, and of an answer.

@@ -160,6 +160,8 @@ class BaseStep(abc.ABC):
         Args:
             batch: A preprocessed batch.
         """
+        if self._takes_empty_batches() and _batches.is_empty(batch):
+            return 0
         return self._example_counter(batch)
 
     def compile(self, **jit_options: Any) -> None:
@@ -333,6 +335,9 @@ class BaseStep(abc.ABC):
         if self._own_kernel is None:
             raise TypeError(f"A {type(self).__name__} cannot make its own state. Use a `FunctionStep` with `init_fn`.")
         return self._own_kernel.init(batch, env)
+
+    def _takes_empty_batches(self) -> bool:
+        return False
 
     def _example_batch(self, spec: PyTree) -> Batch:
         return _batches.as_arrays(self.preprocess_batch(_batches.from_spec(spec)))

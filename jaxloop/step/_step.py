@@ -327,6 +327,10 @@ class Step(BaseStep):
             "the step's options": self._recipe.in_words(),
         }
 
+    def _takes_empty_batches(self) -> bool:
+        """Poisson sampling draws some, and privacy needs their noise."""
+        return self._probed_optimizer is not None and self._probed_optimizer.needs_each_example()
+
     def _call_run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Output | None]:
         result = self.run(state, batch)
         if not self._own_kernel.has_applied:
