@@ -237,6 +237,37 @@ def test_mnist1d_sweep(straight_and_cut):
     assert medians == pytest.approx([31.5, 65.1, 92.3], abs=3)
 
 
+KILL_AFTER_LOGGING = TERMINATE_AFTER_LOGGING.replace("SIGTERM", "SIGKILL")
+
+
+def test_grpo_learns_and_survives_a_signal_and_a_kill(tmp_path):
+    command = ["examples/grpo.py", "--rollouts=125", "--workdir"]
+    printed = parts.python(*command, tmp_path / "straight").stdout.splitlines()[-1]
+    assert float(printed.split()[-1]) >= 0.9
+    for script, step, status in [(TERMINATE_AFTER_LOGGING, 100 * 3, 143), (KILL_AFTER_LOGGING, 110 * 3, -9)]:
+        assert parts.python("-c", script, step, *command, tmp_path / "cut", check=False).returncode == status
+    assert parts.python(*command, tmp_path / "cut").stdout.splitlines()[-1] == printed
+    assert parts.read_log(tmp_path / "cut") == parts.read_log(tmp_path / "straight")
+    cut, straight = (jl.checkpoint.Checkpoint.find(tmp_path / name / "checkpoints") for name in ("cut", "straight"))
+    assert cut.manifest.leaves == straight.manifest.leaves
+
+
+ON_DEVICES = """
+import runpy, sys, jax
+jax.config.update("jax_num_cpu_devices", int(sys.argv[1]))
+del sys.argv[:2]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def test_grpo_on_one_device_and_on_four(tmp_path):
+    for count in (1, 4):
+        parts.python("-c", ON_DEVICES, count, "examples/grpo.py", "--rollouts=5", "--workdir", tmp_path / str(count))
+    (one,), (four,) = (parts.read_log(tmp_path / count) for count in "14")
+    assert four == pytest.approx(one, rel=1e-3, abs=1e-6)
+    assert one["train/kl"] > 0
+
+
 def test_self_repair(tmp_path):
     out = parts.python("examples/self_repair.py", "--workdir", tmp_path).stdout
     assert "800 useful and 100 repeated steps" in out and out.endswith("bit-equal to the clean run: True\n")
