@@ -67,6 +67,16 @@ def test_an_adaptive_mix_equals_the_plain_loop_across_a_resume(tmp_path, cut):
     assert found == total
 
 
+@pytest.mark.parametrize("wrap", [lambda data: data, lambda data: (batch for batch in data)], ids=["itself", "wrapped"])
+def test_a_mix_that_is_read_ahead_refuses_new_weights(wrap):
+    data, _ = adaptive()
+    data.set_weights({"low": 0, "high": 1})
+    with jl.data.prefetch(wrap(data)) as batches:
+        next(batches)
+        with pytest.raises(ValueError, match="Prefetch its datasets instead"):
+            data.set_weights({"low": 1, "high": 0})
+
+
 def test_a_part_that_has_changed_is_refused(tmp_path):
     weights = {"low": 1, "high": 1}
     fit(tmp_path, mix(sources(), weights), 10)

@@ -12,6 +12,7 @@ from absl import logging
 
 from jaxloop._adapt import _datasets
 from jaxloop._util import _checks, _repr
+from jaxloop.data import _reader
 from jaxloop.data._stream import Stream
 from jaxloop.types import Batch, Dataset, Position
 
@@ -65,6 +66,7 @@ class Mix:
         )
         self._set: dict[str, float] | None = None
         self._index = 0
+        self._is_read_ahead = False
         self._states = {name: part.first_position.to_dict() for name, part in self._parts.items()}
         self.is_endless = all(map(_datasets.is_endless, datasets.values()))
         self.position_is_global = all(map(_datasets.is_global, datasets.values()))
@@ -85,12 +87,18 @@ class Mix:
         Args:
             weights: A number for each name.
         """
+        if self._is_read_ahead:
+            raise ValueError(
+                "`prefetch` has read this mix ahead, so new weights would begin at a batch that depends on timing. "
+                "Prefetch its datasets instead: `mix({name: prefetch(dataset), ...}, weights)`."
+            )
         self._set = self._checked("weights", weights)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Batch:
+        self._is_read_ahead = _reader.is_this_thread()
         bounds = list(itertools.accumulate(self.weights.values()))
         block, place = divmod(self._index, _DRAWS_AT_ONCE)
         name = self._names[bisect.bisect_right(bounds, _draws(self._seed, block)[place] * bounds[-1])]

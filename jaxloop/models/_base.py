@@ -80,6 +80,11 @@ class Model(abc.ABC):
         """Internal. Whether a state holds the trained weights in float32, if the model has them in half precision."""
         return isinstance(self.inner, Model) and self.inner.trains_in_float32
 
+    @property
+    def has_batch_norm_in_state(self) -> bool:
+        """Internal. Whether it has a BatchNorm whose statistics are in `model_state`, rather than in `batch_stats`."""
+        return isinstance(self.inner, Model) and self.inner.has_batch_norm_in_state
+
     @abc.abstractmethod
     def init(self, ctx: Context, use: Use) -> Variables:
         """Returns the first variables.

@@ -42,6 +42,10 @@ class PytreeModel(Model):
             train_call="`eqx.nn.inference_mode(model, False)`",
         )
 
+    @property
+    def has_batch_norm_in_state(self) -> bool:
+        return self._equinox is not None and contains_instance(self._template, self._equinox.nn.BatchNorm)
+
     def init(self, ctx: Context, use: Use) -> Variables:
         params = jax.tree.map(lambda leaf: leaf if _tree.is_inexact(leaf) else None, self._template)
         state = ctx.model_state

@@ -24,12 +24,16 @@ _OVERWRITTEN = "_overwrite_with_gradient"
 
 
 class Gradients(NamedTuple):
-    """The result of the forward and the backward pass. `value` is what was differentiated, before any scaling."""
+    """The result of the forward and the backward pass.
+
+    `value` is what was differentiated, before any scaling. `of_rows` has each row's gradient, for `dpsgd`.
+    """
 
     value: jax.Array
     grads: PyTree
     outputs: Output
     mutables: Mutables
+    of_rows: PyTree = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -157,21 +157,23 @@ class ModelKernel:
         gradients = gradients_at(trainable.select(state.params))
         optimizer = _extra_args.supplied(optimizer, gradients, gradients_at)
         if self._optimizer.needs_each_example():
-            optimizer = _per_example.given_instead(
-                optimizer, self._gradients_of_rows(backward, trainable.select(state.params), batch, env)
-            )
+            of_rows = self._gradients_of_rows(backward, trainable.select(state.params), batch, env, gradients.value)
+            gradients = gradients._replace(of_rows=of_rows)
+            optimizer = _per_example.given_instead(optimizer, of_rows)
         new_state, of_step = self._recipe.update(state, optimizer, trainable, gradients)
         return new_state, _loss.with_step_outputs(gradients.outputs, of_step)
 
-    def _gradients_of_rows(self, backward: _gradients.Backward, trained: PyTree, batch: Batch, env: Env) -> PyTree:
-        if jax.tree.leaves(backward.mutables["batch_stats"]):
+    def _gradients_of_rows(
+        self, backward: _gradients.Backward, trained: PyTree, batch: Batch, env: Env, value: jax.Array
+    ) -> PyTree:
+        if jax.tree.leaves(backward.mutables["batch_stats"]) or self._model.has_batch_norm_in_state:
             raise ValueError(
                 "BatchNorm mixes the examples, so `dpsgd` cannot bound what each one reveals. "
                 "Use LayerNorm or GroupNorm."
             )
         microbatches = Microbatches(batch, self._recipe.microbatches, self._partitioner_of_rows(env))
         return _per_example.gradients_of_rows(
-            lambda row, index: backward.of_batch(row, trained, index).grads, trained, microbatches
+            lambda row, index: backward.of_batch(row, trained, index), trained, microbatches, value
         )
 
     def _partitioner_of_rows(self, env: Env) -> Partitioner:

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxloop.step._gradients import Gradients
 from jaxloop.step._microbatches import Microbatches
 from jaxloop.types import Batch, PyTree
 
 
 def gradients_of_rows(
-    gradient_of: Callable[[Batch, jax.Array], PyTree], params: PyTree, microbatches: Microbatches
+    gradient_of: Callable[[Batch, jax.Array], Gradients], params: PyTree, microbatches: Microbatches, value: jax.Array
 ) -> PyTree:
     """Returns the gradients along a new first axis. Only one microbatch's activations are held at a time.
 
@@ -20,24 +21,30 @@ def gradients_of_rows(
         gradient_of: Returns the gradient for a batch of one row, given that row's index.
         params: The weights that are trained.
         microbatches: The batch.
+        value: The whole batch's loss.
     """
     if not microbatches.rows:  # The noise must be added all the same, and optax divides it by the rows.
         return jax.tree.map(lambda leaf: jnp.zeros_like(leaf)[None], params)
     leaves, structure = jax.tree.flatten(microbatches.batch)
     pairs = list(zip(leaves, microbatches.axes, strict=True))
 
-    def of_row(given: tuple[list[Any], jax.Array]) -> PyTree:
+    def of_row(given: tuple[list[Any], jax.Array]) -> tuple[jax.Array, PyTree]:
         parts, index = given
         row = [
             whole if axis is None else jnp.expand_dims(part, axis)
             for part, (whole, axis) in zip(parts, pairs, strict=True)
         ]
-        return gradient_of(jax.tree.unflatten(structure, row), index)
+        found = gradient_of(jax.tree.unflatten(structure, row), index)
+        return found.value, found.grads
 
     by_row = [None if axis is None else jnp.moveaxis(leaf, axis, 0) for leaf, axis in pairs]
     given = (by_row, jnp.arange(microbatches.rows))
     size = max(microbatches.sizes)
-    return jax.vmap(of_row)(given) if size == microbatches.rows else jax.lax.map(of_row, given, batch_size=size)
+    is_whole = size == microbatches.rows
+    values, grads = jax.vmap(of_row)(given) if is_whole else jax.lax.map(of_row, given, batch_size=size)
+    # Alone, a masked row makes a masked mean 0 / 0. If no row has a loss of its own, the NaN must be seen.
+    is_masked = jnp.isnan(values) & ~jnp.isnan(values).all() & jnp.isfinite(value)
+    return jax.tree.map(lambda leaf: jax.vmap(jnp.where, (0, None, 0))(is_masked, 0, leaf), grads)
 
 
 def given_instead(

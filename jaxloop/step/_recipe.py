@@ -221,7 +221,7 @@ def _with_extra(state: TrainState, name: str, value: PyTree) -> TrainState:
 
 
 def _is_finite(gradients: Gradients) -> jax.Array:
-    by_leaf = (jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(gradients.grads))
+    by_leaf = (jnp.isfinite(leaf).all() for leaf in jax.tree.leaves((gradients.grads, gradients.of_rows)))
     return functools.reduce(jnp.logical_and, by_leaf, jnp.isfinite(gradients.value))
 
 

@@ -79,7 +79,9 @@ class Draw:
         generator = random.Random(seed)
         draw = cls._drawn(generator.choice, loaders)
         if draw.refusals():  # These compare no numbers, so let them be rare.
-            return generator.choice([draw, cls._drawn(generator.choice, loaders), cls._drawn(generator.choice, loaders)])
+            return generator.choice(
+                [draw, cls._drawn(generator.choice, loaders), cls._drawn(generator.choice, loaders)]
+            )
         return draw
 
     @classmethod

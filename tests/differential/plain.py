@@ -47,45 +47,48 @@ def start_of(model, member):
     return zoo.MODELS[model].plain(zoo.KEY if member is None else jax.random.fold_in(zoo.KEY, member))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def gradient(model, l2, is_sharpness_aware, first, trained, variables, x, row_weights, aux_weight):
-    """Returns the gradient, what was differentiated, the loss, and the new variables."""
-    params, _, apply = start_of(model, None)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def gradient(apply, structure, l2, is_sharpness_aware, first, trained, variables, x, row_weights):
+    """Returns the gradient, what was differentiated, the loss without and with its auxiliary part, and the new variables."""
     scales = {OVERWRITTEN: variables[OVERWRITTEN]} if type(variables) is dict and OVERWRITTEN in variables else {}
 
     def objective(inputs, x):
         weights = weights_of(first, inputs[0])
         given = {**variables, **inputs[1]} if scales else variables
-        y, aux, updated = apply(jax.tree.unflatten(jax.tree.structure(params), weights), given, x)
-        loss = (task.errors(y, x) * row_weights).sum() + task.AUX_SCALE * aux * aux_weight
+        y, aux, updated = apply(structure.unflatten(weights), given, x)
+        error = (task.errors(y, x) * row_weights).sum()
+        loss = error + task.AUX_SCALE * aux
         penalty = sum(task.L2_SCALE / 2 * (abs(weight).astype(float) ** 2).sum() for weight in weights) if l2 else 0
-        return loss + penalty, (loss + penalty, loss, updated)
+        return loss + penalty, (loss + penalty, (error, loss), updated)
 
     if is_sharpness_aware:
-        (grads, scales), (value, loss, updated) = task.sharpness_aware(objective, (trained, scales), x)
+        (grads, scales), (value, losses, updated) = task.sharpness_aware(objective, (trained, scales), x)
     else:
-        (grads, scales), (value, loss, updated) = jax.grad(objective, has_aux=True)((trained, scales), x)
-    return jax.tree.map(jnp.conj, grads), value, loss, {**updated, **scales} if scales else updated
+        (grads, scales), (value, losses, updated) = jax.grad(objective, has_aux=True)((trained, scales), x)
+    return jax.tree.map(jnp.conj, grads), value, losses, {**updated, **scales} if scales else updated
 
 
 def gradient_of_batch(draw, first, trained, variables, x, mask):
     """Cuts the batch only where the manual says that microbatches show: in a model's state, and in a `gradient_fn`."""
-    of_rows = functools.partial(gradient, draw.model, draw.l2, draw.gradient_fn, first, trained)
+    params, _, apply = start_of(draw.model, None)
+    of_rows = functools.partial(gradient, apply, jax.tree.structure(params), draw.l2, draw.gradient_fn, first, trained)
     count = draw.microbatches if zoo.MODELS[draw.model].has_state or draw.gradient_fn else 1
     updated, results, shares = variables, [], []
     for rows in np.array_split(np.arange(len(x)), min(count, len(x))):
         shares.append(len(rows) / len(x))
-        *result, updated = of_rows(updated, x[rows], mask[rows] / mask.sum() / shares[-1], np.float32(1))
+        *result, updated = of_rows(updated, x[rows], mask[rows] / mask.sum() / shares[-1])
         results.append(result)
 
     def average(*leaves):
         return np.average(widened(leaves), 0, shares).astype(leaves[0].dtype)
 
-    grads, value, loss = jax.tree.map(average, *results)
+    grads, value, (error, loss) = jax.tree.map(average, *results)
     if draw.private:
-        each = [of_rows(variables, x[i : i + 1], mask[i : i + 1], mask[i])[0] for i in range(len(x))]
+        each = [of_rows(variables, x[i : i + 1], mask[i : i + 1])[0] for i in range(len(x))]
+        if draw.mask == "ratio":  # A masked row has no loss of its own: that is 0 / 0.
+            each = [row if counts else jax.tree.map(np.zeros_like, row) for row, counts in zip(each, mask, strict=True)]
         grads = jax.tree.map(lambda *leaves: np.stack(leaves), *each)
-    return grads, value, loss, updated
+    return grads, value, error if draw.mask == "Mean" else loss, updated
 
 
 def widened(tree):

@@ -67,11 +67,14 @@ def make_step(draw, model):
     def loss_fn(model, batch, ctx):
         x, mask = batch["x"], batch["mask"]
         y, aux = zoo.MODELS[draw.model].forward(model, x, ctx)
-        loss = task.errors(y, x) + task.AUX_SCALE * aux
-        if draw.mask == "ratio":
-            loss = (loss * mask).sum() / mask.sum()
+        errors = task.errors(y, x)
         if draw.mask == "Mean":
-            loss = jl.metrics.Mean(loss, mask)
+            loss = jl.metrics.Mean(errors, mask)
+            ctx.add_loss("aux", jnp.float32(task.AUX_SCALE * aux))
+        elif draw.mask == "ratio":
+            loss = (errors * mask).sum() / mask.sum() + task.AUX_SCALE * aux
+        else:
+            loss = errors + task.AUX_SCALE * aux
         return loss, {"rows": jl.metrics.Sum(np.ones(len(x), int))}
 
     step = Step(
@@ -98,6 +101,8 @@ def make_loader(draw, loaders):
         return loaders[draw.loader](size)
     near = jl.data.ArrayLoader(zoo.ROWS, size, repeat=True)
     far = jl.data.ArrayLoader(0.5 - zoo.ROWS, size, shuffle=True, repeat=True)
+    if draw.prefetch and draw.mix == "adaptive":  # The mix itself cannot be read ahead of its weights.
+        near, far = jl.data.prefetch(near), jl.data.prefetch(far)
     return jl.data.mix({"near": near, "far": far}, task.mix_weights if draw.mix == "scheduled" else task.mix_weights(1))
 
 
@@ -108,6 +113,7 @@ class Run:
         self.directory = directory
         self.model = make_model(draw)
         self.step = make_step(draw, self.model)
+        self.first_state = None
 
     def initialize(self):
         example = zoo.ROWS[:8]
@@ -117,10 +123,12 @@ class Run:
         if self.draw.precision == "float16":  # The first scale would overflow, in steps that only jaxloop knows.
             scale = jax.tree.map(lambda leaf: (leaf / 128).astype(leaf.dtype), state.extras["loss_scale"])
             state = state.replace(extras={**state.extras, "loss_scale": scale})
+        if not isinstance(state.step, jax.core.Tracer):
+            self.first_state = on_host(state)
         return state
 
     def members(self, state):
-        state = jax.tree.map(lambda leaf: leaf if is_key(leaf) else np.asarray(leaf), state)
+        state = on_host(state)
         return [self.step.member(state, i) for i in range(self.step.size)] if self.draw.sweep else [state]
 
     def weights(self, member):
@@ -148,7 +156,7 @@ class Run:
             actions.append(reweigh)
         loop = jl.TrainLoop(self.step, end_actions=actions, steps_per_call=draw.steps_per_call, donate=draw.donate)
         spec = jl.CheckpointSpec(self.directory / "checkpoints", interval=10**6) if draw.interruption else None
-        data = jl.data.prefetch(loader) if draw.prefetch else loader
+        data = jl.data.prefetch(loader) if draw.prefetch and draw.mix != "adaptive" else loader
         epochs = None if draw.mix else EPOCHS
         if draw.rollouts:
             return self.on_rollouts(loop, jl.data.Stream(data, epochs=epochs), spec, steps)
@@ -171,5 +179,6 @@ class Run:
         return state
 
 
-def is_key(leaf):
-    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+def on_host(state):
+    """Copies, since a view would keep the loop from donating."""
+    return jax.tree.map(lambda leaf: leaf if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) else np.array(leaf), state)

@@ -2,6 +2,7 @@
 
 import re
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -113,16 +114,50 @@ def test_dpsgd_equals_the_hand_loop_also_with_an_empty_batch(options):
     assert (outputs.num_examples, np.isfinite(outputs.summary()["loss"])) == (24, True)
 
 
-def test_padded_rows_have_no_gradient_and_batch_norm_is_refused():
+@pytest.mark.parametrize(
+    ("mean", "sizes"),
+    [(jl.metrics.Mean, (5, 0, 8)), (lambda losses, mask: (losses * mask).sum() / mask.sum(), (5, 1, 8))],
+    ids=["Mean", "ratio"],
+)
+def test_padded_rows_have_no_gradient(mean, sizes):
     def masked(model, batch, ctx):
-        return jl.metrics.Mean(loss_fn(model, batch), batch["mask"])
+        return mean(loss_fn(model, batch), batch["mask"])
 
-    batches = [{**batch, "mask": np.arange(8) < size} for batch, size in zip(BATCHES, (5, 0, 8), strict=True)]
+    batches = [{**batch, "mask": np.arange(8) < size} for batch, size in zip(BATCHES, sizes, strict=True)]
 
     def each_masked(params, batch):
         return jax.tree.map(lambda grads: (grads.T * batch["mask"]).T, each_gradient(params, batch))
 
     parts.assert_close(trained(dpsgd(), batches, loss_fn=masked)[0], by_hand(dpsgd(), each_masked, batches))
+
+
+def test_a_loss_that_no_row_has_alone_is_not_taken_for_a_mask():
+    def standardised(model, batch, ctx):
+        return loss_fn(model, batch) * (batch["y"] - batch["y"].mean()) / batch["y"].std()
+
+    with pytest.raises(jl.errors.NonFiniteError):
+        trained(dpsgd(), loss_fn=standardised)
+
+
+def test_a_step_is_skipped_if_only_the_gradient_of_a_row_overflows():
+    model = jl.models.MixedPrecision({"w": np.ones((1, 1), np.float32)}, "float16")
+    x = np.float32(
+        [[4], [0], [0], [0], [0], [0], [0], [0]]
+    )  # Scaled by 2**15 or 2**14, 4 overflows. Its mean does not.
+    private = optax.contrib.dpsgd(1.0, 10.0, 0.0, KEY)
+    (params, _), outputs = trained(private, [x] * 3, model, loss_fn=lambda model, x, ctx: x @ model["w"])
+    assert (outputs.summary()["skipped"], params["w"].item()) == (2, 0.5)
+
+
+def test_dpsgd_refuses_batch_norm():
+    def normalised(model, batch, ctx):
+        y, state = jax.vmap(model, (0, None), (0, None), axis_name="rows")(batch["x"], ctx.model_state)
+        ctx.update(state)
+        return y**2
+
+    in_equinox = jl.models.L2Regularized(eqx.nn.make_with_state(eqx.nn.BatchNorm)(4, "rows", mode="batch"), 0.1)
+    with pytest.raises(ValueError, match="BatchNorm mixes the examples"):
+        trained(dpsgd(), model=in_equinox, loss_fn=normalised)
     with pytest.raises(ValueError, match="BatchNorm mixes the examples"):
         trained(dpsgd(), model=parts.LinenNet(), loss_fn=parts.linen_loss)
 
