@@ -34,7 +34,10 @@ def compare(draw, loaders, directory, said):
         if draw.ema:
             assert_close(state.extras["ema"], expected.ema, tolerance, "average")
         check_log(draw, log, f"/member_{index}" if draw.sweep else "", expected.history, tolerance)
-    assert [message for message in said() if not NOTICES.search(message)] == []
+    warnings = [message for message in said() if not NOTICES.search(message)]
+    if draw.rollouts and draw.donate is True and draw.interruption == "error":  # The last commit may be gone.
+        warnings = [message for message in warnings if "last good state was overwritten" not in message]
+    assert warnings == []
 
 
 def factors_of(state):

@@ -49,7 +49,7 @@ def start_of(model, member):
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def gradient(apply, structure, l2, is_sharpness_aware, first, trained, variables, x, row_weights):
-    """Returns the gradient, what was differentiated, the loss without and with its auxiliary part, and the new variables."""
+    """Returns the gradient, the objective, the loss without and with its auxiliary part, and the new variables."""
     scales = {OVERWRITTEN: variables[OVERWRITTEN]} if type(variables) is dict and OVERWRITTEN in variables else {}
 
     def objective(inputs, x):

@@ -124,7 +124,7 @@ class Run:
             scale = jax.tree.map(lambda leaf: (leaf / 128).astype(leaf.dtype), state.extras["loss_scale"])
             state = state.replace(extras={**state.extras, "loss_scale": scale})
         if not isinstance(state.step, jax.core.Tracer):
-            self.first_state = on_host(state)
+            self.first_state = on_host(state.replace(opt_state=None))
         return state
 
     def members(self, state):

@@ -1,4 +1,4 @@
-"""What the user writes, with jaxloop or without: the batches, the loss and the schedules. Nothing here imports jaxloop."""
+"""What both loops are given: the batches, the loss and the schedules. Nothing here imports jaxloop."""
 
 import jax
 import jax.numpy as jnp
