@@ -81,12 +81,13 @@ class MixedPrecision(Wrapper):
         original = jax.eval_shape(functools.partial(primitive.bind, **params), *operands)
         left, right, *group_sizes = operands  # Only a ragged product has a third operand.
 
-        def product(dtype: jax.typing.DTypeLike, *operands: jax.Array) -> jax.Array:
-            return primitive.bind(*operands, **{**params, "precision": None, "preferred_element_type": dtype})
+        def product(dtype: jax.typing.DTypeLike, *operands: jax.Array, **changes: Any) -> jax.Array:
+            return primitive.bind(*operands, **params | changes | {"precision": None, "preferred_element_type": dtype})
 
         summed_in_float32: _Product = functools.partial(product, jnp.dtype("float32"))
         if primitive.name != "conv_general_dilated" and self._dtype == jnp.bfloat16:
-            summed_in_float32 = functools.partial(_fenced_on_cpu, summed_in_float32)
+            numbers = params.get("dimension_numbers")  # A ragged product has others.
+            summed_in_float32 = functools.partial(_fenced_on_cpu, summed_in_float32, numbers)
         wide_product = jax.custom_jvp(summed_in_float32)
         narrow_product = functools.partial(product, self._dtype)
         # Left to itself, JAX would multiply the float32 cotangents in float32.
@@ -120,11 +121,17 @@ def _may_be_narrowed(name: str, params: dict[str, Any], operands: tuple[jax.Arra
     return not is_outer_product
 
 
-def _fenced_on_cpu(product: _Product, *operands: jax.Array) -> jax.Array:
+def _fenced_on_cpu(product: _Product, numbers: jax.lax.DotDimensionNumbers | None, *operands: jax.Array) -> jax.Array:
     """With jax 0.10, a CPU fails on a product of bfloat16 into float32 once XLA has folded a transpose into it."""
 
-    def fenced(*operands: jax.Array) -> jax.Array:
-        return jax.lax.optimization_barrier(product(*jax.lax.optimization_barrier(operands)))
+    def fenced(left: jax.Array, *others: jax.Array) -> jax.Array:
+        changes = {}
+        if numbers is not None:  # Or XLA would itself move the left operand's summed axes last, within the fence.
+            (summed, right_summed), (batch, right_batch) = numbers
+            order = [axis for axis in range(left.ndim) if axis not in summed] + list(summed)
+            summed, batch = (tuple(map(order.index, axes)) for axes in (summed, batch))
+            left, changes = left.transpose(order), {"dimension_numbers": ((summed, right_summed), (batch, right_batch))}
+        return jax.lax.optimization_barrier(product(*jax.lax.optimization_barrier((left, *others)), **changes))
 
     return jax.lax.platform_dependent(*operands, cpu=fenced, default=product)
 

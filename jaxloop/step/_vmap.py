@@ -156,6 +156,9 @@ class VmapStep(BaseStep):
     def _settings(self) -> dict[str, list[str]]:
         return self._step.program().settings()
 
+    def _takes_empty_batches(self) -> bool:
+        return self._step._takes_empty_batches()
+
     def _call_with_hooks(self, state: State, batch: Batch, *arguments: Any, **options: Any) -> Any:
         if not self._has_checked_start:
             self._check_start(state, batch)

@@ -102,8 +102,10 @@ class Draw:
             stride = loop_steps if features["interruption"] == "limit" else 1
             cut = choose(range(stride, steps, stride))
 
-        # Batches of 8 end in one of 4. BatchNorm over a part of that would magnify rounding errors.
-        needs_rows = model.has_batch_norm and features["microbatches"] > 1
+        batch_size = choose([8] + [12] * 5)
+        if model.has_batch_norm and features["microbatches"] > 1:  # Over two rows, it would magnify rounding errors.
+            batch_size = {2: 12, 5: 20}[features["microbatches"]]
+            features["ramp"] &= features["microbatches"] == 2
         return cls(
             **features,
             optimizer="dpsgd" if features["private"] else optimizer,
@@ -111,7 +113,7 @@ class Draw:
             steps=steps,
             loop_steps=loop_steps,
             cut=cut,
-            batch_size=12 if needs_rows else choose([8] + [12] * 5),
+            batch_size=batch_size,
             log_interval=choose([1, 2, 3]),
             donate=choose(["auto", True, False]),
             from_function=choose([False, True]),

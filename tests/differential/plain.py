@@ -48,7 +48,7 @@ def start_of(model, member):
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def gradient(apply, structure, l2, is_sharpness_aware, first, trained, variables, x, row_weights):
+def gradient(apply, structure, l2, is_sharpness_aware, first, trained, scale, variables, x, row_weights):
     """Returns the gradient, the objective, the loss without and with its auxiliary part, and the new variables."""
     scales = {OVERWRITTEN: variables[OVERWRITTEN]} if type(variables) is dict and OVERWRITTEN in variables else {}
 
@@ -59,19 +59,23 @@ def gradient(apply, structure, l2, is_sharpness_aware, first, trained, variables
         error = (task.errors(y, x) * row_weights).sum()
         loss = error + task.AUX_SCALE * aux
         penalty = sum(task.L2_SCALE / 2 * (abs(weight).astype(float) ** 2).sum() for weight in weights) if l2 else 0
-        return loss + penalty, (loss + penalty, (error, loss), updated)
+        return (loss + penalty) * scale, (loss + penalty, (error, loss), updated)
 
     if is_sharpness_aware:
+        scale = 1  # A `gradient_fn` sees the true loss.
         (grads, scales), (value, losses, updated) = task.sharpness_aware(objective, (trained, scales), x)
     else:
         (grads, scales), (value, losses, updated) = jax.grad(objective, has_aux=True)((trained, scales), x)
-    return jax.tree.map(jnp.conj, grads), value, losses, {**updated, **scales} if scales else updated
+    grads = jax.tree.map(lambda grad: (grad.conj() / scale).astype(grad.dtype), grads)
+    return grads, value, losses, {**updated, **scales} if scales else updated
 
 
-def gradient_of_batch(draw, first, trained, variables, x, mask):
+def gradient_of_batch(draw, first, trained, scale, variables, x, mask):
     """Cuts the batch only where the manual says that microbatches show: in a model's state, and in a `gradient_fn`."""
     params, _, apply = start_of(draw.model, None)
-    of_rows = functools.partial(gradient, apply, jax.tree.structure(params), draw.l2, draw.gradient_fn, first, trained)
+    of_rows = functools.partial(
+        gradient, apply, jax.tree.structure(params), draw.l2, draw.gradient_fn, first, trained, scale
+    )
     count = draw.microbatches if zoo.MODELS[draw.model].has_state or draw.gradient_fn else 1
     updated, results, shares = variables, [], []
     for rows in np.array_split(np.arange(len(x)), min(count, len(x))):
@@ -140,7 +144,8 @@ def train(draw, loader, member, factors):
         batch = task.prepared(rows, draw.skip)
         mask = batch["mask"].astype(np.float32) if draw.mask else np.ones(len(rows), np.float32)
 
-        grads, value, loss, updated = gradient_of_batch(draw, first, trained, variables, batch["x"], mask)
+        scale = task.LOSS_SCALE / 2 ** history.count(None) if draw.precision == "float16" else 1.0
+        grads, value, loss, updated = gradient_of_batch(draw, first, trained, scale, variables, batch["x"], mask)
         if draw.skip and not all(np.isfinite(leaf).all() for leaf in widened((value, grads))):
             history.append(None)
             continue

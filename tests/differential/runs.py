@@ -121,7 +121,8 @@ class Run:
             example = np.stack([example] * self.step.size)
         state = self.step.initialize_model(example)
         if self.draw.precision == "float16":  # The first scale would overflow, in steps that only jaxloop knows.
-            scale = jax.tree.map(lambda leaf: (leaf / 128).astype(leaf.dtype), state.extras["loss_scale"])
+            scale = dict(state.extras["loss_scale"])
+            scale["scale"] = scale["scale"] * 0 + task.LOSS_SCALE  # This keeps its shape and its devices.
             state = state.replace(extras={**state.extras, "loss_scale": scale})
         if not isinstance(state.step, jax.core.Tracer):
             self.first_state = on_host(state.replace(opt_state=None))

@@ -11,6 +11,7 @@ L2_SCALE = 0.05
 AUX_SCALE = 0.1
 EMA_DECAYS = {None: None, "constant": 0.7, "schedule": lambda updates: (1 + updates) / (4 + updates)}
 STEP_SIZES = [1.0, 0.5]
+LOSS_SCALE = 256.0
 POISONED = zoo.ROWS[17, 1]
 
 

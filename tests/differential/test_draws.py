@@ -46,7 +46,7 @@ RARE = {
 
 
 def test_a_run_equals_the_plain_loop(draw, tmp_path, said):
-    if draw % 200 == 199:  # JAX would keep the programs of all draws.
+    if draw % 100 == 99:  # JAX would keep the programs of all draws.
         jax.clear_caches()
     checks.compare(Draw.of(draw, LOADERS), LOADERS, tmp_path, said)
 

@@ -49,6 +49,14 @@ def test_experts_are_narrowed(dtype):
     check_narrowed(RNG.normal(size=(4, 8, 8)).astype(np.float32) / 3, loss_fn, "ragged_dot_general", dtype)
 
 
+@pytest.mark.parametrize("numbers", [(((0,), (1,)), ((), ())), (((0,), (1,)), ((1,), (2,)))], ids=["plain", "batched"])
+def test_a_product_over_the_first_axis_of_its_left_operand(numbers):
+    def loss_fn(weights, x, ctx):
+        return jax.lax.dot_general(weights, jnp.stack([x] * 8, -1), numbers) ** 2
+
+    check_narrowed(X[:8] / 3, loss_fn, "dot_general")
+
+
 BODIES = {
     "tanh": (lambda w, x: jnp.tanh(x @ w), (P(), P("data")), P("data")),
     "softmax": (lambda w, x: jax.nn.softmax(x @ w), (P(), P("data")), P("data")),

@@ -114,6 +114,17 @@ def test_dpsgd_equals_the_hand_loop_also_with_an_empty_batch(options):
     assert (outputs.num_examples, np.isfinite(outputs.summary()["loss"])) == (24, True)
 
 
+def test_a_private_sweep_takes_an_empty_batch():
+    batches = [BATCHES[0], jax.tree.map(lambda leaf: leaf[:0], BATCHES[0]), BATCHES[1]]
+    optimizer = optax.chain(dpsgd(), optax.inject_hyperparams(optax.scale)(1.0))
+    step = jl.Step(KEY, PARAMS, optimizer, train=True, loss_fn=loss_fn)
+    sweep = jl.VmapStep(step, 2, hyperparams={"step_size": [0.5, 1.0]})
+    state, outputs = jl.TrainLoop(sweep)(sweep.initialize_model(batches[0]), batches)
+    parts.assert_close(sweep.member(state, 1).params, by_hand(dpsgd(), each_gradient, batches)[0])
+    assert outputs.num_examples == 16
+    assert np.isfinite(outputs.summary()["loss"]).all()
+
+
 @pytest.mark.parametrize(
     ("mean", "sizes"),
     [(jl.metrics.Mean, (5, 0, 8)), (lambda losses, mask: (losses * mask).sum() / mask.sum(), (5, 1, 8))],
