@@ -100,7 +100,7 @@ class Draw:
             loop_steps = choose([2, 3])
             steps = loop_steps * choose(range(3, 7))
             stride = loop_steps if features["interruption"] == "limit" else 1
-            cut = choose(range(stride, steps, stride))
+            cut = choose(range(stride, steps - loop_steps + 1, stride))  # A signal may wait for the next commit.
 
         batch_size = choose([8] + [12] * 5)
         if model.has_batch_norm and features["microbatches"] > 1:  # Over two rows, it would magnify rounding errors.
