@@ -125,7 +125,7 @@ class Backward:
     ) -> tuple[PyTree, PyTree]:
         """The user's code sees no scaled loss and no scaled gradient. Only the backward pass between them is scaled."""
         scale = self.loss_scale
-        structures = []
+        forms = []
 
         def unscaled(params: PyTree, batch: Batch) -> tuple[jax.Array, PyTree]:
             if scale is None:
@@ -133,17 +133,23 @@ class Backward:
             else:
                 value, aux = objective(jax.tree.map(lambda leaf: _with_slope(leaf, 1 / scale), params), batch)
                 value = _with_slope(value / scale, scale)
-            structures.append(jax.tree.structure(aux))
+            forms.append(_form_of(aux))
             return value, aux
 
         grads, aux = _results.pair(gradient_fn(unscaled, params, batch), "`gradient_fn`", "(grads, aux)")
-        if jax.tree.structure(aux) not in structures:
+        if _form_of(aux) not in forms:
             raise TypeError(
-                "`gradient_fn` must return `(grads, aux)`, with the `aux` that `objective(params, batch)` gave."
+                "`gradient_fn` must return `(grads, aux)`, with the `aux` that `objective(params, batch)` gave. "
+                "If you call that under `vmap` or `scan`, take `aux` from one more call, on the whole batch."
             )
         if changes := _tree.differences("params", params, grads):
             raise TypeError(f"The gradients from `gradient_fn` must be like the parameters: {_tree.some(changes)}.")
         return grads if scale is None else jax.tree.map(lambda grad: grad * scale, grads), aux
+
+
+def _form_of(tree: PyTree) -> tuple[object, list[tuple[int, ...]]]:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, list(map(jnp.shape, leaves))
 
 
 @jax.custom_jvp

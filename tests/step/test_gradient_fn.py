@@ -127,6 +127,22 @@ def test_padded_rows_have_no_gradient_and_batch_norm_is_refused():
         trained(dpsgd(), model=parts.LinenNet(), loss_fn=parts.linen_loss)
 
 
+def test_private_gradients_cannot_be_accumulated():
+    with pytest.raises(ValueError, match="Use `microbatches` instead"):
+        trained(optax.MultiSteps(dpsgd(), 2))
+
+
+def test_outputs_that_were_mapped_over_the_rows_are_refused():
+    def by_row(objective, params, batch):
+        grads, aux = jax.vmap(jax.grad(objective, has_aux=True), (None, 0))(
+            params, jax.tree.map(lambda x: x[:, None], batch)
+        )
+        return jax.tree.map(lambda leaf: leaf.mean(0), grads), aux
+
+    with pytest.raises(TypeError, match="from one more call, on the whole batch"):
+        trained(optax.sgd(0.1), gradient_fn=by_row)
+
+
 def test_the_average_follows_a_schedule_of_the_updates():
     decay = optax.linear_schedule(0.1, 0.9, 3)
     expected = by_hand(optax.sgd(0.1), gradient, decay=decay)
