@@ -241,10 +241,10 @@ KILL_AFTER_LOGGING = TERMINATE_AFTER_LOGGING.replace("SIGTERM", "SIGKILL")
 
 
 def test_grpo_learns_and_survives_a_signal_and_a_kill(tmp_path):
-    command = ["examples/grpo.py", "--rollouts=125", "--workdir"]
+    command = ["examples/grpo.py", "--rollouts=100", "--workdir"]
     printed = parts.python(*command, tmp_path / "straight").stdout.splitlines()[-1]
     assert float(printed.split()[-1]) >= 0.9
-    for script, step, status in [(TERMINATE_AFTER_LOGGING, 100 * 3, 143), (KILL_AFTER_LOGGING, 110 * 3, -9)]:
+    for script, step, status in [(TERMINATE_AFTER_LOGGING, 75, 143), (KILL_AFTER_LOGGING, 150, -9)]:
         assert parts.python("-c", script, step, *command, tmp_path / "cut", check=False).returncode == status
     assert parts.python(*command, tmp_path / "cut").stdout.splitlines()[-1] == printed
     assert parts.read_log(tmp_path / "cut") == parts.read_log(tmp_path / "straight")

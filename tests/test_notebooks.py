@@ -61,7 +61,7 @@ def test_every_part_has_a_short_repr(tmp_path):
     stream = jl.data.Stream(parts.loader())
     shown = {
         "SpikeAction(window=64)": jl.SpikeAction(window=64),
-        "EarlyStoppingAction(monitor='loss', patience=7)": jl.EarlyStoppingAction("loss", patience=7),
+        "EarlyStoppingAction(monitor='loss', mode='min', patience=7)": jl.EarlyStoppingAction("loss", patience=7),
         "SummaryAction(writer=ConsoleWriter())": jl.SummaryAction(jl.writers.ConsoleWriter()),
         "DataParallelPartitioner(mesh={'data': 8})": jl.DataParallelPartitioner(),
         "RunContext(loops=['train'], step=0, limits={steps: 5})": jl.RunContext([loop], stream, limits={"steps": 5}),

@@ -79,6 +79,7 @@ class Secrets:
             "services": [{self.name(): self.any()}, {"api_keys": [self.any(), self.any()]}],
             "fields": dataclasses.make_dataclass("Fields", ["token"])(self.any().encode()),
             "pairs": [("Authorization", self.any())],
+            "loaded_pairs": [["Accept", "text"], ["Authorization", self.any()]],
             "arguments": ["--api_key", self.any()],
             "client": client(),
             "owners": {self.key(): "me"},

@@ -56,6 +56,7 @@ QUICK = {
     "step/test_existing_updates.py": 2,
     "step/test_gradient_fn.py::test_a_loss_that_no_row_has_alone_is_not_taken_for_a_mask": 0,
     "step/test_gradient_fn.py::test_a_private_sweep_takes_an_empty_batch": 0,
+    "step/test_gradient_fn.py": 1,
     "step/test_microbatches.py": 1,
     "step/test_microbatches.py::test_each_librarys_batch_norm_and_dropout_train": 0,
     "step/test_microbatches.py::test_in_a_sweep_and_beside_another_model": 0,

@@ -25,8 +25,11 @@ _ORDINARY = re.compile(
 _NUMBER = re.compile(r"[-+]?[\d_]*\.?\d+(e[-+]?\d+)?[kMBT]?|true|false|none|null", re.IGNORECASE)
 _HASH_NAME = re.compile(r"checksum|commit|digest|hash|md|revision|sha")
 
-# `--name value`, `("name", value)`, `name=value` or `"name": value`.
-_ASSIGNMENT = re.compile(r"""--([\w.-]+)['",]*[ =]+|\(['"]([\w.-]+)['"], *|(?<![\w.-])([\w.-]+)\\?['"]?\]?\s*[=:]\s*""")
+_ASSIGNMENT = re.compile(
+    r"""--([\w.-]+)['",]*[ =]+"""  # `--name value`
+    r"""|[(\[]\\?['"]([\w.-]+)\\?['"], *"""  # `("name", value)` or `["name", value]`
+    r"""|(?<![\w.-])([\w.-]+)\\?['"]?\]?\s*[=:]\s*"""  # `name=value` or `"name": value`
+)
 _FIRST_VALUE = re.compile(r"[^\s,;&)}]{0,40}")
 _INTRODUCTION = re.compile(r"\b(bearer|basic|login) +|-----BEGIN|://[^?#\s]*[?#]", re.IGNORECASE)
 _RANDOM_LEAST_LENGTH = 16

@@ -71,7 +71,7 @@ class Recipe:
         decay = self.ema_decay
         if callable(decay):
             _check_schedule(decay)
-        elif decay is not None and not (isinstance(decay, numbers.Real) and 0 <= decay < 1):
+        elif decay is not None and not (isinstance(decay, numbers.Real) and 0 <= float(decay) < 1):
             raise ValueError(f"`ema_decay` must be at least 0 and less than 1, such as 0.999; got {decay!r}.")
         if self.gradient_fn is not None and not (callable(self.gradient_fn) and self.train):
             raise TypeError("`gradient_fn` must be a function of `(objective, params, batch)`, on a step that trains.")

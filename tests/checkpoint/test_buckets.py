@@ -43,7 +43,7 @@ def losses(directory):
 def assert_finishes(directory, total, **options):
     assert fit(directory, total, **options)["total"] == sum(range(total))
     assert losses(directory) == ({step + 1: step for step in range(total)}, total)
-    assert [name for name in _files.names(directory / "ck") if "." in name[1:]] == ["history.json"]
+    assert [name for name in _files.names(directory / "ck") if "." in name[1:]] == ["history.json", "trace.jsonl"]
 
 
 def test_a_whole_run(directory, tmp_path, capsys):
@@ -138,7 +138,8 @@ def killed_at(number):
 
 def test_a_kill_while_a_step_is_replaced_leaves_the_old_one_or_the_new(directory, request):
     def replace(path, number):
-        checkpoint.save(path, {"w": 1}, 7)
+        with checkpoint.Store(path) as store:
+            store.save(7, {"w": 1})
         with checkpoint.Store(path) as store, killed_at(number) as changes:
             store.save(7, {"w": 2})
             store.wait()
