@@ -62,6 +62,7 @@ class EarlyStoppingAction(Action):
         self._misses = 0
         self._last_step = 0
         self._loop_name: str | None = None
+        self._reasons: set[str] = set()
 
     def on_run_begin(self, run: Run) -> None:
         """Starts afresh if the run begins at an earlier step than the last result seen."""
@@ -73,8 +74,12 @@ class EarlyStoppingAction(Action):
             return
         reasons = checkpoint.reasons_to_keep(run.checkpoint_dir).get(self.best_step)
         self._is_best_saved = reasons is not None
-        if reasons is not None and not any(reason.startswith(_REASON) for reason in reasons):
+        if reasons is None:
+            return
+        if not any(reason.startswith(_REASON) for reason in reasons):
             self._keep_best()  # The release that saved it kept no such note.
+        elif self._reason() in reasons:
+            self._reasons.add(self._reason())
 
     def on_run_end(self, run: Run) -> None:
         """Lets go of the run."""
@@ -116,9 +121,15 @@ class EarlyStoppingAction(Action):
             raise StopTraining(reason)
 
     def _keep_best(self) -> None:
+        """A note that was made before the loop's name was known moves on too."""
         if self._keep_step is not None and self.best_step is not None:
-            prefix = f"{self._loop_name}/" if self._loop_name else ""
-            self._keep_step(f"{_REASON} {prefix}{self._monitor.removeprefix(prefix)}", self.best_step)
+            self._reasons.add(self._reason())
+            for reason in sorted(self._reasons):
+                self._keep_step(reason, self.best_step)
+
+    def _reason(self) -> str:
+        prefix = f"{self._loop_name}/" if self._loop_name else ""
+        return f"{_REASON} {prefix}{self._monitor.removeprefix(prefix)}"
 
     def _check_same_loop(self, outputs: Outputs) -> None:
         if self._loop_name not in (None, outputs.name):
