@@ -2,7 +2,8 @@
 
 python benchmarks/tracing.py [--rounds 11]
 
-A run with checkpoints is timed in turns with the same run whose steps are kept from the tracer.
+A run with checkpoints is timed in turns with the same run whose steps are kept from the tracer. That cannot resolve a
+percent or two, so the host's time in the tracer is also given.
 """
 
 import dataclasses
@@ -36,7 +37,26 @@ def cost(workload, scratch):
     loops = {"traced": traced, "untraced": untraced}
     timing.check_that_they_train(loops)
     times = timing.seconds_in_turns(loops, ROUNDS.value)
-    print(f"{workload.title}: {timing.ratio(times['traced'], times['untraced'])} the time without a trace", flush=True)
+    print(f"{workload.title}: {timing.ratio(times['traced'], times['untraced'])} the time without a trace")
+    print(f"  the host spends {share_of_tracer(traced):.2%} of the run in the tracer", flush=True)
+
+
+def share_of_tracer(train):
+    seconds = []
+
+    def timed(method):
+        def call(*arguments):
+            started = time.perf_counter()
+            method(*arguments)
+            seconds.append(time.perf_counter() - started)
+
+        return call
+
+    tracer = _run_tracer.RunTracer
+    with mock.patch.multiple(tracer, on_steps=timed(tracer.on_steps), on_loop_end=timed(tracer.on_loop_end)):
+        started = time.perf_counter()
+        train()
+    return sum(seconds) / (time.perf_counter() - started)
 
 
 def a_million_steps(directory, changes_at):
