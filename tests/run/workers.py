@@ -81,4 +81,6 @@ def test_the_workers_may_be_signalled_first(job, tmp_path):
 def test_a_worker_that_dies_alone_is_an_error(job, tmp_path):
     max(psutil.Process(job.pid).children(), key=psutil.Process.create_time).kill()
     _, errors = job.communicate(timeout=300)
-    assert job.returncode == 1 and "DataLoader worker" in errors, errors
+    assert job.returncode == 1, errors
+    # If it dies while it hands a batch over, PyTorch raises the broken connection's error instead.
+    assert "DataLoader worker" in errors or "rebuild_storage_fd" in errors, errors
