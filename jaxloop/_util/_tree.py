@@ -76,6 +76,12 @@ def named_leaves(tree: PyTree, is_leaf: Callable[[PyTree], bool] | None = None) 
     return named
 
 
+def nodes_of(kind: type, tree: PyTree) -> list[Any]:
+    """Returns the outermost nodes of that type, which may be the tree itself."""
+    nodes = jax.tree.leaves(tree, lambda node: isinstance(node, kind))
+    return [node for node in nodes if isinstance(node, kind)]
+
+
 def notes_of(tree: PyTree) -> dict[str, str]:
     """Returns the notes of the `Unnamed` keys, by the path of the leaf below each."""
     notes: dict[str, str] = {}

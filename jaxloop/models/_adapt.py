@@ -10,7 +10,7 @@ from jaxloop.models._base import Model, UserModel
 from jaxloop.models._linen import LinenModel
 from jaxloop.models._module import Module
 from jaxloop.models._module_model import ModuleModel
-from jaxloop.models._pytree import PytreeModel, contains_instance
+from jaxloop.models._pytree import PytreeModel
 
 
 def as_model(model: UserModel | Model) -> Model:
@@ -32,11 +32,11 @@ def as_model(model: UserModel | Model) -> Model:
         return LinenModel(model)
     # A user with an NNX model has imported NNX; the others need not pay for that.
     nnx = sys.modules.get("flax.nnx")
-    if nnx and contains_instance(model, nnx.Module):
+    if nnx and _tree.nodes_of(nnx.Module, model):
         from jaxloop.models._nnx import NnxModel
 
         return NnxModel(model)
-    if contains_instance(model, nn.Module):
+    if _tree.nodes_of(nn.Module, model):
         raise TypeError("The model is a container of Linen modules. Make them submodules of one module.")
     is_leaf = jax.tree_util.all_leaves([model])
     if is_leaf and not (_tree.is_array(model) or isinstance(model, float)):

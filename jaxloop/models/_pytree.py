@@ -44,7 +44,7 @@ class PytreeModel(Model):
 
     @property
     def has_batch_norm_in_state(self) -> bool:
-        return self._equinox is not None and contains_instance(self._template, self._equinox.nn.BatchNorm)
+        return self._equinox is not None and bool(_tree.nodes_of(self._equinox.nn.BatchNorm, self._template))
 
     def init(self, ctx: Context, use: Use) -> Variables:
         params = jax.tree.map(lambda leaf: leaf if _tree.is_inexact(leaf) else None, self._template)
@@ -128,12 +128,6 @@ def _is_none(node: object) -> bool:
     return node is None
 
 
-def contains_instance(tree: PyTree, cls: type) -> bool:
-    """Whether `tree`, or any node in it, is an instance of `cls`."""
-    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, cls))
-    return any(isinstance(node, cls) for node in nodes)
-
-
 def _array_if_float(leaf: Any) -> Any:
     return jnp.array(leaf, float) if isinstance(leaf, float) else leaf
 
@@ -146,7 +140,7 @@ def _with_new_containers(state: PyTree) -> PyTree:
 def _equinox_if_used(tree: PyTree) -> ModuleType | None:
     """Returns the Equinox package if `tree` holds one of its modules."""
     eqx = sys.modules.get("equinox")
-    if eqx and contains_instance(tree, eqx.Module):
+    if eqx and _tree.nodes_of(eqx.Module, tree):
         return eqx
     return None
 

@@ -50,14 +50,14 @@ class Optimizer:
 
     def check_usable(self) -> None:
         """Refuses one that a step's gradient does not suit. One with masks shows that once it has been fitted."""
-        if any(node is not self._probed_state for node in _nodes_of(optax.LookaheadState, self._probed_state)):
+        if any(node is not self._probed_state for node in _tree.nodes_of(optax.LookaheadState, self._probed_state)):
             raise ValueError("`optax.lookahead` must be outermost. Write `optax.lookahead(optax.chain(...), ...)`.")
-        if any(_nodes_of(_PRIVATE, node) for node in _nodes_of(optax.MultiStepsState, self._probed_state)):
+        if any(_tree.nodes_of(_PRIVATE, node) for node in _tree.nodes_of(optax.MultiStepsState, self._probed_state)):
             raise ValueError("`optax.MultiSteps` cannot hold a gradient for each example. Use `microbatches` instead.")
 
     def needs_each_example(self) -> bool:
         """Whether it takes a gradient for each example. One with masks shows that once it has been fitted."""
-        return bool(_nodes_of(_PRIVATE, self._probed_state))
+        return bool(_tree.nodes_of(_PRIVATE, self._probed_state))
 
     def is_lookahead(self, model: models.Model, trainable: Trainable, params: PyTree) -> bool:
         if self._probed_state is None:
@@ -72,11 +72,6 @@ class Optimizer:
         if as_given or not self.is_lookahead(model, trainable, params):
             return _fitted(self.given, model, trainable, params)
         return _fitted(_with_slow_weights(self.given), model, trainable, params)
-
-
-def _nodes_of(kind: type, state: PyTree) -> list[PyTree]:
-    nodes = jax.tree.leaves(state, lambda node: isinstance(node, kind))
-    return [node for node in nodes if isinstance(node, kind)]
 
 
 def probed_state(optimizer: optax.GradientTransformation) -> PyTree:
