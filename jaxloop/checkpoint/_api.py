@@ -45,7 +45,9 @@ def save(directory: _paths.PathLike, state: State, step: int | None = None) -> N
         Coordinator().gather("having saved")
 
 
-def restore(directory: _paths.PathLike, like: State, step: int | str | None = None) -> State:
+def restore(
+    directory: _paths.PathLike, like: State, step: int | str | None = None, *, item: str | None = None
+) -> State:
     """Returns a stored state, with its checksums verified.
 
     Args:
@@ -53,12 +55,13 @@ def restore(directory: _paths.PathLike, like: State, step: int | str | None = No
         like: A state, or `ShapeDtypeStruct`s, with the same leaves, shapes and dtypes. It gives the types and the
             shardings. If its `opt_state` is None, as an eval step's is, no optimizer state is read.
         step: A step, "best", or None for the latest.
+        item: Of another trainer's Orbax checkpoint, the item to read, such as "state".
 
     Raises:
         FileNotFoundError: If there is no such step.
         CheckpointError: If it does not fit `like`, or is damaged.
     """
-    return Checkpoint.find(directory, step).restore(like)
+    return Checkpoint.find(directory, step, item=item).restore(like)
 
 
 def steps(directory: _paths.PathLike) -> list[int]:

@@ -36,10 +36,9 @@ def is_step(path: epath.Path) -> bool:
 
 def foreign_items(path: epath.Path) -> list[str]:
     """Returns the items of a step that another program wrote in a layout of its own; nothing for any other step."""
-    names = _files.names(path)
-    if _orbax.MANIFEST_ITEM in names or _orbax.is_tree(path) or _orbax.is_tree(path / _orbax.STATE_ITEM):
+    items = _items(path)
+    if _orbax.MANIFEST_ITEM in items or _orbax.is_tree(path) or _orbax.is_tree(path / _orbax.STATE_ITEM):
         return []
-    items = [name for name in names if name != _orbax.MARKER and not name.startswith(("_", "."))]
     if items == [_orbax.STATE_ITEM] and not _files.exists(path / _orbax.STATE_ITEM / "checkpoint"):
         return []  # It has lost its metadata. Orbax's old format, which has none, is that one file.
     return items
@@ -48,12 +47,35 @@ def foreign_items(path: epath.Path) -> list[str]:
 def check_recognised(path: epath.Path) -> None:
     """Raises if the step is in another program's layout, which says nothing about its health."""
     if items := foreign_items(path):
-        example = next((item for item in items if _orbax.is_tree(path / item)), "<item>")
+        example = next(iter(_array_items(path)), "<item>")
         raise CheckpointError(
-            f"{path} is another program's checkpoint, with the items {items}. It is left as it is. Give the folder of "
-            f"one item, {path / example}, to `checkpoint.restore` or `warm_start`, or as the `start_from` of a run "
-            "in a new directory."
+            f"{path} is another program's checkpoint, with the items {items}. It is left as it is. To read "
+            f'{path / example}, pass `item="{example}"` to `checkpoint.restore` or `warm_start`, or beside the '
+            "`start_from` of a run in a new directory."
         )
+
+
+def folder_of_item(path: epath.Path, item: str | None) -> epath.Path:
+    """Returns what to open for one item of the checkpoint at `path`."""
+    if item is None:
+        return path
+    if _orbax.is_tree(path):
+        raise CheckpointError(f"{path} is a single tree, so it has no item {item!r}. Drop `item=`.")
+    readable = _array_items(path)
+    if item not in readable:
+        raise CheckpointError(
+            f"{path} has no item {item!r} that holds arrays. Its items are {_items(path)}; pass one of {readable} "
+            "as `item=`."
+        )
+    return path if item == _orbax.STATE_ITEM else path / item  # The first may have a manifest beside it.
+
+
+def _items(path: epath.Path) -> list[str]:
+    return [name for name in _files.names(path) if name != _orbax.MARKER and not name.startswith(("_", "."))]
+
+
+def _array_items(path: epath.Path) -> list[str]:
+    return [item for item in _items(path) if _orbax.is_tree(path / item)]
 
 
 def check_no_foreign_steps(directory: epath.Path) -> None:

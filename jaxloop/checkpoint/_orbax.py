@@ -177,6 +177,10 @@ def has_own_files(path: epath.Path) -> bool:
     return any(name in names for name in (_STEP_METADATA, _TREE_METADATA, MANIFEST_ITEM)) or is_tree(path / STATE_ITEM)
 
 
+def has_step_metadata(path: epath.Path) -> bool:
+    return _files.exists(path / _STEP_METADATA)
+
+
 def manifest_file(step_path: epath.Path) -> epath.Path:
     return step_path / MANIFEST_ITEM / "metadata"
 

@@ -73,12 +73,13 @@ class Checkpoint:
         return _repr.of(self, path=self.path)
 
     @staticmethod
-    def find(directory: _paths.PathLike, step: int | str | None = None) -> "Checkpoint":
+    def find(directory: _paths.PathLike, step: int | str | None = None, *, item: str | None = None) -> "Checkpoint":
         """Opens a step of a directory.
 
         Args:
             directory: A directory of steps, or one checkpoint.
             step: A step, "best", or None for the latest.
+            item: Of another trainer's Orbax checkpoint, the item to read, such as "state".
 
         Raises:
             FileNotFoundError: If there is no such step.
@@ -86,9 +87,9 @@ class Checkpoint:
         path = _paths.resolve("directory", directory)
         if not _files.is_dir(path):
             raise FileNotFoundError(f"There is no checkpoint directory {path}.")
-        if step is None and is_one_checkpoint(path):
-            return Checkpoint(path)
-        return Checkpoint(path / str(_choose_step(path, step)))
+        if step is not None or not is_one_checkpoint(path):
+            path /= str(_choose_step(path, step))
+        return Checkpoint(_listing.folder_of_item(path, item))
 
     def restore(
         self,
@@ -327,7 +328,7 @@ def _evaluated_states(like: State, for_evaluation: bool) -> list[str]:
 
 def is_one_checkpoint(path: epath.Path) -> bool:
     """Whether it is a step's directory, rather than a directory of steps."""
-    return _orbax.is_tree(path) or _orbax.is_tree(path / _orbax.STATE_ITEM)
+    return _orbax.is_tree(path) or _orbax.is_tree(path / _orbax.STATE_ITEM) or _orbax.has_step_metadata(path)
 
 
 def readable_manifests(directory: epath.Path) -> dict[int, Manifest]:

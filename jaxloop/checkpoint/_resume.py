@@ -15,6 +15,7 @@ from jaxloop.checkpoint._directory import STOPPED
 from jaxloop.checkpoint._format import Manifest
 from jaxloop.checkpoint._listing import (
     agreed_steps,
+    folder_of_item,
     hint,
     is_step,
     list_steps,
@@ -85,7 +86,7 @@ def latest_valid(
 
 
 def fork_point(
-    source: _paths.PathLike, like: State, *, donate: bool = False, any_notes: bool = False
+    source: _paths.PathLike, like: State, *, donate: bool = False, any_notes: bool = False, item: str | None = None
 ) -> tuple[epath.Path, Restored]:
     """Restores the checkpoint that a new run starts from. It only reads. All processes must call it.
 
@@ -94,6 +95,7 @@ def fork_point(
         like: As for `restore`, but its optimizer may have gained or lost a schedule.
         donate: As for `Checkpoint.restore`.
         any_notes: Likewise.
+        item: As for `restore`.
 
     Returns:
         The step's directory, and what it holds.
@@ -110,17 +112,17 @@ def fork_point(
         advice = f" {path.parent} has the steps {_tree.some(map(str, near), 20, ', ')}." if near else hint(path)
         raise FileNotFoundError(f"`start_from` is {path}, which holds no checkpoint.{advice}")
     restored = _first_valid(
-        paths, lambda found: found.restore(like, donate=donate, any_notes=any_notes, any_schedule=True)
+        paths, lambda found: found.restore(like, donate=donate, any_notes=any_notes, any_schedule=True), item
     )
     return paths[-1 - len(restored.damaged)], restored
 
 
-def _first_valid(paths: list[epath.Path], restore: Callable[[Checkpoint], State]) -> Restored:
+def _first_valid(paths: list[epath.Path], restore: Callable[[Checkpoint], State], item: str | None = None) -> Restored:
     damaged = {}
     for path in reversed(paths):
         step = step_in_name(path)
         try:
-            checkpoint = Checkpoint(path, shared=True)
+            checkpoint = Checkpoint(folder_of_item(path, item), shared=True)
             state = restore(checkpoint)
         except DamagedCheckpointError as error:
             damaged[step] = error

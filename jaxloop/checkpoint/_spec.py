@@ -24,6 +24,7 @@ class CheckpointSpec:
         keep_every: Also save whenever this is due, and never delete those steps.
         start_from: While the directory is empty, start from another run's step: its state, clock and data position.
             It is a step's directory, or a checkpoint directory for its latest step. Nothing is written there.
+        item: If `start_from` is another trainer's Orbax checkpoint, the item that holds the state, such as "state".
         save_frozen: With False, the weights that the step never trains are left out, and only their checksums are
             stored. A resume takes them from the state that it is given, and refuses one that differs.
         best: A metric, such as "eval/loss". The step at which it is best is saved, and kept as well.
@@ -57,6 +58,7 @@ class CheckpointSpec:
     start_from: _paths.PathLike | None = None
     save_frozen: bool = True
     allow_changes: Collection[str] = ()
+    item: str | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "checkpoint_dir", _paths.resolve("checkpoint_dir", self.checkpoint_dir))
@@ -78,6 +80,11 @@ class CheckpointSpec:
             raise TypeError(f"`keep_every` must be an `Every`, such as `Every(steps=1000)`; got {self.keep_every!r}.")
         if self.keep_every and self.interval is None:
             raise ValueError("`keep_every` saves steps, but `interval=None` never saves. Drop one of them.")
+        if self.item is not None and self.start_from is None:
+            raise ValueError(
+                f"`item={self.item!r}` names a part of the checkpoint at `start_from`, but there is none. Pass the "
+                "other trainer's directory as `start_from`, and a new one as `checkpoint_dir`."
+            )
         if self.start_from is not None:
             source = _paths.resolve("start_from", self.start_from)
             object.__setattr__(self, "start_from", source)

@@ -1,9 +1,10 @@
 """Loads some of a checkpoint's parameters into another model."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import jax
+import numpy as np
 from absl import logging
 from flax.training import train_state
 
@@ -34,6 +35,8 @@ def warm_start(
     rename: _renaming.Rename | None = None,
     *,
     step: int | str | None = None,
+    item: str | None = None,
+    cast: bool = False,
 ) -> State:
     """Returns `like` with weights from a checkpoint, and logs what was and was not loaded.
 
@@ -48,6 +51,9 @@ def warm_start(
         rename: From the checkpoint's paths to those of `like`: a function, or a dict from regular expressions
             to their replacements. The first that matches applies, and None drops a path.
         step: A step, "best", or None for the latest.
+        item: Of another trainer's Orbax checkpoint, the item to read, such as "state".
+        cast: Convert floating-point weights to the dtypes of `like`, even if that rounds them. Without it, only half
+            precision is converted, to float32, which holds it exactly.
 
     Example:
         >>> import numpy as np
@@ -56,7 +62,7 @@ def warm_start(
         >>> checkpoint.warm_start("pretrained", {"body": np.zeros(2), "head": np.zeros(3)}, where="body")
         {'body': array([1., 1.]), 'head': array([0., 0., 0.])}
     """
-    checkpoint = Checkpoint.find(directory, step)
+    checkpoint = Checkpoint.find(directory, step, item=item)
     stored_is_state = any(_format.top_field(path) == "params" for path in checkpoint.leaves)
     stored_paths = _variables(checkpoint.leaves, stored_is_state)
     if rename is not None:
@@ -67,15 +73,18 @@ def warm_start(
     own_paths = _variables((path for path, leaf in leaves.items() if not _format.is_static(leaf)), like_is_state)
 
     # From paths in the checkpoint to paths in `like`.
-    matches = _match(checkpoint, stored_paths, own_paths, where)
+    matches = _match(checkpoint, stored_paths, own_paths, where, stored_is_state)
     targets = {stored_path: leaves[path] for stored_path, path in matches.items()}
+    to_cast = [path for path, leaf in targets.items() if cast and _needs_cast(checkpoint.leaves[path], leaf)]
+    targets.update({path: _with_dtype(targets[path], checkpoint.leaves[path].dtype) for path in to_cast})
     _check_fit(checkpoint, targets)
     notes = _tree.notes_of(like)
     checkpoint.check_notes({stored_path: notes[path] for stored_path, path in matches.items() if path in notes})
     given = checkpoint._taken_from(targets)
     to_read = {path: leaf for path, leaf in targets.items() if path not in given}
     for stored_path, value in checkpoint._read(to_read).items():
-        leaves[matches[stored_path]] = value
+        path = matches[stored_path]
+        leaves[path] = value.astype(leaves[path].dtype) if stored_path in to_cast else value
 
     _log_result(checkpoint, stored_paths, own_paths, matches)
     return _with_restarted_optimizer(jax.tree.unflatten(jax.tree.structure(like), leaves.values()))
@@ -105,28 +114,59 @@ def _variables(paths: Iterable[str], is_state: bool) -> dict[_Variable, str]:
 
 
 def _match(
-    checkpoint: Checkpoint, stored_paths: dict[_Variable, str], own_paths: dict[_Variable, str], where: _select.Where
+    checkpoint: Checkpoint,
+    stored_paths: dict[_Variable, str],
+    own_paths: dict[_Variable, str],
+    where: _select.Where,
+    stored_is_state: bool,
 ) -> dict[str, str]:
     """Pairs the chosen variables with the checkpoint's. Raises if one that `where` asks for is missing, or all are."""
     chosen = set(_select.select(where, dict.fromkeys(variable.name for variable in own_paths)))
     matches = {}
     missing = []
-    for variable, path in own_paths.items():
+    # A parameter has the first claim to a name.
+    for variable, path in sorted(own_paths.items(), key=lambda each: each[0].collection != "params"):
         if variable.name not in chosen:
             continue
-        # Plain Orbax names a leaf with the box that holds its sharding annotation.
-        boxed = _Variable(variable.collection, f"{variable.name}/value")
-        stored_path = stored_paths.get(variable) or stored_paths.get(boxed)
-        if stored_path is None:
-            missing.append(variable.name)
+        found = [stored_paths[alias] for alias in _aliases(variable, stored_is_state) if alias in stored_paths]
+        if found and found[0] not in matches:
+            matches[found[0]] = path
         else:
-            matches[stored_path] = path
+            missing.append(variable.name)
     if not matches or (missing and where is not None):
         raise CheckpointError(
             f"The checkpoint {checkpoint.path} has no {_tree.some(missing, separator=', ')}. Choose with `where`, "
             f"or `rename` what it has: {_names(stored_paths)}."
         )
     return matches
+
+
+def _aliases(variable: _Variable, stored_is_state: bool) -> Iterator[_Variable]:
+    """Yields the names under which a checkpoint may hold a variable, its own first."""
+    collection, name = variable
+    # Some trainers keep all of Linen's collections in the state's `params`.
+    places = [variable, _Variable("params", f"{collection}/{name}")]
+    if not stored_is_state:  # A bare tree, such as an `nnx.State`, has the statistics among the parameters.
+        places = [_Variable("params", name)]
+    for place in places:
+        yield place
+        # Plain Orbax names a leaf with the box that holds it.
+        yield place._replace(name=f"{place.name}/value")
+
+
+def _needs_cast(stored: _format.StoredLeaf, target: Leaf) -> bool:
+    """Whether the two differ only in their floating-point dtypes, so that a cast may round."""
+    if "float" not in stored.dtype or "float" not in str(getattr(target, "dtype", "")):
+        return False
+    return stored.shape == list(target.shape) and not _leaves.fits(stored, target)
+
+
+def _with_dtype(target: Leaf, dtype: str) -> Leaf:
+    """Returns a target for reading that leaf as it is stored."""
+    if isinstance(target, np.ndarray | np.generic):
+        return target.astype(dtype)
+    sharding = target.sharding if getattr(target, "committed", True) else None
+    return jax.ShapeDtypeStruct(target.shape, dtype, sharding=sharding)
 
 
 def _check_fit(checkpoint: Checkpoint, targets: dict[str, Leaf]) -> None:
@@ -136,7 +176,10 @@ def _check_fit(checkpoint: Checkpoint, targets: dict[str, Leaf]) -> None:
         if not _leaves.fits(checkpoint.leaves[path], target)
     ]
     if problems:
-        raise CheckpointError(f"{checkpoint.path} does not fit: {_tree.some(problems)}. Leave those out with `where`.")
+        advice = "Leave those out with `where`"
+        if any(_needs_cast(checkpoint.leaves[path], target) for path, target in targets.items()):
+            advice += ", or pass `cast=True` to convert floats, which may round them"
+        raise CheckpointError(f"{checkpoint.path} does not fit: {_tree.some(problems)}. {advice}.")
 
 
 def _renamed(stored_paths: dict[_Variable, str], rename: _renaming.Rename) -> dict[_Variable, str]:

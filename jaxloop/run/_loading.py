@@ -53,11 +53,12 @@ def newest(directory: epath.Path, like: State, min_step: int, donate: bool, any_
 
 
 def fork(
-    start_from: _paths.PathLike, like: State, min_step: int, donate: bool, any_notes: bool
+    start_from: _paths.PathLike, item: str | None, like: State, min_step: int, donate: bool, any_notes: bool
 ) -> tuple[str, Restored | None]:
     """Returns the path of another run's step, and what it holds."""
     given_step = _states.step_of(like) or 0
-    source, restored = checkpoint.fork_point(start_from, like, donate=donate and not given_step, any_notes=any_notes)
+    donate = donate and not given_step
+    source, restored = checkpoint.fork_point(start_from, like, donate=donate, any_notes=any_notes, item=item)
     if restored.step < min_step:
         return str(source), None
     _check_not_behind(given_step, restored.step, source)

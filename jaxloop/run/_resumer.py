@@ -64,7 +64,9 @@ class Resumer:
             if step is not None:
                 restored = _loading.exactly(self._directory, like, _checks.integer("step", step, minimum=0), any_notes)
             elif self._spec.start_from is not None and not has_steps:
-                source, restored = _loading.fork(self._spec.start_from, like, min_step, donate, any_notes)
+                source, restored = _loading.fork(
+                    self._spec.start_from, self._spec.item, like, min_step, donate, any_notes
+                )
             elif restored := _loading.newest(self._directory, like, min_step, donate, any_notes):
                 self._set_aside_damaged(restored)
         self._seconds = time.perf_counter() - started
