@@ -9,7 +9,7 @@ import numpy as np
 from jaxloop import distributed, models
 from jaxloop._state import _batches
 from jaxloop._storage import _files, _paths
-from jaxloop._util import _arrays, _extras, _tree
+from jaxloop._util import _arrays, _checks, _extras, _tree
 from jaxloop.step import Step
 from jaxloop.types import Batch, Context, TrainState
 
@@ -57,6 +57,7 @@ def export(
             f"`step` must be a `Step`; got a {type(step).__name__}. Of a `MultiStep` or a `VmapStep`, pass one of the "
             "steps in it, with that one's state."
         )
+    platforms = _checks.listed("platforms", platforms)
     target = _paths.resolve("path", path)
     size = _arrays.bytes_of((state.params, state.batch_stats, state.model_state))
     if size > _MOST_BYTES:
@@ -81,7 +82,7 @@ def export(
     with jax.set_mesh(None):
         inputs = jax.tree.map(with_any_rows, _batches.as_arrays(example))
         try:
-            exported = jax.export.export(jax.jit(predict), platforms=tuple(platforms))(inputs)
+            exported = jax.export.export(jax.jit(predict), platforms=platforms)(inputs)
         except TypeError as error:
             error.add_note("The number of rows is symbolic here. Write `x.shape[0]` in place of `len(x)`.")
             raise

@@ -15,7 +15,7 @@ import numpy as np
 from absl import flags
 
 from jaxloop._adapt import _secrets
-from jaxloop._util import _tree
+from jaxloop._util import _checks, _tree
 
 # Their absl flags are not the user's configuration.
 _LIBRARIES = ("absl", "chex", "etils", "flax", "grain", "jax", "orbax")
@@ -69,6 +69,8 @@ def _own_flags(values: flags.FlagValues) -> dict[str, object]:
 
 
 def _flatten(name: str, value: object) -> Iterator[tuple[str, _Plain]]:
+    if _checks.is_sequence(value) and not isinstance(value, list):
+        value = _checks.plain(value)
     fields = _fields(value)
     if fields is None and isinstance(value, list | tuple) and any(_fields(item) is not None for item in value):
         fields = dict(enumerate(value))

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from absl import logging
 
-from jaxloop._util import _arrays, _tree
+from jaxloop._util import _arrays, _checks, _tree
 from jaxloop._util._tree import Leaf, PyTree
 
 _NEVER_CAST = frozenset(map(np.dtype, ["bool", "uint8", "int8", "uint16", "int16", "int32", "float16", "float32"]))
@@ -190,6 +190,9 @@ def _is_on_this_cpu(sharding: jax.sharding.Sharding) -> bool:
 def from_spec(spec: PyTree) -> PyTree:
     """Replaces shapes, `(shape, dtype)` pairs and `ShapeDtypeStruct`s with zeros, and keeps real leaves."""
 
+    def is_spec(node: PyTree) -> bool:
+        return _is_shape(node) or _is_shape_and_dtype(node)
+
     def fill(node: PyTree) -> Leaf:
         if isinstance(node, jax.ShapeDtypeStruct):
             zeros = jnp.zeros if _tree.is_key(node) else np.zeros
@@ -198,9 +201,13 @@ def from_spec(spec: PyTree) -> PyTree:
             return np.zeros(node, np.float32)
         if _is_shape_and_dtype(node):
             return np.zeros(*node)
+        # A config's own kinds of list and dict are leaves.
+        plain = _checks.plain(node)
+        if plain is not node and all(map(is_spec, jax.tree.leaves(plain, is_spec))):
+            return from_spec(plain)
         return node
 
-    return jax.tree.map(fill, spec, is_leaf=lambda node: _is_shape(node) or _is_shape_and_dtype(node))
+    return jax.tree.map(fill, spec, is_leaf=is_spec)
 
 
 def _is_shape(node: PyTree) -> bool:

@@ -1,12 +1,13 @@
 """Picks parameters by their paths."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
-from jaxloop._util import _tree
+from jaxloop._util import _checks, _tree
 
-Where = str | re.Pattern[str] | Callable[[str], bool] | None
-"""A regular expression that is searched in a path such as `"Dense_1/kernel"`, a predicate on it, or None for all."""
+Where = str | re.Pattern[str] | Sequence[str] | Callable[[str], bool] | None
+"""A regular expression that is searched in a path such as `"Dense_1/kernel"`, a list of such, a predicate on the
+path, or None for all."""
 
 
 def select(where: Where, paths: Iterable[str]) -> list[str]:
@@ -21,10 +22,13 @@ def select(where: Where, paths: Iterable[str]) -> list[str]:
         chosen = paths
     elif isinstance(where, re.Pattern):
         chosen = [path for path in paths if where.search(path)]
+    elif _checks.is_sequence(where):
+        by_any = {path for pattern in where for path in select(pattern, paths)}
+        chosen = [path for path in paths if path in by_any]
     elif callable(where):
         chosen = [path for path in paths if where(path)]
     else:
-        raise TypeError(f"`where` must be a regular expression or a function of a path; got {where!r}.")
+        raise TypeError(f"`where` must be a regular expression, a list of them or a function of a path; got {where!r}.")
     if not chosen:
         shown = getattr(where, "pattern", where)
         available = _tree.some(paths, 40, ", ") or "none"

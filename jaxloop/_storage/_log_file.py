@@ -38,6 +38,9 @@ class LogFile:
         self._num_parts = 0
         self._lock = _locks.setdefault(str(path), threading.RLock())
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return LogFile, (self._path,)
+
     def size(self) -> int:
         found = _files.entry(self._path)
         if found is None:

@@ -5,8 +5,9 @@ Each takes the argument's name, for the message, and its value.
 
 import numbers
 import re
-from collections.abc import Sequence
-from typing import Any
+import sys
+from collections.abc import Mapping, MutableSequence, Sequence
+from typing import Any, TypeGuard
 
 _LOSSES = {"loss", "error", "err", "mse", "mae", "rmse", "nll", "perplexity", "ppl", "wer", "cer"}
 
@@ -53,10 +54,27 @@ def mode_of(name: str, mode: str | None, metric: str) -> str:
     return "min"
 
 
+def is_sequence(value: object) -> TypeGuard[Sequence[Any]]:
+    """Whether it can stand for a list, as a config's own kind of list can. Text cannot."""
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray)
+
+
+def plain(value: Any) -> Any:
+    """Returns a config's own kinds of list and dict as built-in ones, at any depth."""
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if is_sequence(value) and isinstance(value, MutableSequence):
+        return [plain(item) for item in value]
+    return value
+
+
 def listed(name: str, values: object) -> list[Any]:
-    """Returns a list or a tuple as a new list, and None as an empty one."""
+    """Returns any sequence as a new list, and None as an empty one."""
     if values is None:
         return []
-    if not isinstance(values, list | tuple):
+    if not is_sequence(values):
         raise TypeError(f"`{name}` must be a list; got a {type(values).__name__}. Write `{name}=[...]`.")
+    omegaconf = sys.modules.get("omegaconf")
+    if omegaconf and isinstance(values, omegaconf.ListConfig):
+        values = omegaconf.OmegaConf.to_object(values)  # It has taken apart the items that were dataclasses.
     return list(values)

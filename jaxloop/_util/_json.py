@@ -9,7 +9,7 @@ import importlib
 import io
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableSequence
 from types import ModuleType
 from typing import Any
 
@@ -69,9 +69,9 @@ def encode(value: PyTree, where: str) -> Json:
         return {**encode(tuple(value), where), "fields": list(value._fields)}
     if isinstance(value, Mapping):
         return _encode_mapping(value, where)
-    if isinstance(value, list | tuple | set):
+    if isinstance(value, MutableSequence | tuple | set):
         items = [encode(item, f"{where}/{index}") for index, item in enumerate(value)]
-        if isinstance(value, list):
+        if isinstance(value, MutableSequence):
             return items
         return {"$": "set" if isinstance(value, set) else "tuple", "value": items}
     if isinstance(value, bytes):

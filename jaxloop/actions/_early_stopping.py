@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxloop import checkpoint
-from jaxloop._util import _checks
+from jaxloop._util import _checks, _copies
 from jaxloop.actions._base import Action, needs_outputs
 from jaxloop.errors import StopTraining
 from jaxloop.outputs import Outputs, by_member
@@ -55,6 +55,8 @@ class EarlyStoppingAction(Action):
         self._keep_step: Callable[[str, int], None] | None = None
         self._is_best_saved = False
         self._reset()
+
+    __getstate__ = _copies.resetting(_keep_step=None)
 
     def _reset(self) -> None:
         self.best: float | None = None

@@ -7,7 +7,7 @@ from absl import logging
 
 from jaxloop import distributed
 from jaxloop._storage import _files, _paths
-from jaxloop._util import _checks
+from jaxloop._util import _checks, _copies
 from jaxloop.actions._base import Action
 from jaxloop.outputs import Outputs
 from jaxloop.types import Run, State
@@ -35,6 +35,8 @@ class ProfileAction(Action):
         self._stop_step = self._start_step + _checks.integer("num_steps", num_steps)
         self._is_tracing = False
         _files.prepare(self._directory)
+
+    __getstate__ = _copies.resetting(_is_tracing=False)
 
     def on_run_begin(self, run: Run) -> None:
         """Schedules the start and the end of the trace."""

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TextIO
 
 from jaxloop import distributed
-from jaxloop._util import _settings, _text
+from jaxloop._util import _copies, _settings, _text
 from jaxloop.actions._base import Action
 from jaxloop.actions._speed import SpeedEstimator
 from jaxloop.errors import Rollback
@@ -56,6 +56,9 @@ class ProgressAction(Action):
         self._speed = SpeedEstimator(Clock(), limits={})
         self._next_display_time = 0.0
         self._read_usage: Callable[[], Usage] | None = None
+
+    __getstate__ = _copies.resetting(_bar=None, _read_usage=None)
+    __deepcopy__ = _copies.sharing_handles
 
     def on_run_begin(self, run: Run) -> None:
         """Starts the bar, if there is a terminal or a notebook."""

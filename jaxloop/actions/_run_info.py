@@ -10,7 +10,7 @@ from absl import logging
 from jaxloop import distributed
 from jaxloop._adapt import _config
 from jaxloop._storage import _files, _launches, _paths
-from jaxloop._util import _text, _tree
+from jaxloop._util import _copies, _text, _tree
 from jaxloop.actions import _provenance
 from jaxloop.actions._base import Action
 from jaxloop.outputs import Outputs
@@ -46,6 +46,8 @@ class RunInfoAction(Action):
         self._earlier_usage = Usage()  # The total of the finished runs of this launch.
         self._read_usage: Callable[[], Usage] | None = None  # Set only during a run, and only in process 0.
         self._next_update_time = 0.0
+
+    __getstate__ = _copies.resetting(_read_usage=None)
 
     def on_run_begin(self, run: Run) -> None:
         """Writes the record. All the runs that this object sees count as one launch."""

@@ -7,7 +7,7 @@ from typing import Any
 from jaxloop import checkpoint
 from jaxloop._adapt import _google
 from jaxloop._storage import _paths
-from jaxloop._util import _checks
+from jaxloop._util import _checks, _copies
 from jaxloop.actions._base import Action, step_for_file
 from jaxloop.checkpoint import ManagerStore, Store
 from jaxloop.outputs import Outputs
@@ -50,6 +50,8 @@ class CheckpointAction(Action):
         self._store: Store | None = None
         self._request_save: Callable[[], None] | None = None
         self._find_spoilt: Callable[[State], list[str]] | None = None
+
+    __getstate__ = _copies.resetting(_store=None, _request_save=None, _find_spoilt=None)
 
     def on_run_begin(self, run: Run) -> None:
         """Takes the directory, so that a clash shows before any training."""

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from jaxloop import distributed
+from jaxloop._util import _copies
 from jaxloop.actions._base import Action, needs_outputs
 from jaxloop.actions._summary import SummaryAction
 from jaxloop.outputs import Outputs
@@ -39,15 +40,16 @@ class SystemStatsAction(Action):
     keeps_state = False
 
     def __init__(self, writer: object, interval: Interval = 1) -> None:
-        import psutil
-
         super().__init__(interval)
         self._summary = SummaryAction(writer)
-        self._read_host_memory = psutil.virtual_memory
-        self._process = psutil.Process()
-        self._process.cpu_percent()  # Each call measures since the one before, so the first only starts the count.
+        self._process = _this_process()
         self._nvml: ModuleType | None = None
         self._last_step: int | None = None
+
+    __getstate__ = _copies.resetting(_process=None, _nvml=None)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _process=_this_process())
 
     def on_run_begin(self, run: Run) -> None:
         """Rewinds the log as `SummaryAction` does, and connects to NVIDIA's driver if there is one."""
@@ -87,10 +89,12 @@ class SystemStatsAction(Action):
         """Leaves the other run's log alone."""
 
     def _host_stats(self) -> dict[str, float]:
+        import psutil
+
         return {
             "cpu_percent": self._process.cpu_percent(),
             "process_memory_bytes": self._process.memory_info().rss,
-            "host_memory_percent": self._read_host_memory().percent,
+            "host_memory_percent": psutil.virtual_memory().percent,
         }
 
     def _gpu_stats(self) -> dict[str, float]:
@@ -104,6 +108,14 @@ class SystemStatsAction(Action):
                 index = nvml.nvmlDeviceGetIndex(handle)
                 stats[f"gpu{index}/utilization_percent"] = nvml.nvmlDeviceGetUtilizationRates(handle).gpu
         return stats
+
+
+def _this_process() -> Any:
+    import psutil
+
+    process = psutil.Process()
+    process.cpu_percent()  # Each call measures since the one before, so the first only starts the count.
+    return process
 
 
 def _bus_ids() -> list[bytes]:

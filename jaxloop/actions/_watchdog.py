@@ -13,7 +13,7 @@ from typing import NoReturn
 import jax
 from absl import logging
 
-from jaxloop._util import _checks
+from jaxloop._util import _checks, _copies
 from jaxloop.actions._base import Action
 from jaxloop.outputs import Outputs
 from jaxloop.schedule import Clock
@@ -57,7 +57,9 @@ class WatchdogAction(Action):
         self._runs = 0
         self._thread_id = 0
         self._has_fired = False
-        self._ended = threading.Event()
+        self._ended: threading.Event | None = None
+
+    __getstate__ = _copies.resetting(_ended=None, _runs=0)
 
     def on_run_begin(self, run: Run) -> None:
         """Starts to watch."""
@@ -84,7 +86,7 @@ class WatchdogAction(Action):
         """Stops watching."""
         self._note_progress()
         self._runs -= 1
-        if not self._runs:
+        if self._ended and not self._runs:
             self._ended.set()
             jax.monitoring.unregister_scalar_listener(self._on_start)
             jax.monitoring.unregister_event_duration_listener(self._on_end)

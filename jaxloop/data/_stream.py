@@ -247,6 +247,15 @@ class Stream:
         self._gaps = {}
         self._reopen(position)
 
+    def bookmark(self) -> Position:
+        """Internal. Returns `position` for a stream over a copy of the dataset, or perhaps over other data."""
+        return dataclasses.replace(self._position, content=_content.of(self._dataset), allows_change=True)
+
+    def go_on_from(self, bookmark: Position) -> None:
+        """Internal. Goes there, unless the data is known to be other. An iterator is read from where it is."""
+        if not isinstance(self._dataset, Iterator) and not _content.change_in(_content.of(self._dataset), bookmark):
+            self.seek(bookmark)
+
     # For a loop, which reads batches before it trains on them.
 
     @property

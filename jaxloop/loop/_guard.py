@@ -15,7 +15,7 @@ from jaxloop import distributed
 from jaxloop._engine import StateHandle, Tuning
 from jaxloop._state import _finite, _states
 from jaxloop._state._finite import Role, Watched
-from jaxloop._util import _arrays, _tree
+from jaxloop._util import _arrays, _copies, _tree
 from jaxloop.errors import NonFiniteError
 from jaxloop.outputs import MOST_SKIPS, Outputs, Skipped, stack_outputs
 from jaxloop.step import StepProgram
@@ -48,6 +48,8 @@ class NonFiniteGuard:
         self._last_full_search: int | None = None
         self._structure: Any = None
         self._places: list[tuple[int, Watched]] = []
+
+    __getstate__ = _copies.resetting(_found_good={}, _last_checked=[])
 
     def check_losses(self, stacked: Output, steps_before: int, owner: str = "") -> None:
         """Looks at the stacked outputs of the steps after `steps_before`. `owner` names one of several models."""

@@ -11,7 +11,7 @@ from jaxloop import recovery
 from jaxloop._adapt import _datasets, _google, _overrides, _results
 from jaxloop._engine import Counts, Donate, Feed, StateHandle, Tuning
 from jaxloop._state import _states
-from jaxloop._util import _checks, _repr
+from jaxloop._util import _checks, _copies, _repr
 from jaxloop.actions import ActionList
 from jaxloop.data import Stream
 from jaxloop.distributed import Coordinator
@@ -112,6 +112,8 @@ class Loop:
         # The clock of a loop that is used alone goes on from call to call.
         self._lone_clock = Clock()
         self._lone_clock_time: float | None = None
+
+    __getstate__ = _copies.resetting(_supervisor=None, _start=None, _feed=None, _lone_clock_time=None)
 
     def __repr__(self) -> str:
         return _repr.of(self, name=self.name, step=self._step, actions=self._loop_state.actions, runs=self.loop_count)

@@ -96,7 +96,7 @@ class LoopState:
         self._encoded_outputs: dict[str, Any] | None = None
         self._warnings: set[str] = set()
         # They are taken before the actions have run or been restored, which changes their attributes.
-        self._identities = {id(action): _hooks.identity_of(action) for action in self.actions}
+        self._identities = [(action, _hooks.identity_of(action)) for action in self.actions]
 
     @property
     def action_lists(self) -> list[ActionList]:
@@ -168,12 +168,15 @@ class LoopState:
         return _matching.saved_names(saved["identities"], self._present_identities())
 
     def _present_identities(self) -> dict[str, _matching.Identity]:
-        identities: dict[str, _matching.Identity] = {}
-        for name, action in self.resumable_actions().items():
-            if id(action) not in self._identities:
-                self._identities[id(action)] = _hooks.identity_of(action)
-            identities[name] = self._identities[id(action)]
-        return identities
+        return {name: self._identity_of(action) for name, action in self.resumable_actions().items()}
+
+    def _identity_of(self, action: ActionLike) -> _matching.Identity:
+        for known, identity in self._identities:
+            if known is action:
+                return identity
+        identity = _hooks.identity_of(action)
+        self._identities.append((action, identity))
+        return identity
 
     def findings(self, state: State) -> list[str]:
         """Returns what the loop's steps have spoilt in a state that is about to be saved."""

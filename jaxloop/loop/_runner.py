@@ -21,7 +21,7 @@ from jaxloop._engine import (
 )
 from jaxloop._jaxpr import _peaks
 from jaxloop._state import _footprint
-from jaxloop._util import _settings
+from jaxloop._util import _copies, _settings
 from jaxloop.errors import NonFiniteError
 from jaxloop.loop import _postmortem
 from jaxloop.loop._driver import Driver
@@ -59,7 +59,7 @@ class Runner:
         self._steps_per_call = steps_per_call
         self._donate = donate
         self._peak_flops = peak_flops
-        self._executors: dict[tuple[bool, bool], Executor] = {}
+        self._executors: dict[tuple[bool, bool], Executor] = _copies.Cache()
 
     def run(
         self, supervisor: Supervisor, start: Start, feed: Feed, state: State, dataset: Dataset, num_steps: int | None

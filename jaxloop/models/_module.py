@@ -1,14 +1,13 @@
 """Models as plain functions."""
 
 import functools
-import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxloop._util import _settings, _tree
+from jaxloop._util import _copies, _settings, _tree
 from jaxloop.models import _params, _tracing
 from jaxloop.models._params import Params
 from jaxloop.models._tracing import ModuleRun
@@ -51,7 +50,9 @@ class Module:
         self._jitted_apply: Callable[..., Any] | None = None
         # These two are as of the last run. Until there has been one, it may use transformations.
         self._uses_transformations = True
-        self._selectors: weakref.WeakKeyDictionary[Module, Selector] = weakref.WeakKeyDictionary()
+        self._selectors: MutableMapping[Module, Selector] = _copies.WeakCache()
+
+    __getstate__ = _copies.resetting(_jitted_apply=None, _uses_transformations=True)
 
     def __repr__(self) -> str:
         return f"<module {self._name}>"

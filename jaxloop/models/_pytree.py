@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxloop._state import _eval_weights, _states
-from jaxloop._util import _tree
+from jaxloop._util import _copies, _tree
 from jaxloop.models._base import Model, Use, UserModel, Variables
 from jaxloop.models._modes import InferenceLayers
 from jaxloop.types import Context, PyTree
@@ -41,6 +41,8 @@ class PytreeModel(Model):
             others_train=any(path.rpartition("/")[2] == "inference" and leaf is False for path, leaf in named),
             train_call="`eqx.nn.inference_mode(model, False)`",
         )
+
+    __deepcopy__ = _copies.sharing_handles
 
     @property
     def has_batch_norm_in_state(self) -> bool:

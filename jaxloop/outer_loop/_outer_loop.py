@@ -25,7 +25,7 @@ from jaxloop.outputs import STOP_LOOP, Outputs
 from jaxloop.run import Checkpointer, RunContext, SignalHandler
 from jaxloop.schedule import Clock, Every
 from jaxloop.step import StepProgram
-from jaxloop.types import Dataset, State, Usage
+from jaxloop.types import Dataset, Position, State, Usage
 
 # A run that is one loop would never come to a number of loops.
 _SAVES_WITHIN_ONE_LOOP = Every(seconds=300)
@@ -70,7 +70,18 @@ class OuterLoop:
         _wiring.check_parts(train_loop, self._eval_loops, checkpoint_spec)
         self._last_call: _LastCall | None = None
         self._stream: Stream | None = None
+        self._bookmark: Position | None = None  # A copy has this in place of the stream.
         self._keeper = InterruptKeeper()
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy knows where the last call ended, but holds neither its data nor its state."""
+        return {
+            **vars(self),
+            "_last_call": self._last_call and _LastCall(self._last_call.clock, lambda state: False),
+            "_stream": None,
+            "_bookmark": self._stream.bookmark() if self._stream else self._bookmark,
+            "_keeper": InterruptKeeper(),
+        }
 
     def __repr__(self) -> str:
         return _repr.of(
@@ -226,6 +237,9 @@ class OuterLoop:
         fast_forward = self._spec is None or self._spec.fast_forward
         track_state = self._spec is not None or (bool(_datasets.accessors(dataset)) and self._may_roll_back())
         self._stream = Stream(dataset, epochs, fast_forward=fast_forward, track_state=track_state)
+        if continues and self._bookmark:
+            self._stream.go_on_from(self._bookmark)
+        self._bookmark = None
         return self._stream
 
     def _loops(self) -> list[Loop]:

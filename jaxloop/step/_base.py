@@ -81,7 +81,7 @@ class BaseStep(abc.ABC):
                 raise TypeError(f"`{name}` must be True or False; got {value!r}.")
         self._partitioner = partitioner or SingleDevicePartitioner()
         self._train = train
-        self._compiler_options = DETERMINISTIC_OPTIONS if deterministic else {}
+        self._compiler_options = dict(DETERMINISTIC_OPTIONS) if deterministic else {}
         kind = "train" if train else "eval"
         self._counters = StepCounters(f"The {kind} step")
         self._counts_rows = count_examples is None
@@ -185,11 +185,11 @@ class BaseStep(abc.ABC):
             kernel=kernel,
             initializes=self._initializes,
             has_loss=self._has_loss or overrides.run,
-            optimizers=self._optimizers,
+            optimizers=dict(self._optimizers),
             partitioner=self.partitioner,
             trains=self.train,
             preprocess=self.preprocess_batch if overrides.preprocess_batch else None,
-            count_examples=lambda batch: int(self.count_examples(batch)),
+            count_examples=self._number_of_examples,
             counts_by_shape=self._counts_rows and not overrides.count_examples,
             count_tokens=self._count_tokens,
             frozen_paths=kernel.frozen_paths,
@@ -273,14 +273,15 @@ class BaseStep(abc.ABC):
         return self._compiled_step
 
     def _new_compiled_step(self, jit_options: dict[str, Any]) -> CompiledStep:
-        def run(state: State, batch: Batch, index: int | jax.Array) -> tuple[State, Nested]:
-            if not _settings.jit_is_off():
-                # The FLOPs for these shapes are counted when someone asks for them.
-                shapes = jax.tree.map(shape_of, (state, batch))
-                self._counters._note_jaxpr(lambda: _tracing.trace(self._apply_kernel, self.partitioner, *shapes)[0])
-            return self._apply_checked(state, batch, index)
-
+        run = self._apply_noting_work
         return CompiledStep(run, self.partitioner, self._counters, jit_options, self._compiler_options, self.train)
+
+    def _apply_noting_work(self, state: State, batch: Batch, index: int | jax.Array) -> tuple[State, Nested]:
+        if not _settings.jit_is_off():
+            # The FLOPs for these shapes are counted when someone asks for them.
+            shapes = jax.tree.map(shape_of, (state, batch))
+            self._counters._note_jaxpr(lambda: _tracing.trace(self._apply_kernel, self.partitioner, *shapes)[0])
+        return self._apply_checked(state, batch, index)
 
     def _apply_checked(self, state: State, batch: Batch, index: int | jax.Array) -> tuple[State, Nested]:
         """Runs the step under a trace, and checks what it returns."""
@@ -336,6 +337,9 @@ class BaseStep(abc.ABC):
             raise TypeError(f"A {type(self).__name__} cannot make its own state. Use a `FunctionStep` with `init_fn`.")
         return self._own_kernel.init(batch, env)
 
+    def _number_of_examples(self, batch: Batch) -> int:
+        return int(self.count_examples(batch))
+
     def _takes_empty_batches(self) -> bool:
         return False
 
@@ -382,13 +386,13 @@ def _checked_count(name: str, count: Count | None) -> Callable[[Batch], int] | N
         return None
     if not callable(count):
         raise TypeError(f"`{name}` must be a function of a batch, such as `lambda batch: batch.size`; got {count!r}.")
+    return functools.partial(_whole_count, name, count)
 
-    def checked(batch: Batch) -> int:
-        value: Any = count(batch)
-        is_number = isinstance(value, int | float) or getattr(value, "ndim", None) == 0
-        if not (is_number and value >= 0 and value % 1 == 0):
-            found = repr(value) if is_number else _tree.describe(value)
-            raise ValueError(f"`{name}` must return one whole number of 0 or more; it returned {found}.")
-        return int(value)
 
-    return checked
+def _whole_count(name: str, count: Count, batch: Batch) -> int:
+    value: Any = count(batch)
+    is_number = isinstance(value, int | float) or getattr(value, "ndim", None) == 0
+    if not (is_number and value >= 0 and value % 1 == 0):
+        found = repr(value) if is_number else _tree.describe(value)
+        raise ValueError(f"`{name}` must return one whole number of 0 or more; it returned {found}.")
+    return int(value)

@@ -15,7 +15,7 @@ from absl import logging
 
 from jaxloop._adapt import _overrides
 from jaxloop._state import _batches, _states, _static
-from jaxloop._util import _arrays, _settings
+from jaxloop._util import _arrays, _copies, _settings
 from jaxloop.distributed import Coordinator
 from jaxloop.outputs import flatten_outputs
 from jaxloop.partition import Partitioner, SingleDevicePartitioner
@@ -65,7 +65,7 @@ class CompiledStep:
         trains: bool,
     ) -> None:
         self.jit_options = jit_options
-        self.cache: dict[Hashable, Any] = {}
+        self.cache: dict[Hashable, Any] = _copies.Cache()
         self._fn = fn
         self._partitioner = partitioner
         self._counters = counters

@@ -19,6 +19,7 @@ class StepCounters:
     """
 
     def __init__(self, name: str) -> None:
+        self._name = name
         self._calls = 0
         self._traces = 0
         self._recompiles = RecompileNotice(name)
@@ -26,6 +27,10 @@ class StepCounters:
         self._last_work: Work | None = None
         self._work_by_shapes: dict[tuple[object, ...], Work | None] = {}
         self._has_logged_flops = False
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy of a step is traced anew, so only its calls carry over."""
+        return StepCounters, (self._name,), {"_calls": self._calls}
 
     @property
     def calls(self) -> int:

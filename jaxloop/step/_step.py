@@ -313,8 +313,12 @@ class Step(BaseStep):
 
     @functools.cached_property
     def _own_kernel(self) -> ModelKernel:
-        forward = Forward(self._as_model, self._loss_fn, self.train, self._given_prng, lambda step: self.prng_key(step))
+        forward = Forward(self._as_model, self._loss_fn, self.train, self._given_prng, self._current_prng_key)
         return ModelKernel(forward, self._probed_optimizer, self._recipe, self.partitioner, self._state_class)
+
+    def _current_prng_key(self, step: int | jax.Array) -> Keys:
+        """A script may replace `prng_key` after the kernel was made."""
+        return self.prng_key(step)
 
     @property
     def _eval_weights_fn(self) -> Callable[[TrainState], PyTree]:

@@ -1,6 +1,7 @@
 """Many runs of one step in one compiled program."""
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -85,8 +86,8 @@ class VmapStep(BaseStep):
             step.train,
             begin_actions,
             end_actions,
-            count_examples=None if counts_rows else lambda batch: inner.count_examples(self._first_batch(batch)),
-            count_tokens=count_tokens and (lambda batch: count_tokens(self._first_batch(batch))),
+            count_examples=None if counts_rows else functools.partial(self._count_first, inner.count_examples),
+            count_tokens=count_tokens and functools.partial(self._count_first, count_tokens),
             deterministic=deterministic or bool(inner.compiler_options),
         )
 
@@ -147,11 +148,10 @@ class VmapStep(BaseStep):
     def _eval_weights_fn(self) -> Callable[[State], PyTree] | None:
         """Each array of the result has a first axis of members."""
         of_member = self._step.program().eval_weights
-        if of_member is None:
-            return None
-        return lambda state: jax.vmap(lambda index: of_member(self._population.member(state, index)))(
-            jax.numpy.arange(self._size)
-        )
+        return of_member and functools.partial(self._of_each_member, of_member)
+
+    def _of_each_member(self, of_member: Callable[[State], PyTree], state: State) -> PyTree:
+        return jax.vmap(lambda index: of_member(self._population.member(state, index)))(jax.numpy.arange(self._size))
 
     def _settings(self) -> dict[str, list[str]]:
         return self._step.program().settings()
@@ -171,8 +171,8 @@ class VmapStep(BaseStep):
                 self._population.check_members_differ(state, batch)
         self._has_checked_start = True
 
-    def _first_batch(self, batch: Batch) -> Batch:
-        return _population.first_batch(batch, self._batch_axis, self._size)
+    def _count_first(self, count: Callable[[Batch], int], batch: Batch) -> int:
+        return count(_population.first_batch(batch, self._batch_axis, self._size))
 
 
 class _ByMember(partition.MeshPartitioner):

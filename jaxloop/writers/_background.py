@@ -54,9 +54,22 @@ class BackgroundWriter(ForwardingWriter):
     def __init__(self, writer: object, *, queue_size: int = 256, on_error: str = "raise") -> None:
         _writers.check_writer("BackgroundWriter", writer)
         self._writer = MultiWriter(writer)  # It skips the methods that the writer lacks.
-        self._queue = queue.SimpleQueue[tuple[Job, bool] | None]()  # Each job, and whether it has taken room.
-        self._room = threading.Semaphore(_checks.integer("queue_size", queue_size))
+        self._queue_size = _checks.integer("queue_size", queue_size)
         self._only_warns = _checks.one_of("on_error", on_error, ("raise", "warn")) == "warn"
+        self._reset()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has all that was written so far behind it, and gets a thread of its own."""
+        self.flush()
+        return {**vars(self), **dict.fromkeys(("_queue", "_room", "_thread", "_pending_error"))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._reset()
+
+    def _reset(self) -> None:
+        self._queue = queue.SimpleQueue[tuple[Job, bool] | None]()  # Each job, and whether it has taken room.
+        self._room = threading.Semaphore(self._queue_size)
         self._thread: threading.Thread | None = None
         self._pending_error: BaseException | None = None
         self._is_stalled = False  # After a timeout, nothing waits for the writer until it has caught up.

@@ -4,6 +4,7 @@ import copy
 import threading
 from typing import Any
 
+from jaxloop._util import _checks
 from jaxloop.writers import _media
 from jaxloop.writers._background import BackgroundWriter
 from jaxloop.writers._base import Arrays, BucketCounts, Hparams, Outcome, Scalars, Texts
@@ -29,7 +30,7 @@ class CometWriter(BackgroundWriter):
     """
 
     def __init__(self, project: str | None = None, **options: Any) -> None:
-        super().__init__(_Comet({"project_name": project, **options}), on_error="warn")
+        super().__init__(_Comet(_checks.plain({"project_name": project, **options})), on_error="warn")
 
 
 class _Comet(Tracker):

@@ -4,7 +4,7 @@ from typing import TextIO
 
 from jaxloop import distributed
 from jaxloop._adapt import _config
-from jaxloop._util import _text
+from jaxloop._util import _copies, _text
 from jaxloop.writers._base import Hparams, Scalars, Texts, Writer
 from jaxloop.writers._scalars import to_numbers
 
@@ -23,6 +23,8 @@ class ConsoleWriter(Writer):
 
     def __init__(self, file: TextIO | None = None) -> None:
         self._file = file
+
+    __deepcopy__ = _copies.sharing_handles
 
     def write_scalars(self, step: int, scalars: Scalars) -> None:
         self._print(f"step {int(step):,}  {_text.pairs(to_numbers(scalars))}")

@@ -3,6 +3,7 @@
 import hashlib
 import re
 import time
+from typing import Any
 
 from jaxloop.writers import _media
 from jaxloop.writers._background import BackgroundWriter
@@ -43,6 +44,9 @@ class _Mlflow(Tracker):
         self._experiment = experiment
         self._tracking_uri = tracking_uri
         self._run_name = run_name
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_client": None}
 
     def write_scalars(self, step: int, scalars: Scalars) -> None:
         run_id = self._ensure_run()

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jaxloop._adapt import _writers
+from jaxloop._util import _checks
 from jaxloop.writers._base import Outcome, Writer
 from jaxloop.writers._forwarding import ForwardingWriter
 
@@ -24,7 +25,7 @@ class MultiWriter(ForwardingWriter):
     """
 
     def __init__(self, *writers: Any) -> None:
-        if len(writers) == 1 and isinstance(writers[0], list | tuple):
+        if len(writers) == 1 and _checks.is_sequence(writers[0]):
             writers = tuple(writers[0])
         self._writers = _by_class_name(self._flatten(writers))
         if not self._writers:

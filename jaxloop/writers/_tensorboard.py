@@ -62,6 +62,10 @@ class _EventFiles(Writer):
         self._waiting_steps: set[float] = set()
         self._opened_at = 0.0
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy begins a file of its own."""
+        return _EventFiles, (self._directory,)
+
     def write_scalars(self, step: int, scalars: Scalars) -> None:
         make_value = self._summaries.Summary.Value
         self._write(step, {name: make_value(simple_value=number) for name, number in scalars.items()})

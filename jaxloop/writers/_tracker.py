@@ -7,7 +7,7 @@ from typing import Any
 
 from jax.typing import ArrayLike
 
-from jaxloop._util import _extras
+from jaxloop._util import _copies, _extras
 from jaxloop.writers._base import Hparams, Outcome, Scalars, Writer
 
 TrackerRun = Any
@@ -42,11 +42,22 @@ class Tracker(Writer):
 
     def __init__(self, module: str, extra: str, key: str | None = None) -> None:
         self._package = _extras.require(module, extra, self._display_name)
+        self._is_named = bool(key)
         self._key = key or uuid.uuid4().hex
         self._run: TrackerRun = None
         self._outcome: Outcome = "finished"
         self._pending_hparams: dict[str, Any] = {}
         self._last_steps_at_open: dict[str, int] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy logs to a new run, unless the user has named one, or a checkpoint does so."""
+        key = self._key if self._is_named else None
+        return {**vars(self), "_key": key, "_run": None, "_last_steps_at_open": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _key=state["_key"] or uuid.uuid4().hex)
+
+    __deepcopy__ = _copies.sharing_handles
 
     @abc.abstractmethod
     def _open_run(self) -> TrackerRun:

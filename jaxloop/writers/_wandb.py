@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from jaxloop._util import _checks
 from jaxloop.writers import _media
 from jaxloop.writers._background import BackgroundWriter
 from jaxloop.writers._base import Arrays, BucketCounts, Hparams, Outcome, Scalars, Texts
@@ -33,7 +34,7 @@ class WandbWriter(BackgroundWriter):
     """
 
     def __init__(self, project: str | None = None, **options: Any) -> None:
-        super().__init__(_Wandb({"project": project, **options}), on_error="warn")
+        super().__init__(_Wandb(_checks.plain({"project": project, **options})), on_error="warn")
 
 
 class _Wandb(Tracker):
