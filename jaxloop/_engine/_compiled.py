@@ -15,6 +15,7 @@ from jaxloop._engine._executor import Call, Executor, Steps
 from jaxloop._engine._handle import Leaves, Replay, StateHandle
 from jaxloop._engine._traced import Arrays, Executable, TracedStep, cpu_loop_options
 from jaxloop._engine._tuning import Tuning
+from jaxloop._jaxpr import _explicit
 from jaxloop._jaxpr._recompile import shape_of
 from jaxloop._state import _batches, _states, _static
 from jaxloop._util import _arrays, _tree
@@ -93,7 +94,7 @@ class CompiledExecutor(Executor):
 
     def _learn_form(self, form: tuple[Any, list[Any]], arrays: Arrays, leaves: Leaves) -> None:
         self._form = form
-        self._shapes = tuple(map(shape_of, arrays))
+        self._shapes = tuple(map(_explicit.type_of, arrays))
         self._places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
         self._layout = _planning.Layout(
             self._placement.platform(arrays),

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from jaxloop._jaxpr import _channels_last, _inspect
+from jaxloop._jaxpr import _channels_last, _explicit, _inspect
 from jaxloop._jaxpr._cost import Work
 from jaxloop._util import _arrays
 from jaxloop.outputs import flatten_outputs
@@ -43,8 +43,8 @@ class TracedStep:
     def __init__(self, program: StepProgram, state: State, batch: Batch, constrain: Callable[[Batch], Batch]) -> None:
         def step(state: State, batch: Batch, index: jax.Array) -> tuple[State, Output]:
             assert program.fn is not None
-            state, outputs = program.fn(state, constrain(batch), index)
-            return state, flatten_outputs(outputs)
+            after, outputs = program.fn(state, constrain(batch), index)
+            return _explicit.like(after, state), _explicit.replicated(flatten_outputs(outputs))
 
         index = jax.ShapeDtypeStruct((), jnp.int32)
         traced, (_, outputs) = jax.make_jaxpr(step, return_shape=True)(state, batch, index)

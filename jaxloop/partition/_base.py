@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jaxloop._jaxpr._recompile import shape_of
 from jaxloop._util import _repr
 from jaxloop.distributed import Coordinator
-from jaxloop.partition import _specs
+from jaxloop.partition import _copying, _specs
 from jaxloop.partition._init import InitFn
 from jaxloop.partition._placement import Placement
 from jaxloop.types import Batch, PyTree, State
@@ -27,6 +27,9 @@ class Partitioner(abc.ABC):
 
     def __repr__(self) -> str:
         return _repr.of(self, mesh=self.mesh)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return _copying.with_devices_by_id(vars(self))
 
     @abc.abstractmethod
     def shard_init_fn(self, init_fn: InitFn) -> InitFn:
@@ -98,6 +101,22 @@ class Partitioner(abc.ABC):
         """
         lowered = jax.jit(self.shard_init_fn(init_fn)).lower(batch)
         return with_shardings(lowered.out_info, lowered.compile().output_shardings)
+
+    def state_shardings(self, state: State) -> PyTree:
+        """Returns how a state is laid out, in the form of `sharding`, which is also the default.
+
+        Args:
+            state: A state, which may be traced, or its shapes.
+        """
+        return self.sharding
+
+    def for_model(self, variables: PyTree) -> PyTree:
+        """Returns a model's traced variables as the model should see them. By default, that is as they are stored.
+
+        Args:
+            variables: A tree of them.
+        """
+        return variables
 
     def count_data_shards(self) -> int:
         """Returns into how many parts a batch's rows are split: the product of the sizes of the data axes."""

@@ -38,7 +38,7 @@ class _Combined(MeshPartitioner):
     def __init__(self, parts: dict[str, MeshPartitioner]) -> None:
         self._parts = parts
         self._first = next(iter(parts.values()))
-        super().__init__(self._first.mesh, self._first.data_axis)
+        super().__init__(self._first.mesh, self._first.data_axis, explicit=bool(self._first.mesh.explicit_axes))
 
     def batch_spec(self, path: str, leaf: jax.ShapeDtypeStruct) -> PartitionSpec | None:
         return self._first.batch_spec(path, leaf)

@@ -1,7 +1,8 @@
 """The base of the partitioners that lay arrays out on a mesh."""
 
 import contextlib
-from collections.abc import Callable, Hashable
+import re
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxloop import distributed
 from jaxloop._adapt import _overrides
+from jaxloop._jaxpr import _explicit
 from jaxloop._jaxpr._recompile import shape_of
 from jaxloop._state import _states
 from jaxloop._util import _arrays, _tree
@@ -25,6 +27,8 @@ from jaxloop.partition._specs import Entry, Layout, Shaped
 from jaxloop.types import Batch, PyTree, State
 
 _MODEL_COLLECTIONS = ("params", "batch_stats", "model_state")
+# What JAX says when a model names an axis, or passes a mesh, that it takes to be Explicit.
+_NEEDS_EXPLICIT_AXES = re.compile(r"type `?(AxisType\.)?Auto|[Cc]ontext mesh.*should match.*Explicit", re.DOTALL)
 
 
 class _NoStep(Exception):
@@ -56,8 +60,11 @@ class MeshPartitioner(Partitioner):
     fused, and checkpoints are restored into the same layout.
 
     Args:
-        mesh: The devices. None means all devices along `data_axis`. Explicit axes are used as Auto axes.
-        data_axis: The axis, or a tuple of them, over which rows are split.
+        mesh: The devices. None means all devices along `data_axis`.
+        data_axis: The axis, or a sequence of them, over which rows are split.
+        explicit: Keep the mesh's Explicit axes, as `jax.make_mesh` makes them, so that a model can use `out_sharding=`,
+            `jax.reshard` and `shard_map(mesh=)`. Without a mesh, the axis is Explicit. By default all axes are used as
+            Auto axes, under which any model runs.
 
     Example:
         >>> import jax.numpy as jnp
@@ -72,20 +79,38 @@ class MeshPartitioner(Partitioner):
         (None, 'model')
     """
 
-    def __init__(self, mesh: Mesh | None = None, data_axis: str | tuple[str, ...] = "data") -> None:
+    def __init__(
+        self, mesh: Mesh | None = None, data_axis: str | Sequence[str] = "data", *, explicit: bool = False
+    ) -> None:
+        if not isinstance(explicit, bool):
+            raise TypeError(f"`explicit` must be True or False; got {explicit!r}.")
         data_axes = _specs.axes_of(data_axis)
         if mesh is None:
             if len(data_axes) != 1:
                 raise ValueError(f"Without a mesh, `data_axis` must be one name; got {data_axis!r}. Use `make_mesh`.")
-            mesh = make_mesh(devices=None, **{data_axes[0]: -1})
+            mesh = _with_axis_type(make_mesh(devices=None, **{data_axes[0]: -1}), AxisType.Explicit)
         _check_mesh(mesh, data_axes)
-        self._mesh = Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
-        self._data_axis = tuple(data_axis) if isinstance(data_axis, list) else data_axis
+        if explicit and not mesh.explicit_axes:
+            raise ValueError(
+                "`explicit=True` keeps a mesh's Explicit axes, but this one has none. Use `jax.make_mesh`."
+            )
+        self._mesh = mesh if explicit else _with_axis_type(mesh, AxisType.Auto)
+        self._data_axis = data_axis if isinstance(data_axis, str) else data_axes
         self._sharding: PyTree = NamedSharding(self._mesh, PartitionSpec())
         self._has_own_init = _overrides.overrides(self, MeshPartitioner, "shard_init_fn")
-        self._placement = MeshPlacement(
+        self._placement = self._new_placement()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_placement": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._placement = self._new_placement()
+
+    def _new_placement(self) -> MeshPlacement:
+        return MeshPlacement(
             self._mesh,
-            data_axes,
+            _specs.axes_of(self._data_axis),
             state_shardings=self._state_shardings,
             batch_entries=self._batch_entries,
             mesh_context=self.mesh_context,
@@ -141,10 +166,10 @@ class MeshPartitioner(Partitioner):
 
     def shard_init_fn(self, init_fn: InitFn) -> InitFn:
         def init(batch: Batch) -> State:
-            if jax.sharding.get_abstract_mesh().explicit_axes:
+            if _explicit.is_on() and not self._mesh.explicit_axes:
                 logging.warning(
                     "A mesh with Explicit axes is set, under which JAX refuses to compute on this state outside the "
-                    "steps. Use `jax.set_mesh(partitioner.mesh)`, or set no mesh."
+                    "steps. Pass `explicit=True` to the partitioner, or use `jax.set_mesh(partitioner.mesh)`."
                 )
             traced = self._trace_init(init_fn, batch)
             if self._mesh.is_multi_process:
@@ -200,6 +225,22 @@ class MeshPartitioner(Partitioner):
             return None  # Fused steps would bypass the subclass's methods.
         return self._placement
 
+    @contextlib.contextmanager
+    def mesh_context(self) -> Iterator[None]:
+        try:
+            with super().mesh_context():
+                yield
+        except Exception as error:
+            if self._mesh.explicit_axes or not _NEEDS_EXPLICIT_AXES.search(str(error)):
+                raise
+            raise ValueError(
+                f"The model needs Explicit mesh axes, but this {type(self).__name__} uses its mesh with Auto axes. "
+                "Give it `explicit=True`, and the mesh from `jax.make_mesh`."
+            ) from error
+
+    def state_shardings(self, state: State) -> PyTree:
+        return self._placement.state_shardings(jax.tree.map(shape_of, state))
+
     def abstract_state(self, init_fn: InitFn, batch: Batch) -> State:
         if self._has_own_init:
             return super().abstract_state(init_fn, batch)
@@ -210,11 +251,14 @@ class MeshPartitioner(Partitioner):
         return self._placement.row_axis(path, leaf)
 
     def _trace_init(self, init_fn: InitFn, batch: Batch) -> TracedInit:
+        def on_split_batch(batch: Batch) -> State:
+            return init_fn(self._placement.constrain(batch) if self._mesh.explicit_axes else batch)
+
         batch = self._example_batch(batch)
         with jax.disable_jit(False):
             try:
                 with self.mesh_context():
-                    return TracedInit.of(init_fn, batch)
+                    return TracedInit.of(on_split_batch, batch)
             except Exception as error:
                 # Flax applies annotations as it makes a parameter. They may be meant for another mesh, or be
                 # wrong in a way that is better explained once the parameter has a path.
@@ -230,12 +274,15 @@ class MeshPartitioner(Partitioner):
         if self._mesh.is_multi_process:
             local = batch if distributed.is_main() else None
             batch = distributed.global_batch(local, self.row_axis, jax.tree.structure(batch))
-        row_counts = {np.shape(leaf)[0] for leaf in jax.tree.leaves(batch) if np.ndim(leaf)}
-        if row_counts != {1}:
+        axes = {path: self.row_axis(path, shape_of(leaf)) for path, leaf in _tree.named_leaves(batch) if np.ndim(leaf)}
+        rows = {np.shape(leaf)[axes[path]] for path, leaf in _tree.named_leaves(batch) if axes.get(path) is not None}
+        if rows != {1}:
             return batch
         # A model with a `shard_map` needs a row for each shard.
         shards = self._placement.shards
-        return jax.tree.map(lambda leaf: leaf.repeat(shards, 0) if np.ndim(leaf) else leaf, batch)
+        return _tree.map_named(
+            lambda path, leaf: leaf if axes.get(path) is None else leaf.repeat(shards, axes[path]), batch
+        )
 
     def _batch_entries(self, path: str, leaf: Shaped) -> list[Entry]:
         if not leaf.shape:
@@ -246,7 +293,7 @@ class MeshPartitioner(Partitioner):
     def _state_shardings(self, state: State) -> list[NamedSharding]:
         """Returns a sharding for each leaf of a state, given its shapes, and the shardings of those that are split."""
         variables = _model_variables(state)
-        self._see_paths([variable.path for variable in variables.values() if variable.leaf.shape])
+        self._see_variables([variable for variable in variables.values() if variable.leaf.shape])
 
         variable_entries = {}
         params = {}
@@ -294,8 +341,12 @@ class MeshPartitioner(Partitioner):
         """Lays out a leaf that is not the model's, and that follows no parameter."""
         return []
 
-    def _see_paths(self, paths: list[str]) -> None:
-        """Is told the paths of all variables, before `param_spec` is called for any."""
+    def _see_variables(self, variables: list[Variable]) -> None:
+        """Is told of all variables, before `param_spec` is called for any."""
+
+
+def _with_axis_type(mesh: Mesh, axis_type: AxisType) -> Mesh:
+    return Mesh(mesh.devices, mesh.axis_names, axis_types=(axis_type,) * len(mesh.axis_names))
 
 
 def _check_mesh(mesh: Mesh, data_axes: tuple[str, ...]) -> None:

@@ -13,6 +13,7 @@ from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike
 
 from jaxloop import distributed
+from jaxloop._jaxpr import _explicit
 from jaxloop._jaxpr._recompile import shape_of
 from jaxloop._state import _batches
 from jaxloop._util import _arrays, _settings, _tree
@@ -126,7 +127,7 @@ class MeshPlacement(Placement):
         def constrain_leaf(path: str, leaf: jax.Array) -> jax.Array:
             if self._is_local(is_global):
                 leaf = self._in_process_order(path, leaf)
-            return jax.lax.with_sharding_constraint(leaf, self._sharding_of(self._batch_entries(path, leaf)))
+            return _explicit.constrained(leaf, self._mesh, _specs.spec_of(self._batch_entries(path, leaf)))
 
         return _tree.map_named(constrain_leaf, batch)
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from jaxloop._util import _arrays, _settings
+from jaxloop.partition import _copying
 from jaxloop.types import Batch
 
 Column = np.ndarray | jax.Array
@@ -26,6 +27,9 @@ class Placement:
     """
 
     shards: int = 1
+
+    def __getstate__(self) -> dict[str, Any]:
+        return _copying.with_devices_by_id(vars(self))
 
     def context(self) -> contextlib.AbstractContextManager[object]:
         """Returns the context in which steps are traced and called. A subclass may set its mesh here."""

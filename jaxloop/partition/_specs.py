@@ -24,13 +24,20 @@ class Layout(NamedTuple):
     entries: list[Entry]
 
 
-def axes_of(entry: Entry | list[str]) -> tuple[str, ...]:
+def axes_of(entry: str | Sequence[str] | None) -> tuple[str, ...]:
     """Returns the mesh axes that an entry names."""
     if entry is None:
         return ()
-    if isinstance(entry, tuple | list):
-        return tuple(entry)
-    return (entry,)
+    return tuple(entry) if is_sequence(entry) else (entry,)  # type: ignore[return-value]
+
+
+def as_entry(entry: str | Sequence[str] | None) -> Entry:
+    """Returns an entry that may have come from a config file as one that JAX takes."""
+    return axes_of(entry) if is_sequence(entry) else entry  # type: ignore[return-value]
+
+
+def is_sequence(value: object) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str)
 
 
 def count_shards(mesh: Mesh, entry: Entry) -> int:
@@ -104,4 +111,11 @@ def inherited_entries(path: str, shape: tuple[int, ...], params: Mapping[str, La
     return None
 
 
-shards = count_shards
+def alike(shape: tuple[int, ...], weight: Layout) -> list[Entry]:
+    """Returns the entries of a value that is kept below a weight, such as a LoRA factor, by the sizes that they share."""
+    comparable = len(shape) if len(shape) == len(weight.shape) else len(shape) - 2
+    entries: list[Entry] = [None] * len(shape)
+    for dimension, size in enumerate(weight.shape[: max(comparable, 0)]):
+        if shape[dimension] == size:
+            entries[dimension] = weight.entries[dimension]
+    return entries

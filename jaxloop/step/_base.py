@@ -12,7 +12,7 @@ import optax
 
 from jaxloop._adapt import _google, _results
 from jaxloop._adapt._steps import StepOverrides
-from jaxloop._jaxpr._recompile import shape_of
+from jaxloop._jaxpr import _explicit
 from jaxloop._state import _batches, _footprint, _static
 from jaxloop._util import _repr, _settings, _tree
 from jaxloop.actions import ActionList
@@ -276,7 +276,7 @@ class BaseStep(abc.ABC):
         def run(state: State, batch: Batch, index: int | jax.Array) -> tuple[State, Nested]:
             if not _settings.jit_is_off():
                 # The FLOPs for these shapes are counted when someone asks for them.
-                shapes = jax.tree.map(shape_of, (state, batch))
+                shapes = jax.tree.map(_explicit.type_of, (state, batch))
                 self._counters._note_jaxpr(lambda: _tracing.trace(self._apply_kernel, self.partitioner, *shapes)[0])
             return self._apply_checked(state, batch, index)
 

@@ -5,7 +5,7 @@ import contextlib
 import jax
 import jax.extend.core
 
-from jaxloop._jaxpr._recompile import shape_of
+from jaxloop._jaxpr import _explicit
 from jaxloop._state import _static
 from jaxloop.outputs import flatten_outputs, has_names
 from jaxloop.partition import Partitioner
@@ -33,9 +33,12 @@ def trace(
     """Returns the step's jaxpr, and the shapes of its state and of its outputs by name."""
 
     def with_flat_outputs(state: State, batch: Batch) -> tuple[State, Output]:
+        placement = partitioner and partitioner.make_placement()
+        if placement and _explicit.is_on():  # The model sees how the batch is split.
+            batch = placement.constrain(batch)
         state, outputs = fn(state, batch)
         return state, flatten_outputs(outputs) if has_names(outputs) else {"": outputs}
 
-    shapes = jax.tree.map(shape_of, (_static.hidden(state), batch))
+    shapes = jax.tree.map(_explicit.type_of, (_static.hidden(state), batch))
     with context_of(partitioner), jax.disable_jit(False):
         return jax.make_jaxpr(with_flat_outputs, return_shape=True)(*shapes)
