@@ -5,7 +5,7 @@ import enum
 import gc
 import io
 import pickle
-import sys
+import shutil
 import types
 import weakref
 
@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import jaxloop as jl
 from jaxloop.writers._tracker import Tracker
@@ -56,6 +57,10 @@ def module_net():
     return jl.models.L2Regularized(net, 0.1)
 
 
+def variable_loss(state, batch, ctx):
+    return parts.scored(batch["x"] @ state["w"].get_value(), batch)
+
+
 def descend(w, batch):
     loss, gradient = jax.value_and_grad(lambda w: jnp.mean((batch["x"] @ w - batch["y"]) ** 2))(w)
     return w - 0.1 * gradient, {"loss": loss}
@@ -66,6 +71,7 @@ STEPS = {
     "linen": lambda: of_library("linen", deterministic=True, ema_decay=0.9, microbatches=2),
     "nnx": lambda: of_library("nnx"),
     "equinox": lambda: of_library("equinox"),
+    "nnx_state": lambda: trainer(nnx.State({"w": nnx.Param(jnp.ones((4, 2)))}), variable_loss),
     "lazy": lambda: trainer(jl.models.Lazy(parts.NnxNet), parts.nnx_loss),
     "mixed": lambda: of_library("linen", lambda model: jl.models.MixedPrecision(model, jnp.float16)),
     "module": lambda: trainer(module_net(), parts.nnx_loss),
@@ -140,11 +146,12 @@ def test_another_process_goes_on_bit_for_bit(tmp_path):
         loop = jl.TrainLoop(STEPS[kind]())
         calls.append((loop, loop(loop.step.initialize_model(BATCHES[0]), BATCHES)[0], BATCHES))
     outer = jl.OuterLoop(jl.TrainLoop(parts.adder(), end_actions=all_actions(tmp_path)))
-    data = jl.data.ArrayLoader(np.arange(20.0), 1, shuffle=True)
+    data = jl.data.ArrayLoader(2.0 ** np.arange(20), 1, shuffle=True)
     calls.append((outer, outer(parts.counter(), data, 4, 2)[0], data, 8, 2))
     (tmp_path / "calls").write_bytes(cloudpickle.dumps(calls))
     parts.python("-c", CHILD, tmp_path / "calls")
     assert [row["step"] for row in parts.read_log(tmp_path) if "train/loss" in row] == [2, 4, 6, 8]
+    shutil.rmtree(tmp_path / "saved")  # The copy has saved ahead of the original.
     expected = [part(*arguments)[0] for part, *arguments in calls]
     parts.assert_same(pickle.loads((tmp_path / "calls").read_bytes()), expected)
 
@@ -185,11 +192,11 @@ def test_a_copy_calls_its_own_methods(copied):
 def all_actions(directory):
     w = jl.writers
     writer = w.MultiWriter(
-        w.JsonlWriter(directory), w.CsvWriter(directory), w.TensorBoardWriter(directory), w.ConsoleWriter(sys.stdout)
+        w.JsonlWriter(directory), w.CsvWriter(directory), w.TensorBoardWriter(directory), w.ConsoleWriter(io.StringIO())
     )
     return [
         jl.SummaryAction(writer, stats=True),
-        jl.ProgressAction(sys.stdout),
+        jl.ProgressAction(io.StringIO()),
         jl.actions.SystemStatsAction(w.BackgroundWriter(w.JsonlWriter(directory / "system"))),
         jl.actions.RunInfoAction(directory, {"rate": 0.1}),
         jl.actions.WatchdogAction(900),

@@ -8,8 +8,10 @@ import copy
 import io
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
+
+import jax
 
 
 class Cache(dict[Any, Any]):
@@ -29,6 +31,12 @@ class WeakCache(weakref.WeakKeyDictionary[Any, Any]):
 def resetting(**values: object) -> Callable[[Any], dict[str, Any]]:
     """Returns a `__getstate__` that gives a copy these values for what belongs to one run or one process."""
     return lambda part: {**vars(part), **copy.deepcopy(values)}
+
+
+def copy_by_leaves(trees: Iterable[object], memo: dict[int, Any]) -> None:
+    """Has a deep copy rebuild these pytrees. By itself, it makes a bare array of an `nnx.Variable`."""
+    for tree in trees:
+        memo[id(tree)] = jax.tree.map(lambda leaf: copy.deepcopy(leaf, memo), tree)
 
 
 def sharing_handles(part: Any, memo: dict[int, Any]) -> Any:

@@ -13,7 +13,7 @@ from flax import nnx, traverse_util
 from flax.core import meta
 
 from jaxloop._jaxpr import _weight_uses
-from jaxloop._util import _tree
+from jaxloop._util import _copies, _tree
 from jaxloop.models import _flax_calls
 from jaxloop.models._base import Model, Use, UserModel, Variables
 from jaxloop.models._modes import InferenceLayers
@@ -52,6 +52,11 @@ class NnxModel(Model):
             others_train=any(_mode_flags(layer, False) for _, layer in _layers(module)),
             train_call="`model.train()`",
         )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "NnxModel":
+        for templates in self._templates:
+            _copies.copy_by_leaves(templates.values(), memo)
+        return _copies.sharing_handles(self, memo)
 
     def init(self, ctx: Context, use: Use) -> Variables:
         if ctx.model_state is not None:

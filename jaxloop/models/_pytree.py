@@ -42,7 +42,9 @@ class PytreeModel(Model):
             train_call="`eqx.nn.inference_mode(model, False)`",
         )
 
-    __deepcopy__ = _copies.sharing_handles
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PytreeModel":
+        _copies.copy_by_leaves([self._template], memo)
+        return _copies.sharing_handles(self, memo)
 
     @property
     def has_batch_norm_in_state(self) -> bool:
