@@ -4,6 +4,7 @@ The user's code sees those types. Ours leaves the layouts in between to the comp
 functions here change nothing.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -36,8 +37,8 @@ def type_of(leaf: Any) -> jax.ShapeDtypeStruct:
 
 
 def like(tree: PyTree, model: PyTree) -> PyTree:
-    """Returns the tree with the layouts of another."""
-    if not is_on():
+    """Returns the tree with the layouts of another. One of another form is left for the caller to refuse."""
+    if not is_on() or _shapes(tree) != _shapes(model):
         return tree
     return jax.tree.map(lambda leaf, other: _resharded(leaf, spec_of(other)), tree, model)
 
@@ -49,23 +50,24 @@ def replicated(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: _resharded(leaf, PartitionSpec()), tree)
 
 
-def constrained(leaf: jax.Array, mesh: Mesh, spec: PartitionSpec) -> jax.Array:
-    """Lays a traced array out, over axes of either type. Over Explicit ones, a size that does not divide is not split."""
+def constrained(leaf: jax.Array, mesh: Mesh | AbstractMesh, spec: PartitionSpec) -> jax.Array:
+    """Lays a traced array out over axes of either type. No Explicit axis splits a size that it does not divide."""
     if not mesh.explicit_axes:
         return jax.lax.with_sharding_constraint(leaf, NamedSharding(mesh, spec))
-    leaf = jax.reshard(leaf, NamedSharding(mesh, divisible(leaf.shape, mesh, _over(mesh.explicit_axes, spec))))
+    leaf = jax.reshard(leaf, NamedSharding(mesh, typed(leaf.shape, spec, mesh)))
     if not mesh.auto_axes:
         return leaf
     return jax.lax.with_sharding_constraint(leaf, NamedSharding(mesh, _over(mesh.auto_axes, spec)))
 
 
-def divisible(shape: tuple[int, ...], mesh: Mesh | AbstractMesh, spec: PartitionSpec) -> PartitionSpec:
-    """Returns the spec without the entries that do not divide their dimension."""
+def typed(shape: tuple[int, ...], spec: PartitionSpec, mesh: Mesh | AbstractMesh | None = None) -> PartitionSpec:
+    """Returns the part of a spec that can be in an array's type: the Explicit axes, where they divide the size."""
+    if mesh is None:
+        mesh = jax.sharding.get_abstract_mesh()
     entries = []
-    for size, entry in zip(shape, spec, strict=False):
-        for axis in _axes(entry):
-            size /= mesh.shape[axis]  # type: ignore[assignment]
-        entries.append(entry if size % 1 == 0 else None)
+    for size, entry in zip(shape, _over(mesh.explicit_axes, spec), strict=False):
+        shards = math.prod(mesh.shape[axis] for axis in _axes(entry))
+        entries.append(None if size % shards else entry)
     return PartitionSpec(*entries)
 
 
@@ -87,6 +89,11 @@ def _resharded(leaf: Any, spec: PartitionSpec) -> Any:
     if not isinstance(leaf, jax.Array) or _trimmed(spec_of(leaf)) == _trimmed(spec):
         return leaf
     return jax.reshard(leaf, spec)
+
+
+def _shapes(tree: PyTree) -> tuple[object, list[object]]:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, [getattr(leaf, "shape", None) for leaf in leaves]
 
 
 def _trimmed(spec: PartitionSpec) -> dict[int, tuple[str, ...]]:

@@ -1,7 +1,8 @@
 """A traced program as one list of operations on numbered values, any part of which can be run."""
 
 import collections
-from collections.abc import Callable, Collection, Iterable, Mapping
+import contextlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +25,19 @@ class Node(NamedTuple):
     @property
     def name(self) -> str:
         return self.equation.primitive.name
+
+    def bodies(self) -> list["Flat"]:
+        """Returns the programs that it runs: its branches, or its one body, or none."""
+        params = self.equation.params
+        programs = params.get("branches") or [params.get("jaxpr") or params.get("call_jaxpr")]
+        return [Flat(program) for program in programs if isinstance(program, core.Jaxpr | core.ClosedJaxpr)]
+
+    @contextlib.contextmanager
+    def context(self) -> Iterator[None]:
+        """Returns the context in which it was traced, with the line that errors and profiles should name."""
+        name_stack = source_info_util.current_name_stack() + self.source.name_stack
+        with source_info_util.user_context(self.source.traceback, name_stack=name_stack), self.equation.ctx.manager:
+            yield
 
 
 class Operand(NamedTuple):
@@ -101,12 +115,11 @@ class Flat:
         replaced = replaced or {}
         indices = range(len(self.nodes)) if runs_all else self.behind(wanted, given.__contains__)[0]
         for index in indices:
-            equation, inputs, outputs, source = self.nodes[index]
-            operands = [replaced.get(Operand(index, place), values[number]) for place, number in enumerate(inputs)]
-            name_stack = source_info_util.current_name_stack() + source.name_stack
-            with source_info_util.user_context(source.traceback, name_stack=name_stack), equation.ctx.manager:
-                results = _evaluate.bind(equation, operands)
-            for number, result in zip(outputs, results, strict=True):
+            node = self.nodes[index]
+            operands = [replaced.get(Operand(index, place), values[number]) for place, number in enumerate(node.inputs)]
+            with node.context():
+                results = _evaluate.bind(node.equation, operands)
+            for number, result in zip(node.outputs, results, strict=True):
                 values.setdefault(number, result)
         return [values[number] for number in wanted]
 

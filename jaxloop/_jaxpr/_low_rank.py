@@ -5,6 +5,7 @@ gradient of the weight's size, and keeps an update that a base in half precision
 through casts, transposes, slices, scans and `jax.checkpoint`. Any other operation gets the sum.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ import jax
 import jax.extend.core as core
 import jax.numpy as jnp
 
-from jaxloop._jaxpr import _evaluate
+from jaxloop._jaxpr import _evaluate, _explicit
 from jaxloop._jaxpr._types import AnyJaxpr
 from jaxloop._util import _tree
 
@@ -28,7 +29,8 @@ class LowRank(NamedTuple):
     right: jax.Array
 
     def update(self) -> jax.Array:
-        return jnp.einsum("...r,...r->...", self.left, self.right)
+        product = functools.partial(jnp.einsum, "...r,...r->...")
+        return _explicit.automatically(product, self.left, self.right, specs=_explicit.spec_of(self.base))
 
     def summed(self) -> jax.Array:
         return (self.base + self.update()).astype(self.base.dtype)
@@ -69,6 +71,14 @@ def _on_base(equation: core.JaxprEqn, inputs: list[_Value]) -> Sequence[_Value]:
     return [weight._replace(base=base)]
 
 
+def _reshard(equation: core.JaxprEqn, inputs: list[_Value]) -> list[_Value]:
+    """It may also change the types of the mesh's axes, which the factors must follow."""
+    base, *factors = inputs[0]
+    if jax.typeof(base).sharding.mesh != equation.outvars[0].aval.sharding.mesh:
+        factors = jax.reshard(factors, jax.P())
+    return [LowRank(*_evaluate.bind(equation, [base]), *factors)]
+
+
 def _transpose(equation: core.JaxprEqn, inputs: list[_Value]) -> list[_Value]:
     base, left, right = inputs[0]
     order = equation.params["permutation"]
@@ -103,7 +113,10 @@ def _product(equation: core.JaxprEqn, inputs: list[_Value]) -> Sequence[_Value]:
         return _evaluate.bind(equation, [other, matrix] if side else [matrix, other])[0]
 
     if product.primitive.name == "dot_general":
-        correction = _dot_with_factors(product, other, weight, side)
+        spec = _explicit.spec_of(product.outvars[0].aval)
+        correction = _explicit.automatically(
+            functools.partial(_dot_with_factors, product, side), other, weight, specs=spec
+        )
     elif jnp.finfo(weight.base.dtype).bits < 32:
         correction = times(weight.update().astype(weight.base.dtype))
     else:
@@ -126,7 +139,7 @@ def _product_in(equation: core.JaxprEqn) -> core.JaxprEqn | None:
     return product if is_whole else None
 
 
-def _dot_with_factors(dot: core.JaxprEqn, other: jax.Array, weight: LowRank, side: int) -> jax.Array:
+def _dot_with_factors(dot: core.JaxprEqn, side: int, other: jax.Array, weight: LowRank) -> jax.Array:
     """Returns what the update adds to a `dot_general` that has the weight on the left (0) or the right (1)."""
     (left_summed, right_summed), (left_batch, right_batch) = dot.params["dimension_numbers"]
     left_rank, right_rank = (other.ndim, weight.base.ndim) if side else (weight.base.ndim, other.ndim)
@@ -183,6 +196,7 @@ def _scan(equation: core.JaxprEqn, inputs: list[_Value]) -> list[jax.Array]:
 _RULES: dict[str, _Rule] = {
     "convert_element_type": _on_base,
     "sharding_constraint": _on_base,
+    "reshard": _reshard,
     "transpose": _transpose,
     "squeeze": _squeeze,
     "slice": _slice,

@@ -13,7 +13,6 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 import jax
-import jax.extend.core as core
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import source_info_util
@@ -97,7 +96,7 @@ RESHAPES = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "cop
 # Linear in all operands together.
 _ADDITIVE = RESHAPES | {
     *("add", "add_any", "sub", "neg", "reduce_sum", "concatenate", "stack", "convert_element_type", "real"),
-    *("stop_gradient", "sharding_constraint", "name", "psum", "psum_invariant", "pvary"),
+    *("stop_gradient", "sharding_constraint", "reshard", "name", "psum", "psum_invariant", "pvary"),
 }
 _IDENTITIES = {"optimization_barrier", "device_put", "jaxloop_sow"}
 _CALLS = {"jit", "closed_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call", "shard_map"}
@@ -149,7 +148,7 @@ class Analysis:
     def has_rows(self, number: int) -> bool:
         return _shape(self._program, number) != _shape(self._other, number)
 
-    def _row_axes(self, number: int) -> list[int]:
+    def row_axes(self, number: int) -> list[int]:
         sizes = zip(_shape(self._program, number), _shape(self._other, number), strict=True)
         return [axis for axis, (size, other) in enumerate(sizes) if size != other]
 
@@ -231,14 +230,14 @@ class Analysis:
         for operand, source in zip(operands, node.inputs, strict=True):
             if operand.form is Form.CONSTANT and operand.has_weights and _shape(self._program, source):
                 kind = kind.but(local=None)
-        axis, *more_axes = self._row_axes(number)
+        axis, *more_axes = self.row_axes(number)
         size, other_size = _shape(self._program, number)[axis], _shape(self._other, number)[axis]
         blocks = self._blocks(node, operands, number, axis)
         if more_axes:
             what = "it makes an array of rows by rows"
         elif size * self._rows[1] != other_size * self._rows[0] or blocks.denominator != 1:
             what = "it picks or groups rows by their place in the batch"
-        elif node.name in _MOVES_ALONG and axis in np.ravel(node.equation.params[_MOVES_ALONG[node.name]]):
+        elif moves_along(node, axis):
             what = "it depends on the order of the rows"
         else:
             return kind.but(blocks=blocks, is_offset=_keeps_offset(node, operands))
@@ -258,7 +257,7 @@ class Analysis:
         if not (blocks and self.has_rows(node.inputs[0])):
             return blocks
         before = _shape(self._program, node.inputs[0])
-        axis_before = self._row_axes(node.inputs[0])[0]
+        axis_before = self.row_axes(node.inputs[0])[0]
         if node.name == "reshape" and params["dimensions"] is None and 0 not in shape:
             return blocks * Fraction(math.prod(before[:axis_before]), math.prod(shape[:axis]))
         if node.name in _CUTS and (params.get("strides") or [1] * len(shape))[axis] == 1:
@@ -285,7 +284,7 @@ class Analysis:
         if node.name not in _CALLS | {"cond", "scan"}:
             return None
         other = self._other.nodes[index]
-        bodies = list(zip(_bodies(node), _bodies(other), strict=True))
+        bodies = list(zip(node.bodies(), other.bodies(), strict=True))
         if not all(body.is_like(other_body) for body, other_body in bodies):
             return None
         if node.name == "scan":
@@ -362,10 +361,9 @@ def _shape(program: Flat, number: int) -> tuple[int, ...]:
     return getattr(program.avals[number], "shape", ())
 
 
-def _bodies(node: Node) -> list[Flat]:
-    params = node.equation.params
-    programs = params.get("branches") or [params.get("jaxpr") or params["call_jaxpr"]]
-    return [Flat(program) for program in programs if isinstance(program, core.Jaxpr | core.ClosedJaxpr)]
+def moves_along(node: Node, axis: int) -> bool:
+    """Whether the operation's result depends on the order of the entries along that axis."""
+    return node.name in _MOVES_ALONG and axis in np.ravel(node.equation.params[_MOVES_ALONG[node.name]])
 
 
 def _combined(operands: Sequence[Kind], form: Form, power: int = 0) -> Kind:

@@ -112,7 +112,7 @@ def inherited_entries(path: str, shape: tuple[int, ...], params: Mapping[str, La
 
 
 def alike(shape: tuple[int, ...], weight: Layout) -> list[Entry]:
-    """Returns the entries of a value that is kept below a weight, such as a LoRA factor, by the sizes that they share."""
+    """Returns the entries of a value below a weight, such as a LoRA factor, by the sizes that they share."""
     comparable = len(shape) if len(shape) == len(weight.shape) else len(shape) - 2
     entries: list[Entry] = [None] * len(shape)
     for dimension, size in enumerate(weight.shape[: max(comparable, 0)]):

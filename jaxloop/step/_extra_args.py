@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxloop._jaxpr import _explicit
 from jaxloop.step._gradients import Gradients
 from jaxloop.types import PyTree
 
@@ -27,21 +28,34 @@ def supplied(
 
     A chain hides its parts' signatures, and some parts refuse an argument that they do not know. So each is tried.
     """
-    value_fn = _differentiable_value(gradients_at)
+
+    def unsplit_gradients_at(params: PyTree) -> Gradients:
+        return _explicit.replicated(gradients_at(_explicit.like(params, gradients.grads)))
+
+    value_fn = _differentiable_value(unsplit_gradients_at)
     available: dict[str, Any] = {
         "value": gradients.value,
-        "grad": gradients.grads,
+        "grad": _explicit.replicated(gradients.grads),
         "value_fn": value_fn,
         "obj_fn": value_fn,
-        "grad_fn": lambda params, index=0: gradients_at(params).grads,
+        "grad_fn": lambda params, index=0: unsplit_gradients_at(params).grads,
     }
     inner = optax.with_extra_args_support(optimizer)
+
+    def update_with(names: tuple[str, ...], grads: PyTree, state: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+        extra = {name: available[name] for name in names}
+        if any(map(callable, extra.values())):  # They run the model, which must see the mesh's Explicit axes.
+            return _explicit.like(inner.update(*_explicit.replicated((grads, state, params)), **extra), (params, state))
+        specs = jax.tree.map(_explicit.spec_of, (params, state)) if _explicit.is_on() else None
+        return _explicit.automatically(
+            lambda given, extra: inner.update(*given, **extra), (grads, state, params), extra, specs=specs
+        )
 
     def update(grads: PyTree, state: PyTree, params: PyTree = None, **unused: Any) -> tuple[PyTree, PyTree]:
         errors = []
         for names in _SIGNATURES:
             try:
-                return inner.update(grads, state, params, **{name: available[name] for name in names})
+                return update_with(names, grads, state, params)
             except (TypeError, ValueError) as error:
                 errors.append(error)
         # An error that is not about the arguments comes from the call that got furthest.

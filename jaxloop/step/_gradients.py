@@ -45,12 +45,14 @@ class Backward:
         gradient_fn: That stage, if it is the user's.
         mutables: The model's other variables before the step.
         loss_scale: None for a model that needs none.
+        adds_up_last: Whether the devices add up the gradients of all microbatches at once. Each then holds a whole one.
     """
 
     forward: ForwardFn
     gradient_fn: GradientFn | None
     mutables: Mutables
     loss_scale: jax.Array | None
+    adds_up_last: bool = False
 
     def of_batch(self, batch: Batch, params: PyTree, index: jax.Array | None = None) -> Gradients:
         """`index` sets the keys of a part of a batch apart from those of the others."""
@@ -89,7 +91,9 @@ class Backward:
             return (sums, mutables), results
 
         zeros = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, jnp.promote_types(leaf.dtype, "float32")), params)
-        (sums, mutables), results = microbatches.scan(add_microbatch, (zeros, self.mutables))
+        (sums, mutables), results = microbatches.scan(
+            add_microbatch, (zeros, self.mutables), adds_up_last=self.adds_up_last
+        )
         outputs = loss.outputs(params, results)
         return Gradients(_loss.objective(outputs), _divided(sums, scale, like=params), outputs, mutables)
 

@@ -6,16 +6,17 @@ import jax
 import optax
 
 from jaxloop import models
+from jaxloop._jaxpr import _explicit
 from jaxloop._state import _eval_weights
 from jaxloop._util import _settings, _tree
 from jaxloop.partition import Partitioner, SingleDevicePartitioner
-from jaxloop.step import _extra_args, _gradients, _loss, _master_weights, _optimizer, _per_example, _recipe
+from jaxloop.step import _extra_args, _gradients, _loss, _master_weights, _optimizer, _per_example, _ragged, _recipe
 from jaxloop.step._forward import Forward, InitOptions
 from jaxloop.step._kernel import Env
 from jaxloop.step._microbatches import Microbatches
 from jaxloop.step._optimizer import Optimizer
 from jaxloop.step._recipe import Recipe, Trainable
-from jaxloop.step._split_loss import Mutables, SplitLoss
+from jaxloop.step._split_loss import ForwardFn, Mutables, SplitLoss
 from jaxloop.types import Batch, Output, PyTree, TrainState
 
 
@@ -55,9 +56,8 @@ class ModelKernel:
     def apply(self, state: TrainState, batch: Batch, env: Env) -> tuple[TrainState, Output]:
         self.has_applied = True
         variables = variables_of(state) if self._recipe.train else self.variables_for_inference(state)
-        microbatches = self._microbatches(batch, env)
         if self._recipe.train:
-            return self._train(state, _mutables(variables), batch, microbatches, env)
+            return self._train(state, _mutables(variables), batch, env)
 
         has_carry = False
 
@@ -65,15 +65,16 @@ class ModelKernel:
             params: PyTree, mutables: Mutables, batch: Batch, microbatch: jax.Array | None
         ) -> tuple[Output, Mutables]:
             nonlocal has_carry
-            given = models.Variables(params, **mutables)
+            given = self._partitioner.for_model(models.Variables(params, **mutables))
             outputs, updated = self.forward.apply(given, batch, env, state.step, microbatch)
             has_carry = updated is not given
-            return outputs, {**mutables, "model_state": updated.model_state}
+            return outputs, _explicit.like({**mutables, "model_state": updated.model_state}, mutables)
 
+        fitted, microbatches = self._fitted(forward, variables.params, _mutables(variables), batch, env)
         if microbatches is None:
-            outputs, mutables = forward(variables.params, _mutables(variables), batch, None)
+            outputs, mutables = fitted(variables.params, _mutables(variables), batch, None)
         else:
-            outputs, mutables = SplitLoss(forward, variables.params, _mutables(variables), microbatches).evaluate()
+            outputs, mutables = SplitLoss(fitted, variables.params, _mutables(variables), microbatches).evaluate()
         if has_carry:
             state = state.replace(model_state=mutables["model_state"])
         return state, _loss.with_step_outputs(outputs, {})
@@ -129,9 +130,7 @@ class ModelKernel:
             params = _eval_weights.of(state.params, state.opt_state, state.step)
         return variables._replace(params=_master_weights.narrowed(state, params))
 
-    def _train(
-        self, state: TrainState, mutables: Mutables, batch: Batch, microbatches: Microbatches | None, env: Env
-    ) -> tuple[TrainState, Output]:
+    def _train(self, state: TrainState, mutables: Mutables, batch: Batch, env: Env) -> tuple[TrainState, Output]:
         if state.tx is None:
             raise ValueError("The state has no optimizer state. Make it with the train step's `initialize_model`.")
         assert self._optimizer is not None
@@ -145,11 +144,14 @@ class ModelKernel:
             trained: PyTree, mutables: Mutables, batch: Batch, microbatch: jax.Array | None
         ) -> tuple[Output, Mutables]:
             params = _master_weights.narrowed(state, trainable.merge(state.params, trained))
-            variables = models.Variables(params, **mutables)
+            variables = self._partitioner.for_model(models.Variables(params, **mutables))
             outputs, variables = self.forward.apply(variables, batch, env, state.step, microbatch)
-            return outputs, _mutables(variables)
+            return outputs, _explicit.like(_mutables(variables), mutables)
 
-        backward = _gradients.Backward(forward, self._recipe.gradient_fn, mutables, self._recipe.loss_scale(state))
+        fitted, microbatches = self._fitted(forward, trainable.select(state.params), mutables, batch, env)
+        adds_up_last = microbatches is not None and self._has_whole_weights(state)
+        loss_scale = self._recipe.loss_scale(state)
+        backward = _gradients.Backward(fitted, self._recipe.gradient_fn, mutables, loss_scale, adds_up_last)
         if microbatches is None:
             gradients_at = functools.partial(backward.of_batch, batch)
         else:
@@ -161,7 +163,7 @@ class ModelKernel:
             gradients = gradients._replace(of_rows=of_rows)
             optimizer = _per_example.given_instead(optimizer, of_rows)
         new_state, of_step = self._recipe.update(state, optimizer, trainable, gradients)
-        return new_state, _loss.with_step_outputs(gradients.outputs, of_step)
+        return _explicit.like(new_state, state), _loss.with_step_outputs(gradients.outputs, of_step)
 
     def _gradients_of_rows(
         self, backward: _gradients.Backward, trained: PyTree, batch: Batch, env: Env, value: jax.Array
@@ -180,12 +182,22 @@ class ModelKernel:
         """A population is split by its members, so each has all of its rows on one device."""
         return self._partitioner if env.member is None else SingleDevicePartitioner()
 
-    def _microbatches(self, batch: Batch, env: Env) -> Microbatches | None:
-        # Microbatches need a trace of the loss, which would hide the values from a breakpoint.
-        if self._recipe.microbatches == 1 or _settings.jit_is_off():
-            return None
-        microbatches = Microbatches(batch, self._recipe.microbatches, self._partitioner_of_rows(env))
-        return microbatches if microbatches.rows > 1 else None
+    def _fitted(
+        self, forward: ForwardFn, params: PyTree, mutables: Mutables, batch: Batch, env: Env
+    ) -> tuple[ForwardFn, Microbatches | None]:
+        if _settings.jit_is_off():  # A trace of the loss would hide the values from a breakpoint.
+            return forward, None
+        count = self._recipe.microbatches
+        return _ragged.fitted(forward, params, mutables, batch, count, self._partitioner_of_rows(env))
+
+    def _has_whole_weights(self, state: TrainState) -> bool:
+        """Whether no data axis splits a parameter."""
+        if self._partitioner.count_data_shards() == 1:
+            return False
+        layout = self._partitioner.state_shardings(state)
+        shardings = jax.tree.leaves(layout.params if isinstance(layout, TrainState) else layout)
+        used = jax.tree.leaves([tuple(getattr(sharding, "spec", ())) for sharding in shardings])
+        return bool(shardings) and set(used).isdisjoint(jax.tree.leaves(self._partitioner.data_axis))
 
     def _trainable(self, params: PyTree) -> Trainable:
         flags, structure = jax.tree.flatten(self._model.trainable_mask(params))

@@ -11,6 +11,7 @@ import numpy as np
 import optax
 
 from jaxloop import models
+from jaxloop._jaxpr import _explicit
 from jaxloop._util import _tree
 from jaxloop.step._recipe import Trainable
 from jaxloop.types import PyTree
@@ -107,6 +108,9 @@ def _fitted(
 
     A mask is hidden in the optimizer's closures, so only `init` can tell which form it was written for.
     """
+    if _explicit.is_on():  # Some, such as `optax.flatten`, cannot take arrays whose types are split.
+        init = optimizer.init
+        optimizer = optimizer._replace(init=lambda params: init(_explicit.replicated(params)))
     trained = trainable.select(params)
     stand_ins = jax.tree.map(lambda leaf: _FrozenWeight(leaf.shape, leaf.dtype), params)
 

@@ -17,7 +17,7 @@ FEATURES = {
     "frozen": [False] * 3 + [True],
     "l2": [False] * 3 + [True],
     "ema": [None, None, "constant", "schedule"],
-    "partitioner": ["one device"] * 5 + ["data", "fsdp", "model"],
+    "partitioner": ["one device"] * 6 + ["data", "fsdp", "model", "explicit data", "explicit fsdp"],
     "steps_per_call": ["auto", "auto", 1, 2],
     "interruption": [None, None, "limit", "signal", "error"],
     "mix": [None] * 6 + ["fixed", "scheduled", "adaptive"],
@@ -30,6 +30,7 @@ FEATURES = {
 # Pairs of features that jaxloop refuses by design, with what it must say.
 REFUSED = {
     (("sweep", True), ("partitioner", "fsdp")): "splits its members, not their weights",
+    (("sweep", True), ("partitioner", "explicit fsdp")): "splits its members, not their weights",
     (("sweep", True), ("partitioner", "model")): "splits its members, not their weights",
     (("gradient_fn", True), ("model", "linen fp8")): "FP8 layers update their scales by the gradient",
     **{

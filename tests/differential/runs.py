@@ -17,6 +17,12 @@ PARTITIONERS = {
     "one device": lambda: None,
     "data": lambda: partition.DataParallelPartitioner(partition.make_mesh(data=2, devices=jax.devices()[:2])),
     "fsdp": lambda: partition.FSDPPartitioner(partition.make_mesh(data=4, devices=jax.devices()[:4])),
+    "explicit data": lambda: partition.DataParallelPartitioner(
+        jax.make_mesh((2,), ("data",), devices=jax.devices()[:2]), explicit=True
+    ),
+    "explicit fsdp": lambda: partition.FSDPPartitioner(
+        jax.make_mesh((4,), ("data",), devices=jax.devices()[:4]), explicit=True
+    ),
     "model": lambda: partition.SPMDPartitioner(
         partition.make_mesh(data=2, model=2, devices=jax.devices()[:4]),
         rules=[("last/(kernel|weight)$", jax.P("model"))],
@@ -64,9 +70,11 @@ def make_step(draw, model):
         def preprocess_batch(self, batch):
             return task.prepared(task.rows_of(batch), draw.skip)
 
+    is_explicit = draw.partitioner.startswith("explicit")  # Most of the models have no types for split rows.
+
     def loss_fn(model, batch, ctx):
         x, mask = batch["x"], batch["mask"]
-        y, aux = zoo.MODELS[draw.model].forward(model, x, ctx)
+        y, aux = zoo.MODELS[draw.model].forward(model, jax.reshard(x, jax.P()) if is_explicit else x, ctx)
         errors = task.errors(y, x)
         if draw.mask == "Mean":
             loss = jl.metrics.Mean(errors, mask)

@@ -1,0 +1,87 @@
+"""A model with a `shard_map` needs equally many rows on each device. Other batches are padded and masked."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import P
+
+import jaxloop as jl
+from tests import parts
+
+ROWS = np.random.default_rng(0).normal(size=(35, 3)).astype(np.float32) + 3
+WEIGHTS = {"w": np.linspace(0.1, 1, 9, dtype=np.float32).reshape(3, 3)}
+
+
+def mapped(fn, out_specs=P("data")):  # noqa: B008
+    if jax.sharding.get_abstract_mesh().empty:
+        return fn
+    return jax.shard_map(fn, in_specs=P("data"), out_specs=out_specs)
+
+
+def all_kinds(model, x, ctx):
+    y = mapped(jnp.log)(x) @ model["w"]  # Rows of zeros would give NaN.
+    mask = x[:, 0] > 2.5
+    return (y.sum(1) * mask).sum() / mask.sum(), {
+        "each": y,
+        "mean": y.mean(),
+        "centred": ((y - y.mean(0)) ** 2).mean(),
+        "masked": jl.metrics.Mean(y[:, 0], mask),
+        "rows": jl.metrics.Sum(np.ones(len(x), int)),
+        "least": jl.metrics.Min(y),
+        "spread": jl.metrics.Std(y),
+        "all": jl.metrics.Collect(y),
+    }
+
+
+def make_step(loss_fn, partitioner, **options):
+    step = jl.Step(jax.random.key(0), WEIGHTS, optax.sgd(0.1), partitioner, loss_fn=loss_fn, **options)
+    return step, step.initialize_model(ROWS[:1])
+
+
+def evaluate(loss_fn, partitioner, data, **options):
+    step, state = make_step(loss_fn, partitioner, **options)
+    _, outputs = jl.EvalLoop(step)(state, data)
+    return outputs
+
+
+@pytest.mark.parametrize("explicit", [False, True])
+def test_any_number_of_rows_is_evaluated_exactly(explicit):
+    data = [ROWS, ROWS[:16], ROWS[:1]]
+    found = evaluate(all_kinds, jl.DataParallelPartitioner(explicit=explicit), data)
+    expected = evaluate(all_kinds, None, data)
+    assert found.summary() == pytest.approx(expected.summary(), rel=1e-5)
+    assert found.summary()["rows"] == found.num_examples == 52
+    parts.assert_close(found.concatenate("all"), expected.concatenate("all"), 1e-6)
+
+
+@pytest.mark.parametrize("microbatches", [1, 3])
+def test_the_padding_has_no_gradient(microbatches):
+    def loss_fn(model, x, ctx):
+        loss, metrics = all_kinds(model, x, ctx)
+        return loss, {"each": metrics["each"], "least": metrics["least"]}
+
+    results = []
+    for partitioner in (jl.DataParallelPartitioner(), None):
+        step, state = make_step(loss_fn, partitioner, train=True, microbatches=microbatches)
+        state, outputs = jl.TrainLoop(step)(state, [ROWS[:32], ROWS])
+        results.append((state, outputs.summary(), step(state, ROWS[:5])[1]["each"]))
+    parts.assert_close(*results, 1e-5)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda y: mapped(lambda y: jax.lax.pmean(y.mean(), "data"), P())(y),
+        lambda y: mapped(lambda y: (y - jax.lax.pmean(y.mean(0), "data")) @ np.ones((3, 3)))(y),
+        lambda y: mapped(jnp.tanh)(y) @ y.T,
+        lambda y: mapped(jnp.tanh)(y)[::-1] * y,
+        lambda y: mapped(jnp.tanh)(y)[jnp.argsort(y[:, 0])],
+        lambda y: jnp.concatenate([mapped(jnp.tanh)(y), y]),
+        lambda y: mapped(jnp.tanh)(y).sum() / np.sqrt(len(y)),
+    ],
+)
+def test_a_loss_that_would_see_the_padding_is_refused(loss):
+    with pytest.raises(ValueError, match=r"35 rows, but the model needs a multiple of 8.*an output for each row"):
+        evaluate(lambda model, x, ctx: loss(x @ model["w"]), jl.DataParallelPartitioner(), [ROWS])
