@@ -120,6 +120,7 @@ class Microbatches:
 
     def merged(self, stacks: list[PyTree]) -> PyTree:
         """Merges a metric or a medium, given a stack of it for each of `sizes`."""
+        stacks = _explicit.replicated(stacks)
         first = stacks[0]
         if isinstance(first, metrics.Collect):
             return metrics.Collect(
