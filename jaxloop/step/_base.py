@@ -349,7 +349,7 @@ class BaseStep(abc.ABC):
             return _static.hidden(init(batch))
 
         try:
-            with _settings.as_asked():
+            with _settings.as_asked(), _tracing.own_mesh_of(self.partitioner):
                 state = jax.block_until_ready(self.partitioner.shard_init_fn(hidden)(batch))
         except Exception as error:
             _footprint.explain(

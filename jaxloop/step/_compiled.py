@@ -130,7 +130,7 @@ class CompiledStep:
         if placed is None and batch is not None:
             state, (outputs, token) = self._call_unsplit(state, batch, variant._replace(donates=False))
         else:
-            with contextlib.nullcontext() if self._partitioner.mesh is None else self._partitioner.mesh_context():
+            with _tracing.own_mesh_of(self._partitioner):
                 state, (outputs, token) = self._executable(variant)(state, placed, *indices)
         self._limit_calls_in_flight(token)
         return _static.shown(state) if has_static_leaves else state, outputs

@@ -8,7 +8,7 @@ import jax.extend.core
 from jaxloop._jaxpr import _explicit
 from jaxloop._state import _static
 from jaxloop.outputs import flatten_outputs, has_names
-from jaxloop.partition import Partitioner
+from jaxloop.partition import MeshPartitioner, Partitioner
 from jaxloop.step._weights import StepFn
 from jaxloop.types import Batch, Output, State
 
@@ -25,6 +25,13 @@ def context_of(partitioner: Partitioner | None) -> contextlib.AbstractContextMan
         return contextlib.nullcontext()
     placement = partitioner.make_placement()
     return partitioner.mesh_context() if placement is None else placement.context()
+
+
+def own_mesh_of(partitioner: Partitioner) -> contextlib.AbstractContextManager[object]:
+    """Returns the context for the methods of a user's partitioner. A `MeshPartitioner` sets its mesh by itself."""
+    if partitioner.mesh is None or isinstance(partitioner, MeshPartitioner):
+        return contextlib.nullcontext()
+    return partitioner.mesh_context()
 
 
 def trace(

@@ -1,5 +1,6 @@
 """Compares a partitioner with a single device."""
 
+import copy
 import functools
 import tempfile
 from collections.abc import Callable
@@ -7,10 +8,14 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
 from jaxloop import checkpoint, distributed, metrics
+from jaxloop._jaxpr import _explicit
+from jaxloop._jaxpr._recompile import shape_of
+from jaxloop._state._batches import RowAxis
 from jaxloop._storage import _paths
 from jaxloop._util import _tree
 from jaxloop.eval_loop import EvalLoop
@@ -32,6 +37,9 @@ def check_partitioner(
     tolerance: float = 1e-4,
 ) -> None:
     """Initialises, trains, evaluates ragged data, saves and restores, and compares each with a single device.
+
+    Rows are drawn and counted along the partitioner's `row_axis`. A `deepcopy` of the step must train alike. The
+    default model also trains with microbatches, and uses the partitioner's mesh in a `shard_map` when it evaluates.
 
     Args:
         partitioner: The partitioner to check.
@@ -58,14 +66,17 @@ def check_partitioner(
 
     rng = np.random.default_rng(0)
     size = 2 * jax.device_count()
+    is_own_model = model is not None
     if model is None:
         model = _MLP(width=4 * size)
-        loss_fn = _squared_error
-        batch = {name: rng.normal(size=(4 * size, 2 * size)).astype(np.float32) for name in ("x", "y")}
+        batch = {name: rng.normal(size=(4 * size, 4 * size)).astype(np.float32) for name in ("x", "y")}
+        batch = _tree.map_named(functools.partial(_with_rows, partitioner.row_axis, 2 * size), batch)
     row_counts = (size, size, 2 * size, size, size + 1, size, size - 1)
-    data = [_draw_rows(batch, rng, rows) for rows in row_counts]
-    tested = _Workload(partitioner, model, loss_fn, data)
-    reference = _Workload(_OneDevice(), model, loss_fn, data)
+    data = [_draw_rows(batch, partitioner.row_axis, rng.integers(2**30, size=rows)) for rows in row_counts]
+    tested, reference = (
+        _Workload(each, model, loss_fn if is_own_model else functools.partial(_squared_error, each), data)
+        for each in (partitioner, _OneDevice(partitioner.row_axis))
+    )
     assert_close = functools.partial(_compare.assert_close, tolerance=tolerance)
 
     with jax.default_matmul_precision("highest"), tempfile.TemporaryDirectory() as temporary:
@@ -83,6 +94,13 @@ def check_partitioner(
             if any(leaf.is_deleted() for leaf in jax.tree.leaves(initial)):
                 raise AssertionError("The state that was passed in has been deleted. Donate only when asked to.")
 
+        if not is_own_model:  # The user's loss may not be one that microbatches can give.
+            with stage("partitioner", "training with microbatches"):
+                assert_close("result", tested.train(initial, 2), reference.train(expected_initial, 2))
+
+        with stage("partitioner", "training with a copy"):
+            _compare.assert_close("state", copy.deepcopy(tested).train(initial)[0], state, tolerance=0)
+
         with stage("partitioner", "evaluating"):
             assert_close("outputs", tested.evaluate(state), reference.evaluate(expected_state))
 
@@ -98,6 +116,12 @@ def check_partitioner(
 
 class _OneDevice(Partitioner):
     """The reference. Unlike `SingleDevicePartitioner`, it does not warn in a job of several processes."""
+
+    def __init__(self, row_axis: RowAxis) -> None:
+        self._row_axis = row_axis
+
+    def row_axis(self, path: str, leaf: Any) -> int | None:
+        return self._row_axis(path, leaf)
 
     def shard_init_fn(self, init_fn: Callable[[Batch], State]) -> Callable[[Batch], State]:
         return jax.jit(init_fn)
@@ -127,8 +151,15 @@ class _MLP(nn.Module):
         return nn.Dense(x.shape[-1], name="Dense_2")(hidden)
 
 
-def _squared_error(model: Callable[..., jax.Array], batch: Batch, ctx: Context) -> tuple[jax.Array, Output]:
-    errors = (model(batch["x"], ctx.train) - batch["y"]) ** 2
+def _squared_error(
+    partitioner: Partitioner, model: Callable[..., jax.Array], batch: Batch, ctx: Context
+) -> tuple[jax.Array, Output]:
+    x, y = (jnp.moveaxis(batch[name], partitioner.row_axis(name, batch[name]) or 0, 0) for name in ("x", "y"))
+    if partitioner.count_data_shards() > 1 and not ctx.train:
+        rows = jax.P(partitioner.data_axis)
+        x = jax.reshard(x, rows) if _explicit.is_on() else jax.lax.with_sharding_constraint(x, rows)
+        x = jax.shard_map(lambda x: x, in_specs=rows, out_specs=rows)(x)
+    errors = (model(x, ctx.train) - y) ** 2
     # The sum shows rows that were dropped or added, and the collected errors show their order.
     return errors, {"rows": metrics.Sum(np.ones(len(errors), int)), "errors": metrics.Collect(errors.sum(1))}
 
@@ -139,17 +170,22 @@ class _Workload:
     def __init__(self, partitioner: Partitioner, model: object, loss_fn: LossFn | None, data: list[Batch]) -> None:
         key = jax.random.key(0)
         optimizer = optax.sgd(0.05, momentum=0.5)  # Adam would hide a gradient of the wrong scale.
-        self._train_step = Step(key, model, optimizer, partitioner, train=True, loss_fn=loss_fn)
+        self._train_steps = {
+            count: Step(key, model, optimizer, partitioner, train=True, loss_fn=loss_fn, microbatches=count)
+            for count in (1, 2)
+        }
         self._eval_step = Step(key, model, None, partitioner, loss_fn=loss_fn)
         self._example = data[0]
-        self._data = jax.tree.map(_local_rows, data) if partitioner.spans_processes() else data
+        self._data = data
+        if partitioner.spans_processes():
+            self._data = [_tree.map_named(functools.partial(_local_rows, partitioner.row_axis), each) for each in data]
 
     def initialize(self) -> State:
-        return self._train_step.initialize_model(self._example)
+        return self._train_steps[1].initialize_model(self._example)
 
-    def train(self, state: State) -> tuple[State, Output]:
-        state, outputs = TrainLoop(self._train_step)(state, self._data)
-        return state, {"loss": np.array(outputs["loss"]), **outputs.summary("mean ")}
+    def train(self, state: State, microbatches: int = 1) -> tuple[State, Output]:
+        state, outputs = TrainLoop(self._train_steps[microbatches])(state, self._data)
+        return state, {"loss": np.array(outputs["loss"]), "examples": outputs.num_examples, **outputs.summary("mean ")}
 
     def evaluate(self, state: State) -> Output:
         _, outputs = EvalLoop(self._eval_step)(state, self._data)
@@ -157,21 +193,28 @@ class _Workload:
         return {name: summary[name] if name in summary else outputs.concatenate(name) for name in outputs}
 
 
-def _draw_rows(batch: Batch, rng: np.random.Generator, count: int) -> Batch:
-    indices = rng.integers(2**30, size=count)
-
-    def draw(leaf: np.ndarray) -> np.ndarray:
-        if not np.ndim(leaf):
-            return leaf
-        return np.asarray(leaf)[indices % len(leaf)]
-
-    return jax.tree.map(draw, batch)
-
-
-def _local_rows(leaf: np.ndarray) -> np.ndarray:
+def _axis_of(row_axis: RowAxis, path: str, leaf: np.ndarray) -> int | None:
+    """An array that no data axis splits has its rows first."""
     if not np.ndim(leaf):
-        return leaf
-    return np.array_split(leaf, jax.process_count())[jax.process_index()]
+        return None
+    return row_axis(path, shape_of(leaf)) or 0
+
+
+def _with_rows(row_axis: RowAxis, features: int, path: str, square: np.ndarray) -> np.ndarray:
+    return square[:features] if _axis_of(row_axis, path, square) else square[:, :features]
+
+
+def _draw_rows(batch: Batch, row_axis: RowAxis, indices: np.ndarray) -> Batch:
+    def draw(path: str, leaf: np.ndarray) -> np.ndarray:
+        axis = _axis_of(row_axis, path, leaf)
+        return leaf if axis is None else np.take(leaf, indices % leaf.shape[axis], axis)
+
+    return _tree.map_named(draw, batch)
+
+
+def _local_rows(row_axis: RowAxis, path: str, leaf: np.ndarray) -> np.ndarray:
+    axis = _axis_of(row_axis, path, leaf)
+    return leaf if axis is None else np.array_split(leaf, jax.process_count(), axis)[jax.process_index()]
 
 
 def _assert_placed(state: State, partitioner: Partitioner) -> None:

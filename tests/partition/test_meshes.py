@@ -242,3 +242,34 @@ def test_an_eval_step_without_the_partitioner_warns(said):
     _, outputs = outer(parts.counter(), [np.ones(8)], 1, eval_specs=[jl.EvalSpec([np.ones(8)])])
     assert outputs.evals["eval"].summary() == {"value": 1}
     assert said("its batches are not split")
+
+
+@pytest.mark.parametrize(
+    ("rule", "spec"),
+    [
+        (("kernel", "data"), P("data")),
+        (["kernel", ["data"]], P("data")),
+        (["kernel$", [None, "model"]], P(None, "model")),
+        (["kernel", [["data", "model"]]], P(("data", "model"))),
+        (("batch", "data"), P()),
+    ],
+)
+def test_a_rule_without_a_spec_splits_the_parameters_that_it_names(rule, spec):
+    _, state = mlp(spmd(rule), model=nn.Dense(8))
+    assert specs(state.params) == {"bias": P(), "kernel": spec}
+
+
+@pytest.mark.parametrize("explicit", [False, True])
+def test_lora_factors_are_split_like_their_experts(explicit):
+    def loss_fn(model, x, ctx):
+        return jnp.einsum("bi,eio->ebo", x, model["experts"]) ** 2
+
+    weights = {"experts": np.random.default_rng(0).normal(size=(4, 6, 8)).astype(np.float32)}
+    mesh = jax.make_mesh((2, 4), ("data", "expert"))
+    states = []
+    for partitioner in (jl.SPMDPartitioner(mesh, rules=[("experts", P("expert"))], explicit=explicit), None):
+        model = jl.models.LoRA(weights, 2, "experts", batch_axes=1)
+        step = jl.Step(KEY, model, optax.sgd(0.1, 0.5), partitioner, True, loss_fn=loss_fn)
+        states.append(jl.TrainLoop(step)(step.initialize_model((2, 6)), [np.ones((2, 6))] * 3)[0])
+    assert set(specs((states[0].params, states[0].opt_state)).values()) == {P("expert")}
+    parts.assert_close(*states)

@@ -142,3 +142,32 @@ def test_data_shards_are_counted_over_all_data_axes():
     mesh = jl.partition.make_mesh(replica=2, data=2, model=2)
     partitioners = [jl.SingleDevicePartitioner(), Fused(), jl.FSDPPartitioner(mesh, ("replica", "data"))]
     assert [partitioner.count_data_shards() for partitioner in partitioners] == [1, 4, 4]
+
+
+class Rows(Unfused):
+    data_axis = "data"
+
+    @property
+    def mesh(self):
+        return self.devices
+
+
+class TimeFirst(jl.MeshPartitioner):
+    def batch_spec(self, path, leaf):
+        return P(None, "data")
+
+
+@pytest.mark.parametrize(
+    "make", [Rows, TimeFirst, lambda: jl.FSDPPartitioner(explicit=True)], ids=["unfused", "rows second", "explicit"]
+)
+def test_the_check_passes(make):
+    jl.testing.check_partitioner(make())
+
+
+def test_a_model_is_traced_under_the_mesh():
+    def loss_fn(model, x, ctx):
+        return jax.lax.with_sharding_constraint(model(x), P("data")) ** 2
+
+    step = jl.Step(jax.random.key(0), nn.Dense(2), optax.sgd(0.1), Rows(), train=True, loss_fn=loss_fn)
+    state, outputs = jl.TrainLoop(step)(step.initialize_model((8, 3)), [np.ones((8, 3))] * 2 + [np.ones((3, 3))])
+    assert step(state, np.ones((8, 3)))[1]["loss"] < outputs["loss"][2] < outputs["loss"][0]
