@@ -101,8 +101,8 @@ class Pipeline:
 
     @property
     def must_wait(self) -> bool:
-        """Whether a call must be done before the next is planned: to time it, or to keep the processes together."""
-        return self.lockstep is not None or self.executor.pace.seconds is None
+        """Whether a call must be done before the next is planned, so as to time it."""
+        return self.executor.pace.seconds is None
 
     @property
     def most_kept(self) -> int:
@@ -122,7 +122,7 @@ class Pipeline:
 
     def make_room(self, budget: Budget) -> Iterator[Done]:
         """Waits until the next call may be queued. The calls in flight are bounded by their time and their memory."""
-        if not self._in_flight:
+        if not self._in_flight or self.lockstep:  # Processes keep to `wait_for_earlier_calls`.
             return iter(())
         spare_steps = self.executor.pace.steps_in(self._tuning.seconds_in_flight)
         spare_steps -= self._steps_for(self.feed.next_ready, budget)
@@ -136,6 +136,11 @@ class Pipeline:
             return iter(())
         # Waking once for many calls leaves the cores to the device, where that is the CPU.
         return self._wait_for(len(self._in_flight) - min(may_stay, 2))
+
+    def wait_for_earlier_calls(self) -> Iterator[Done]:
+        """Waits for all calls but the newest. That depends on no timing, so all processes see the same ones end."""
+        while len(self._in_flight) > 1:
+            yield from self._wait_for(1)
 
     def agree(self, budget: Budget, request: Request) -> Proposal | None:
         """Settles the next call, with the other processes if there are any. None is the end of the loop.

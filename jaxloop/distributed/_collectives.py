@@ -13,6 +13,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxloop._util import _tree
+from jaxloop.distributed import _service
 
 # A message's sequence number and length.
 _HEADER = struct.Struct("<QQ")
@@ -20,12 +21,20 @@ _HEADER = struct.Struct("<QQ")
 _FIRST_ROUND_BYTES = 512
 _FIRST_ROUND_PAYLOAD = _FIRST_ROUND_BYTES - _HEADER.size
 # The numbers start at "jaxloop" in ASCII, which the data of some other collective is unlikely to hold.
-_sequence_numbers = itertools.count(0x6A61786C6F6F70)
+_FIRST_NUMBER = 0x6A61786C6F6F70
+_sequence_numbers = itertools.count(_FIRST_NUMBER)
 
 
 def gather(message: bytes) -> list[bytes]:
-    """Returns the message of each process. A short one takes one collective, and a long one two."""
+    """Returns the message of each process. Short ones go from host to host, and do not wait for the devices."""
     number = next(_sequence_numbers)
+    # The first exchange connects the devices. Later they are needed when a process is late, and that would time out.
+    messages = None if number == _FIRST_NUMBER else _service.gather(number, message)
+    return messages or _gather_on_devices(number, message)
+
+
+def _gather_on_devices(number: int, message: bytes) -> list[bytes]:
+    """A short message takes one collective, and a long one two. They queue behind the steps in flight."""
     header = _HEADER.pack(number, len(message))
     rows = _all_gather(header + message[:_FIRST_ROUND_PAYLOAD], _FIRST_ROUND_BYTES)
     numbers, lengths = zip(*map(_HEADER.unpack_from, rows), strict=True)

@@ -102,15 +102,25 @@ class Driver:
 
         self._dispatch(proposal.steps)
         self._reading.after_call()
-        if pipeline.must_wait:
+        must_wait = self._keep_together() if pipeline.lockstep else pipeline.must_wait
+        if must_wait:
             self._drain()
             self._check_step_count()
-        if self._pipeline.lockstep:
-            self._keeper.synchronize()
         if self._horizon.end_actions.are_due(self._keeper.clock):
             self._run_end_actions()
         self._actions.report_progress()
         return True
+
+    def _keep_together(self) -> bool:
+        """Sets the clocks alike while the newest call runs. Returns whether any process must wait for that call.
+
+        Then all do, since a call that is done may raise an error, and all must raise it at the same point.
+        """
+        self._retire(self._pipeline.wait_for_earlier_calls())
+        self._keeper.synchronize()
+        has_alarm = self._trains and self._actions.is_alarm_due()
+        must_wait = self._pipeline.must_wait or has_alarm or self._horizon.end_actions.are_due(self._keeper.clock)
+        return self._keeper.coordinator.any("waiting for the devices", must_wait)
 
     def _finish(self) -> State:
         pipeline = self._pipeline
@@ -148,6 +158,8 @@ class Driver:
 
     def _serve(self, agreed: Request) -> bool:
         """Lets the monitors act, and then the step's begin actions. Returns whether the loop goes on."""
+        if self._pipeline.lockstep:
+            self._drain()  # In all processes, and not only in those whose monitors ask for it.
         if self._polls:
             self._supervisor.handle(agreed)
         if Request.END_LOOP in agreed:

@@ -5,6 +5,7 @@ import os
 import pathlib
 import signal
 import sys
+import threading
 import time
 
 import jax
@@ -13,10 +14,11 @@ import optax
 import pytest
 
 import jaxloop as jl
+from jaxloop._engine import Lockstep
 from jaxloop.checkpoint import _orbax
-from jaxloop.distributed import _collectives, _failure
+from jaxloop.distributed import _collectives, _failure, _service
 from jaxloop.run import _context
-from tests import parts
+from tests import engine, parts
 
 
 def fit(directory, total, *actions, partitioner=None, data=None, donate=False, library="nnx"):
@@ -306,15 +308,87 @@ def slow_compiler(directory):
 
 
 def initializing_sends_one_batch(directory):
-    sizes, all_gather = [], _collectives._all_gather
+    sizes, gather = [], _collectives.gather
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            _collectives, "_all_gather", lambda message, size: sizes.append(size) or all_gather(message, size)
-        )
+        patch.setattr(_collectives, "gather", lambda message: sizes.append(len(message)) or gather(message))
         batch = np.random.default_rng(me()).normal(size=(64, 100)).astype(np.float32)
         state = jl.DataParallelPartitioner().shard_init_fn(lambda batch: {"seen": batch})(batch)
-    assert max(sizes) == 512
+    assert max(sizes) < 512
     assert (state["seen"] == np.random.default_rng(0).normal(size=(64, 100)).astype(np.float32)).all()
+
+
+def agreeing_while_a_step_is_held(directory):
+    """Each step but the first two, which are timed, ends only once the call after it has been agreed on."""
+    agreed, agree, held = [threading.Event() for _ in range(7)], Lockstep.agree, []
+
+    def noting(self, *arguments):
+        agreement = agree(self, *arguments)
+        next(event for event in agreed if not event.is_set()).set()
+        return agreement
+
+    def hold(step):
+        if step >= 2:
+            held.append(agreed[int(step) + 1].wait(60))
+        return np.float32(0)
+
+    def step(state, batch):
+        zero = jax.shard_map(
+            lambda step: jax.pure_callback(hold, jax.ShapeDtypeStruct((), np.float32), step),
+            in_specs=jax.P(),
+            out_specs=jax.P(),
+        )
+        state = {**state, "weights": state["weights"] @ state["weights"]}  # JAX runs a cheap program in the caller.
+        added, outputs = parts.add(state, batch + zero(state["step"]))
+        return {**state, **added}, outputs
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Lockstep, "agree", noting)
+        patch.setattr(_service, "_SECONDS_TO_WAIT", 600)
+        engine.tune(patch, call_seconds=0)
+        loop = jl.TrainLoop(jl.FunctionStep(step, jl.DataParallelPartitioner()), steps_per_call=1)
+        state, _ = loop({**parts.counter(), "weights": np.eye(64)}, ones(6))
+    assert (state["total"], set(held)) == (24, {True})
+
+
+def exchanges(directory):
+    coordinator = jl.distributed.Coordinator()
+    for length in [1, 2**20, 0, 600] * 5:
+        assert coordinator.gather("text", "ab"[me()] * length * me()) == ["", "b" * length]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_service, "_SECONDS_TO_WAIT", 0)  # Whoever comes first gives up, perhaps as the answer comes.
+        for i in range(50):
+            assert coordinator.gather("numbers", i + me()) == [i, i + 1]
+    with pytest.raises(jl.errors.PeerError, match="out of step"):
+        coordinator.gather(f"topic {me()}")
+    assert len({key.split("/")[1] for key, _ in _service._client().key_value_dir_get_bytes("jaxloop/")}) in (1, 2)
+
+
+def a_late_nan_reaches_all(directory):
+    """Only one process has a reason to wait for the call with the NaN."""
+    for where in ("begin_actions", "end_actions"):
+        step = adder(**{where: [parts.Seen(jl.Every(steps=5))] * me()})
+        for bad in (4, 5, 6):
+            with pytest.raises(jl.NonFiniteError, match=f"step {bad}"):
+                jl.TrainLoop(step)(parts.counter(), [*ones(bad - 1), np.full(2, np.nan, np.float32), *ones(9)])
+
+
+def rows_on_the_second_axis(directory):
+    class TimeMajor(jl.DataParallelPartitioner):
+        def batch_spec(self, path, leaf):
+            return jax.P(None, "data")
+
+    for rows in (4, 8 * me()):
+        batches = [np.zeros((5, 12)), np.ones((5, rows))]
+        _, outputs = jl.TrainLoop(parts.adder(partitioner=TimeMajor()))(parts.counter(), batches)
+        assert (outputs.summary()["loss"], outputs.num_examples) == (0.25, 32)
+
+
+def one_dies_between_exchanges(directory):
+    for _ in range(3):
+        jl.distributed.Coordinator().gather("living")
+    if me() == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    jl.distributed.Coordinator().gather("living")
 
 
 def one_is_stuck(directory):

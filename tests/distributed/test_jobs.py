@@ -48,6 +48,17 @@ def test_slow_processes_are_waited_for(tmp_path):
     assert launch(tmp_path, "slow_compiler", "slow_save", "initializing_sends_one_batch").statuses == [0, 0]
 
 
+def test_the_hosts_agree_without_the_devices(tmp_path):
+    scenarios = "exchanges agreeing_while_a_step_is_held a_late_nan_reaches_all rows_on_the_second_axis"
+    assert launch(tmp_path, *scenarios.split()).statuses == [0, 0]
+
+
+def test_a_dead_process_raises_an_error_in_the_other(tmp_path):
+    done = launch(tmp_path, "one_dies_between_exchanges", check=False)
+    assert done.statuses == [1, -signal.SIGKILL]
+    assert "Another process has ended" in done.errs[0]
+
+
 def test_partitioners(tmp_path):
     assert launch(tmp_path, "partitioners").statuses == [0, 0]
 
