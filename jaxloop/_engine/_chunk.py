@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxloop._engine import _host_memory
 from jaxloop._engine._budget import Budget
@@ -22,11 +23,17 @@ Column = np.ndarray | list[Any]
 
 
 class LeafSignature(NamedTuple):
-    """A leaf as the dataset gives it. `kind` is `jax.Array` or `np.ndarray`."""
+    """A leaf as the dataset gives it.
+
+    Attributes:
+        kind: `jax.Array` or `np.ndarray`.
+        sharding: How it lies on several devices, if the step is to get it that way.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype
     kind: type
+    sharding: NamedSharding | None = None
 
 
 class BatchSignature(NamedTuple):
@@ -34,16 +41,18 @@ class BatchSignature(NamedTuple):
 
     Attributes:
         is_global: In a job of several processes, whether these are global batches, and not this process's part of them.
+        keeps_layouts: Whether a leaf that lies on several devices stays so, since no partitioner lays it out.
     """
 
     structure: Any
     leaves: tuple[LeafSignature, ...]
     is_global: bool
+    keeps_layouts: bool
 
     @classmethod
-    def of(cls, batch: Batch, is_global: bool) -> Self:
+    def of(cls, batch: Batch, is_global: bool, keeps_layouts: bool) -> Self:
         leaves, structure = jax.tree.flatten(batch)
-        return cls(structure, tuple(map(_signature_of, leaves)), is_global)
+        return cls(structure, tuple(_signature_of(leaf, keeps_layouts) for leaf in leaves), is_global, keeps_layouts)
 
 
 class Block:
@@ -66,6 +75,7 @@ class Block:
         self._columns = [_empty_column(leaf, capacity) for leaf in leaves]
         self._narrow: list[Column] = list(self._columns)
         self._num_narrow = 0
+        self._shardings = [leaf.sharding for leaf in leaves]
         # Flat tuples, since `add` unpacks them for every step.
         self._slots = [(i, self._columns[i], *leaf) for i, leaf in enumerate(leaves)]
         if signature is None:
@@ -91,10 +101,12 @@ class Block:
         except ValueError:
             return False
         row = self.size
-        for i, column, shape, dtype, kind in self._slots:
+        for i, column, shape, dtype, kind, sharding in self._slots:
             leaf = leaves[i]
             if type(leaf) is not kind:
                 if isinstance(leaf, list | tuple):
+                    return False
+                if self.signature.keeps_layouts and _layout_of(leaf) != sharding:
                     return False
                 if not isinstance(leaf, jax.Array):
                     leaf = np.array(leaf) if kind is jax.Array else np.asarray(leaf)
@@ -112,7 +124,7 @@ class Block:
     def batch(self, row: int) -> Batch:
         if self.signature is None:
             return self._unstacked
-        return self.signature.structure.unflatten([column[row] for column in self._columns])
+        return self.signature.structure.unflatten(self._laid_out([column[row] for column in self._columns]))
 
     def given(self, start: int, stop: int) -> list[Column]:
         """Returns the leaves of these batches as the dataset gave them, each with an entry for each batch."""
@@ -136,11 +148,19 @@ class Block:
 
     def row(self, row: int) -> list[Any]:
         """Returns the leaves of one batch."""
-        return [column[row] if isinstance(column, list) else column[row, ...] for column in self._narrow]
+        return self._laid_out([column[row] if type(column) is list else column[row, ...] for column in self._narrow])
 
     def stacked(self, start: int, stop: int) -> list[Any]:
         """Returns the leaves of these batches, stacked. Rows past `size` hold anything, and are never run."""
-        return [self._stacked(column, start, stop) for column in self._narrow]
+        return self._laid_out([self._stacked(column, start, stop) for column in self._narrow], is_stacked=True)
+
+    def _laid_out(self, leaves: list[Any], is_stacked: bool = False) -> list[Any]:
+        """Puts the copies and the stacks of sharded leaves where those leaves were."""
+        for i, sharding in enumerate(self._shardings):
+            if sharding is not None:
+                spec = PartitionSpec(None, *sharding.spec) if is_stacked else sharding.spec
+                leaves[i] = jax.device_put(leaves[i], sharding.update(spec=spec))
+        return leaves
 
     def _stacked(self, column: Column, start: int, stop: int) -> np.ndarray | jax.Array:
         if not isinstance(column, list):
@@ -267,9 +287,14 @@ class Chunk:
         return spans
 
 
-def _signature_of(leaf: Any) -> LeafSignature:
+def _layout_of(leaf: Any) -> NamedSharding | None:
+    sharding = getattr(leaf, "sharding", None)
+    return sharding if isinstance(sharding, NamedSharding) and sharding.num_devices > 1 else None
+
+
+def _signature_of(leaf: Any, keeps_layouts: bool) -> LeafSignature:
     if isinstance(leaf, jax.Array):
-        return LeafSignature(leaf.shape, leaf.dtype, jax.Array)
+        return LeafSignature(leaf.shape, leaf.dtype, jax.Array, _layout_of(leaf) if keeps_layouts else None)
     array = np.asarray(leaf)
     return LeafSignature(array.shape, array.dtype, np.ndarray)
 

@@ -134,14 +134,14 @@ class CompiledExecutor(Executor):
 
     def _stacking_of(self, batch: Batch, is_global: bool) -> tuple[BatchSignature, int]:
         """Returns the signature and the capacity of a block for such batches."""
-        signature = BatchSignature.of(batch, is_global)
+        signature = BatchSignature.of(batch, is_global, self._keeps_layouts)
         plan = self._plan(signature, batch)
         return signature, plan.cut.capacity if plan else 1
 
     def add_shape(self, chunk: Chunk, batch: Batch) -> bool:
         if self._has_peers or len(chunk.blocks) == self._tuning.chunk_shapes or chunk.blocks[0].signature is None:
             return False
-        signature = BatchSignature.of(batch, is_global=False)
+        signature = BatchSignature.of(batch, is_global=False, keeps_layouts=self._keeps_layouts)
         plan = self._plans.get(signature)
         first = self._plans.get(chunk.blocks[0].signature)
         # A first compilation may fail or take minutes, which must not happen in the middle of a call.
@@ -291,6 +291,10 @@ class CompiledExecutor(Executor):
         if signature not in self._plans:
             started = self._tuning.now()
             spec = jax.tree.map(shape_of, _batches.as_arrays(batch))
+            if any(leaf.sharding for leaf in signature.leaves):
+                self._has_collectives = True
+                shardings = signature.structure.unflatten([leaf.sharding for leaf in signature.leaves])
+                spec = jax.tree.map(lambda leaf, sharding: leaf.update(sharding=sharding), spec, shardings)
             if not signature.is_global:
                 spec = self._placement.global_spec(spec)
             must_be_joined = spec is None and batch is not None

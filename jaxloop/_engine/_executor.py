@@ -11,7 +11,6 @@ from jaxloop._engine._handle import Leaves, Replay, StateHandle
 from jaxloop._engine._pace import Pace
 from jaxloop._engine._tuning import Tuning
 from jaxloop._jaxpr._cost import Work
-from jaxloop._state import _batches
 from jaxloop._util import _arrays
 from jaxloop.distributed import Coordinator
 from jaxloop.step import StepProgram
@@ -84,11 +83,7 @@ class Executor(abc.ABC):
         self.checksums: set[int] = set()
         self._tuning = tuning
         self._has_peers = Coordinator().active
-
-    def count_examples(self, batch: Batch) -> int:
-        if self._has_peers and _batches.is_empty(batch):  # A short batch may leave a process no rows.
-            return 0
-        return int(self.program.count_examples(batch))
+        self._keeps_layouts = program.partitioner is None or program.partitioner.mesh is None
 
     @abc.abstractmethod
     def enter(self, state: StateHandle) -> StateHandle:

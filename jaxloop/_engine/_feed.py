@@ -172,7 +172,7 @@ class Feed:
                 if program.counts_by_shape and chunk is not None and (block := chunk.add(prepared)):
                     count = chunk.counts[block.first]
                 else:
-                    count = executor.count_examples(prepared)
+                    count = program.count_examples(prepared)
                     is_added = chunk is not None and not program.counts_by_shape and chunk.add(prepared)
                     if chunk is None or not (is_added or executor.add_shape(chunk, prepared)):
                         started = now()

@@ -116,7 +116,7 @@ class Lockstep:
             raise ValueError("Batches that are global arrays already must come in equal numbers and shapes everywhere.")
         local = chunk and _batches.as_arrays(chunk.batch(chunk.cursor))
         batch = distributed.global_batch(local, self._partitioner.row_axis, self._structure)
-        if _batches.is_empty(batch):
+        if _batches.is_empty(batch, self._partitioner.row_axis):
             raise ValueError("A batch has no rows in any process. Filter empty batches out of the dataset.")
         positions = chunk.positions[chunk.cursor : chunk.cursor + 1] if chunk else []
         agreed = self._executor.open_chunk(batch, is_global=True)

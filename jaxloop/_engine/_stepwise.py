@@ -37,7 +37,7 @@ class StepwiseExecutor(Executor):
         batch_bytes = max(1, _arrays.bytes_of(_batches.as_arrays(batch)))
         capacity = max(1, min(self._tuning.chunk_steps, self._tuning.cpu_chunk_bytes // batch_bytes))
         self.chunk_bytes = capacity * batch_bytes
-        return Chunk(Block(BatchSignature.of(batch, is_global), capacity, batch), is_global)
+        return Chunk(Block(BatchSignature.of(batch, is_global, self._keeps_layouts), capacity, batch), is_global)
 
     def rewritten(self, state: StateHandle, chunk: Chunk) -> list[int]:
         return [i for i, leaf in enumerate(state.leaves) if isinstance(leaf, jax.Array)]

@@ -7,6 +7,7 @@ import jax
 from absl import logging
 
 from jaxloop._jaxpr._types import PyTree
+from jaxloop._state._batches import RowAxis
 from jaxloop._util import _settings, _tree
 
 # A step may serve a few datasets, each with a short last batch of its own.
@@ -108,7 +109,7 @@ class RecompileNotice:
         self._larger_sizes: set[int] = set()
         self._has_warned = False
 
-    def see(self, state: PyTree, batch: PyTree) -> None:
+    def see(self, state: PyTree, batch: PyTree, row_axis: RowAxis) -> None:
         """Notes the arguments of a trace."""
         state = jax.tree.map(shape_of, state)
         batch = jax.tree.map(shape_of, batch)
@@ -120,7 +121,7 @@ class RecompileNotice:
         if self._has_warned:
             return
         first_state, first_batch = self.first
-        if self._has_expected_rows(first_batch, batch):
+        if self._has_expected_rows(first_batch, batch, row_axis):
             batch = first_batch
         unexpected = changes(_step_signature(first_state, first_batch), _step_signature(state, batch))
         if unexpected:
@@ -137,17 +138,17 @@ class RecompileNotice:
         if _settings.is_set("JAXLOOP_LOG_COMPILES"):
             self._compilations.log(seconds)
 
-    def _has_expected_rows(self, first: PyTree, batch: PyTree) -> bool:
+    def _has_expected_rows(self, first: PyTree, batch: PyTree, row_axis: RowAxis) -> bool:
         """An epoch's last batch may be short, and the batch size may follow a schedule."""
         if not _tree.same_structure(first, batch):
             return False
-        pairs = zip(jax.tree.leaves(first), jax.tree.leaves(batch), strict=True)
-        changed = [(old, new) for old, new in pairs if old != new]
-        if not all(_only_has_other_rows(old, new) for old, new in changed):
+        pairs = zip(_tree.named_leaves(first), jax.tree.leaves(batch), strict=True)
+        changed = [(old, new, row_axis(path, old) or 0) for (path, old), new in pairs if old != new]
+        if not all(_only_has_other_rows(*each) for each in changed):
             return False
-        for old, new in changed:
-            sizes = self._short_sizes if new.shape[0] < old.shape[0] else self._larger_sizes
-            sizes.add(new.shape[0])
+        for old, new, axis in changed:
+            sizes = self._short_sizes if new.shape[axis] < old.shape[axis] else self._larger_sizes
+            sizes.add(new.shape[axis])
         return len(self._short_sizes) <= _MAX_SHORT_SIZES and len(self._larger_sizes) <= _MAX_LARGER_SIZES
 
 
@@ -155,7 +156,7 @@ def _step_signature(state: PyTree, batch: PyTree) -> Signature:
     return signature({"state": state, "batch": batch})
 
 
-def _only_has_other_rows(old: jax.ShapeDtypeStruct, new: jax.ShapeDtypeStruct) -> bool:
-    if not (old.shape and new.shape):
+def _only_has_other_rows(old: jax.ShapeDtypeStruct, new: jax.ShapeDtypeStruct, axis: int) -> bool:
+    if not old.shape or (new.ndim, new.dtype) != (old.ndim, old.dtype):
         return False
-    return new.dtype == old.dtype and new.shape[1:] == old.shape[1:]
+    return all(new.shape[i] == old.shape[i] for i in range(old.ndim) if i != axis)

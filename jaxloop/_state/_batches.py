@@ -14,6 +14,9 @@ from absl import logging
 from jaxloop._util import _arrays, _tree
 from jaxloop._util._tree import Leaf, PyTree
 
+RowAxis = Callable[[str, jax.ShapeDtypeStruct], int | None]
+"""From a leaf's path and shape to the dimension that holds its rows, as `Partitioner.row_axis`."""
+
 _NEVER_CAST = frozenset(map(np.dtype, ["bool", "uint8", "int8", "uint16", "int16", "int32", "float16", "float32"]))
 
 
@@ -71,17 +74,24 @@ def narrowed(path: str, array: np.ndarray, root: str = "batch") -> np.ndarray:
 
 
 class Counter:
-    """Counts a batch's examples: the leading size that its arrays share. Scalars are ignored.
+    """Counts a batch's examples: the number of rows that its arrays share. Leaves without rows are ignored.
 
     Args:
+        count: Counts in place of that.
         quiet: Do not warn of a batch that has no such size, and so counts as one example.
     """
 
-    def __init__(self, quiet: bool = False) -> None:
+    def __init__(self, count: Callable[[PyTree], int] | None = None, quiet: bool = False) -> None:
+        self._count = count
         self._warned = quiet
 
-    def __call__(self, batch: PyTree) -> int:
-        sizes = _leading_sizes(batch)
+    def __call__(self, batch: PyTree, row_axis: RowAxis | None = None, may_be_empty: bool = False) -> int:
+        """In a job of several processes any batch may be empty, since a short one may leave a process no rows."""
+        if (may_be_empty or jax.process_count() > 1) and is_empty(batch, row_axis):
+            return 0
+        if self._count is not None:
+            return self._count(batch)
+        sizes = row_counts(batch, row_axis)
         if sizes == {0}:
             raise ValueError("A batch has no rows. Filter empty batches out of the dataset.")
         if len(sizes) == 1:
@@ -107,9 +117,28 @@ def _leading_sizes(batch: PyTree) -> set[int]:
     return {leaf.shape[0] for leaf in jax.tree.leaves(batch) if len(getattr(leaf, "shape", ()))}
 
 
-def is_empty(batch: PyTree) -> bool:
+def row_counts(batch: PyTree, row_axis: RowAxis | None) -> set[int]:
+    """Returns the numbers of rows in the batch's arrays. If `row_axis` finds none, they are on the first axis."""
+    if row_axis is None:
+        return _leading_sizes(batch)
+    arrays = [(path, leaf) for path, leaf in _tree.named_leaves(batch) if len(getattr(leaf, "shape", ()))]
+    try:
+        axes = [row_axis(path, jax.ShapeDtypeStruct(leaf.shape, _dtype_of(leaf))) for path, leaf in arrays]
+    except Exception:  # A hook may yet reshape the batch. If none does, placing it raises the same error.
+        return _leading_sizes(batch)
+    sizes = {leaf.shape[axis] for (_, leaf), axis in zip(arrays, axes, strict=True) if axis is not None}
+    return sizes or _leading_sizes(batch)
+
+
+def is_empty(batch: PyTree, row_axis: RowAxis | None) -> bool:
     """Whether the batch has arrays, and none of them has a row."""
-    return _leading_sizes(batch) == {0}
+    has_empty_array = any(0 in getattr(leaf, "shape", ()) for leaf in jax.tree.leaves(batch))  # This is quicker.
+    return has_empty_array and row_counts(batch, row_axis) == {0}
+
+
+def _dtype_of(leaf: Leaf) -> Any:
+    """Returns the dtype that a step would see, also for another library's tensor."""
+    return jax.dtypes.canonicalize_dtype((leaf if _tree.is_array(leaf) else np.asarray(leaf[:0])).dtype, True)
 
 
 def raw_leaves(batch: PyTree) -> list[Leaf]:

@@ -96,9 +96,25 @@ def _is_no_mask(array: Leaf) -> Leaf:
     return has_overflowed(array) | _is_not_finite(array).all()
 
 
-def faults(arrays: list[Watched]) -> jax.Array:
-    """Starts the search on the devices. Returns `NAN`, `INFINITY` or 0 for each array."""
-    return _search(tuple([each.test for each in arrays]))([each.leaf for each in arrays])
+def search(arrays: list[Watched], to_host: Callable[[jax.Array], np.ndarray]) -> Callable[[], np.ndarray]:
+    """Starts the search where each array lives. The returned function waits, and gives `NAN`, `INFINITY` or 0 for each.
+
+    Args:
+        to_host: Fetches an array, of which other processes may hold a part.
+    """
+    groups = _arrays.indices_by_devices([each.leaf for each in arrays])
+    if on_host := [i for i, each in enumerate(arrays) if not isinstance(each.leaf, jax.Array)]:
+        groups.append(on_host)
+    pending = [_search(tuple([arrays[i].test for i in group]))([arrays[i].leaf for i in group]) for group in groups]
+    count = len(arrays)
+
+    def finish() -> np.ndarray:
+        faults = np.zeros(count, np.uint8)
+        for group, found in zip(groups, pending, strict=True):
+            faults[group] = to_host(found)
+        return faults
+
+    return finish
 
 
 def is_bad_on_host(array: Watched) -> bool:

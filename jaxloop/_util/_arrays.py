@@ -1,8 +1,9 @@
 """Cheap ways to read arrays, and to compile the library's own helpers."""
 
+import collections
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -83,6 +84,22 @@ def committed_alike(leaves: list[jax.Array], others: Sequence[object] = ()) -> l
     committed = [leaf for leaf in (*leaves, *others) if isinstance(leaf, jax.Array) and leaf.committed]
     devices = {device for leaf in committed for device in leaf.devices()}
     return jax.device_put(leaves, devices.pop()) if len(devices) == 1 else leaves
+
+
+def indices_by_devices(leaves: Sequence[Leaf]) -> list[list[int]]:
+    """Groups the JAX arrays among the leaves. One compiled call takes only those on the same devices, in one order."""
+    groups = collections.defaultdict(list)
+    for index, leaf in enumerate(leaves):
+        if isinstance(leaf, jax.Array):
+            groups[_device_order(leaf.sharding)].append(index)
+    return list(groups.values())
+
+
+@functools.lru_cache(256)
+def _device_order(sharding: jax.sharding.Sharding) -> Hashable:
+    if isinstance(sharding, jax.NamedSharding):
+        return tuple(sharding.mesh.devices.flat)  # type: ignore[union-attr]
+    return frozenset(sharding.device_set)
 
 
 def is_in_host_memory(leaf: Leaf) -> bool:

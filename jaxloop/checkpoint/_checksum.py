@@ -4,15 +4,13 @@ Each 32-bit word is mixed, multiplied by an odd number that follows from its ind
 Integer sums do not depend on their order, so sharding has no effect. A change to any one word always shows.
 """
 
-import collections
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from types import ModuleType
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding
 
 from jaxloop import distributed
 from jaxloop._util import _arrays, _tree
@@ -33,13 +31,8 @@ def start(arrays: list[Leaf]) -> Callable[[], list[tuple[int, int]]]:
 
     Those are the flags `NAN` and `PLUS_INFINITY`.
     """
-    # One compiled call can take only arrays that are on the same devices, in the same order.
-    indices_by_devices = collections.defaultdict(list)
-    for index, array in enumerate(arrays):
-        if isinstance(array, jax.Array):
-            indices_by_devices[_device_order(array)].append(index)
     pending: list[tuple[list[int], jax.Array]] = []
-    for indices in indices_by_devices.values():
+    for indices in _arrays.indices_by_devices(arrays):
         # Compiling takes longer than in proportion to the arrays. Sorted, many groups share an executable.
         indices.sort(key=lambda index: (str(arrays[index].dtype), arrays[index].shape))
         for start in range(0, len(indices), _ARRAYS_PER_CALL):
@@ -59,11 +52,6 @@ def start(arrays: list[Leaf]) -> Callable[[], list[tuple[int, int]]]:
         return results
 
     return finish
-
-
-def _device_order(array: jax.Array) -> Hashable:
-    sharding = array.sharding
-    return tuple(sharding.mesh.devices.flat) if isinstance(sharding, NamedSharding) else frozenset(array.devices())
 
 
 @_arrays.jit

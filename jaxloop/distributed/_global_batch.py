@@ -1,7 +1,6 @@
 """Joins the processes' local batches on the hosts, whatever their numbers of rows."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
 import jax
@@ -9,12 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
 
+from jaxloop._state._batches import RowAxis
 from jaxloop._util import _json, _tree
 from jaxloop.distributed import _collectives
 from jaxloop.distributed._coordinator import Coordinator, Json
 from jaxloop.types import Batch
-
-RowAxis = Callable[[str, jax.ShapeDtypeStruct], int | None]
 
 
 class _Header(NamedTuple):

@@ -127,11 +127,11 @@ class NonFiniteGuard:
             whole = state.peek()
             exempt = buffers if program.params_of(whole) is whole else ()
             searched = [each for each in candidates if self._must_search(each, exempt)]
-        faults = _finite.faults(searched)
+        wait_for_faults = _finite.search(searched, _on_host)
         self._last_checked = [weakref.ref(leaf) for leaf in state.leaves if isinstance(leaf, jax.Array)]
 
         def finish(ends_loop: bool) -> None:
-            found = _on_host(faults)
+            found = wait_for_faults()
             is_good = not found.any() or self._report_state(searched, found, step)
             if is_good and not is_small:
                 arrays = [each for each in candidates if isinstance(each.leaf, jax.Array)]
@@ -150,7 +150,7 @@ class NonFiniteGuard:
         watched = _finite.excusing(self.meant, _finite.watched(state, program.params_of))
         searched = [each for each in watched if each.role is not Role.MODEL_STATE and self._must_search(each, ())]
         with jax.transfer_guard("allow"):
-            found = _on_host(_finite.faults(searched))
+            found = _finite.search(searched, _on_host)()
         return [f"{_KINDS[fault]} in {each.path}" for each, fault in zip(searched, found, strict=True) if fault]
 
     def _bad_among(self, arrays: list[Watched]) -> list[Watched]:
@@ -164,7 +164,7 @@ class NonFiniteGuard:
             elif _finite.is_bad_on_host(each):
                 bad.append(each)
         if on_devices:
-            bad += itertools.compress(on_devices, _on_host(_finite.faults(on_devices)))
+            bad += itertools.compress(on_devices, _finite.search(on_devices, _on_host)())
         return bad
 
     def _watched(self, state: StateHandle, program: StepProgram) -> list[Watched]:

@@ -6,11 +6,13 @@ from typing import Self
 
 import jax
 
+from jaxloop._adapt import _overrides
 from jaxloop._engine import Budget, Counts
 from jaxloop._state import _batches, _states
 from jaxloop.data import Position, Stream
 from jaxloop.loop._loop_state import LoopState
 from jaxloop.loop._supervisor import Start, Supervisor
+from jaxloop.partition import MeshPartitioner, Partitioner
 from jaxloop.step import StepProgram
 from jaxloop.types import Batch, Request, State
 
@@ -79,13 +81,22 @@ class HookData:
             self._supervisor.handle(agreed)
 
     def _examples_in(self, batch: Batch) -> int:
-        if self._keeper.coordinator.active and _batches.is_empty(batch):
-            return 0
-        return self._count_examples(batch)
+        program = self._program
+        partitioner = program.partitioner
+        if partitioner is None or _has_rows_first(partitioner):
+            return self._count_examples(batch)
+        # It knows a batch only as the step gets it.
+        return self._count_examples(program.preprocess(batch) if program.preprocess else batch, partitioner.row_axis)
 
     def _note(self, examples: int) -> None:
         self.counts.append(examples)
         self._examples += examples
+
+
+def _has_rows_first(partitioner: Partitioner) -> bool:
+    if isinstance(partitioner, MeshPartitioner):
+        return not _overrides.overrides(partitioner, MeshPartitioner, "batch_spec", "row_axis")
+    return not _overrides.overrides(partitioner, Partitioner, "row_axis")
 
 
 def catch_up_with(supervisor: Supervisor, stream: Stream | None, state: State, counts: Counts) -> None:

@@ -218,7 +218,7 @@ class Outputs(dict[str, Value]):
         if len(shapes) > 1:
             raise ValueError(
                 f"The rows of {name!r} have different shapes, {sorted(shapes)}, so they cannot be joined. "
-                f"Read them batch by batch from `outputs[{name!r}]`."
+                f"Return them with the rows on the first axis, or read them batch by batch from `outputs[{name!r}]`."
             )
         return np.concatenate(arrays)
 

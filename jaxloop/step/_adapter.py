@@ -14,6 +14,7 @@ import numpy as np
 from absl import logging
 
 from jaxloop._adapt import _results
+from jaxloop._state import _batches
 from jaxloop.step import _weights
 from jaxloop.step._kernel import Env, Kernel
 from jaxloop.step._weights import Nested, Shown, StepFn
@@ -93,14 +94,20 @@ class RunKernel:
         run: That function.
         init: The kernel's `init`.
         frozen_paths: Its `frozen_paths`.
+        row_axis: Says where a batch has its rows.
     """
 
     def __init__(
-        self, run: StepFn, init: Callable[[Batch, Env], State], frozen_paths: Callable[[State], Collection[str]]
+        self,
+        run: StepFn,
+        init: Callable[[Batch, Env], State],
+        frozen_paths: Callable[[State], Collection[str]],
+        row_axis: _batches.RowAxis,
     ) -> None:
         self._run = run
         self._init = init
         self._frozen_paths = frozen_paths
+        self._row_axis = row_axis
         self._shown_by_shapes: dict[tuple[object, ...], list[Shown]] = {}
         self._has_warned = False
 
@@ -121,7 +128,7 @@ class RunKernel:
             # An inner `jax.jit` does not run `Step.run` again for shapes that it has seen.
             shown = self._shown_by_shapes.get(shapes, [])
         outputs = _weights.with_types(outputs, shown)
-        self._warn_of_lost_weights(outputs, shown, rows={shape[0] for shape in shapes if shape})
+        self._warn_of_lost_weights(outputs, shown, rows=_batches.row_counts(batch, self._row_axis))
         return state, outputs
 
     def _warn_of_lost_weights(self, outputs: Nested, shown: Sequence[Shown], rows: set[int]) -> None:

@@ -85,7 +85,7 @@ class BaseStep(abc.ABC):
         kind = "train" if train else "eval"
         self._counters = StepCounters(f"The {kind} step")
         self._counts_rows = count_examples is None
-        self._example_counter = _checked_count("count_examples", count_examples) or _batches.Counter()
+        self._example_counter = _batches.Counter(_checked_count("count_examples", count_examples))
         self._count_tokens = _checked_count("count_tokens", count_tokens)
         self._begin_actions = ActionList("begin_actions", begin_actions)
         self._end_actions = ActionList("end_actions", end_actions)
@@ -155,14 +155,12 @@ class BaseStep(abc.ABC):
         return state, outputs
 
     def count_examples(self, batch: Batch) -> int:
-        """Returns the number of examples in a batch: by default, the leading size that its arrays share.
+        """Returns the number of examples in a batch: by default its rows, along the partitioner's `row_axis`.
 
         Args:
             batch: A preprocessed batch.
         """
-        if self._takes_empty_batches() and _batches.is_empty(batch):
-            return 0
-        return self._example_counter(batch)
+        return self._example_counter(batch, self._row_axis, self._takes_empty_batches())
 
     def compile(self, **jit_options: Any) -> None:
         """Drops what was compiled, and sets options for `jax.jit`. With any, loops run one step per call.
@@ -285,7 +283,7 @@ class BaseStep(abc.ABC):
     def _apply_checked(self, state: State, batch: Batch, index: int | jax.Array) -> tuple[State, Nested]:
         """Runs the step under a trace, and checks what it returns."""
         if not _settings.jit_is_off():
-            self._counters._note_trace(state, batch)
+            self._counters._note_trace(state, batch, self._row_axis)
         before = jax.tree.map(lambda leaf: leaf, state)  # `run` may change a dict in place.
         state, outputs = self._apply_kernel(state, batch, index)
         _kernel.check_state(before, state)
@@ -326,7 +324,8 @@ class BaseStep(abc.ABC):
     @functools.cached_property
     def _adapted_kernel(self) -> Kernel:
         own = self._own_kernel
-        return _adapter.RunKernel(self._call_run, self._first_state, own.frozen_paths if own else lambda state: ())
+        frozen_paths = own.frozen_paths if own else lambda state: ()
+        return _adapter.RunKernel(self._call_run, self._first_state, frozen_paths, self._row_axis)
 
     def _call_run(self, state: State, batch: Batch) -> tuple[State, Nested]:
         return self.run(state, batch)
@@ -335,6 +334,9 @@ class BaseStep(abc.ABC):
         if self._own_kernel is None:
             raise TypeError(f"A {type(self).__name__} cannot make its own state. Use a `FunctionStep` with `init_fn`.")
         return self._own_kernel.init(batch, env)
+
+    def _row_axis(self, path: str, leaf: jax.ShapeDtypeStruct) -> int | None:
+        return self.partitioner.row_axis(path, leaf)
 
     def _takes_empty_batches(self) -> bool:
         return False

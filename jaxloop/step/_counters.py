@@ -8,6 +8,7 @@ from absl import logging
 
 from jaxloop._jaxpr._cost import Work
 from jaxloop._jaxpr._recompile import RecompileNotice
+from jaxloop._state._batches import RowAxis
 from jaxloop.types import Batch, State
 
 
@@ -89,8 +90,8 @@ class StepCounters:
         doubts = "".join(f"; {doubt}" for doubt in sorted(self._first_work.cost.doubts))
         logging.warning("A step takes %s FLOPs%s.", f"{self._first_work.flops:,}", doubts)
 
-    def _note_trace(self, state: State, batch: Batch) -> None:
-        self._recompiles.see(state, batch)
+    def _note_trace(self, state: State, batch: Batch, row_axis: RowAxis) -> None:
+        self._recompiles.see(state, batch, row_axis)
         self._traces += 1
 
     def _note_jaxpr(self, trace: Callable[[], jax.extend.core.ClosedJaxpr]) -> None:

@@ -64,10 +64,20 @@ class PopulationKernel:
         batch_axis: The axis along which a batch holds one for each member; None if all get the same.
         trains: Whether `part` updates its state.
         hyperparams: What sets the members' optimizers apart.
+        row_axis: Says where a member's batch has its rows.
     """
 
-    def __init__(self, part: Kernel, size: int, batch_axis: int | None, trains: bool, hyperparams: Hyperparams) -> None:
+    def __init__(
+        self,
+        part: Kernel,
+        size: int,
+        batch_axis: int | None,
+        trains: bool,
+        hyperparams: Hyperparams,
+        row_axis: _batches.RowAxis,
+    ) -> None:
         self._part = part
+        self._row_axis = row_axis
         self._size = size
         self._batch_axis = batch_axis
         self._trains = trains
@@ -90,7 +100,8 @@ class PopulationKernel:
 
     def apply(self, state: State, batch: Batch, env: Env) -> tuple[State, Output]:
         step, diverged, members = population_of(_static.hidden(state), self._size)
-        rows = _batches.rows_of(first_batch(batch, self._batch_axis, self._size)) or 1
+        sizes = _batches.row_counts(first_batch(batch, self._batch_axis, self._size), self._row_axis)
+        rows = max(1, *sizes) if len(sizes) == 1 else 1
 
         skips: list[str] = []
 

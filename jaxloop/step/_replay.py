@@ -22,7 +22,7 @@ def save(directory: epath.Path, step_number: int, state: State, batch: Batch) ->
     state = _states.as_arrays(state)
     batch = _batches.as_arrays(batch)
     params = [each for each in _finite.watched(state) if each.role is _finite.Role.PARAMETER]
-    if _finite.NAN in distributed.to_host(_finite.faults(params)):
+    if _finite.NAN in _finite.search(params, distributed.to_host)():
         raise ValueError("a state with NaN parameters never is.")
     folder = directory / _FOLDER
     _files.remove_tree(folder)

@@ -75,7 +75,9 @@ class VmapStep(BaseStep):
         self._size = _checks.integer("size", size)
         self._batch_axis = _checks.optional_integer("batch_axis", batch_axis, minimum=0)
         swept = Hyperparams(hyperparams or {}, self._size, inner.optimizers)
-        self._population = PopulationKernel(inner.kernel, self._size, self._batch_axis, step.train, swept)
+        self._population = PopulationKernel(
+            inner.kernel, self._size, self._batch_axis, step.train, swept, step._row_axis
+        )
         self._initializes = inner.initializes
         self._has_checked_start = False
         counts_rows = inner.counts_by_shape and batch_axis is None
@@ -155,6 +157,9 @@ class VmapStep(BaseStep):
 
     def _settings(self) -> dict[str, list[str]]:
         return self._step.program().settings()
+
+    def _row_axis(self, path: str, leaf: jax.ShapeDtypeStruct) -> int | None:
+        return self._step._row_axis(path, leaf)
 
     def _takes_empty_batches(self) -> bool:
         return self._step._takes_empty_batches()

@@ -99,7 +99,7 @@ def with_types(outputs: Nested, shown: Sequence[Shown]) -> Nested:
 
 
 def lost_averages(outputs: Nested, shown: Sequence[Shown], rows: set[int]) -> list[str]:
-    """Returns the names of the averages whose weights user code has dropped. `rows` are the batch's leading sizes."""
+    """Returns the names of the averages whose weights user code has dropped. `rows` are those of the batch."""
     kept = typed_entries(outputs)
     lost = []
     for name, _, typed in shown:
