@@ -1,4 +1,4 @@
-"""Times data parallelism and FSDP against a hand-written sharded loop, on four simulated devices.
+"""Times data parallelism and FSDP against a hand-written sharded loop, on eight simulated devices.
 
 python benchmarks/sharded.py [--processes 2] [--rounds 11]
 """
@@ -32,7 +32,7 @@ def by_hand(workload, batches, partitioner):
     rows, whole = (jax.NamedSharding(partitioner.mesh, spec) for spec in (jax.P("data"), jax.P()))
     layout = partitioner.sharding.params, partitioner.sharding.opt_state
 
-    @functools.partial(jax.jit, donate_argnums=0, out_shardings=(layout, whole))
+    @functools.partial(jax.jit, donate_argnums=0, in_shardings=(layout, rows), out_shardings=(layout, whole))
     def step(state, batch):
         *state, metrics = contenders.update(workload.model, *state, batch)
         return tuple(state), metrics
@@ -46,9 +46,8 @@ def by_hand(workload, batches, partitioner):
         for _ in range(workload.steps // workload.loop_steps):
             results = []
             for batch in itertools.islice(data, workload.loop_steps):
-                placed = (
-                    jax.make_array_from_process_local_data(rows, batch) if WORKER.value else jax.device_put(batch, rows)
-                )
+                # In one process, the call places host arrays itself, which costs less than `jax.device_put`.
+                placed = jax.make_array_from_process_local_data(rows, batch) if WORKER.value else batch
                 state, metrics = step(state, placed)
                 results.append(metrics)
                 jax.block_until_ready(results[-9:-8])
@@ -66,13 +65,14 @@ def measure():
         timing.check_that_they_train(trainers)
         times = timing.seconds_in_turns(trainers, ROUNDS.value)
         if jl.distributed.is_main():
-            print(f"{workload.title}, {kind.__name__}: {timing.ratio(times['hand'], times['jaxloop'])}", flush=True)
+            ratio = timing.ratio(times["hand"], times["jaxloop"])
+            print(f"{workload.title}, {kind.__name__}: {ratio} the speed of the hand-written loop", flush=True)
 
 
 def main(_):
     count = int(PROCESSES.value)
     jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", 4 // count)
+    jax.config.update("jax_num_cpu_devices", 8 // count)
     if WORKER.value:
         address, index = WORKER.value
         options = {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
