@@ -68,9 +68,9 @@ class Backward:
             grads = _divided(grads, self.loss_scale, like=params)
         return Gradients(value, grads, outputs, new_mutables)
 
-    def of_microbatches(self, microbatches: Microbatches, params: PyTree) -> Gradients:
+    def of_microbatches(self, microbatches: Microbatches, params: PyTree, loss: SplitLoss | None = None) -> Gradients:
         """Adds up each microbatch's part of the whole batch's gradient."""
-        loss = SplitLoss(self.forward, params, self.mutables, microbatches)
+        loss = loss or SplitLoss(self.forward, params, self.mutables, microbatches)
         known = loss.first_pass(params)
         scale = 1 if self.loss_scale is None else self.loss_scale
 
@@ -101,12 +101,11 @@ class Backward:
         batch: Batch,
     ) -> tuple[PyTree, Mutables, PyTree]:
         """Returns the gradient of `fn`'s first result in place of that result."""
-        model_state = mutables["model_state"]
-        scales = model_state.get(_OVERWRITTEN) if isinstance(model_state, dict) else None
+        scales = scales_of(mutables)
 
         def objective(inputs: tuple[PyTree, PyTree], batch: Batch) -> tuple[jax.Array, tuple[Mutables, PyTree]]:
             params, scales = inputs
-            value, new_mutables, others = fn(params, _with_scales(mutables, scales), batch)
+            value, new_mutables, others = fn(params, with_scales(mutables, scales), batch)
             return value, (new_mutables, others)
 
         if self.gradient_fn is None:
@@ -122,7 +121,7 @@ class Backward:
             )
         # For a complex weight, the direction of steepest ascent is the conjugate of what JAX returns.
         grads = jax.tree.map(lambda grad: grad.conj() if jnp.iscomplexobj(grad) else grad, grads)
-        return grads, _with_scales(new_mutables, new_scales), others
+        return grads, with_scales(new_mutables, new_scales), others
 
     def _by_user(
         self, gradient_fn: GradientFn, objective: Objective, params: PyTree, batch: Batch
@@ -164,7 +163,12 @@ def _with_slope(value: jax.Array, slope: jax.Array) -> jax.Array:
 _with_slope.defjvps(lambda tangent, result, value, slope: (tangent * slope).astype(result.dtype), None)
 
 
-def _with_scales(mutables: Mutables, scales: PyTree) -> Mutables:
+def scales_of(mutables: Mutables) -> PyTree:
+    model_state = mutables["model_state"]
+    return model_state.get(_OVERWRITTEN) if isinstance(model_state, dict) else None
+
+
+def with_scales(mutables: Mutables, scales: PyTree) -> Mutables:
     if scales is None:
         return mutables
     return {**mutables, "model_state": {**mutables["model_state"], _OVERWRITTEN: scales}}

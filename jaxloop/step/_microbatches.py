@@ -95,8 +95,8 @@ class Microbatches:
         return metrics.merge_all(
             [
                 jax.tree.map(operator.itemgetter(place), stack)
-                for stack, group in zip(stacks, self._groups, strict=True)
-                for place in range(group.length)
+                for stack in stacks
+                for place in range(len(jax.tree.leaves(stack)[0]))
             ]
         )
 

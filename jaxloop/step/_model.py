@@ -9,12 +9,14 @@ from jaxloop import models
 from jaxloop._state import _eval_weights
 from jaxloop._util import _settings, _tree
 from jaxloop.partition import Partitioner, SingleDevicePartitioner
-from jaxloop.step import _extra_args, _gradients, _loss, _master_weights, _optimizer, _per_example, _recipe
+from jaxloop.step import _extra_args, _gradients, _loss, _master_weights, _optimizer, _per_example, _recipe, _replicas
 from jaxloop.step._forward import Forward, InitOptions
 from jaxloop.step._kernel import Env
 from jaxloop.step._microbatches import Microbatches
 from jaxloop.step._optimizer import Optimizer
 from jaxloop.step._recipe import Recipe, Trainable
+from jaxloop.step._replicas import Replicas
+from jaxloop.step._shards import Shards
 from jaxloop.step._split_loss import Mutables, SplitLoss
 from jaxloop.types import Batch, Output, PyTree, TrainState
 
@@ -72,6 +74,8 @@ class ModelKernel:
 
         if microbatches is None:
             outputs, mutables = forward(variables.params, _mutables(variables), batch, None)
+        elif isinstance(microbatches, Shards):
+            outputs, mutables = microbatches.evaluate(forward, variables.params, _mutables(variables))
         else:
             outputs, mutables = SplitLoss(forward, variables.params, _mutables(variables), microbatches).evaluate()
         if has_carry:
@@ -147,11 +151,15 @@ class ModelKernel:
             params = _master_weights.narrowed(state, trainable.merge(state.params, trained))
             variables = models.Variables(params, **mutables)
             outputs, variables = self.forward.apply(variables, batch, env, state.step, microbatch)
+            losses = [value for name, value in outputs.items() if _loss.is_in_objective(name)]
+            _replicas.check_gradient_is_not_summed(trained, losses)
             return outputs, _mutables(variables)
 
         backward = _gradients.Backward(forward, self._recipe.gradient_fn, mutables, self._recipe.loss_scale(state))
         if microbatches is None:
             gradients_at = functools.partial(backward.of_batch, batch)
+        elif isinstance(microbatches, Shards):
+            gradients_at = functools.partial(microbatches.gradients, backward)
         else:
             gradients_at = functools.partial(backward.of_microbatches, microbatches)
         gradients = gradients_at(trainable.select(state.params))
@@ -166,6 +174,11 @@ class ModelKernel:
     def _gradients_of_rows(
         self, backward: _gradients.Backward, trained: PyTree, batch: Batch, env: Env, value: jax.Array
     ) -> PyTree:
+        if self._recipe.axis_names:
+            raise ValueError(
+                "`dpsgd` needs each row's gradient, which a step with `axis_name` does not gather. Drop that and your "
+                "`shard_map` or `pmap`, and give the step a `DataParallelPartitioner()`."
+            )
         if jax.tree.leaves(backward.mutables["batch_stats"]) or self._model.has_batch_norm_in_state:
             raise ValueError(
                 "BatchNorm mixes the examples, so `dpsgd` cannot bound what each one reveals. "
@@ -181,6 +194,9 @@ class ModelKernel:
         return self._partitioner if env.member is None else SingleDevicePartitioner()
 
     def _microbatches(self, batch: Batch, env: Env) -> Microbatches | None:
+        if self._recipe.axis_names:
+            replicas = Replicas(self._recipe.axis_names)
+            return Shards(batch, self._recipe.microbatches, self._partitioner_of_rows(env), replicas)
         # Microbatches need a trace of the loss, which would hide the values from a breakpoint.
         if self._recipe.microbatches == 1 or _settings.jit_is_off():
             return None

@@ -61,6 +61,7 @@ class Recipe:
     ema_decay: float | optax.Schedule | None
     use_ema: bool
     log_norms: bool | GroupOf
+    axis_names: tuple[str, ...]
     scales_loss: bool
 
     def __post_init__(self) -> None:
@@ -90,6 +91,7 @@ class Recipe:
             "microbatches": self.microbatches > 1,
             "gradient_fn": self.gradient_fn is not None,
             "ema_decay": self.ema_decay is not None,
+            "axis_name": bool(self.axis_names),
             **self._switches(),
         }
         return [name for name, is_set in in_use.items() if is_set]

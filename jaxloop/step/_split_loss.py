@@ -215,7 +215,8 @@ class SplitLoss:
         rows = self.microbatches.rows
         program = self._whole.program
         # An axis of size one would pass for a broadcast.
-        sizes = [size for size in self.microbatches.sizes if size > 1 and program.is_like(self._trace(size).program)]
+        sizes = [size for size in self.microbatches.sizes if 1 < size < rows]
+        sizes = [size for size in sizes if program.is_like(self._trace(size).program)]
         if not sizes:
             try:
                 sizes = [2 * rows] if program.is_like(self._trace(2 * rows).program) else []

@@ -18,7 +18,7 @@ from jaxloop._state import _eval_weights, _hyperparams
 from jaxloop._storage import _paths
 from jaxloop._util import _repr
 from jaxloop.partition import Partitioner
-from jaxloop.step import _adapter, _adopting, _keys, _recipe
+from jaxloop.step import _adapter, _adopting, _keys, _recipe, _replicas
 from jaxloop.step._base import BaseStep, Count
 from jaxloop.step._forward import Forward, InitOptions
 from jaxloop.step._gradients import GradientFn
@@ -61,6 +61,9 @@ class Step(BaseStep):
         count_tokens: Returns the tokens in such a batch. They move the run's clock, and weight nothing.
         state_class: A subclass of `TrainState` for `initialize_model` to make. Its own fields need defaults.
         deterministic: Compile so that a GPU gives the same bits in every run, which may cost speed.
+        axis_name: The axis, or a tuple of them, along which your own `shard_map`, `pmap` or `vmap` splits the batch's
+            rows. `run` must be called inside that, and gives every replica the state and the outputs of the whole
+            batch. Each replica's rows count as microbatches, and the model's state is updated once, from all rows.
 
     Example:
         >>> import jax
@@ -99,6 +102,7 @@ class Step(BaseStep):
         count_tokens: Count | None = None,
         state_class: type[TrainState] | None = None,
         deterministic: bool = False,
+        axis_name: str | Sequence[str] | None = None,
     ) -> None:
         super().__init__(
             partitioner,
@@ -129,6 +133,7 @@ class Step(BaseStep):
             ema_decay=ema_decay,
             use_ema=use_ema,
             log_norms=log_norms,
+            axis_names=_replicas.checked_names(axis_name),
             scales_loss=self._as_model.scales_loss,
         )
         self._state_shapes: TrainState | None = None
