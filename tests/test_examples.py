@@ -274,8 +274,9 @@ def test_self_repair(tmp_path):
 
 
 def test_embed_step():
-    plain, scan, keras, *ensemble = map(float, re.findall(r"\d\.\d+", parts.python("examples/embed_step.py").stdout))
-    assert [scan, keras] == pytest.approx([plain] * 2, abs=1e-5)
+    out = parts.python("examples/embed_step.py").stdout
+    plain, scan, shard_map, keras, *ensemble = map(float, re.findall(r"\d\.\d+", out))
+    assert [scan, shard_map, keras] == pytest.approx([plain] * 3, abs=1e-5)
     assert len(set(ensemble)) > 1
     assert max(plain, *ensemble) < 0.1
 

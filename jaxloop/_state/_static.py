@@ -24,6 +24,7 @@ def hidden(state: PyTree) -> PyTree:
     leaves = jax.tree.leaves(state)
     if all(isinstance(leaf, jax.Array) for leaf in leaves):
         return state
+    check_no_refs("state", state)
     if not any(map(_is_function, leaves)) and not _has_settings(state):
         return state
 
@@ -42,6 +43,17 @@ def shown(state: PyTree) -> PyTree:
     return jax.tree.map(lambda node: node.value if _is_static(node) else node, state, is_leaf=_is_static)
 
 
+def check_no_refs(name: str, tree: PyTree) -> None:
+    """A step returns a new state and leaves the old one valid, which an array that changes in place rules out."""
+    if not any(map(_is_mutable, jax.tree.leaves(tree))):
+        return
+    path = next(path for path, leaf in _tree.named_leaves(tree) if _is_mutable(leaf))
+    raise TypeError(
+        f"{_tree.under(name, path)} is a reference, as from `jax.new_ref`, but a step is pure and takes only values. "
+        "Pass the array, `ref[...]`. For an NNX model, pass `nnx.with_vars(model, ref=False, hijax=False)`."
+    )
+
+
 def check_nothing_is_tied(state: PyTree) -> None:
     """As a pytree, an NNX module has a leaf for each place of a shared variable, and those would drift apart."""
     nnx = sys.modules.get("flax.nnx")
@@ -57,6 +69,13 @@ def check_nothing_is_tied(state: PyTree) -> None:
                 f"state/{places[0]} and state/{places[1]} are one NNX parameter, which a step would untie. Train "
                 "`nnx.state(model)` and call `nnx.merge` in your function, or give the model to a `Step`."
             )
+
+
+def _is_mutable(leaf: Leaf) -> bool:
+    if isinstance(leaf, jax.Ref):
+        return True
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(leaf, nnx.Variable)  # Only one with `hijax=True` is a leaf.
 
 
 def _is_static(node: PyTree) -> bool:

@@ -5,6 +5,7 @@ import sys
 import flax.linen as nn
 import jax
 
+from jaxloop._state import _static
 from jaxloop._util import _tree
 from jaxloop.models._base import Model, UserModel
 from jaxloop.models._linen import LinenModel
@@ -30,6 +31,7 @@ def as_model(model: UserModel | Model) -> Model:
         )
     if isinstance(model, nn.Module):
         return LinenModel(model)
+    _static.check_no_refs("model", model)
     # A user with an NNX model has imported NNX; the others need not pay for that.
     nnx = sys.modules.get("flax.nnx")
     if nnx and _tree.nodes_of(nnx.Module, model):

@@ -6,6 +6,7 @@ showed as scalars get their types back.
 
 import contextlib
 import contextvars
+import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,7 +15,8 @@ import numpy as np
 from absl import logging
 
 from jaxloop._adapt import _results
-from jaxloop.step import _weights
+from jaxloop.partition import Partitioner
+from jaxloop.step import _embedded, _weights
 from jaxloop.step._kernel import Env, Kernel
 from jaxloop.step._weights import Nested, Shown, StepFn
 from jaxloop.types import Batch, State
@@ -27,15 +29,16 @@ class _Caller(NamedTuple):
 
     env: Env
     shown: list[Shown] | None
+    is_kernel: bool = False
 
 
 _caller = contextvars.ContextVar("caller", default=_Caller(Env(), None))  # noqa: B039
 
 
 @contextlib.contextmanager
-def given(env: Env, shown: list[Shown] | None = None) -> Iterator[None]:
+def given(env: Env, shown: list[Shown] | None = None, *, is_kernel: bool = False) -> Iterator[None]:
     """Makes `env` the current one within the block. What is announced there is added to `shown`."""
-    token = _caller.set(_Caller(env, shown))
+    token = _caller.set(_Caller(env, shown, is_kernel or is_within_kernel()))
     try:
         yield
     finally:
@@ -50,11 +53,16 @@ def with_same_keys(fn: Callable[..., _T]) -> Callable[..., _T]:
     """Returns `fn`, called so that the eval steps in it have `Env.same_keys`."""
 
     def call(*arguments: Any, **options: Any) -> _T:
-        env, shown = _caller.get()
+        env, shown, _ = _caller.get()
         with given(env._replace(same_keys=True), shown):
             return fn(*arguments, **options)
 
     return call
+
+
+def is_within_kernel() -> bool:
+    """Whether the user's code was called by a step, which has then laid out the state and the batch."""
+    return _caller.get().is_kernel
 
 
 def is_listened_to() -> bool:
@@ -68,9 +76,16 @@ def announce(shown: Sequence[Shown]) -> None:
         listener.extend(shown)
 
 
-def run(kernel: Kernel, state: State, batch: Batch) -> tuple[State, Nested]:
+def laid_out(fn: StepFn, partitioner: Partitioner, state: State, batch: Batch) -> tuple[State, Nested]:
+    """Calls the function behind a public `run`. Under the user's own transformation, it brings its mesh along."""
+    if not is_within_kernel() and _embedded.applies_to(partitioner):
+        return _embedded.run(fn, partitioner, state, batch)
+    return fn(state, batch)
+
+
+def run(kernel: Kernel, partitioner: Partitioner, state: State, batch: Batch) -> tuple[State, Nested]:
     """Applies a kernel for a public `run`."""
-    state, outputs = kernel.apply(state, batch, current_env())
+    state, outputs = laid_out(functools.partial(kernel.apply, env=current_env()), partitioner, state, batch)
     scalars = _weights.as_scalars(outputs)
     announce(_weights.pair_up(scalars, _weights.typed_entries(outputs)))
     return state, scalars
@@ -113,7 +128,7 @@ class RunKernel:
     def apply(self, state: State, batch: Batch, env: Env) -> tuple[State, Nested]:
         shapes = tuple(np.shape(leaf) for leaf in jax.tree.leaves(batch))
         shown: list[Shown] = []
-        with given(env, shown):
+        with given(env, shown, is_kernel=True):
             state, outputs = _results.pair(self._run(state, batch), "A step", "(state, outputs)")
         if shown:
             self._shown_by_shapes[shapes] = _weights.without_values(shown)

@@ -19,7 +19,7 @@ from jaxloop._util import _arrays, _settings
 from jaxloop.distributed import Coordinator
 from jaxloop.outputs import flatten_outputs
 from jaxloop.partition import Partitioner, SingleDevicePartitioner
-from jaxloop.step import _adapter, _tracing, _weights
+from jaxloop.step import _adapter, _embedded, _tracing, _weights
 from jaxloop.step._counters import StepCounters
 from jaxloop.step._weights import Nested
 from jaxloop.types import Batch, State
@@ -86,6 +86,8 @@ class CompiledStep:
         variant = _variant(form, donate, False, is_nested, same_keys)
         if self._is_plain_jit and _has_default_settings():
             result = self._call_jit(state, batch, index, variant)
+        elif _embedded.applies_to(self._partitioner):
+            result = self._call_embedded(state, batch, index, variant)
         else:
             with _settings.as_asked():
                 result = self._call_partitioner(state, batch, index, variant, is_global)
@@ -110,6 +112,21 @@ class CompiledStep:
             state, (outputs, _) = compiled(state, batch)
         else:  # Also the first batch of an evaluation, which so shares an executable with the others.
             state, (outputs, _) = compiled(state, batch, np.int32(index))
+        return _static.shown(state) if has_static_leaves else state, outputs
+
+    def _call_embedded(self, state: State, batch: Batch, index: int, variant: _Variant) -> tuple[State, Any]:
+        """The way for a mesh under the user's transformation."""
+        key = ("embedded", variant)
+        if key not in self.cache:
+
+            def step(state: State, batch: Batch, index: jax.Array) -> tuple[State, Any]:
+                return _embedded.run(
+                    functools.partial(self._one_step(variant), index=index), self._partitioner, state, batch
+                )
+
+            self.cache[key] = jax.jit(step, **self._options(variant, {}))
+        state, has_static_leaves = self._settled(state, batch)
+        state, (outputs, _) = self.cache[key](state, _batches.as_arrays(batch), np.int32(index))
         return _static.shown(state) if has_static_leaves else state, outputs
 
     def _call_partitioner(

@@ -105,6 +105,9 @@ class FunctionStep(BaseStep):
             state: The state before the step. `fn` gets its own containers, which it may change in place.
             batch: A preprocessed batch.
         """
+        return _adapter.laid_out(self._call_fn, self.partitioner, state, batch)
+
+    def _call_fn(self, state: State, batch: Batch) -> tuple[State, Output | None]:
         try:
             result = self._fn(jax.tree.map(lambda leaf: leaf, state), batch)
         except (ValueError, IndexError) as error:

@@ -1,7 +1,6 @@
 """Cuts a batch into parts, runs them one after the other, and merges the metrics that they give."""
 
 import functools
-import operator
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
@@ -92,13 +91,9 @@ class Microbatches:
             return _merged_media(stacks)
         if isinstance(first, metrics.Metric) and first.vectorized:
             return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *stacks).reduce()
-        return metrics.merge_all(
-            [
-                jax.tree.map(operator.itemgetter(place), stack)
-                for stack in stacks
-                for place in range(len(jax.tree.leaves(stack)[0]))
-            ]
-        )
+        flat = map(jax.tree.flatten, stacks)
+        parts = [structure.unflatten(row) for leaves, structure in flat for row in zip(*leaves, strict=True)]
+        return metrics.merge_all(parts or [first])
 
     def _stacked(self, group: _Group, leaf: jax.Array, axis: int | None) -> jax.Array | None:
         """Returns the group's microbatches along a new first axis. Only here do rows move between devices."""

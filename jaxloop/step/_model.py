@@ -6,7 +6,7 @@ import jax
 import optax
 
 from jaxloop import models
-from jaxloop._state import _eval_weights
+from jaxloop._state import _eval_weights, _static
 from jaxloop._util import _settings, _tree
 from jaxloop.partition import Partitioner, SingleDevicePartitioner
 from jaxloop.step import _extra_args, _gradients, _loss, _master_weights, _optimizer, _per_example, _recipe, _replicas
@@ -215,6 +215,7 @@ def variables_of(state: object) -> models.Variables:
             f"The state is a {type(state).__module__}.{type(state).__name__}, but this step needs a "
             "`jaxloop.types.TrainState`, as `initialize_model` returns. For a state of your own, use `FunctionStep`."
         )
+    _static.check_no_refs("state", state)
     return models.Variables(state.params, state.batch_stats, state.model_state)
 
 

@@ -124,7 +124,7 @@ class MultiStep(BaseStep):
             state: The state before them.
             batch: A preprocessed batch.
         """
-        return _adapter.run(self._sequence, state, batch)
+        return _adapter.run(self._sequence, self.partitioner, state, batch)
 
     _built_in_run = run
 

@@ -19,7 +19,8 @@ def explain_unbound_axis(error: NameError) -> None:
     own = [frame for frame in frames if not frame.filename.startswith(sysconfig.get_path("purelib"))] or frames
     raise NameError(
         f"The step uses an `axis_name`, as under `jax.pmap`, at {own[-1].filename}:{own[-1].lineno} "
-        f"(`{own[-1].line}`). {_ADVICE} Remove that `pmean` or `psum`, or that layer's `axis_name`. {_NO_REPLICAS}"
+        f"(`{own[-1].line}`). {_ADVICE} Remove that `pmean` or `psum`, or that layer's `axis_name`. {_NO_REPLICAS} "
+        "To keep your own `pmap` or `shard_map`, call `step.run` inside it, and give the `Step` that `axis_name`."
     ) from error
 
 

@@ -9,7 +9,6 @@ import operator
 from collections.abc import Iterator, Sequence
 
 import jax
-import jax.numpy as jnp
 
 from jaxloop._jaxpr._flat import Node
 from jaxloop._jaxpr._rows import Analysis, Flaw
@@ -55,10 +54,9 @@ class Shards(Microbatches):
     def scan(self, body: Body, carry: PyTree) -> tuple[PyTree, list[PyTree]]:
         """Returns this replica's last carry, and the results of all. `body` gets the index within this replica."""
         carry, by_group = super().scan(body, carry)
-        joined = jax.tree.map(self.replicas.joined, by_group)
-        if len(joined) == 1:
-            return carry, joined
-        by_replica = jax.tree.map(lambda leaf: jnp.stack(jnp.split(leaf, self.replicas.count)), joined)
+        if len(by_group) == 1:
+            return carry, jax.tree.map(self.replicas.joined, by_group)
+        by_replica = jax.tree.map(lambda leaf: self.replicas.joined(leaf[None]), by_group)
         places = range(self.replicas.count)
         return carry, [stack for place in places for stack in jax.tree.map(operator.itemgetter(place), by_replica)]
 
@@ -149,29 +147,35 @@ class _ShardedLoss(SplitLoss):
         return _replicas.varying_along(axes, value)
 
     def _is_exact(self, name: str, analyses: list[Analysis]) -> bool:
-        value = self._whole.outputs[name]
-        if not name.startswith(_STATE):
-            is_exact = super()._is_exact(name, analyses)
-            if is_exact:
-                self._check_no_collective(name, analyses[0])
-            return is_exact
-        kinds = [analysis.kinds[value] for analysis in analyses]
-        flaw = next((kind.flaw for kind in kinds if kind.flaw), None)
-        if kinds and not flaw:
-            return True
-        path = name.removeprefix(_STATE)
-        is_statistic = path.startswith("batch_stats/") or any(kind.is_running for kind in kinds)
-        if is_statistic and _tree.is_inexact(self._whole.program.avals[value]):
-            return False  # The replicas' are averaged.
-        raise ValueError(
-            f"state/{path} cannot be put together from parts of the batch: {flaw or 'Python loops over the rows'}. "
-            "Make it from sums, means or extremes over the rows."
-        )
+        if name.startswith(_STATE):
+            return self._is_state_exact(name, analyses)
+        is_exact = super()._is_exact(name, analyses)
+        if is_exact:
+            self._check_no_collective(f"The output {name!r}", self._whole.outputs[name], analyses[0])
+        return is_exact
 
-    def _check_no_collective(self, name: str, analysis: Analysis) -> None:
+    def _is_state_exact(self, name: str, analyses: list[Analysis]) -> bool:
+        """A running statistic that the whole batch's trace cannot give is the mean of the microbatches' own."""
+        number = self._whole.outputs[name]
+        path = name.removeprefix(_STATE)
+        kinds = [analysis.kinds[number] for analysis in analyses]
+        flaw = next((kind.flaw for kind in kinds if kind.flaw), None)
+        is_exact = bool(kinds) and not flaw
+        is_statistic = path.startswith("batch_stats/") or any(kind.is_running for kind in kinds)
+        if is_statistic and _tree.is_inexact(self._whole.program.avals[number]):
+            return is_exact
+        if not is_exact:
+            raise ValueError(
+                f"state/{path} cannot be put together from the replicas of `axis_name`: "
+                f"{flaw or 'Python loops over the rows'}. Make it from sums, means or extremes over the rows."
+            )
+        self._check_no_collective(f"state/{path}", number, analyses[0])
+        return True
+
+    def _check_no_collective(self, subject: str, output: PyTree, analysis: Analysis) -> None:
         """What the loss combines itself would be counted once for each replica. A layer may share its statistics."""
         program = self._whole.program
-        wanted = jax.tree.leaves(self._whole.outputs[name])
+        wanted = jax.tree.leaves(output)
         upstream, _ = program.behind(wanted, lambda number: False)
         statistics = [program.nodes[node].inputs[place] for node, place in analysis.statistics if node in upstream]
         ending, _ = program.behind([*wanted, *statistics], analysis.has_rows)
@@ -179,7 +183,7 @@ class _ShardedLoss(SplitLoss):
             node = program.nodes[index]
             if self._is_collective(node) and (index in ending or any(map(analysis.has_rows, node.outputs))):
                 raise ValueError(
-                    f"The output {name!r} would be combined twice: {Flaw('it is made with a collective', node)}. "
+                    f"{subject} would be combined twice: {Flaw('it is made with a collective', node)}. "
                     "Remove that, since the step combines the replicas."
                 )
 

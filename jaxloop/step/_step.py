@@ -14,7 +14,7 @@ from absl import logging
 from jaxloop import checkpoint, models
 from jaxloop._adapt import _optimizers
 from jaxloop._jaxpr._recompile import shape_of
-from jaxloop._state import _eval_weights, _hyperparams
+from jaxloop._state import _eval_weights, _hyperparams, _static
 from jaxloop._storage import _paths
 from jaxloop._util import _repr
 from jaxloop.partition import Partitioner
@@ -216,6 +216,7 @@ class Step(BaseStep):
         Returns:
             A pure function from a batch to the state at step 0, and a preprocessed batch like `spec`.
         """
+        _static.check_no_refs("model_state", model_state)
         options = InitOptions(init_fn, model_state, kwargs)
 
         def init(batch: Batch) -> TrainState:
@@ -308,7 +309,7 @@ class Step(BaseStep):
             The next state, and the outputs by name. An array from `loss_fn` comes back as its mean. In loops, what
             an override returns under the same name has the weight of that array.
         """
-        return _adapter.run(self._own_kernel, state, batch)
+        return _adapter.run(self._own_kernel, self.partitioner, state, batch)
 
     _built_in_run = run
 
@@ -369,7 +370,7 @@ class Step(BaseStep):
         kernel = self._own_kernel
         if not kernel.has_applied:
             # An update of the user's own may well fail on the state that `Step.run` needs.
-            with contextlib.suppress(Exception), _adapter.given(env):
+            with contextlib.suppress(Exception), _adapter.given(env, is_kernel=True):
                 jax.eval_shape(lambda batch: self.run(kernel.state_of(variables), batch), batch)
         return kernel.has_applied
 

@@ -21,7 +21,7 @@ def is_under_way() -> bool:
 
 
 def context_of(partitioner: Partitioner | None) -> contextlib.AbstractContextManager[object]:
-    if partitioner is None:
+    if partitioner is None or jax.sharding.get_abstract_mesh().manual_axes:
         return contextlib.nullcontext()
     placement = partitioner.make_placement()
     return partitioner.mesh_context() if placement is None else placement.context()

@@ -135,7 +135,7 @@ class VmapStep(BaseStep):
             state: The state before the step.
             batch: A preprocessed batch.
         """
-        return _adapter.run(self._population, state, batch)
+        return _adapter.run(self._population, self.partitioner, state, batch)
 
     _built_in_run = run
 

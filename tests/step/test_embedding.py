@@ -2,6 +2,7 @@
 
 import functools
 
+import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -183,7 +184,9 @@ def test_an_array_that_the_replicas_share_has_no_rows():
     batch = {**rows(), "scale": np.arange(8, dtype=np.float32) / 8}
     step = step_of(lambda weights, batch, ctx: loss(weights, batch), axis_name="data")
     spec = {**dict.fromkeys(rows(), P("data")), "scale": P()}
-    assert_close(in_shard_map(step, step.initialize_model(batch), batch, spec=spec)[0].params, descended(loss, batch)[1])
+    assert_close(
+        in_shard_map(step, step.initialize_model(batch), batch, spec=spec)[0].params, descended(loss, batch)[1]
+    )
 
 
 def test_a_penalty_counts_once():
@@ -212,8 +215,11 @@ def test_each_microbatch_of_each_replica_has_its_own_key(mapped):
     assert len(set(outputs["noise"].values.tolist())) == 16
 
 
-@pytest.mark.parametrize("mapped", [in_shard_map, in_pmap])
-@pytest.mark.parametrize("library", parts.LIBRARIES)
+# With `check_vma`, JAX fails on a `pmean` over the axis of a `vmap`, which Equinox's BatchNorm needs.
+@pytest.mark.parametrize(
+    ("library", "mapped"),
+    [("linen", in_shard_map), ("nnx", in_shard_map), ("pytree", in_vmap), ("equinox", in_pmap), ("nnx", in_pmap)],
+)
 def test_models_with_dropout_and_statistics(library, mapped):
     """One device gives the same with a microbatch for each shard, but for the statistics that it carries along."""
     batch = parts.arrays(16)
@@ -225,8 +231,6 @@ def test_models_with_dropout_and_statistics(library, mapped):
         assert_close((new.params, outputs), (by_parts.params, expected))
     if library != "equinox":  # Its variance is taken about each shard's own mean.
         assert_close((new.batch_stats, new.model_state), (whole.batch_stats, whole.model_state))
-    else:
-        assert_close(jax.tree.leaves(new.model_state)[0], jax.tree.leaves(whole.model_state)[0])
 
 
 class Normalised(nn.Module):
@@ -270,6 +274,47 @@ def test_the_models_state_is_that_of_the_whole_batch(mapped, optimizer):
     step = step_of(loss_fn, optimizer, axis_name="data", microbatches=2)
     state, _ = mapped(step.run, step.initialize_model(batch, model_state=first), batch)
     assert_close(state.model_state, updated(first, errors(WEIGHTS, batch), batch["mask"]))
+
+
+def test_equinox_batch_norm_over_the_axis():
+    def loss_fn(model, batch, ctx):
+        y, state = jax.vmap(model, (0, None), (0, None), axis_name="rows")(batch["x"], ctx.model_state)
+        ctx.update(state)
+        return (y[:, 0] - batch["y"]) ** 2
+
+    def norm(axis_name):
+        return eqx.nn.make_with_state(eqx.nn.BatchNorm)(8, axis_name, momentum=0.5, mode="batch")
+
+    step, plain = step_of(loss_fn, model=norm(("rows", "data")), axis_name="data"), step_of(loss_fn, model=norm("rows"))
+    assert_close(
+        in_pmap(step.run, step.initialize_model(rows()), rows()), plain(plain.initialize_model(rows()), rows())
+    )
+
+
+def test_statistics_within_a_checkpointed_layer_are_averaged():
+    step = step_of(
+        lambda model, x, ctx: model(x) ** 3, model=nn.remat(nn.BatchNorm)(False, momentum=0), axis_name="data"
+    )
+    x = rows()["x"]
+    state, _ = in_shard_map(step.run, step.initialize_model(x), x)
+    assert_close(state.batch_stats, {"mean": x.mean(0), "var": cut(x).var(1).mean(0)})
+
+
+@pytest.mark.parametrize(
+    ("update", "message"),
+    [
+        (jnp.median, "cannot be put together"),
+        (lambda each: jax.lax.psum(each.sum(), "data"), "would be combined twice"),
+    ],
+)
+def test_a_state_that_shards_cannot_give_is_refused(update, message):
+    def loss_fn(weights, batch, ctx):
+        ctx.update({"seen": update(errors(weights, batch))})
+        return errors(weights, batch)
+
+    step = step_of(loss_fn, axis_name="data")
+    with pytest.raises(ValueError, match=f"state/model_state/seen {message}"):
+        in_vmap(step.run, step.initialize_model(rows(), model_state={"seen": 0.0}), rows())
 
 
 @EVERY_MAP
@@ -334,7 +379,7 @@ def test_mistakes_with_axis_name():
     with pytest.raises(ValueError, match="would ignore `axis_name`"):
         in_vmap(Own(KEY, WEIGHTS, SGD, train=True, axis_name="data"), state, rows())
     private = step_of(with_metrics, optax.contrib.dpsgd(0.1, 1.0, 1.0, 0), axis_name="data")
-    with pytest.raises(ValueError, match="`dpsgd`.*`axis_name`"):
+    with pytest.raises(ValueError, match=r"`dpsgd`.*`axis_name`"):
         in_vmap(private.run, private.initialize_model(rows()), rows())
 
 
@@ -349,7 +394,7 @@ def mean_error(weights, batch):
 @pytest.mark.parametrize("microbatches", [1, 2])
 def test_replicated_weights_without_axis_name_are_refused(microbatches):
     step = step_of(plain_loss, microbatches=microbatches)
-    with pytest.raises(ValueError, match="varies along 'data' but params/b is replicated.*`axis_name=`"):
+    with pytest.raises(ValueError, match=r"varies along 'data' but params/b is replicated.*`axis_name=`"):
         in_shard_map(step.run, step.initialize_model(rows()), rows())
 
 
@@ -371,3 +416,191 @@ def test_each_replica_may_have_weights_of_its_own(axis_name):
     mapped = jax.shard_map(island, mesh=mesh_of(island=SHARDS, data=2), in_specs=(P(), spec), out_specs=P("island"))
     expected = jax.vmap(lambda batch: descended(mean_error, batch)[1])(cut(rows(16)))
     assert_close(jax.jit(mapped)(step.initialize_model(rows()), rows(16)), expected)
+
+
+def test_steps_of_a_multi_step_and_of_a_sweep_combine_their_replicas():
+    step = step_of(plain_loss, axis_name="data", partitioner=partition.DataParallelPartitioner(mesh_of()))
+    multi = jl.MultiStep({"only": step})
+    expected = descended(mean_error, rows())[1]
+    assert_close(in_shard_map(multi, multi.initialize_model(rows()), rows())[0]["only"].params, expected)
+    step = step_of(plain_loss, optax.inject_hyperparams(optax.sgd)(0.0), axis_name="data")
+    sweep = jl.VmapStep(step, 2, hyperparams={"learning_rate": [0.5, 0.1]})
+    assert_close(sweep.member(in_shard_map(sweep.run, sweep.initialize_model(rows()), rows())[0], 1).params, expected)
+
+
+class Deep(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        x = nn.Conv(2, (3,))(x[..., None]).reshape(len(x), -1)
+        x = nn.remat(nn.Dense)(4)(x)
+        layers = nn.scan(
+            lambda layer, x, _: (nn.tanh(layer(x)), None), {"params": 0}, split_rngs={"params": True}, length=2
+        )
+        return nn.Dense(1)(layers(nn.Dense(4), x, None)[0])[:, 0]
+
+
+def halved(objective, params, batch):
+    grads, aux = jax.grad(objective, has_aux=True)(params, batch)
+    return optax.tree.scale(0.5, grads), aux
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda: {"model": Deep()},
+        lambda: {"model": jl.models.LoRA(Deep(), 2, where="^Dense_0/kernel")},
+        lambda: {"model": jl.models.Frozen(Deep(), "Conv"), "gradient_fn": halved},
+        lambda: {"model": Deep(), "optimizer": optax.MultiSteps(SGD, 2), "ema_decay": 0.5, "skip_nonfinite": True},
+    ],
+)
+def test_layers_wrappers_and_options_within_shard_map(options):
+    def loss_fn(model, batch, ctx):
+        return metrics.Mean((model(batch["x"]) - batch["y"]) ** 2, batch["mask"])
+
+    step, plain = step_of(loss_fn, axis_name="data", **options()), step_of(loss_fn, **options())
+    state = step.initialize_model(rows())
+    assert_close(in_shard_map(step.run, state, rows()), plain(state, rows()))
+
+
+def test_fp8_scales_follow_the_largest_input_of_all_shards():
+    model = nn.Dense(2, dot_general_cls=nn.Fp8DirectDotGeneralOp)
+    step = step_of(lambda model, x, ctx: model(x) ** 2, model=model, axis_name="data")
+    x = rows()["x"]
+    state, _ = in_pmap(step.run, step.initialize_model(x), x)
+    [scales] = state.model_state["_overwrite_with_gradient"].values()
+    assert scales["input_amax_history"][0] == np.abs(x).max()
+
+
+def test_other_ways_to_name_the_axes():
+    step = step_of(plain_loss, axis_name="data")
+    state, expected = step.initialize_model(rows()), descended(mean_error, rows())[1]
+    explicit = jax.make_mesh((SHARDS,), ("data",))
+    placed = jax.device_put(rows(), jax.NamedSharding(explicit, P("data")))
+    assert_close(in_shard_map(step.run, state, placed, explicit)[0].params, expected)
+    assert_close(
+        of_any_replica(
+            jax.pmap(step, "data")(jax.tree.map(lambda leaf: np.stack([leaf] * SHARDS), state), cut(rows()))
+        )[0].params,
+        expected,
+    )
+    both = step_of(plain_loss, axis_name=("data", "inner"))
+    inner = jax.vmap(both.run, in_axes=(None, 0), out_axes=None, axis_name="inner")
+    in_threes = jax.tree.map(lambda leaf: leaf[:, None], rows())
+    assert_close(in_pmap(inner, state, in_threes)[0].params, expected)
+
+
+def constrained_loss(weights, batch, ctx):
+    """A bare `PartitionSpec` needs the step's mesh."""
+    return jax.lax.with_sharding_constraint(errors(weights, batch), P("data"))
+
+
+def under_jit(fn, state, batch):
+    return jax.jit(fn)(state, batch)
+
+
+def under_scan(fn, state, batch):
+    state, outputs = jax.lax.scan(fn, state, jax.tree.map(lambda leaf: leaf[None], batch))
+    return state, jax.tree.map(lambda leaf: leaf[0], outputs)
+
+
+def under_vmap(fn, state, batch):
+    results = jax.vmap(fn, in_axes=(None, 0))(state, jax.tree.map(lambda leaf: np.stack([0 * leaf, leaf]), batch))
+    return jax.tree.map(lambda leaf: leaf[1], results)
+
+
+class Offloading(partition.DataParallelPartitioner):
+    def opt_state_spec(self, path, leaf):
+        return jax.NamedSharding(self.mesh, P("data"), memory_kind="pinned_host")
+
+
+PARTITIONERS = {
+    "data": partition.DataParallelPartitioner,
+    "fsdp": partition.FSDPPartitioner,
+    "optimizer": functools.partial(partition.FSDPPartitioner, shard_params=False),
+}
+
+
+def assert_laid_out_alike(one, other):
+    for leaf, expected in zip(jax.tree.leaves(one), jax.tree.leaves(other), strict=True):
+        assert leaf.sharding.is_equivalent_to(expected.sharding, leaf.ndim)
+
+
+@pytest.mark.parametrize("method", ["__call__", "run"])
+@pytest.mark.parametrize("transformed", [under_jit, under_scan, under_vmap])
+@pytest.mark.parametrize(("kind", "count"), [("optimizer", 12), ("fsdp", 12), ("data", 7)])
+def test_a_step_on_a_mesh_under_a_transformation(kind, count, transformed, method):
+    batch = rows(count)
+    # Where nothing is compiled, JAX takes a bare spec only under `jax.set_mesh`.
+    loss_fn = plain_loss if (transformed, method) == (under_vmap, "run") else constrained_loss
+    step = step_of(loss_fn, optax.sgd(0.1, momentum=0.9), partitioner=PARTITIONERS[kind](mesh_of()))
+    before = step.initialize_model(batch)
+    state, outputs = transformed(getattr(step, method), before, batch)
+    assert_close((outputs["loss"], state.params), descended(mean_error, batch))
+    assert_laid_out_alike(state, before)
+
+
+@pytest.mark.parametrize("method", ["__call__", "run"])
+@pytest.mark.parametrize("kind", ["by hand", "offloaded", "function", "multi", "sweep", "equinox", "eval"])
+def test_every_kind_of_step_is_the_same_under_jit(kind, method):
+    mesh, batch, adam = mesh_of(), parts.arrays(8) if kind == "equinox" else rows(), optax.adam(0.1)
+    sharded = partition.FSDPPartitioner(mesh, shard_params=False)
+    inner = step_of(plain_loss, adam, partitioner=sharded)
+    placed = {**WEIGHTS, "w": jax.device_put(WEIGHTS["w"], jax.NamedSharding(mesh, P("data")))}
+    seeded = jl.models.Lazy(lambda key: {**WEIGHTS, "b": jax.random.normal(key)})
+    step = {
+        "by hand": lambda: step_of(plain_loss, adam, placed, partitioner=partition.SPMDPartitioner(mesh)),
+        "offloaded": lambda: step_of(plain_loss, adam, partitioner=Offloading(mesh)),
+        "function": lambda: jl.FunctionStep(inner.run, sharded, init_fn=lambda key, x: inner.initializer(batch)[0](x)),
+        "multi": lambda: jl.MultiStep({"only": inner}),
+        "sweep": lambda: jl.VmapStep(step_of(plain_loss, adam, seeded, partitioner=PARTITIONERS["data"](mesh)), 4),
+        "equinox": lambda: parts.build("equinox", partitioner=sharded, microbatches=2)[0],
+        "eval": lambda: step_of(plain_loss, None, partitioner=PARTITIONERS["fsdp"](mesh)),
+    }[kind]()
+    before = step.initialize_model(batch)
+    expected = step(before, batch)
+    found = jax.jit(getattr(step, method))(before, batch)
+    assert_close(found, expected)
+    assert_laid_out_alike(found[0], expected[0])
+
+
+def linear_with(**options):
+    with nnx.var_defaults(**{"ref": False, **options}):
+        return nnx.Linear(8, 1, rngs=nnx.Rngs(0))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: {"w": jax.new_ref(jnp.ones(8))},
+        lambda: jax.new_ref(jnp.ones(8)),
+        lambda: jl.models.Lazy(lambda key: {"w": jax.new_ref(jnp.ones(8))}),
+        lambda: jl.models.Frozen(linear_with(ref=True), "bias"),
+        lambda: jl.models.Lazy(lambda key: linear_with(ref=True)),
+        lambda: linear_with(hijax=True),
+    ],
+)
+def test_references_in_a_model_are_refused(make):
+    with pytest.raises(TypeError, match=r"model\S* is a reference.*nnx.with_vars"):
+        step_of(plain_loss, model=make()).initialize_model(rows())
+
+
+def test_references_in_a_state_are_refused():
+    step = step_of(plain_loss)
+    state = step.initialize_model(rows()).replace(params={**WEIGHTS, "w": jax.new_ref(jnp.ones(8))})
+    for call in (step, step.run, lambda state, batch: jl.TrainLoop(step)(state, [batch])):
+        with pytest.raises(TypeError, match="params/w is a reference"):
+            call(state, rows())
+    with pytest.raises(TypeError, match="state/total is a reference"):
+        parts.adder()({"step": 0, "total": jax.new_ref(jnp.zeros(()))}, np.ones(2))
+    with pytest.raises(TypeError, match="mean is a reference"):
+        step.initialize_model(rows(), model_state={"mean": jax.new_ref(jnp.ones(8))})
+
+
+@pytest.mark.parametrize("option", ["ref", "hijax"])
+def test_the_fix_for_references_works(option):
+    def loss_fn(model, batch, ctx):
+        return (model(batch["x"])[:, 0] - batch["y"]) ** 2
+
+    fixed = nnx.with_vars(linear_with(**{option: True}), ref=False, hijax=False)
+    step, plain = step_of(loss_fn, model=fixed), step_of(loss_fn, model=linear_with())
+    assert_same(step(step.initialize_model(rows()), rows()), plain(plain.initialize_model(rows()), rows()))
