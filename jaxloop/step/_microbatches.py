@@ -92,7 +92,7 @@ class Microbatches:
         if isinstance(first, metrics.Metric) and first.vectorized:
             return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *stacks).reduce()
         flat = map(jax.tree.flatten, stacks)
-        parts = [structure.unflatten(row) for leaves, structure in flat for row in zip(*leaves, strict=True)]
+        parts = [jax.tree.unflatten(form, row) for leaves, form in flat for row in zip(*leaves, strict=True)]
         return metrics.merge_all(parts or [first])
 
     def _stacked(self, group: _Group, leaf: jax.Array, axis: int | None) -> jax.Array | None:

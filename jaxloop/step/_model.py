@@ -144,11 +144,13 @@ class ModelKernel:
         self._optimizer.check_usable()
         if self._model.trains_in_float32:
             _master_weights.check_wide(trainable.select(state.params))
+        # A wrapper such as LoRA needs the frozen weights to have the type of the others.
+        weights = microbatches.replicas.varying(state.params) if isinstance(microbatches, Shards) else state.params
 
         def forward(
             trained: PyTree, mutables: Mutables, batch: Batch, microbatch: jax.Array | None
         ) -> tuple[Output, Mutables]:
-            params = _master_weights.narrowed(state, trainable.merge(state.params, trained))
+            params = _master_weights.narrowed(state, trainable.merge(weights, trained))
             variables = models.Variables(params, **mutables)
             outputs, variables = self.forward.apply(variables, batch, env, state.step, microbatch)
             losses = [value for name, value in outputs.items() if _loss.is_in_objective(name)]

@@ -47,8 +47,8 @@ class Shards(Microbatches):
         self.first_index = replicas.index * sum(group.length for group in self._groups)
         self.rows *= replicas.count
         pairs = zip(self._leaves, self.axes, strict=True)
-        self.batch = self._structure.unflatten(
-            [leaf if axis is None else replicas.joined(leaf, axis) for leaf, axis in pairs]
+        self.batch = jax.tree.unflatten(
+            self._structure, [leaf if axis is None else replicas.joined(leaf, axis) for leaf, axis in pairs]
         )
 
     def scan(self, body: Body, carry: PyTree) -> tuple[PyTree, list[PyTree]]:
@@ -62,7 +62,7 @@ class Shards(Microbatches):
 
     def evaluate(self, forward: ForwardFn, params: PyTree, mutables: Mutables) -> tuple[Output, Mutables]:
         """Returns the whole batch's outputs, and the model's state after it."""
-        loss = _ShardedLoss(forward, *self.replicas.varying((params, mutables)), self)
+        loss = _ShardedLoss(forward, self.replicas.varying(params), self.replicas.varying(mutables), self)
         return self._alike(loss.evaluate()[0], mutables)
 
     def gradients(self, backward: Backward, params: PyTree) -> Gradients:
@@ -106,6 +106,7 @@ class _ShardedLoss(SplitLoss):
         def with_state(
             params: PyTree, mutables: Mutables, batch: Batch, index: jax.Array | None
         ) -> tuple[Output, Mutables]:
+            assert index is not None
             before = dict(_tree.named_leaves(mutables))
             outputs, after = forward(params, mutables, batch, shards.first_index + index)
             if changes := _tree.differences("state", mutables, after):
