@@ -3,9 +3,9 @@
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding
 
 from jaxloop._adapt import _overrides
+from jaxloop._jaxpr import _explicit
 from jaxloop._jaxpr._recompile import shape_of
 from jaxloop._state import _static
 from jaxloop._util import _arrays, _tree
@@ -33,7 +33,7 @@ def run(fn: StepFn, partitioner: Partitioner, state: State, batch: Batch) -> tup
         after, outputs = fn(given, jax.jit(placement.constrain)(batch))
         if not _tree.same_structure(after, state):  # Which is refused later, or is the user's own business.
             return after, outputs
-        return jax.tree.map(_in_memory_of, _laid_out(partitioner, after), state), outputs
+        return jax.tree.map(_in_memory_of, _laid_out(partitioner, after), state), _explicit.replicated(outputs)
 
 
 def _laid_out(partitioner: Partitioner, state: State) -> State:
@@ -47,8 +47,8 @@ def _laid_out(partitioner: Partitioner, state: State) -> State:
     return _static.shown(jax.tree.map(_constrained, hidden, placement.state_shardings(shapes)))
 
 
-def _constrained(leaf: PyTree, sharding: NamedSharding) -> jax.Array:
-    return jax.lax.with_sharding_constraint(leaf, NamedSharding(sharding.mesh, sharding.spec))
+def _constrained(leaf: PyTree, sharding: Any) -> jax.Array:
+    return _explicit.constrained(leaf, sharding.mesh, sharding.spec)
 
 
 def _in_memory_of(leaf: PyTree, before: PyTree) -> PyTree:

@@ -51,9 +51,9 @@ class Shards(Microbatches):
             self._structure, [leaf if axis is None else replicas.joined(leaf, axis) for leaf, axis in pairs]
         )
 
-    def scan(self, body: Body, carry: PyTree) -> tuple[PyTree, list[PyTree]]:
+    def scan(self, body: Body, carry: PyTree, **options: bool) -> tuple[PyTree, list[PyTree]]:
         """Returns this replica's last carry, and the results of all. `body` gets the index within this replica."""
-        carry, by_group = super().scan(body, carry)
+        carry, by_group = super().scan(body, carry, **options)
         if len(by_group) == 1:
             return carry, jax.tree.map(self.replicas.joined, by_group)
         by_replica = jax.tree.map(lambda leaf: self.replicas.joined(leaf[None]), by_group)

@@ -540,7 +540,7 @@ def test_a_step_on_a_mesh_under_a_transformation(kind, count, transformed, metho
 
 
 @pytest.mark.parametrize("method", ["__call__", "run"])
-@pytest.mark.parametrize("kind", ["by hand", "offloaded", "function", "multi", "sweep", "equinox", "eval"])
+@pytest.mark.parametrize("kind", ["by hand", "offloaded", "function", "multi", "sweep", "equinox", "eval", "explicit"])
 def test_every_kind_of_step_is_the_same_under_jit(kind, method):
     mesh, batch, adam = mesh_of(), parts.arrays(8) if kind == "equinox" else rows(), optax.adam(0.1)
     sharded = partition.FSDPPartitioner(mesh, shard_params=False)
@@ -554,6 +554,11 @@ def test_every_kind_of_step_is_the_same_under_jit(kind, method):
         "multi": lambda: jl.MultiStep({"only": inner}),
         "sweep": lambda: jl.VmapStep(step_of(plain_loss, adam, seeded, partitioner=PARTITIONERS["data"](mesh)), 4),
         "equinox": lambda: parts.build("equinox", partitioner=sharded, microbatches=2)[0],
+        "explicit": lambda: step_of(
+            plain_loss,
+            adam,
+            partitioner=partition.DataParallelPartitioner(jax.make_mesh((SHARDS,), ("data",)), explicit=True),
+        ),
         "eval": lambda: step_of(plain_loss, None, partitioner=PARTITIONERS["fsdp"](mesh)),
     }[kind]()
     before = step.initialize_model(batch)
