@@ -7,15 +7,27 @@ import optax
 
 from jaxloop import models
 from jaxloop._jaxpr import _explicit
-from jaxloop._state import _eval_weights
+from jaxloop._state import _eval_weights, _static
 from jaxloop._util import _settings, _tree
 from jaxloop.partition import Partitioner, SingleDevicePartitioner
-from jaxloop.step import _extra_args, _gradients, _loss, _master_weights, _optimizer, _per_example, _ragged, _recipe
+from jaxloop.step import (
+    _extra_args,
+    _gradients,
+    _loss,
+    _master_weights,
+    _optimizer,
+    _per_example,
+    _ragged,
+    _recipe,
+    _replicas,
+)
 from jaxloop.step._forward import Forward, InitOptions
 from jaxloop.step._kernel import Env
 from jaxloop.step._microbatches import Microbatches
 from jaxloop.step._optimizer import Optimizer
 from jaxloop.step._recipe import Recipe, Trainable
+from jaxloop.step._replicas import Replicas
+from jaxloop.step._shards import Shards
 from jaxloop.step._split_loss import ForwardFn, Mutables, SplitLoss
 from jaxloop.types import Batch, Output, PyTree, TrainState
 
@@ -73,6 +85,8 @@ class ModelKernel:
         fitted, microbatches = self._fitted(forward, variables.params, _mutables(variables), batch, env)
         if microbatches is None:
             outputs, mutables = fitted(variables.params, _mutables(variables), batch, None)
+        elif isinstance(microbatches, Shards):
+            outputs, mutables = microbatches.evaluate(fitted, variables.params, _mutables(variables))
         else:
             outputs, mutables = SplitLoss(fitted, variables.params, _mutables(variables), microbatches).evaluate()
         if has_carry:
@@ -139,13 +153,17 @@ class ModelKernel:
         self._optimizer.check_usable()
         if self._model.trains_in_float32:
             _master_weights.check_wide(trainable.select(state.params))
+        # A wrapper such as LoRA needs the frozen weights to have the type of the others.
+        weights = microbatches.replicas.varying(state.params) if isinstance(microbatches, Shards) else state.params
 
         def forward(
             trained: PyTree, mutables: Mutables, batch: Batch, microbatch: jax.Array | None
         ) -> tuple[Output, Mutables]:
-            params = _master_weights.narrowed(state, trainable.merge(state.params, trained))
+            params = _master_weights.narrowed(state, trainable.merge(weights, trained))
             variables = self._partitioner.for_model(models.Variables(params, **mutables))
             outputs, variables = self.forward.apply(variables, batch, env, state.step, microbatch)
+            losses = [value for name, value in outputs.items() if _loss.is_in_objective(name)]
+            _replicas.check_gradient_is_not_summed(trained, losses)
             return outputs, _explicit.like(_mutables(variables), mutables)
 
         fitted, microbatches = self._fitted(forward, trainable.select(state.params), mutables, batch, env)
@@ -154,6 +172,8 @@ class ModelKernel:
         backward = _gradients.Backward(fitted, self._recipe.gradient_fn, mutables, loss_scale, adds_up_last)
         if microbatches is None:
             gradients_at = functools.partial(backward.of_batch, batch)
+        elif isinstance(microbatches, Shards):
+            gradients_at = functools.partial(microbatches.gradients, backward)
         else:
             gradients_at = functools.partial(backward.of_microbatches, microbatches)
         gradients = gradients_at(trainable.select(state.params))
@@ -168,6 +188,11 @@ class ModelKernel:
     def _gradients_of_rows(
         self, backward: _gradients.Backward, trained: PyTree, batch: Batch, env: Env, value: jax.Array
     ) -> PyTree:
+        if self._recipe.axis_names:
+            raise ValueError(
+                "`dpsgd` needs each row's gradient, which a step with `axis_name` does not gather. Drop that and your "
+                "`shard_map` or `pmap`, and give the step a `DataParallelPartitioner()`."
+            )
         if jax.tree.leaves(backward.mutables["batch_stats"]) or self._model.has_batch_norm_in_state:
             raise ValueError(
                 "BatchNorm mixes the examples, so `dpsgd` cannot bound what each one reveals. "
@@ -185,9 +210,11 @@ class ModelKernel:
     def _fitted(
         self, forward: ForwardFn, params: PyTree, mutables: Mutables, batch: Batch, env: Env
     ) -> tuple[ForwardFn, Microbatches | None]:
+        count = self._recipe.microbatches
+        if self._recipe.axis_names:
+            return forward, Shards(batch, count, self._partitioner_of_rows(env), Replicas(self._recipe.axis_names))
         if _settings.jit_is_off():  # A trace of the loss would hide the values from a breakpoint.
             return forward, None
-        count = self._recipe.microbatches
         return _ragged.fitted(forward, params, mutables, batch, count, self._partitioner_of_rows(env))
 
     def _has_whole_weights(self, state: TrainState) -> bool:
@@ -211,6 +238,7 @@ def variables_of(state: object) -> models.Variables:
             f"The state is a {type(state).__module__}.{type(state).__name__}, but this step needs a "
             "`jaxloop.types.TrainState`, as `initialize_model` returns. For a state of your own, use `FunctionStep`."
         )
+    _static.check_no_refs("state", state)
     return models.Variables(state.params, state.batch_stats, state.model_state)
 
 
