@@ -153,8 +153,9 @@ class ModelKernel:
         self._optimizer.check_usable()
         if self._model.trains_in_float32:
             _master_weights.check_wide(trainable.select(state.params))
+        names = self._recipe.axis_names
         # A wrapper such as LoRA needs the frozen weights to have the type of the others.
-        weights = microbatches.replicas.varying(state.params) if isinstance(microbatches, Shards) else state.params
+        weights = Replicas(names).varying(state.params) if names else state.params
 
         def forward(
             trained: PyTree, mutables: Mutables, batch: Batch, microbatch: jax.Array | None
