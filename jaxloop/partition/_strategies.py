@@ -11,7 +11,7 @@ from absl import logging
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxloop._jaxpr import _explicit
-from jaxloop._util import _tree
+from jaxloop._util import _checks, _tree
 from jaxloop.partition import _specs
 from jaxloop.partition._mesh import MeshPartitioner, Variable
 from jaxloop.partition._specs import Entry, Layout
@@ -170,7 +170,7 @@ class SPMDPartitioner(MeshPartitioner):
             yield
 
     def _checked(self, rule: Rule) -> tuple[Any, Any]:
-        is_pair = _specs.is_sequence(rule) and len(rule) == 2
+        is_pair = _checks.is_sequence(rule) and len(rule) == 2
         if not (is_pair and isinstance(rule[0], str | re.Pattern)):
             raise TypeError(f"A rule must be `(path regex, PartitionSpec)` or `(logical name, axis)`; got {rule!r}.")
         name, target = rule
