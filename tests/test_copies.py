@@ -280,3 +280,16 @@ def test_copies_of_a_tracker_log_to_new_runs_unless_one_was_named(copied):
     assert (tracker._run, twin._run) == ([1], [2])
     assert twin.get_state() != tracker.get_state()
     assert copied(Remembering("mine")).get_state() == {"key": "mine"}
+
+
+@each_way
+def test_a_run_with_a_model_metrics_and_a_plateau(copied):
+    plateau = jl.optim.PlateauAction("loss", optax.contrib.reduce_on_plateau(patience=1, rtol=0.5))
+    train, evaluate, state = parts.build("pytree", optimizer=optax.chain(optax.sgd(0.1), plateau.scale))
+    outer = jl.OuterLoop(jl.TrainLoop(train), [jl.EvalLoop(evaluate, end_actions=[plateau])])
+    data = parts.loader(48, shuffle=True)
+    specs = [jl.EvalSpec(BATCHES)]
+    state, _ = outer(state, data, 4, 2, specs)
+    twin = copied(outer)
+    (ours, outputs), (theirs, expected) = (each(state, data, 10, 2, specs) for each in (twin, outer))
+    parts.assert_same((ours, outputs.evals["eval"].summary()), (theirs, expected.evals["eval"].summary()))

@@ -97,6 +97,7 @@ QUICK = {
     "test_comparable.py": 1,
     "test_copies.py": 1,
     "test_copies.py::test_a_copy_of_a_loop_that_has_run_trains_alike": 0,
+    "test_copies.py::test_a_run_with_a_model_metrics_and_a_plateau": 0,
     "test_copies.py::test_an_outer_loop_goes_on_in_the_middle_of_its_data": 0,
     "test_copies.py::test_another_process_goes_on_bit_for_bit": 0,
     "test_debug.py": 2,
