@@ -105,7 +105,7 @@ class _Interpreter:
         if row_axes != _summed_axes(node, row_axes):
             return False
         pairs = zip(node.equation.invars, row_axes, strict=True)
-        return all(axis is None or operand.aval.shape[axis] % self._shards == 0 for operand, axis in pairs)
+        return all(axis is None or _shape(operand)[axis] % self._shards == 0 for operand, axis in pairs)
 
     def _on_each_device(self, node: Node, operands: list[_Value], row_axes: list[int | None]) -> list[_Parts]:
         """Runs a sum on each device's own rows. The only operand without rows is what a scatter adds to."""
@@ -142,12 +142,12 @@ class _Interpreter:
         """The backward pass of `jax.checkpoint`. The barrier keeps XLA from reusing the forward pass."""
         if node.equation.params["prevent_cse"] is not False:
             operands = jax.lax.optimization_barrier(operands)
-        return self.run(*node.bodies(), *other.bodies(), operands)
+        return self.run(node.bodies()[0], other.bodies()[0], operands)
 
     def _scan(self, node: Node, other: Node, operands: list[_Value]) -> list[_Value]:
         consts, carry, stacks = _evaluate.scan_inputs(node.equation, operands)
         stacks = list(_totals(stacks))
-        run_body = functools.partial(self.run, *node.bodies(), *other.bodies())
+        run_body = functools.partial(self.run, node.bodies()[0], other.bodies()[0])
         options = {name: node.equation.params[name] for name in ("length", "reverse", "unroll")}
 
         def first_trip() -> list[_Value]:
@@ -157,7 +157,7 @@ class _Interpreter:
             pairs = zip(values, forms, strict=False)
             return [self._as_parts(value) if isinstance(form, _Parts) else _totals([value])[0] for value, form in pairs]
 
-        def body(carry: list[_Value], layer: list[jax.Array]) -> tuple[list[_Value], list[_Value]]:
+        def body(carry: list[_Value], layer: list[_Value]) -> tuple[list[_Value], list[_Value]]:
             results = run_body([*consts, *carry, *layer])
             return in_form(results, carry), results[len(carry) :]
 
@@ -188,12 +188,16 @@ def _passes_parts_on(node: Node, operands: list[_Value]) -> bool:
     are_parts = [isinstance(operand, _Parts) for operand in operands]
     if not any(are_parts) or not all(_tree.is_inexact(result.aval) for result in node.equation.outvars):
         return False
-    sizes = [operand.aval.size for operand, is_parts in zip(node.equation.invars, are_parts, strict=True) if is_parts]
+    sizes = [
+        math.prod(_shape(operand))
+        for operand, is_parts in zip(node.equation.invars, are_parts, strict=True)
+        if is_parts
+    ]
     if node.name == "scatter-add":
         return are_parts[-1]
-    if node.name not in ("pad", "concatenate", "dynamic_update_slice") and node.equation.outvars[0].aval.size > max(
-        sizes
-    ):
+    if node.name not in ("pad", "concatenate", "dynamic_update_slice") and math.prod(
+        _shape(node.equation.outvars[0])
+    ) > max(sizes):
         return False
     if node.name in ("mul", "dot_general"):
         return sum(are_parts) == 1
@@ -202,8 +206,12 @@ def _passes_parts_on(node: Node, operands: list[_Value]) -> bool:
     return node.name in _ADDITIVE
 
 
+def _shape(variable: Any) -> tuple[int, ...]:
+    return getattr(variable.aval, "shape", ())
+
+
 def _row_axis(variable: Any, other: Any) -> int | None:
-    sizes = zip(getattr(variable.aval, "shape", ()), getattr(other.aval, "shape", ()), strict=True)
+    sizes = zip(_shape(variable), _shape(other), strict=True)
     return next((axis for axis, (size, other_size) in enumerate(sizes) if size != other_size), None)
 
 

@@ -74,9 +74,10 @@ def _on_base(equation: core.JaxprEqn, inputs: list[_Value]) -> Sequence[_Value]:
 def _reshard(equation: core.JaxprEqn, inputs: list[_Value]) -> list[_Value]:
     """It may also change the types of the mesh's axes, which the factors must follow."""
     base, *factors = inputs[0]
-    if jax.typeof(base).sharding.mesh != equation.outvars[0].aval.sharding.mesh:
+    (moved,) = _evaluate.bind(equation, [base])
+    if jax.typeof(base).sharding.mesh != jax.typeof(moved).sharding.mesh:
         factors = jax.reshard(factors, jax.P())
-    return [LowRank(*_evaluate.bind(equation, [base]), *factors)]
+    return [LowRank(moved, *factors)]
 
 
 def _transpose(equation: core.JaxprEqn, inputs: list[_Value]) -> list[_Value]:

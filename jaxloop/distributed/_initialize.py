@@ -24,6 +24,12 @@ def initialize(
 
     It is `jax.distributed.initialize`, except that SIGTERM keeps its meaning, and that an uncaught exception ends
     the process at once instead of waiting for the others. On a TPU pod and under Slurm it needs no arguments.
+    JAX's own function works too, but then SIGTERM is ignored in a run without a `CheckpointSpec`.
+
+    After an error in one process, the others wait up to an hour for a save, and 15 seconds for anything else. A slow
+    process is waited for without limit. A leaf of a batch that has no rows must be the same in all processes. Local
+    batches of different sizes are joined on the hosts, which is slow. All processes must call `checkpoint.save`. The
+    actions' states that are saved are those of process 0.
 
     Args:
         coordinator_address: The `host:port` of process 0.

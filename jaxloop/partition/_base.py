@@ -22,7 +22,25 @@ class Partitioner(abc.ABC):
 
     A subclass that implements the three abstract methods works with every other part, one step per call. If it also
     returns a `Placement` from `make_placement`, loops fuse its steps. To change only how arrays are split, subclass
-    `MeshPartitioner` instead.
+    `MeshPartitioner` instead. A subclass of that which overrides `shard_batch` or `partition` runs one step per call.
+
+    Example:
+        >>> import jax
+        >>> import jaxloop as jl
+        >>> from jax.sharding import NamedSharding, PartitionSpec as P
+        >>> class Rows(jl.Partitioner):
+        ...     mesh, data_axis = jl.partition.make_mesh(data=-1), "data"
+        ...
+        ...     def shard_init_fn(self, init_fn):
+        ...         return jax.jit(init_fn, out_shardings=NamedSharding(self.mesh, P()))
+        ...
+        ...     def shard_batch(self, batch):
+        ...         return jax.device_put(batch, NamedSharding(self.mesh, P("data")))
+        ...
+        ...     def partition(self, fn, **jit_options):
+        ...         return jax.jit(fn, out_shardings=NamedSharding(self.mesh, P()), **jit_options)
+        >>> Rows().count_data_shards() == jax.device_count()
+        True
     """
 
     def __repr__(self) -> str:

@@ -15,7 +15,7 @@ from jaxloop import distributed
 from jaxloop._adapt import _overrides
 from jaxloop._jaxpr import _explicit
 from jaxloop._jaxpr._recompile import shape_of
-from jaxloop._state import _states
+from jaxloop._state import _batches, _states
 from jaxloop._util import _arrays, _tree
 from jaxloop.partition import _processes, _specs
 from jaxloop.partition._base import Partitioner, with_shardings
@@ -58,6 +58,9 @@ class MeshPartitioner(Partitioner):
 
     A subclass overrides `param_spec`, `batch_spec` or both. The optimizer's state follows the parameters, steps are
     fused, and checkpoints are restored into the same layout.
+
+    Steps are traced under `jax.set_mesh(partitioner.mesh)`. To compute on the state outside a step, set that same mesh.
+    A state with another layout is moved, with one warning. Only `SPMDPartitioner` reads Flax's annotations.
 
     Args:
         mesh: The devices. None means all devices along `data_axis`.
@@ -146,8 +149,8 @@ class MeshPartitioner(Partitioner):
     def opt_state_spec(self, path: str, leaf: jax.ShapeDtypeStruct) -> PartitionSpec | NamedSharding | None:
         """Returns how to split an array of the optimizer's state. With None, the default, it follows its parameter.
 
-        A `NamedSharding` with `memory_kind="pinned_host"` keeps it in the host's memory between updates. This is never
-        called for a scalar.
+        A `NamedSharding` with `memory_kind="pinned_host"` keeps it in the host's memory between updates. It then
+        travels in every step, and steps are not fused. This is never called for a scalar.
 
         Args:
             path: Its path in `opt_state`, such as `"0/mu/Dense_0/kernel"`.
@@ -274,15 +277,15 @@ class MeshPartitioner(Partitioner):
         if self._mesh.is_multi_process:
             local = batch if distributed.is_main() else None
             batch = distributed.global_batch(local, self.row_axis, jax.tree.structure(batch))
-        axes = {path: self.row_axis(path, shape_of(leaf)) for path, leaf in _tree.named_leaves(batch) if np.ndim(leaf)}
-        rows = {np.shape(leaf)[axes[path]] for path, leaf in _tree.named_leaves(batch) if axes.get(path) is not None}
-        if rows != {1}:
+        if _batches.row_counts(batch, self.row_axis) != {1}:
             return batch
-        # A model with a `shard_map` needs a row for each shard.
-        shards = self._placement.shards
-        return _tree.map_named(
-            lambda path, leaf: leaf if axes.get(path) is None else leaf.repeat(shards, axes[path]), batch
-        )
+
+        def with_a_row_for_each_shard(path: str, leaf: np.ndarray) -> np.ndarray:
+            """A model with a `shard_map` needs that."""
+            axis = self.row_axis(path, shape_of(leaf))
+            return leaf if axis is None else leaf.repeat(self._placement.shards, axis)
+
+        return _tree.map_named(with_a_row_for_each_shard, batch)
 
     def _batch_entries(self, path: str, leaf: Shaped) -> list[Entry]:
         if not leaf.shape:

@@ -18,6 +18,9 @@ class MultiStep(BaseStep):
     all the models in `ctx.models`, as `Step.bind` gives them, with their latest weights and no gradient. Each step
     keeps its own optimizer, options and sharding. To evaluate, make another `MultiStep` of eval steps.
 
+    All the steps must be on the same mesh. `ExportAction` writes all the models; for one, pass
+    `select=lambda state: step.eval_weights(state)["student"]`.
+
     Args:
         steps: The steps by name. Beside one that trains, a step with `train=False` is a frozen teacher.
         order: The names of the steps to run; one may come several times. By default, those that train. If none does,

@@ -65,8 +65,8 @@ def _on_padded(
     shards = partitioner.count_data_shards()
 
     def trace(rows: int) -> tuple[Flat, PyTree]:
-        traced = jax.make_jaxpr(lambda *arguments: forward(*arguments, index), return_shape=True)
-        jaxpr, shapes = traced(params, mutables, whole.shapes(rows))
+        traced = jax.make_jaxpr(lambda *arguments: forward(*arguments), return_shape=True)
+        jaxpr, shapes = traced(params, mutables, whole.shapes(rows), index)
         return Flat(jaxpr), shapes
 
     # With one row on each device, JAX would leave out some operations, and the two traces could not be compared.
@@ -75,7 +75,8 @@ def _on_padded(
     variables = jax.tree.leaves((params, mutables))
     kinds = [_rows.Kind(has_weights=True)] * len(variables)
     kinds += [_rows.Kind() if axis is None else _rows.BATCH for axis in whole.axes]
-    arguments = [*variables, *jax.tree.leaves(whole.padded(padded_rows))]
+    kinds += [_rows.Kind(is_random=True)] * (index is not None)
+    arguments = jax.tree.leaves((variables, whole.padded(padded_rows), index))
     try:
         results = _padding.run(program, doubled, arguments, kinds, rows, padded_rows)
     except _padding.Unmaskable as error:

@@ -36,6 +36,22 @@ class Step(BaseStep):
     Say what it computes in one of three ways: let `model(batch)` be the loss, pass a `loss_fn`, or
     override `run`.
 
+    With `microbatches`, the step finds the loss's sums, means and extremes over the rows, and merges those. A loss
+    that is not linear in them, such as the root of a mean, costs a second forward pass. A microbatch is a run of
+    adjacent rows: make its size a multiple of the data shards, and of any groups of rows that belong together.
+    BatchNorm, a router's capacity and a permutation of the rows see only the microbatch. Model state passes from one
+    to the next, and media come from the last. Under `jax.disable_jit()` the batch is not cut. The first step refuses:
+
+    - rows that meet each other, as in a contrastive loss or a sort, and a statistic of the outputs that goes back into
+      each row. Return `metrics.Mean(scalar)` if each microbatch's own value is meant;
+    - a ratio of sums inside `scan`, `cond` or `jax.checkpoint`. Return the two sums from there, and divide outside;
+    - a carry for each row in the model's state. Put it into the batch.
+
+    An optimizer's masks and labels may be written for the model's own parameters, also when some are frozen. Complex
+    weights get the conjugate of JAX's gradient, unless the optimizer begins by conjugating it. `optax.contrib.dpsgd`
+    gets all the examples' gradients at once, so `microbatches` bounds only the activations; BatchNorm and `axis_name`
+    are refused with it. Under Poisson sampling, pad the batches and return `metrics.Mean(losses, mask)`.
+
     Args:
         base_prng: A key, or a dict of keys, from which all of the step's randomness follows.
         model: A Linen, NNX, Equinox or `jaxloop.nn` module, a pytree of arrays, or a `models.Model`.
@@ -45,25 +61,32 @@ class Step(BaseStep):
         loss_fn: `(model, batch, ctx) -> loss` or `(loss, metrics)`. `model` is your own kind of object with
             the current weights, and `ctx` is a `types.Context`. In evaluation the loss may be None.
         microbatches: Run a batch in that many parts, one after the other, for one update and less memory.
-        skip_nonfinite: A step with a NaN or infinite loss, gradient or statistic changes only the step count.
+        skip_nonfinite: A step with a NaN or infinite loss, gradient or statistic changes only the step count. The
+            output `skipped` counts such steps, which other summaries leave out. A hundred in a row raise an error.
         gradient_fn: `(objective, params, batch) -> (grads, aux)`, in place of `jax.grad(objective, has_aux=True)`.
             `objective(params, batch)` returns the loss and `aux`, and `params` are those that are trained. With
-            `microbatches`, it is called for each, and the results are averaged.
+            `microbatches`, it is called for each, and the results are averaged. Return the `aux` of the call whose
+            outputs should count, made outside any `vmap` or `scan`. Under float16 it sees the unscaled loss.
         ema_decay: Keep an exponential moving average of the weights, in `state.extras["ema"]`. It waits while
             the optimizer only accumulates, as `optax.MultiSteps` does. It may be a function of the number of updates
-            before this one, as an optax schedule is.
-        use_ema: Evaluate and `bind` with that average.
+            before this one, as an optax schedule is. The average is kept in float32, starts from the weights at
+            step 0, and has no bias correction.
+        use_ema: Evaluate and `bind` with that average. BatchNorm's statistics are not averaged.
         log_norms: Add the outputs `grad_norm` and `update_norm`. A function from a parameter's path to the name of a
-            group also adds those, and `weight_norm`, for each group: `grad_norm/<group>`.
+            group also adds those, and `weight_norm`, for each group: `grad_norm/<group>`. A group of None is left
+            out. `grad_norm` is taken before any clipping.
         begin_actions: Called before a step.
         end_actions: Called after a step, with its outputs.
         count_examples: Returns the examples in a preprocessed batch on the host; by default, its number of rows.
         count_tokens: Returns the tokens in such a batch. They move the run's clock, and weight nothing.
         state_class: A subclass of `TrainState` for `initialize_model` to make. Its own fields need defaults.
-        deterministic: Compile so that a GPU gives the same bits in every run, which may cost speed.
+        deterministic: Compile so that a GPU gives the same bits in every run, which may cost speed. Under your own
+            `jit`, pass it `compiler_options=step.program().compiler_options`. `initialize_model` and `adopt` are
+            compiled without them.
         axis_name: The axis, or a tuple of them, along which your own `shard_map`, `pmap` or `vmap` splits the batch's
             rows. `run` must be called inside that, and gives every replica the state and the outputs of the whole
             batch. Each replica's rows count as microbatches, and the model's state is updated once, from all rows.
+            Equinox's BatchNorm needs `check_vma=False` there.
 
     Example:
         >>> import jax
@@ -250,7 +273,8 @@ class Step(BaseStep):
         """Returns the state of another step, made fit for this one, as for unfreezing or for another optimizer.
 
         The weights, the step count, and the optimizer's leaves that mean the same in both are kept. The rest is
-        initialised, and so are injected hyperparameters. A schedule begins again.
+        initialised, and so are injected hyperparameters. A schedule begins again. So does Adam after unfreezing,
+        since it has no moments for the new weights.
 
         Args:
             state: The other step's state. It stays valid.
@@ -300,6 +324,10 @@ class Step(BaseStep):
 
     def run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Output | None]:
         """Runs the loss and, in training, one update. Pure. An override advances `state.step` itself.
+
+        Options such as `microbatches`, and wrapped models, take effect here. If an override never calls it, a step
+        that has any of them is refused. An output that an override renames keeps its weight only if its value is
+        unchanged; otherwise the step warns once.
 
         Args:
             state: The state before the step.

@@ -33,7 +33,8 @@ class VmapStep(BaseStep):
 
     A member for which a `TrainLoop` would raise `NonFiniteError` has diverged. It is reported once, and keeps its last
     good state. The output "diverged" holds the step at which that happened, or 0. Only when all have diverged does the
-    loop raise. Training is refused if nothing sets the members apart.
+    loop raise. A diverged member's means are NaN, in evaluations too. Training is refused if nothing sets the members
+    apart.
 
     Args:
         step: A `Step`, a `MultiStep`, or a `FunctionStep`, which needs an `init_fn` if it trains. With a
