@@ -1,4 +1,8 @@
-"""Tools for finding out why a run compiles so much, or went wrong."""
+"""Tools for finding out why a run compiles so much, or went wrong.
+
+Two environment variables help too. `JAXLOOP_DISABLE_JIT=1` runs steps, `debug.jit` and `nn` modules eagerly, but not
+your other code. `JAXLOOP_LOG_COMPILES=1` has steps log every compilation.
+"""
 
 import functools
 import inspect

@@ -17,10 +17,13 @@ __all__ = ["EvalLoop"]
 class EvalLoop(Loop):
     """A `Loop` named "eval" that returns the state it was given, and does not move the run's clock.
 
+    Each round counts its batches from 0, so two rounds on one state get the same random keys, even on different data.
+    To draw other samples, give a second step another base key, or fold a number from the batch into `ctx.key`.
+
     Args:
         step: A step that does not train; or any callable `(state, batch) -> (state, outputs)`, uncompiled.
-        begin_actions: Called before each run of the loop.
-        end_actions: Called after each run, with its `Outputs`.
+        begin_actions: Called before each round.
+        end_actions: Called after each round, with its `Outputs`.
         name: The prefix of its metrics. In an `OuterLoop`, further loops without one become "eval_2" and so on.
         steps_per_call: The most steps in one compiled call, or "auto".
         donate: Must not be True, since the state is returned as it was given.

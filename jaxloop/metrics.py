@@ -37,6 +37,9 @@ class Metric:
     Every subclass is a pytree of its attributes; strings and functions among them are static. It may be a
     dataclass, or be registered as a pytree by other means, such as `flax.struct.dataclass`.
 
+    Between steps, `merge` runs on the host, on 64-bit NumPy values. Operators such as `+` keep that precision, while
+    `jnp` functions return 32 bits. Between microbatches it runs under `jit`, where NumPy functions do not work.
+
     Attributes:
         vectorized: Set it to True if `compute` and `reduce` work on metrics that are stacked along a first axis.
             A loop then summarises all its steps at once, instead of one by one.

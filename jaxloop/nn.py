@@ -1,4 +1,14 @@
-"""Models as plain functions, for those who want no module classes."""
+"""Models as plain functions, for those who want no module classes.
+
+`@parametrized` turns a function into a module. Inside it, `parameter` makes a weight, `random_key` gives a key, and
+other modules are called like functions. A module that returns the loss can be the model of a `Step` without a
+`loss_fn`; a batch that is a tuple becomes its arguments.
+
+- One module object shares its weights among all its uses. One that is made inside a function is new on each call.
+- Weights are matched to calls by their order, so a module must make the same calls each time it runs.
+- Modules work under `jit`, `vmap`, `scan` and `checkpoint`. If a module itself uses one of those, it is an error to
+  draw a key or to update statistics inside it. Draw the key outside, and split it.
+"""
 
 from collections.abc import Callable
 from typing import Any

@@ -33,6 +33,8 @@ def export(
     Load it with `jax.export.deserialize(bytearray(content)).call`. Writing and loading need the package flatbuffers,
     which the extra `export` installs. With several processes, all must call this.
 
+    JAX promises that the file opens in its releases of the next six months.
+
     Args:
         path: The file to write.
         step: A step with that model. One with `use_ema=True` exports the averaged weights.

@@ -34,6 +34,13 @@ _Measure = Callable[[core.ClosedJaxpr, list[_Input]], float]
 def flop(fn: _Function, unit: str | None = None) -> Callable[..., float]:
     """Counts two for each multiply-add, and one for each other floating-point operation on an element.
 
+    Every iteration of a `scan` counts, and so do the recomputation of a `checkpoint` and the costliest branch of a
+    `cond`. Unused results do not. A row of `ragged_dot` counts once, cuDNN's attention counts as plain attention
+    without a mask, and a Pallas kernel counts by its `cost_estimate`.
+
+    With a warning, a `while_loop` counts one iteration, and callbacks, other kernels, FFTs and matrix decompositions
+    count nothing. A run gives no MFU for a step with such kernels, or with a matrix product inside a `while_loop`.
+
     Args:
         fn: A function that JAX can trace, or a model that can be called.
         unit: "K", "M", "G" or "T", to divide the count by that power of 1,000.

@@ -13,16 +13,36 @@ __all__ = ["TrainLoop"]
 class TrainLoop(Loop):
     """A `Loop` named "train" that watches for numbers that are not finite.
 
+    With `donate="auto"`, what counts is how much of the state a step rewrites on one device:
+
+    | A step rewrites | The loop also holds | After a NaN or an error within a step |
+    |---|---|---|
+    | Up to 4 MiB | The states and batches of up to 31 calls | The last good state is saved, and the cause is found |
+    | Up to 128 MiB | A recent copy, and the batches since | The same, by computing those steps again |
+    | More | Nothing | The last checkpoint stands |
+
+    Steps with prints or callbacks, and jobs of several processes, cannot be computed again, so there the first row
+    holds up to 128 MiB. A step with host hooks or with options from `compile` never overwrites its state under "auto".
+    With `donate=False`, a run holds about five copies of a large state. The results are bit-equal for all three values.
+
+    The search for a NaN's cause repeats the step's prints and callbacks, and gives up after a minute. Where it cannot
+    run, a rollback may blame a bad gradient on the step after it. In a state without `params`, everything counts as a
+    parameter; to exempt an entry from the check, put the weights under "params" and the entry beside them.
+
+    The MFU leaves out what `jax.checkpoint` recomputes, and counts causal attention in full. The dense bfloat16 peaks
+    are known for TPU v4 to v6e, TPU7x, and the A100, H100, H200, GH200, B200, GB200, L4 and L40S, but not for a MIG
+    slice.
+
     Args:
         step: A step that trains; or any callable `(state, batch) -> (state, outputs)`, uncompiled.
-        begin_actions: Called before each run of the loop.
-        end_actions: Called after each run, with its `Outputs`.
+        begin_actions: Called before each round.
+        end_actions: Called after each round, with its `Outputs`.
         name: The prefix of its metrics.
         steps_per_call: The most steps in one compiled call, or "auto".
         donate: With "auto", a big state is updated in place, and copied first if you or an action may still hold it.
             True never copies, so states that were kept become invalid. With False, each call returns a new state.
         on_nonfinite: "raise" ends the run with `errors.NonFiniteError` if the output "loss" is NaN or
-            infinite, or if at the loop's end a parameter, a running statistic or the optimizer's state has become so,
+            infinite, or if at a round's end a parameter, a running statistic or the optimizer's state has become so,
             before any end action sees that state. What began infinite, such as a mask, may stay so.
             "warn" goes on. "rollback" goes back, and leaves out the batch of the first bad step.
         peak_flops: The most FLOP/s of one device, for the MFU. The usual TPUs and GPUs are known.

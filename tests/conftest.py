@@ -11,7 +11,7 @@ from tests import compilation, s3, tiers
 jax.config.update("jax_num_cpu_devices", 8)
 
 # These start processes, and hold the longest tests.
-SLOW_FILES = ("test_jobs.py", "test_examples.py", "test_package.py", "test_processes.py")
+SLOW_FILES = ("test_jobs.py", "test_examples.py", "test_manual.py", "test_package.py", "test_processes.py")
 
 
 def pytest_addoption(parser):

@@ -9,7 +9,7 @@ import pytest
 import jaxloop as jl
 from tests import parts
 
-SCRIPT = (parts.ROOT / "docs/clusters.md").read_text().split("```sh\n")[1].split("```")[0]
+SCRIPT = (parts.ROOT / "docs/devices.md").read_text().split("### Slurm")[1].split("```sh\n")[1].split("```")[0]
 
 
 @pytest.mark.parametrize(

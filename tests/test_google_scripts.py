@@ -1,14 +1,16 @@
 """What scripts for google/jaxloop do."""
 
+import flax.linen as nn
 import flax.struct
 import jax
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+from etils import epath
 
 import jaxloop as jl
-from jaxloop import actions, outer_loop, step, types
+from jaxloop import actions, eval_loop, loop, outer_loop, partition, step, train_loop, types, writers
 from tests import parts
 
 
@@ -140,3 +142,58 @@ def test_names():
     with pytest.raises(ImportError, match="pipeline_loop"):
         from jaxloop import pipeline_loop  # noqa: F401
     assert not hasattr(actions, "save")
+
+
+def test_a_whole_program_in_its_style(tmp_path):
+    class MyStep(step.Step):
+        def begin(self, state: step.State, batch: step.Batch):
+            return state, batch
+
+        def run(self, state: step.State, batch: step.Batch) -> tuple[step.State, step.Output | None]:
+            def loss_fn(params):
+                predictions = state.apply_fn({"params": params}, batch, rngs=self.prng_key(state.step))
+                return ((predictions - 1) ** 2).mean()
+
+            loss, grads = jax.value_and_grad(loss_fn)(state.params)
+            if self._train:
+                state = state.apply_gradients(grads=grads)
+            return state, {"loss": loss}
+
+        def end(self, state, outputs):
+            return state, outputs
+
+    class MyLoop(train_loop.TrainLoop):
+        def end(self, state, outputs):
+            outputs[outer_loop.STOP_LOOP] = state.step >= 20
+            return super().end(state, outputs)
+
+    keys = {"params": jax.random.PRNGKey(0)}
+    directory = epath.Path(tmp_path)
+    partitioner = partition.DataParallelPartitioner(jax.sharding.Mesh(jax.devices(), ("data",)), "data")
+    my_step = MyStep(keys, nn.Dense(1), optax.adam(0.01), partitioner, train=True)
+    eval_step = MyStep(keys, nn.Dense(1), partitioner=partitioner)
+    state = my_step.initialize_model([8, 3], log_num_params=True)
+
+    log = actions.SummaryAction(summary_writer=writers.ConsoleWriter(), interval=1, flush_each_call=True)
+    save = actions.CheckpointAction(ckpt_manager=ocp.CheckpointManager(directory), interval=1)
+    run = outer_loop.OuterLoop(
+        train_loop=MyLoop(my_step, end_actions=[log, save]),
+        eval_loops=[eval_loop.EvalLoop(eval_step, end_actions=[log])],
+        checkpoint_spec=outer_loop.CheckpointSpec(checkpoint_dir=directory),
+    )
+    batches = [np.ones((8, 3))] * 100
+    state, _ = run(
+        state,
+        train_dataset=iter(batches),
+        train_total_steps=100,
+        train_loop_steps=10,
+        eval_specs=[outer_loop.EvalSpec(dataset=batches, num_steps=2)],
+    )
+    loop.Loop(my_step)(state, iter(batches), num_steps=1, log_num_flops=True)
+    assert isinstance(state, types.TrainState)
+    assert my_step.num_params == 4
+    assert my_step.num_flops > 0
+    assert eval_step.restore_model(eval_step.initialize_model([8, 3]), directory).step == 20
+
+    finished = outer_loop.OuterLoop(MyLoop(my_step), checkpoint_spec=outer_loop.CheckpointSpec(directory))
+    assert not finished(state, iter(batches), train_total_steps=20)[1]

@@ -1,8 +1,7 @@
-"""The package as a whole: what it imports, what importing it does, and the code in its docs and docstrings."""
+"""The package as a whole: what it imports, what importing it does, and the code in its docstrings."""
 
 import ast
 import doctest
-import re
 
 import pytest
 
@@ -35,22 +34,6 @@ jax.config.update("jax_num_cpu_devices", 3)
 print(len(jax.devices("cpu")))
 """
     assert parts.python("-c", script, defaults=True).stdout == "3\n"
-
-
-def code_of(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-
-
-PAGES = [
-    page
-    for page in (parts.ROOT / "README.md", *sorted(parts.ROOT.glob("docs/*.md")))
-    if code_of(page) and page.stem != "loaders"
-]  # `make test-loaders` runs that one.
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_code_in_the_docs_runs(page, tmp_path):
-    assert "Traceback" not in parts.python("-c", code_of(page), cwd=tmp_path).stderr
 
 
 def docstring_examples():

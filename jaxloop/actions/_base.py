@@ -28,12 +28,21 @@ class Action(abc.ABC):
 
     What an action changes in place, in the state or the outputs, counts. What it returns is not used.
 
+    A state comes back as plain dicts, lists, tuples and sets of numbers, strings, bytes and arrays. Several actions of
+    one kind are told apart by their attributes, or else by their order. When the run is a fork, `on_fork(saved)` is
+    called in place of `set_state`, if it exists. To wrap an action, forward its `interval` and its optional members as
+    well as the call.
+
+    `on_run_end` is also called after an error. `on_progress` is called between compiled calls, without waiting for the
+    device. `flush` is called before each save and at the end, after `on_unfinished_loop` if a round of training is
+    under way. A subclass that overrides a method which gets the state does not inherit `keeps_state = False`.
+
     Args:
-        interval: An `Every`, or a number of runs of what the action is attached to: loops on a loop,
+        interval: An `Every`, or a number of calls of what the action is attached to: rounds on a loop,
             global steps on a train step, batches on an eval step.
 
     Attributes:
-        run_at_end: Whether a run also calls this action after a loop's last run, if it was not due then.
+        run_at_end: Whether a run also calls this action after a loop's last round, if it was not due then.
 
     Example:
         >>> import numpy as np

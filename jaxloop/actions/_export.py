@@ -22,7 +22,7 @@ class ExportAction(Action):
 
     Args:
         directory: Where the files go. Those of another run, or of steps that a run makes again, move to `superseded/`.
-        interval: When to write. The last loop of a run is always written.
+        interval: When to write. The last round of a run is always written.
         select: From the state to another tree to write, such as `lambda state: state.params`.
     """
 

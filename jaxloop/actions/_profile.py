@@ -18,6 +18,8 @@ class ProfileAction(Action):
 
     Attach it to the train loop. The loop's phases are marked in the trace, as `jaxloop/input` and so on.
 
+    It cannot write to S3.
+
     Args:
         directory: Where the trace is written.
         start_step: The trace begins once this many steps are done.

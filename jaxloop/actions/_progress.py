@@ -29,7 +29,7 @@ class ProgressAction(Action):
     """Shows progress, speed, finish time, and the latest metrics of each loop that it is attached to.
 
     On a terminal and in a notebook it draws a bar, which also moves within a loop. Elsewhere it prints a plain line
-    after the first loop, every ten seconds, and at the end. When the run ends, it prints where the time went and,
+    after the first round, every ten seconds, and at the end. When the run ends, it prints where the time went and,
     after a restart or a rollback, the goodput.
 
     Args:

@@ -27,6 +27,15 @@ class RunInfoAction(Action):
     A later launch adds `run_info.2.json` and so on, and warns about what differs from the launch before it.
     `usage.json`, numbered in the same way, says where the time has gone so far. Whatever may be a secret is hidden.
 
+    The environment is never recorded. In the record, the report and every writer's hyperparameters, `<hidden>`
+    replaces:
+
+    - a value with a word such as `key`, `token`, `password`, `auth` or `headers` in its name or a parent's name, except
+      for counts, existing paths, and names such as `pad_token`, `label_key` and `tokenizer`;
+    - text after a flag of one letter, and the rest of a text after `password=` or `Bearer`;
+    - the user and the query of a URL;
+    - anything that looks like a random key, and the value of any environment variable named like `HF_TOKEN`.
+
     Args:
         directory: The run's directory.
         config: The hyperparameters, as a dict, a dataclass, a `ConfigDict` or absl's `FLAGS`.

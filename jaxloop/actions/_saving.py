@@ -21,10 +21,12 @@ class CheckpointAction(Action):
     In a run whose `CheckpointSpec` has the same directory, this only says when to save, and the checkpoints hold all
     that an exact resume needs.
 
+    When a run resumes from before the steps in this action's own directory, those move to `superseded/`.
+
     Args:
         ckpt_manager: A directory; or an Orbax `CheckpointManager`, which writes the bare state, without checksums,
             and decides what to keep. Its `best_fn` gets the summary of the outputs.
-        interval: When to save. The last loop of a run is always saved.
+        interval: When to save. The last round of a run is always saved.
         keep: For a directory, how many of the latest checkpoints to keep; None keeps all.
 
     Attributes:

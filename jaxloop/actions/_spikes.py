@@ -22,12 +22,17 @@ _LEAST_FIRST_PEAK = 1e3
 class SpikeAction(Action):
     """Raises `errors.Rollback` for the first step whose loss lies far above those before it.
 
-    Attach it to the train loop. It looks at every step when the loop ends, so the steps stay fused. It passes over NaN
+    Attach it to the train loop. It looks at every step when a round ends, so the steps stay fused. It passes over NaN
     and infinity: for those, use `TrainLoop(on_nonfinite="rollback")`.
 
     Until the window is half full, and within a steep descent, it takes a leap to 100 times the last few values; in the
     first 8 steps, to 1,000 times those before and after. A rise by less than a thousandth of the run's first values is
     no spike.
+
+    Once the rollbacks are used up, the run stops with the state before the next bad step. To train on, raise
+    `max_rollbacks` and pass `CheckpointSpec(ignore_stop=True)`. A bad example comes back in the next epoch: mend it
+    where it is, since removing it would shift the saved position. An experiment tracker cannot take back the rows that
+    were rolled back.
 
     Args:
         monitor: The name of a scalar output of each step. For a `VmapStep`, the median of the members counts.

@@ -32,19 +32,19 @@ class _Unwritten(NamedTuple):
 class SummaryAction(Action):
     """Writes a loop's metrics to a writer, under the names `"<loop name>/<metric>"`.
 
-    A train loop's numbers cover all steps since the last write, over any number of loops and restarts. An evaluation's
+    A train loop's numbers cover all steps since the last write, over any number of rounds and restarts. An evaluation's
     are its own summary, and as a step's action it writes that one step. For images and other media
     (`MetricWithMetadata`), the last step's value is written. Only process 0 writes.
 
     Args:
         summary_writer: One of `jaxloop.writers`, one of clu's, or any object with the write methods that the run uses.
-        interval: When to write. A run's last loop is always written.
+        interval: When to write. A run's last round is always written.
         flush_each_call: Whether to flush after every write, and not only at saves and at the end of the run.
-        per_step: At a train loop's end, write the scalars of each of its steps in place of their summary. The steps
-            stay fused. A save within the loop writes the steps so far, as they are before any `end` hook. An
+        per_step: At the end of a round, write the scalars of each of its steps in place of their summary. The steps
+            stay fused. A save within a round writes the steps so far, as they are before any `end` hook. An
             evaluation is still written as its summary.
         stats: Also write a train loop's `steps_per_sec`, `examples_per_sec` and `total_examples`; and, where they are
-            known, `tokens_per_sec`, `total_tokens` and `mfu`. The rates cover the loops since the last write.
+            known, `tokens_per_sec`, `total_tokens` and `mfu`. The rates cover the rounds since the last write.
 
     Example:
         >>> import numpy as np

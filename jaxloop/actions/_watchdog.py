@@ -39,6 +39,8 @@ class WatchdogAction(Action):
     It first logs what was waited for and every thread's stack, and saves the last good state if it can. In a job of
     several processes it cannot, and each needs a watchdog. Attach it to any loop: it watches the whole run.
 
+    Native code that hangs while it holds Python's global lock stops the watchdog too.
+
     Args:
         seconds: How long a run may go without finishing a compiled call or a loop. Allow for the longest save.
         compile_seconds: How long one compilation may take; by default an hour, or `seconds` if that is more.

@@ -37,6 +37,13 @@ def export_weights(
 
     Process 0 writes them. If the arrays are spread over several processes, all must call this.
 
+    For the file of `Step.eval_weights` or an `ExportAction`, the `like` of `import_weights` is:
+
+    - Linen: the result of `init`, or its `"params"` if it has nothing else;
+    - NNX: `nnx.to_pure_dict(nnx.state(model, nnx.Not(nnx.RngState)))`;
+    - Equinox: the model, or the pair from `make_with_state`;
+    - a plain pytree: the tree, or with a model state, `{"params": tree, "model_state": state}`.
+
     Args:
         path: The file; with shards, a directory. An earlier export there is replaced.
         params: A pytree. Leaves that are not arrays are left out.
@@ -87,6 +94,8 @@ def import_weights(
     """Reads safetensors, one tensor at a time, straight into the sharding of each leaf. It needs the extra "export".
 
     A tensor that is missing, unused or of another shape or dtype is an error that names it.
+
+    To load without initialising first, take `like` from `step.partitioner.abstract_state(*step.initializer(spec))`.
 
     Args:
         path: A file, an index of shards, or a directory that holds either.

@@ -16,9 +16,34 @@ Keep = int | Literal["auto"] | None
 class CheckpointSpec:
     """Says where a run saves and resumes, when it saves, and what it keeps.
 
+    Before any training, a run refuses a directory that cannot be written, holds a step past `train_total_steps` or a
+    state with other leaves, holds another program's checkpoints, or is a zonal bucket. On a local disk, it also refuses
+    one that another process is writing to.
+
+    Besides the latest `keep` checkpoints, these are never deleted:
+
+    - milestones, even if a later launch has no `keep_every`;
+    - the best step, the best of an earlier launch with another `best`, and the best of each `EarlyStoppingAction`;
+    - the latest `keep` that were not saved on an error, so that a diverged run cannot push out the healthy steps;
+    - in a run that may roll back, the newest step that its actions have seen to be good;
+    - what `checkpoint.save` wrote, plain Orbax checkpoints, symbolic links, and anything that cannot be read.
+
+    A deletion that fails is a warning, and is tried again after the next save. A checkpoint counts as damaged only if
+    storage gives out its files and they are wrong; if they cannot be read, the resume fails and moves nothing. A full
+    disk or a missing permission is not retried, nor are Orbax's own writes in a job of several processes. Orbax cannot
+    start two saves at once, so to save with it yourself during a run, do so from an end action.
+
+    A resume refuses changed data only on evidence: the values in an `ArrayLoader` or a list, the batches of a dataset
+    with `is_fixed`, another order or batch size in mid-epoch, or a saved position that does not fit. Floats may differ
+    by rounding, and a list may grow. About a million values of each array are compared, and at most the first thousand
+    batches of a list. Frozen weights are compared only on the same devices and libraries.
+
+    If the script changes a constant of `optax.inject_hyperparams`, a resume takes the new value, with a warning. The
+    saved value stands if the run had changed it too, or if the checkpoint is from release 0.1.0.
+
     Attributes:
         checkpoint_dir: The directory.
-        interval: An `Every`, or a number of train loops. None only restores.
+        interval: An `Every`, or a number of rounds of training. None only restores.
         keep: How many of the latest checkpoints to keep; None keeps all. "auto" is what the last launch in this
             directory kept, and 3 in a new one.
         keep_every: Also save whenever this is due, and never delete those steps.

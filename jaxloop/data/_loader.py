@@ -22,6 +22,8 @@ class ArrayLoader:
 
     Its iterators have `get_state` and `set_state`, so a run resumes at the exact row. Its settings cannot be changed.
 
+    With a function as `batch_size`, each size is compiled once, so use only a few.
+
     Args:
         arrays: A pytree of arrays that all have the same number of rows.
         batch_size: The rows in a batch. In a job of several processes this is the global batch, and each process

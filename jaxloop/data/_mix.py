@@ -27,6 +27,8 @@ def mix(datasets: Mapping[str, Dataset], weights: Weights | Callable[[int], Weig
     It ends when the dataset that is chosen has no batch left, so let them repeat. It resumes exactly, and in another
     number of processes, if they do. To mix the examples within a batch, use Grain.
 
+    A mix has no epochs. To read ahead while an action calls `set_weights`, prefetch its datasets and not the mix.
+
     Args:
         datasets: The datasets by name.
         weights: For each name, a number of 0 or more, which is divided by their sum; or a function from the batch's

@@ -34,6 +34,15 @@ def prefetch(dataset: Dataset, size: int | None = None) -> Dataset:
     ends with the data, or when the iterator is garbage collected. What it had read ahead is then gone, so an iterator
     that was prefetched and not read to its end is refused a second time, unless its position has been set.
 
+    The loader must not be tied to the caller's thread, run collectives, share a random generator with the script, or
+    depend on what an action does. It sees the caller's default device, precision and kind of random keys, but no mesh.
+    A pass must not depend on how far the one before it got, since a new pass drops the batches that wait. To continue
+    one stream over several calls of a loop, make `prefetch(iter(dataset))` once, and pass it to each.
+
+    `close()` waits up to a second for a read that is under way. On a function or an iterable, it closes every pass that
+    was started from it. Python also calls it when a generator is dropped within `yield from batches`; a `for` loop
+    avoids that. An iterator whose `__iter__` does more than `return self` is treated as an iterable.
+
     Args:
         dataset: An iterable, an iterator, or a function that returns one.
         size: How many batches may wait. By default, as many as fit in 64 MiB, from 2 to 1,000.

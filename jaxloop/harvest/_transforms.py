@@ -22,6 +22,18 @@ def reap(fn: _Function, *, tag: str) -> Callable[..., dict[str, PyTree]]:
     Values from a `scan` are stacked. Around `jax.grad`, only those of `sow_grad` are sure to be kept: reap other
     values inside it.
 
+    | Sown inside | What happens |
+    |---|---|
+    | `jit`, `checkpoint` | The same as outside |
+    | `scan`, `vmap` | A leading axis for each, with those of scans first. A `vmap` that does not batch it adds none |
+    | `cond` | Branches may sow the same name. One that lacks it gives zeros, with a warning |
+    | `custom_jvp`, `custom_vjp` | It can be reaped, without a gradient, but not planted |
+    | `while_loop`, `shard_map` | An error |
+
+    Under Explicit mesh axes, the shardings of a planted value, or of a name in several branches, must agree. A Flax
+    model's BatchNorm and dropout keep working if the model is `fn`, one of its arguments, or a variable that it names.
+    For a `jaxloop.nn` module with those, harvest its `apply`.
+
     Args:
         fn: A function that JAX can trace.
         tag: Collect the values that are sown under this tag.

@@ -36,10 +36,23 @@ _HOOKS = ("begin", "run", "end", "__call__")
 class Loop:
     """Runs a step over a dataset, several steps to a compiled call, and gathers the outputs.
 
+    One call of a loop is a round. It takes exactly as many batches as it runs steps, and copies them, so a loader may
+    reuse its buffers. Unless `jax_enable_x64` is on, 64-bit values are cast to 32 bits, and an integer that does not
+    fit is an error. So is a step count that would wrap around. Where a round or an action goes by seconds, some batches
+    may have been read past it.
+
+    If an overridden `run` calls the step itself, its steps are not fused and leave no trace, a checkpoint holds only
+    the start or the end of a round, and scalars are weighted by batch size only within an `OuterLoop` or a
+    `RunContext`.
+
+    When a restart finishes an interrupted round, `begin` is called again. The dataset that it returns is used, but not
+    the state, which has been through `begin` already. The round's earlier scalars are kept, and other outputs of up to
+    1 MiB.
+
     Args:
         step: A `Step` or `FunctionStep`; or any callable `(state, batch) -> (state, outputs)`, uncompiled.
-        begin_actions: Called before each run of the loop.
-        end_actions: Called after each run, with its `Outputs`.
+        begin_actions: Called before each round.
+        end_actions: Called after each round, with its `Outputs`.
         name: The prefix of its metrics.
         steps_per_call: The most steps in one compiled call, or "auto".
         donate: As for `TrainLoop`.
@@ -128,7 +141,7 @@ class Loop:
 
     @property
     def loop_count(self) -> int:
-        """How often the loop has run, the current run included."""
+        """The number of rounds so far, the current one included."""
         return self._loop_state.count
 
     @loop_count.setter
@@ -137,7 +150,7 @@ class Loop:
 
     @functools.cached_property
     def begin_actions(self) -> list[ActionLike]:
-        """The actions that are called before each run of the loop."""
+        """The actions that are called before each round."""
         return self._loop_state.begin_actions.actions
 
     @functools.cached_property
@@ -167,11 +180,11 @@ class Loop:
             self._loop_state.note_last_step(None)
 
     def begin(self, state: State, dataset: Dataset) -> tuple[State, Dataset]:
-        """A hook before each run of the loop, after the begin actions. It may change the state and the dataset."""
+        """A hook before each round, after the begin actions. It may change the state and the dataset."""
         return state, dataset
 
     def end(self, state: State, outputs: Outputs) -> tuple[State, Outputs]:
-        """A hook after each run of the loop, before the end actions. It may change the state and the outputs."""
+        """A hook after each round, before the end actions. It may change the state and the outputs."""
         return state, outputs
 
     def run(

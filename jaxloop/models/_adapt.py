@@ -16,6 +16,18 @@ from jaxloop.models._pytree import PytreeModel
 def as_model(model: UserModel | Model) -> Model:
     """Returns the `Model` that adapts a model of any supported library.
 
+    - Linen: without a `loss_fn`, the model is initialised by calling it on the batch. A train step refuses a collection
+      that the state lacks. Flax's FP8 scales are overwritten with their gradients.
+    - NNX: variables are kept in the state as nested dicts, and random streams are reseeded from the step's key. A step
+      refuses a change to a `Param`, a variable that is made during the call, and a bare array in a container of
+      modules.
+    - Equinox and pytrees: float arrays are trained, and other arrays are kept in the state unchanged.
+
+    Sown values start afresh in each step. Initialising counts as no step, so counters and running statistics start
+    where their initialisers put them. A train step refuses an NNX or Equinox model that mixes layers in inference mode
+    and in train mode, unless the former are `Frozen`. A model that is wholly in inference mode is switched, with a
+    warning.
+
     Args:
         model: A Linen, NNX, Equinox or `jaxloop.nn` module, or a pytree of arrays. A `Model` is returned as it is.
     """

@@ -44,6 +44,9 @@ class Model(abc.ABC):
     Derive from this class to support another model library: `init`, `apply` and `bind` are enough. To change how
     an existing model is trained, derive from `Wrapper`.
 
+    A step asks only the outermost model what to train and whether to scale the loss. So a model that holds a `Frozen`,
+    a `LoRA` or a float16 `MixedPrecision` must pass on `trainable_mask` and `scales_loss`, as `Wrapper` does.
+
     Attributes:
         inner: The model that this one wraps, or None.
         apply_fn: The value for `TrainState.apply_fn`. Only an unwrapped Linen model has one.

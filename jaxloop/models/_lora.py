@@ -33,6 +33,10 @@ class LoRA(Reparametrized):
     precision would round a small update away. `Step.bind` keeps the model's dtypes, and warns if that happens. A
     weight with more axes counts as the squarest matrix that it reshapes to.
 
+    A weight of three or more axes needs `batch_axes`, unless it is seen to be one layer's: by its bias, or as the
+    kernel of a convolution or of a projection such as attention's. `ctx.base_model` cannot be combined with
+    `also_train` or BatchNorm.
+
     Args:
         model: Any model.
         rank: The inner size of the product.

@@ -32,6 +32,11 @@ class MixedPrecision(Wrapper):
     dynamically, and skips the steps whose gradients overflow. The state holds trained weights in float32, even if the
     model has them, and gets them, in half precision.
 
+    It reaches `ragged_dot`, and products inside `scan`, `checkpoint` and `shard_map`, but not the backward rule of a
+    `custom_vjp`. It is off under `jax.disable_jit()`. It chooses no kernels: for cuDNN's attention, cast the queries,
+    keys and values yourself. The loss scale of float16, which is the output `loss_scale`, starts at 2**15. An overflow
+    halves it, and 2,000 good steps in a row double it.
+
     Args:
         model: Any model.
         dtype: bfloat16 or float16.

@@ -35,7 +35,7 @@ class EvalSpec:
     Attributes:
         dataset: An iterable of batches, or a function that returns one.
         num_steps: How many batches to evaluate; by default, all.
-        eval_loop_interval: An `Every`, or a number of train loops; by default, each. The last step of a
+        eval_loop_interval: An `Every`, or a number of rounds of training; by default, each. The last step of a
             run is evaluated whatever the interval.
         should_eval_fn: Skips an evaluation that is due, the last one too, by returning False.
         fresh_keys: Give each evaluation other random keys, as for samples. By default the same weights get the same

@@ -41,6 +41,14 @@ class _LastCall(NamedTuple):
 class OuterLoop:
     """Runs a train loop again and again, with eval loops in between, until a limit is met.
 
+    To train further, call it again with the state that it returned, the same dataset and a higher limit. After an
+    error, it can go on only from a checkpoint. It handles signals only if the run saves; otherwise Ctrl-C acts at once,
+    and the exception's `state` is the last good one, or None if a step had just overwritten it. Before each evaluation,
+    it calls the eval dataset's `set_epoch`, if there is one, with 0.
+
+    Without a train loop, it writes nothing to the checkpoint directory, and skips a step that is deleted or damaged.
+    Started again, it evaluates every step that is kept, and logs only what the log lacks.
+
     Args:
         train_loop: Without one, the eval loops run once; or, with a `checkpoint_spec`, on each checkpoint
             as it appears.
@@ -100,7 +108,7 @@ class OuterLoop:
                 it, so that the run holds the only copy, and may overwrite those arrays. A resume only traces it.
             train_dataset: An iterable of batches, or a function that returns one.
             train_total_steps: The global step at which to end.
-            train_loop_steps: Train loops end at multiples of this. By default a loop is an epoch or, without
+            train_loop_steps: Rounds of training end at multiples of this. By default a round is an epoch or, without
                 `train_epochs`, lasts until an evaluation or one of its actions is due by an `Every`.
             eval_specs: One `EvalSpec` for each eval loop.
             train_epochs: How often to go through `train_dataset`.
@@ -110,7 +118,7 @@ class OuterLoop:
             log_num_flops: Log the FLOPs of a train step, at the end.
 
         Returns:
-            The last state, and the last train loop's outputs with `evals`, `stop_reason`, `usage` and `history` set.
+            The last state, and the last round's outputs with `evals`, `stop_reason`, `usage` and `history` set.
             Without a train loop, they are the last evaluation's.
         """
         limits = _limits(train_total_steps, train_epochs, train_total_examples, train_total_seconds, train_total_tokens)

@@ -26,22 +26,26 @@ class Outputs(dict[str, Value]):
     Scalars are Python numbers; everything else is a NumPy array. A step's actions get the entry of that one step
     in place of a list. Entries may be added, removed or edited, and `summary` follows.
 
+    After an edit that keeps a list's length, a mean keeps each step's weight, and a `Sum`, `Min` or `Max` stays one.
+    Any other metric becomes the mean of its entries, with a warning. A list of another length, or under a new name, is
+    averaged like the plain outputs of steps.
+
     Args:
         entries: The lists by name.
         name: The loop's name.
-        step: The global step at the loop's end.
-        num_steps: How many steps the loop ran.
+        step: The global step at the round's end.
+        num_steps: How many steps the round had.
         num_examples: How many examples they saw; by default, the sum of `counts`.
         counts: The examples in each step, by which `summary` weights scalars.
         num_tokens: How many tokens they saw.
 
     Attributes:
         name: The loop's name.
-        step: The global step at the loop's end.
-        num_steps: How many steps the loop ran.
+        step: The global step at the round's end.
+        num_steps: How many steps the round had.
         num_examples: How many examples they saw.
         num_tokens: How many tokens a loop's steps saw, if the step counts them.
-        clock: The run's clock at the loop's end, with the totals; None for a step's actions.
+        clock: The run's clock at the round's end, with the totals; None for a step's actions.
         num_members: From a `VmapStep`, the length of each entry and of each summary; otherwise None.
         trains: Whether they were train steps, which advanced the global step.
         stats: `steps_per_sec`, `examples_per_sec`, `seconds`, and the parts of that time:
@@ -122,7 +126,7 @@ class Outputs(dict[str, Value]):
         raise KeyError(f"{name!r} is not an output; there are: {_tree.some(self, 30, ', ') or 'none'}.")
 
     def summary(self, prefix: str = "") -> dict[str, Value]:
-        """Returns each metric's exact value over the whole loop. Collected values and media are left out.
+        """Returns each metric's exact value over the whole round. Collected values and media are left out.
 
         So is a `Mean`, a `Max` or the like that had no weight, and so has no value.
 

@@ -52,6 +52,9 @@ class Difference:
 def diff(a: _paths.PathLike, b: _paths.PathLike) -> Difference | None:
     """Compares the traces of two runs. Returns None if all the steps that both have made agree.
 
+    An update shows only in the outputs of the step after it. The command `jaxloop diff` exits with 0 if the runs agree,
+    with 1 if they do not, and with 2 if a trace is missing or damaged.
+
     Args:
         a: A run's checkpoint directory.
         b: That of another.

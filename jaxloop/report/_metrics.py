@@ -38,6 +38,10 @@ def median_of(name: str, metrics: Metrics) -> str | None:
 def read_metrics(path: _paths.PathLike) -> dict[str, Series]:
     """Reads the numbers in a run's log. A number in quotes counts, and other text is skipped.
 
+    A log that an editor or a spreadsheet has saved can still be read, if it is UTF-8. A CSV file may have title rows,
+    semicolons or tabs as delimiters, and decimal commas; if no number shows which mark is the decimal one, reading
+    fails. `(12.5)` is -12.5, and a cell such as `12%` is an error.
+
     Args:
         path: A run's directory, or a JSONL or CSV log. The run may still be going.
 

@@ -27,6 +27,8 @@ _LINESTYLES = ("-", "--", ":", "-.")
 def plot(runs: Runs, metrics: str | Sequence[str] | None = None, *, smooth: float = 0, log: bool = False) -> "Figure":
     """Plots the metrics of one or more runs. It needs the extra `plot`.
 
+    Long curves are thinned in a way that keeps their spikes. A cross at the top marks a value that is not finite.
+
     Args:
         runs: A run's directory or log, a list of them, or a dict from labels to them.
         metrics: Names such as `"loss"`, for all loops, or `"eval/loss"`, for one. By default, all metrics.

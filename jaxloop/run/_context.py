@@ -38,15 +38,15 @@ class RunContext:
         monitors: Such as a `Checkpointer` and a `SignalHandler`.
         components: Anything else with `get_state` and `set_state` that belongs in a snapshot, such as a
             `schedule.Trigger`, by name.
-        loop_ends: A train loop also ends whenever one of these is due.
+        loop_ends: A round of training also ends whenever one of these is due.
         clock: Go on from this clock, with the loops' counts as they are. By default the run starts at the state's step.
         expected_steps: The step at which the run should end, if the limits and the data do not tell.
         shared: Whether the other processes of a job take part. By default they do if a loop or a monitor spans them.
         now: Returns the time in seconds.
         keeps_state: False promises that you use no state again once you have passed it back to the train loop. That
-            spares a copy of the state in each loop.
-        changes_data: False promises that your code between two train loops has no say in the training data, so that
-            the next loop's batches may be read ahead of it.
+            spares a copy of the state in each round.
+        changes_data: False promises that your code between two rounds has no say in the training data, so that
+            the next round's batches may be read ahead of it.
 
     Attributes:
         data: As given.
@@ -203,7 +203,9 @@ class RunContext:
         """Says that all work up to here is done, so that a restart need not repeat it.
 
         Monitors then act: a checkpoint that is due is saved, and a signal ends the run. `stop_reason` is brought up
-        to date. Call it after a train loop and the evaluations that it made due, and after changing the state.
+        to date. Call it after a round of training and the evaluations that it made due, and after changing the state.
+
+        A changed state must keep its `step`.
         """
         self._supervisor.commit(state)
 

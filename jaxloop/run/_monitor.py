@@ -24,6 +24,8 @@ class Monitor(Protocol):
       gets a `RunView`, and may yield `MonitorHooks`;
     - `keeps_state = False`, if it does not hold on to a snapshot's state, which spares a copy of that;
     - `spans_processes = True`, if all processes of a job must take part even where no step spans them.
+
+    A monitor that wraps a `Checkpointer` must forward `attach` too.
     """
 
     def deadline(self, clock: Clock) -> Mapping[str, float]:

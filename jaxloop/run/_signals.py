@@ -68,6 +68,9 @@ class SignalHandler:
     exception is raised when the block ends. A second Ctrl-C is never deferred. Only the main thread can handle
     signals; in any other, this does nothing. The earlier handlers are put back afterwards.
 
+    In a run, a signal takes effect within 2 seconds, or one step if that is longer. A compilation or an action that is
+    under way finishes first. If the loader is still blocked a second after the signal, its read is interrupted.
+
     Example:
         >>> import signal
         >>> import jaxloop as jl

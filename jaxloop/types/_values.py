@@ -130,6 +130,10 @@ class Context:
     def add_loss(self, name: str, value: Any) -> None:
         """Adds a loss to what a train step differentiates. It is reported under its name, and is not part of "loss".
 
+        Call it from `loss_fn`, outside any `scan` or `vmap`. With microbatches, it is the whole batch's loss if it adds
+        up over the rows, as sums and masked means do. Any other, such as a router's balancing loss, is taken for each
+        microbatch.
+
         Args:
             name: Such as "z_loss". Losses of one name are added up.
             value: As for the main loss: a scalar, an array to average, a `metrics.Mean` or a `metrics.Sum`.

@@ -163,6 +163,8 @@ class Writer(abc.ABC):
     def rewind(self, step: int) -> None:  # noqa: B027
         """Discards what was logged after a step, so that a resumed run does not log it twice.
 
+        `SummaryAction` calls it. If you restore a state by hand, call it yourself.
+
         Args:
             step: The step from which a run with checkpoints starts.
         """

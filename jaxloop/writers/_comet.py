@@ -23,6 +23,8 @@ class CometWriter(BackgroundWriter):
     The command line, the code, git's state, the environment and the console are sent only if Comet's settings ask for
     them. For the console, that takes `auto_output_logging="default"` or `"native"`.
 
+    `COMET_EXPERIMENT_KEY` names the experiment of the program's first such writer, unless a checkpoint names another.
+
     Args:
         project: The name of the Comet project.
         **options: Further arguments of `comet_ml.start`, such as `online=False`.

@@ -37,6 +37,8 @@ class TensorBoardWriter(BackgroundWriter):
 
     It needs the extra `tensorboard`, and does not use TensorFlow.
 
+    In a bucket, it starts a new event file at each save, and otherwise at most every 30 seconds.
+
     Args:
         directory: Where the event files go. It is created if need be.
     """

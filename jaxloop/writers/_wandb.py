@@ -27,6 +27,9 @@ class WandbWriter(BackgroundWriter):
     A resumed run continues the same W&B run. If W&B fails, writes are dropped with a warning.
     The command line, the code, git's state, the packages and the console are sent only if W&B's settings ask for them.
 
+    `WANDB_RUN_ID` names the run of the program's first such writer, unless a checkpoint names another. `fork_from` and
+    `resume_from` apply until there is a checkpoint. A job that is killed before its first checkpoint starts a new run.
+
     Args:
         project: The name of the W&B project.
         **options: Further arguments of `wandb.init`, such as `mode="offline"`.

@@ -1,13 +1,13 @@
-"""python recipes.py DIRECTORY PROCESSES INDEX PORT: runs the code of docs/loaders.md, and trains with each loader."""
+"""python recipes.py DIRECTORY PROCESSES INDEX PORT: runs the loaders of docs/data.md, and trains with each loader."""
 
 import pathlib
-import re
 import sys
 
 import jax
 import jax.numpy as jnp
 
 import jaxloop as jl
+from tests import manual
 
 root = pathlib.Path(sys.argv[1])
 processes, index, port = map(int, sys.argv[2:])
@@ -16,8 +16,8 @@ if processes > 1:
     options = {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}
     jax.distributed.initialize(address, processes, index, **options)
 page = {}
-text = (pathlib.Path(__file__).parents[2] / "docs/loaders.md").read_text()
-exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), page)
+for block in manual.scripts(pathlib.Path(__file__).parents[2] / "docs/data.md")["loaders.py"]:
+    exec(block.code, page)
 STEPS_PER_EPOCH = 24 // processes
 
 

@@ -206,7 +206,7 @@ def test_the_average_follows_a_schedule_of_the_updates():
 
 def test_the_manuals_contrastive_loss_has_the_whole_gradient_in_less_memory():
     manual = {"jax": jax, "jnp": jnp, "optax": optax}
-    exec(re.search(r"(?s)def encode.*?(?=\nmodel = )", (parts.ROOT / "docs/feedback.md").read_text())[0], manual)
+    exec(re.search(r"(?s)def encode.*?(?=```)", (parts.ROOT / "docs/recipes.md").read_text())[0], manual)
 
     def whole(model, batch, ctx):
         logits = manual["encode"](model, batch["query"]) @ manual["encode"](model, batch["answer"]).T
