@@ -31,7 +31,8 @@ class CheckpointSpec:
     A deletion that fails is a warning, and is tried again after the next save. A checkpoint counts as damaged only if
     storage gives out its files and they are wrong; if they cannot be read, the resume fails and moves nothing. A full
     disk or a missing permission is not retried, nor are Orbax's own writes in a job of several processes. Orbax cannot
-    start two saves at once, so to save with it yourself during a run, do so from an end action.
+    start two saves at once, so to save with it yourself during a run, do so from an end action. A save may take
+    up to an hour. If the directory is moved or deleted meanwhile, it is made again, with a warning.
 
     A resume refuses changed data only on evidence: the values in an `ArrayLoader` or a list, the batches of a dataset
     with `is_fixed`, another order or batch size in mid-epoch, or a saved position that does not fit. Floats may differ
