@@ -12,7 +12,7 @@ import optax
 
 from jaxloop._adapt import _google, _results
 from jaxloop._adapt._steps import StepOverrides
-from jaxloop._jaxpr._recompile import shape_of
+from jaxloop._jaxpr import _explicit
 from jaxloop._state import _batches, _footprint, _static
 from jaxloop._util import _repr, _settings, _tree
 from jaxloop.actions import ActionList
@@ -81,11 +81,11 @@ class BaseStep(abc.ABC):
                 raise TypeError(f"`{name}` must be True or False; got {value!r}.")
         self._partitioner = partitioner or SingleDevicePartitioner()
         self._train = train
-        self._compiler_options = DETERMINISTIC_OPTIONS if deterministic else {}
+        self._compiler_options = dict(DETERMINISTIC_OPTIONS) if deterministic else {}
         kind = "train" if train else "eval"
         self._counters = StepCounters(f"The {kind} step")
         self._counts_rows = count_examples is None
-        self._example_counter = _checked_count("count_examples", count_examples) or _batches.Counter()
+        self._example_counter = _batches.Counter(_checked_count("count_examples", count_examples))
         self._count_tokens = _checked_count("count_tokens", count_tokens)
         self._begin_actions = ActionList("begin_actions", begin_actions)
         self._end_actions = ActionList("end_actions", end_actions)
@@ -155,14 +155,12 @@ class BaseStep(abc.ABC):
         return state, outputs
 
     def count_examples(self, batch: Batch) -> int:
-        """Returns the number of examples in a batch: by default, the leading size that its arrays share.
+        """Returns the number of examples in a batch: by default its rows, along the partitioner's `row_axis`.
 
         Args:
             batch: A preprocessed batch.
         """
-        if self._takes_empty_batches() and _batches.is_empty(batch):
-            return 0
-        return self._example_counter(batch)
+        return self._example_counter(batch, self._row_axis, self._takes_empty_batches())
 
     def compile(self, **jit_options: Any) -> None:
         """Drops what was compiled, and sets options for `jax.jit`. With any, loops run one step per call.
@@ -185,11 +183,11 @@ class BaseStep(abc.ABC):
             kernel=kernel,
             initializes=self._initializes,
             has_loss=self._has_loss or overrides.run,
-            optimizers=self._optimizers,
+            optimizers=dict(self._optimizers),
             partitioner=self.partitioner,
             trains=self.train,
             preprocess=self.preprocess_batch if overrides.preprocess_batch else None,
-            count_examples=lambda batch: int(self.count_examples(batch)),
+            count_examples=self._number_of_examples,
             counts_by_shape=self._counts_rows and not overrides.count_examples,
             count_tokens=self._count_tokens,
             frozen_paths=kernel.frozen_paths,
@@ -273,19 +271,20 @@ class BaseStep(abc.ABC):
         return self._compiled_step
 
     def _new_compiled_step(self, jit_options: dict[str, Any]) -> CompiledStep:
-        def run(state: State, batch: Batch, index: int | jax.Array) -> tuple[State, Nested]:
-            if not _settings.jit_is_off():
-                # The FLOPs for these shapes are counted when someone asks for them.
-                shapes = jax.tree.map(shape_of, (state, batch))
-                self._counters._note_jaxpr(lambda: _tracing.trace(self._apply_kernel, self.partitioner, *shapes)[0])
-            return self._apply_checked(state, batch, index)
-
+        run = self._apply_noting_work
         return CompiledStep(run, self.partitioner, self._counters, jit_options, self._compiler_options, self.train)
+
+    def _apply_noting_work(self, state: State, batch: Batch, index: int | jax.Array) -> tuple[State, Nested]:
+        if not _settings.jit_is_off():
+            # The FLOPs for these shapes are counted when someone asks for them.
+            shapes = jax.tree.map(_explicit.type_of, (state, batch))
+            self._counters._note_jaxpr(lambda: _tracing.trace(self._apply_kernel, self.partitioner, *shapes)[0])
+        return self._apply_checked(state, batch, index)
 
     def _apply_checked(self, state: State, batch: Batch, index: int | jax.Array) -> tuple[State, Nested]:
         """Runs the step under a trace, and checks what it returns."""
         if not _settings.jit_is_off():
-            self._counters._note_trace(state, batch)
+            self._counters._note_trace(state, batch, self._row_axis)
         before = jax.tree.map(lambda leaf: leaf, state)  # `run` may change a dict in place.
         state, outputs = self._apply_kernel(state, batch, index)
         _kernel.check_state(before, state)
@@ -326,7 +325,8 @@ class BaseStep(abc.ABC):
     @functools.cached_property
     def _adapted_kernel(self) -> Kernel:
         own = self._own_kernel
-        return _adapter.RunKernel(self._call_run, self._first_state, own.frozen_paths if own else lambda state: ())
+        frozen_paths = own.frozen_paths if own else lambda state: ()
+        return _adapter.RunKernel(self._call_run, self._first_state, frozen_paths, self._row_axis)
 
     def _call_run(self, state: State, batch: Batch) -> tuple[State, Nested]:
         return self.run(state, batch)
@@ -335,6 +335,12 @@ class BaseStep(abc.ABC):
         if self._own_kernel is None:
             raise TypeError(f"A {type(self).__name__} cannot make its own state. Use a `FunctionStep` with `init_fn`.")
         return self._own_kernel.init(batch, env)
+
+    def _row_axis(self, path: str, leaf: jax.ShapeDtypeStruct) -> int | None:
+        return self.partitioner.row_axis(path, leaf)
+
+    def _number_of_examples(self, batch: Batch) -> int:
+        return int(self.count_examples(batch))
 
     def _takes_empty_batches(self) -> bool:
         return False
@@ -349,7 +355,7 @@ class BaseStep(abc.ABC):
             return _static.hidden(init(batch))
 
         try:
-            with _settings.as_asked():
+            with _settings.as_asked(), _tracing.own_mesh_of(self.partitioner):
                 state = jax.block_until_ready(self.partitioner.shard_init_fn(hidden)(batch))
         except Exception as error:
             _footprint.explain(
@@ -382,13 +388,13 @@ def _checked_count(name: str, count: Count | None) -> Callable[[Batch], int] | N
         return None
     if not callable(count):
         raise TypeError(f"`{name}` must be a function of a batch, such as `lambda batch: batch.size`; got {count!r}.")
+    return functools.partial(_whole_count, name, count)
 
-    def checked(batch: Batch) -> int:
-        value: Any = count(batch)
-        is_number = isinstance(value, int | float) or getattr(value, "ndim", None) == 0
-        if not (is_number and value >= 0 and value % 1 == 0):
-            found = repr(value) if is_number else _tree.describe(value)
-            raise ValueError(f"`{name}` must return one whole number of 0 or more; it returned {found}.")
-        return int(value)
 
-    return checked
+def _whole_count(name: str, count: Count, batch: Batch) -> int:
+    value: Any = count(batch)
+    is_number = isinstance(value, int | float) or getattr(value, "ndim", None) == 0
+    if not (is_number and value >= 0 and value % 1 == 0):
+        found = repr(value) if is_number else _tree.describe(value)
+        raise ValueError(f"`{name}` must return one whole number of 0 or more; it returned {found}.")
+    return int(value)

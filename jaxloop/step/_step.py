@@ -14,11 +14,11 @@ from absl import logging
 from jaxloop import checkpoint, models
 from jaxloop._adapt import _optimizers
 from jaxloop._jaxpr._recompile import shape_of
-from jaxloop._state import _eval_weights, _hyperparams
+from jaxloop._state import _eval_weights, _hyperparams, _static
 from jaxloop._storage import _paths
 from jaxloop._util import _repr
 from jaxloop.partition import Partitioner
-from jaxloop.step import _adapter, _adopting, _keys, _recipe
+from jaxloop.step import _adapter, _adopting, _keys, _recipe, _replicas
 from jaxloop.step._base import BaseStep, Count
 from jaxloop.step._forward import Forward, InitOptions
 from jaxloop.step._gradients import GradientFn
@@ -61,6 +61,9 @@ class Step(BaseStep):
         count_tokens: Returns the tokens in such a batch. They move the run's clock, and weight nothing.
         state_class: A subclass of `TrainState` for `initialize_model` to make. Its own fields need defaults.
         deterministic: Compile so that a GPU gives the same bits in every run, which may cost speed.
+        axis_name: The axis, or a tuple of them, along which your own `shard_map`, `pmap` or `vmap` splits the batch's
+            rows. `run` must be called inside that, and gives every replica the state and the outputs of the whole
+            batch. Each replica's rows count as microbatches, and the model's state is updated once, from all rows.
 
     Example:
         >>> import jax
@@ -99,6 +102,7 @@ class Step(BaseStep):
         count_tokens: Count | None = None,
         state_class: type[TrainState] | None = None,
         deterministic: bool = False,
+        axis_name: str | Sequence[str] | None = None,
     ) -> None:
         super().__init__(
             partitioner,
@@ -129,6 +133,7 @@ class Step(BaseStep):
             ema_decay=ema_decay,
             use_ema=use_ema,
             log_norms=log_norms,
+            axis_names=_replicas.checked_names(axis_name),
             scales_loss=self._as_model.scales_loss,
         )
         self._state_shapes: TrainState | None = None
@@ -211,6 +216,7 @@ class Step(BaseStep):
         Returns:
             A pure function from a batch to the state at step 0, and a preprocessed batch like `spec`.
         """
+        _static.check_no_refs("model_state", model_state)
         options = InitOptions(init_fn, model_state, kwargs)
 
         def init(batch: Batch) -> TrainState:
@@ -303,7 +309,7 @@ class Step(BaseStep):
             The next state, and the outputs by name. An array from `loss_fn` comes back as its mean. In loops, what
             an override returns under the same name has the weight of that array.
         """
-        return _adapter.run(self._own_kernel, state, batch)
+        return _adapter.run(self._own_kernel, self.partitioner, state, batch)
 
     _built_in_run = run
 
@@ -313,8 +319,12 @@ class Step(BaseStep):
 
     @functools.cached_property
     def _own_kernel(self) -> ModelKernel:
-        forward = Forward(self._as_model, self._loss_fn, self.train, self._given_prng, lambda step: self.prng_key(step))
+        forward = Forward(self._as_model, self._loss_fn, self.train, self._given_prng, self._current_prng_key)
         return ModelKernel(forward, self._probed_optimizer, self._recipe, self.partitioner, self._state_class)
+
+    def _current_prng_key(self, step: int | jax.Array) -> Keys:
+        """A script may replace `prng_key` after the kernel was made."""
+        return self.prng_key(step)
 
     @property
     def _eval_weights_fn(self) -> Callable[[TrainState], PyTree]:
@@ -364,7 +374,7 @@ class Step(BaseStep):
         kernel = self._own_kernel
         if not kernel.has_applied:
             # An update of the user's own may well fail on the state that `Step.run` needs.
-            with contextlib.suppress(Exception), _adapter.given(env):
+            with contextlib.suppress(Exception), _adapter.given(env, is_kernel=True):
                 jax.eval_shape(lambda batch: self.run(kernel.state_of(variables), batch), batch)
         return kernel.has_applied
 
