@@ -276,9 +276,11 @@ class Checkpoint:
         if problems:
             # Only the first few are shown, and the optimizer's problems mostly repeat those of the parameters.
             problems.sort(key=lambda problem: not problem.startswith("params"))
+            fork = " To go on with a schedule in place of a constant rate, fork the run with `start_from=`."
             raise CheckpointError(
                 f"The checkpoint {self.path} is of another model or optimizer: {_tree.some(problems)}. Use another "
                 "directory, or load the parameters that fit with `checkpoint.warm_start`."
+                + (fork if all(problem.startswith("opt_state") and "count" in problem for problem in problems) else "")
             )
 
     def _read(self, targets: Mapping[str, Leaf]) -> dict[str, Leaf]:
