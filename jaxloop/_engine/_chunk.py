@@ -148,7 +148,8 @@ class Block:
 
     def row(self, row: int) -> list[Any]:
         """Returns the leaves of one batch."""
-        return self._laid_out([column[row] if type(column) is list else column[row, ...] for column in self._narrow])
+        leaves = [column[row] if isinstance(column, list) else column[row, ...] for column in self._narrow]
+        return self._laid_out(leaves)
 
     def stacked(self, start: int, stop: int) -> list[Any]:
         """Returns the leaves of these batches, stacked. Rows past `size` hold anything, and are never run."""

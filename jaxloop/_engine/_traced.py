@@ -136,11 +136,10 @@ class TracedStep:
         if self._trains:
             index = jnp.zeros((), jnp.int32)
         results = jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *state, *batch, index)
-        outputs = [_typed_as(output, PartitionSpec()) for output in results[self._num_leaves :]]
+        outputs = results[self._num_leaves :]
         rows = [jnp.stack([outputs[i] for i in group]) for group in self._groups]
-        changed = [_typed_as(results[i], jax.typeof(state[i]).sharding.spec) for i in self.changed]
         # Without outputs, the host still needs something to wait on that is not donated.
-        return changed, rows or [index]
+        return [results[i] for i in self.changed], rows or [index]
 
     def _buffers(self, capacity: int) -> Arrays:
         buffers = []
@@ -153,16 +152,8 @@ class TracedStep:
 def _write_row(buffer: jax.Array, new: jax.Array, row: jax.Array) -> jax.Array:
     mesh = jax.typeof(new).sharding.mesh
     if mesh.explicit_axes and mesh != jax.typeof(buffer).sharding.mesh:  # Only the batches have brought it along.
-        buffer = jax.sharding.reshard(buffer, jax.NamedSharding(mesh, PartitionSpec()))
+        buffer = jax.reshard(buffer, jax.NamedSharding(mesh, PartitionSpec()))
     return jax.lax.dynamic_update_index_in_dim(buffer, new, row, axis=0, allow_negative_indices=False)
-
-
-def _typed_as(array: jax.Array, spec: PartitionSpec) -> jax.Array:
-    """A split over Explicit axes is part of an array's type, which a loop's carry and buffers must keep."""
-    sharding = jax.typeof(array).sharding
-    if sharding.spec == spec or not (any(sharding.spec) or any(spec)):
-        return array
-    return jax.sharding.reshard(array, sharding.update(spec=spec))
 
 
 def cpu_loop_options(changed: Arrays) -> dict[str, Any]:

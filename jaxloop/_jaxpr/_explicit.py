@@ -37,15 +37,11 @@ def type_of(leaf: Any) -> jax.ShapeDtypeStruct:
 
 def like(tree: PyTree, model: PyTree) -> PyTree:
     """Returns the tree with the layouts of another."""
-    if not is_on():
-        return tree
     return jax.tree.map(lambda leaf, other: _resharded(leaf, spec_of(other)), tree, model)
 
 
 def replicated(tree: PyTree) -> PyTree:
     """Returns the tree with no array split over an Explicit axis."""
-    if not is_on():
-        return tree
     return jax.tree.map(lambda leaf: _resharded(leaf, PartitionSpec()), tree)
 
 
@@ -86,7 +82,10 @@ def _resharded(leaf: Any, spec: PartitionSpec) -> Any:
     """An array that has the layout already stays the same object, so that a loop need not carry it."""
     if not isinstance(leaf, jax.Array) or _trimmed(spec_of(leaf)) == _trimmed(spec):
         return leaf
-    return jax.reshard(leaf, spec)
+    if is_on():
+        return jax.reshard(leaf, spec)
+    # Batches that come sharded bring their mesh into a trace, without its being set.
+    return jax.reshard(leaf, jax.typeof(leaf).sharding.update(spec=spec)) if isinstance(leaf, jax.core.Tracer) else leaf
 
 
 def _trimmed(spec: PartitionSpec) -> dict[int, tuple[str, ...]]:

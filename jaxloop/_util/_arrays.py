@@ -98,7 +98,7 @@ def indices_by_devices(leaves: Sequence[Leaf]) -> list[list[int]]:
 @functools.lru_cache(256)
 def _device_order(sharding: jax.sharding.Sharding) -> Hashable:
     if isinstance(sharding, jax.NamedSharding):
-        return tuple(sharding.mesh.devices.flat)  # type: ignore[union-attr]
+        return tuple(sharding.mesh.devices.flat)
     return frozenset(sharding.device_set)
 
 
