@@ -1,6 +1,7 @@
 """Traces a step once, and builds from that trace the functions that run several steps."""
 
 import collections
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -44,7 +45,8 @@ class TracedStep:
         def step(state: State, batch: Batch, index: jax.Array) -> tuple[State, Output]:
             assert program.fn is not None
             after, outputs = program.fn(state, constrain(batch), index)
-            return _explicit.like(after, state), _explicit.replicated(flatten_outputs(outputs))
+            with _explicit_mesh_of(batch):
+                return _explicit.like(after, state), _explicit.replicated(flatten_outputs(outputs))
 
         index = jax.ShapeDtypeStruct((), jnp.int32)
         traced, (_, outputs) = jax.make_jaxpr(step, return_shape=True)(state, batch, index)
@@ -147,6 +149,15 @@ class TracedStep:
             first = self._outputs[group[0]]
             buffers.append(jnp.zeros((capacity, len(group), *first.shape), first.dtype))
         return buffers or [jnp.zeros(capacity, jnp.int32)]
+
+
+def _explicit_mesh_of(batch: Batch) -> contextlib.AbstractContextManager[object]:
+    """Sets the mesh of a batch that came sharded over Explicit axes, since no partitioner has set it."""
+    for leaf in jax.tree.leaves(batch):
+        mesh = jax.typeof(leaf).sharding.mesh
+        if mesh.explicit_axes:
+            return jax.sharding.use_abstract_mesh(mesh)
+    return contextlib.nullcontext()
 
 
 def _write_row(buffer: jax.Array, new: jax.Array, row: jax.Array) -> jax.Array:

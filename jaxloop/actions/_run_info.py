@@ -10,7 +10,7 @@ from absl import logging
 from jaxloop import distributed
 from jaxloop._adapt import _config
 from jaxloop._storage import _files, _launches, _paths
-from jaxloop._util import _text, _tree
+from jaxloop._util import _copies, _text, _tree
 from jaxloop.actions import _provenance
 from jaxloop.actions._base import Action
 from jaxloop.outputs import Outputs
@@ -26,6 +26,15 @@ class RunInfoAction(Action):
 
     A later launch adds `run_info.2.json` and so on, and warns about what differs from the launch before it.
     `usage.json`, numbered in the same way, says where the time has gone so far. Whatever may be a secret is hidden.
+
+    The environment is never recorded. In the record, the report and every writer's hyperparameters, `<hidden>`
+    replaces:
+
+    - a value with a word such as `key`, `token`, `password`, `auth` or `headers` in its name or a parent's name, except
+      for counts, existing paths, and names such as `pad_token`, `label_key` and `tokenizer`;
+    - text after a flag of one letter, and the rest of a text after `password=` or `Bearer`;
+    - the user and the query of a URL;
+    - anything that looks like a random key, and the value of any environment variable named like `HF_TOKEN`.
 
     Args:
         directory: The run's directory.
@@ -46,6 +55,8 @@ class RunInfoAction(Action):
         self._earlier_usage = Usage()  # The total of the finished runs of this launch.
         self._read_usage: Callable[[], Usage] | None = None  # Set only during a run, and only in process 0.
         self._next_update_time = 0.0
+
+    __getstate__ = _copies.resetting(_read_usage=None)
 
     def on_run_begin(self, run: Run) -> None:
         """Writes the record. All the runs that this object sees count as one launch."""

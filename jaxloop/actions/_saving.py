@@ -7,7 +7,7 @@ from typing import Any
 from jaxloop import checkpoint
 from jaxloop._adapt import _google
 from jaxloop._storage import _paths
-from jaxloop._util import _checks
+from jaxloop._util import _checks, _copies
 from jaxloop.actions._base import Action, step_for_file
 from jaxloop.checkpoint import ManagerStore, Store
 from jaxloop.outputs import Outputs
@@ -21,10 +21,12 @@ class CheckpointAction(Action):
     In a run whose `CheckpointSpec` has the same directory, this only says when to save, and the checkpoints hold all
     that an exact resume needs.
 
+    When a run resumes from before the steps in this action's own directory, those move to `superseded/`.
+
     Args:
         ckpt_manager: A directory; or an Orbax `CheckpointManager`, which writes the bare state, without checksums,
             and decides what to keep. Its `best_fn` gets the summary of the outputs.
-        interval: When to save. The last loop of a run is always saved.
+        interval: When to save. The last round of a run is always saved.
         keep: For a directory, how many of the latest checkpoints to keep; None keeps all.
 
     Attributes:
@@ -50,6 +52,8 @@ class CheckpointAction(Action):
         self._store: Store | None = None
         self._request_save: Callable[[], None] | None = None
         self._find_spoilt: Callable[[State], list[str]] | None = None
+
+    __getstate__ = _copies.resetting(_store=None, _request_save=None, _find_spoilt=None)
 
     def on_run_begin(self, run: Run) -> None:
         """Takes the directory, so that a clash shows before any training."""

@@ -11,7 +11,7 @@ from jaxloop import recovery
 from jaxloop._adapt import _datasets, _google, _overrides, _results
 from jaxloop._engine import Counts, Donate, Feed, StateHandle, Tuning
 from jaxloop._state import _states
-from jaxloop._util import _checks, _repr
+from jaxloop._util import _checks, _copies, _repr
 from jaxloop.actions import ActionList
 from jaxloop.data import Stream
 from jaxloop.distributed import Coordinator
@@ -36,10 +36,23 @@ _HOOKS = ("begin", "run", "end", "__call__")
 class Loop:
     """Runs a step over a dataset, several steps to a compiled call, and gathers the outputs.
 
+    One call of a loop is a round. It takes exactly as many batches as it runs steps, and copies them, so a loader may
+    reuse its buffers. Unless `jax_enable_x64` is on, 64-bit values are cast to 32 bits, and an integer that does not
+    fit is an error. So is a step count that would wrap around. Where a round or an action goes by seconds, some batches
+    may have been read past it.
+
+    If an overridden `run` calls the step itself, its steps are not fused and leave no trace, a checkpoint holds only
+    the start or the end of a round, and scalars are weighted by batch size only within an `OuterLoop` or a
+    `RunContext`.
+
+    When a restart finishes an interrupted round, `begin` is called again. The dataset that it returns is used, but not
+    the state, which has been through `begin` already. The round's earlier scalars are kept, and other outputs of up to
+    1 MiB.
+
     Args:
         step: A `Step` or `FunctionStep`; or any callable `(state, batch) -> (state, outputs)`, uncompiled.
-        begin_actions: Called before each run of the loop.
-        end_actions: Called after each run, with its `Outputs`.
+        begin_actions: Called before each round.
+        end_actions: Called after each round, with its `Outputs`.
         name: The prefix of its metrics.
         steps_per_call: The most steps in one compiled call, or "auto".
         donate: As for `TrainLoop`.
@@ -113,6 +126,8 @@ class Loop:
         self._lone_clock = Clock()
         self._lone_clock_time: float | None = None
 
+    __getstate__ = _copies.resetting(_supervisor=None, _start=None, _feed=None, _lone_clock_time=None)
+
     def __repr__(self) -> str:
         return _repr.of(self, name=self.name, step=self._step, actions=self._loop_state.actions, runs=self.loop_count)
 
@@ -128,7 +143,7 @@ class Loop:
 
     @property
     def loop_count(self) -> int:
-        """How often the loop has run, the current run included."""
+        """The number of rounds so far, the current one included."""
         return self._loop_state.count
 
     @loop_count.setter
@@ -137,7 +152,7 @@ class Loop:
 
     @functools.cached_property
     def begin_actions(self) -> list[ActionLike]:
-        """The actions that are called before each run of the loop."""
+        """The actions that are called before each round."""
         return self._loop_state.begin_actions.actions
 
     @functools.cached_property
@@ -167,11 +182,11 @@ class Loop:
             self._loop_state.note_last_step(None)
 
     def begin(self, state: State, dataset: Dataset) -> tuple[State, Dataset]:
-        """A hook before each run of the loop, after the begin actions. It may change the state and the dataset."""
+        """A hook before each round, after the begin actions. It may change the state and the dataset."""
         return state, dataset
 
     def end(self, state: State, outputs: Outputs) -> tuple[State, Outputs]:
-        """A hook after each run of the loop, before the end actions. It may change the state and the outputs."""
+        """A hook after each round, before the end actions. It may change the state and the outputs."""
         return state, outputs
 
     def run(

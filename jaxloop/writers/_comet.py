@@ -4,6 +4,7 @@ import copy
 import threading
 from typing import Any
 
+from jaxloop._util import _checks
 from jaxloop.writers import _media
 from jaxloop.writers._background import BackgroundWriter
 from jaxloop.writers._base import Arrays, BucketCounts, Hparams, Outcome, Scalars, Texts
@@ -23,13 +24,15 @@ class CometWriter(BackgroundWriter):
     The command line, the code, git's state, the environment and the console are sent only if Comet's settings ask for
     them. For the console, that takes `auto_output_logging="default"` or `"native"`.
 
+    `COMET_EXPERIMENT_KEY` names the experiment of the program's first such writer, unless a checkpoint names another.
+
     Args:
         project: The name of the Comet project.
         **options: Further arguments of `comet_ml.start`, such as `online=False`.
     """
 
     def __init__(self, project: str | None = None, **options: Any) -> None:
-        super().__init__(_Comet({"project_name": project, **options}), on_error="warn")
+        super().__init__(_Comet(_checks.plain({"project_name": project, **options})), on_error="warn")
 
 
 class _Comet(Tracker):

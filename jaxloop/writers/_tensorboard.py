@@ -37,6 +37,8 @@ class TensorBoardWriter(BackgroundWriter):
 
     It needs the extra `tensorboard`, and does not use TensorFlow.
 
+    In a bucket, it starts a new event file at each save, and otherwise at most every 30 seconds.
+
     Args:
         directory: Where the event files go. It is created if need be.
     """
@@ -61,6 +63,10 @@ class _EventFiles(Writer):
         self._waiting: list[bytes] = []
         self._waiting_steps: set[float] = set()
         self._opened_at = 0.0
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy begins a file of its own."""
+        return _EventFiles, (self._directory,)
 
     def write_scalars(self, step: int, scalars: Scalars) -> None:
         make_value = self._summaries.Summary.Value

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from jaxloop._util import _checks
 from jaxloop.writers import _media
 from jaxloop.writers._background import BackgroundWriter
 from jaxloop.writers._base import Arrays, BucketCounts, Hparams, Outcome, Scalars, Texts
@@ -27,13 +28,16 @@ class WandbWriter(BackgroundWriter):
     A resumed run continues the same W&B run. If W&B fails, writes are dropped with a warning.
     The command line, the code, git's state, the packages and the console are sent only if W&B's settings ask for them.
 
+    `WANDB_RUN_ID` names the run of the program's first such writer, unless a checkpoint names another. `fork_from` and
+    `resume_from` apply until there is a checkpoint. A job that is killed before its first checkpoint starts a new run.
+
     Args:
         project: The name of the W&B project.
         **options: Further arguments of `wandb.init`, such as `mode="offline"`.
     """
 
     def __init__(self, project: str | None = None, **options: Any) -> None:
-        super().__init__(_Wandb({"project": project, **options}), on_error="warn")
+        super().__init__(_Wandb(_checks.plain({"project": project, **options})), on_error="warn")
 
 
 class _Wandb(Tracker):

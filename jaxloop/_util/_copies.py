@@ -1,0 +1,51 @@
+"""What `copy.deepcopy` and pickling leave out of a part, so that any part can be copied after it has run.
+
+A part also holds no closure over itself, which a deep copy would share with the original. A bound method, or a
+`functools.partial` of one, follows the copy.
+"""
+
+import copy
+import io
+import types
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+
+
+class Cache(dict[Any, Any]):
+    """A dict whose copies are empty."""
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()
+
+
+class WeakCache(weakref.WeakKeyDictionary[Any, Any]):
+    """One with weak keys, which is empty once it has been pickled."""
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()
+
+
+def resetting(**values: object) -> Callable[[Any], dict[str, Any]]:
+    """Returns a `__getstate__` that gives a copy these values for what belongs to one run or one process."""
+    return lambda part: {**vars(part), **copy.deepcopy(values)}
+
+
+def copy_by_leaves(trees: Iterable[object], memo: dict[int, Any]) -> None:
+    """Has a deep copy rebuild these pytrees. By itself, it makes a bare array of an `nnx.Variable`."""
+    for tree in trees:
+        memo[id(tree)] = jax.tree.map(lambda leaf: copy.deepcopy(leaf, memo), tree)
+
+
+def sharing_handles(part: Any, memo: dict[int, Any]) -> Any:
+    """A `__deepcopy__` for a part that holds a module or an open file. The copy holds the same one."""
+    state = part.__getstate__()
+    for value in state.values():
+        if isinstance(value, types.ModuleType | io.IOBase):
+            memo.setdefault(id(value), value)
+    twin = memo[id(part)] = object.__new__(type(part))
+    set_state = getattr(twin, "__setstate__", vars(twin).update)
+    set_state(copy.deepcopy(state, memo))
+    return twin
