@@ -1,6 +1,7 @@
 """Traces a step once, and builds from that trace the functions that run several steps."""
 
 import collections
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -44,7 +45,8 @@ class TracedStep:
         def step(state: State, batch: Batch, index: jax.Array) -> tuple[State, Output]:
             assert program.fn is not None
             after, outputs = program.fn(state, constrain(batch), index)
-            return _explicit.like(after, state), _explicit.replicated(flatten_outputs(outputs))
+            with _explicit_mesh_of(batch):
+                return _explicit.like(after, state), _explicit.replicated(flatten_outputs(outputs))
 
         index = jax.ShapeDtypeStruct((), jnp.int32)
         traced, (_, outputs) = jax.make_jaxpr(step, return_shape=True)(state, batch, index)
@@ -136,11 +138,10 @@ class TracedStep:
         if self._trains:
             index = jnp.zeros((), jnp.int32)
         results = jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *state, *batch, index)
-        outputs = [_typed_as(output, PartitionSpec()) for output in results[self._num_leaves :]]
+        outputs = results[self._num_leaves :]
         rows = [jnp.stack([outputs[i] for i in group]) for group in self._groups]
-        changed = [_typed_as(results[i], jax.typeof(state[i]).sharding.spec) for i in self.changed]
         # Without outputs, the host still needs something to wait on that is not donated.
-        return changed, rows or [index]
+        return [results[i] for i in self.changed], rows or [index]
 
     def _buffers(self, capacity: int) -> Arrays:
         buffers = []
@@ -150,19 +151,20 @@ class TracedStep:
         return buffers or [jnp.zeros(capacity, jnp.int32)]
 
 
+def _explicit_mesh_of(batch: Batch) -> contextlib.AbstractContextManager[object]:
+    """Sets the mesh of a batch that came sharded over Explicit axes, since no partitioner has set it."""
+    for leaf in jax.tree.leaves(batch):
+        mesh = jax.typeof(leaf).sharding.mesh
+        if mesh.explicit_axes:
+            return jax.sharding.use_abstract_mesh(mesh)
+    return contextlib.nullcontext()
+
+
 def _write_row(buffer: jax.Array, new: jax.Array, row: jax.Array) -> jax.Array:
     mesh = jax.typeof(new).sharding.mesh
     if mesh.explicit_axes and mesh != jax.typeof(buffer).sharding.mesh:  # Only the batches have brought it along.
-        buffer = jax.sharding.reshard(buffer, jax.NamedSharding(mesh, PartitionSpec()))
+        buffer = jax.reshard(buffer, jax.NamedSharding(mesh, PartitionSpec()))
     return jax.lax.dynamic_update_index_in_dim(buffer, new, row, axis=0, allow_negative_indices=False)
-
-
-def _typed_as(array: jax.Array, spec: PartitionSpec) -> jax.Array:
-    """A split over Explicit axes is part of an array's type, which a loop's carry and buffers must keep."""
-    sharding = jax.typeof(array).sharding
-    if sharding.spec == spec or not (any(sharding.spec) or any(spec)):
-        return array
-    return jax.sharding.reshard(array, sharding.update(spec=spec))
 
 
 def cpu_loop_options(changed: Arrays) -> dict[str, Any]:
