@@ -10,11 +10,14 @@ NEWEST_TESTS ?= tests/test_release.py tests/test_loop.py tests/test_in_place.py 
 	tests/step/test_existing_updates.py::test_code_for_pmap_is_told_what_to_change
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-full test-gpu test-llama test-loaders test-lowest test-newest test-trackers test-install
+.PHONY: demo docs test test-full test-gpu test-llama test-loaders test-lowest test-newest test-trackers test-install
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/digits.py
 	$(BIN)/jaxloop report runs/digits --out runs/digits/report.html
+
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build
 
 test: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """What is promised, and what is not carried over from google/jaxloop."""
 
+import collections
 import re
 
 import jax
@@ -7,25 +8,24 @@ import optax
 import pytest
 
 import jaxloop as jl
-from docs import make_api
-from tests import parts
+from tests import api, parts
 
 
 def test_the_public_names_and_signatures_are_those_that_are_pinned():
     """A line may gain an optional argument. Any other change breaks programs, and belongs in the changelog."""
-    pinned = set(make_api.PINNED.read_text().splitlines())
-    assert set(make_api.public_names()) == pinned, "If that is meant, run: python docs/make_api.py --pin"
+    pinned = set(api.PINNED.read_text().splitlines())
+    assert set(api.public_names()) == pinned, "If that is meant, run: python -m tests.api"
 
 
-def test_what_is_internal_is_not_in_the_reference():
-    names = {name.partition("(")[0] for name in make_api.public_names()}
+def test_what_is_internal_is_not_pinned():
+    names = {name.partition("(")[0] for name in api.public_names()}
     assert {"checkpoint.save", "writers.Writer.rewind", "writers.JsonlWriter.rewind"} <= names
     assert jl.checkpoint.Store and jl.writers.JsonlWriter.batched
     assert not {"checkpoint.Store", "writers.Writer.batched", "writers.JsonlWriter.batched"} & names
 
 
 def test_the_manual_and_the_examples_use_only_public_names():
-    pages = [page for page in parts.ROOT.glob("docs/*.md") if page.stem not in ("api", "architecture")]
+    pages = [page for page in parts.ROOT.glob("docs/*.md") if page.stem != "architecture"]
     modules = "|".join(name for name in jl.__all__ if name.islower())
     faults = []
     for path in (parts.ROOT / "README.md", *pages, *parts.ROOT.glob("examples/*.py")):
@@ -35,8 +35,17 @@ def test_the_manual_and_the_examples_use_only_public_names():
     assert not faults
 
 
-def test_the_reference_is_up_to_date():
-    assert make_api.PAGE.read_text(encoding="utf-8") == make_api.page(), "Run: python docs/make_api.py"
+def test_each_public_name_is_in_the_reference_once():
+    """Paths that give one value under one name count as one. The entry is under `jaxloop` itself where it can be."""
+    values = api.exports() | {name: getattr(jl, name) for name in jl.__all__ if not name.islower()}
+    paths_of = collections.defaultdict(list)
+    for path, value in values.items():
+        paths_of[path.rpartition(".")[2], id(value)].append(path)
+    text = "".join(page.read_text() for page in parts.ROOT.glob("docs/reference/*.md"))
+    entries = re.findall(r"^::: jaxloop\.(.*)", text, re.MULTILINE)
+    assert set(entries) <= set(values)
+    assert not [paths for paths in paths_of.values() if sum(map(entries.count, paths)) != 1], "See docs/reference."
+    assert not [name for name in jl.__all__ if not name.islower() and name not in entries]
 
 
 @pytest.mark.parametrize(

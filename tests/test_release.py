@@ -15,9 +15,8 @@ import numpy as np
 import pytest
 
 import jaxloop as jl
-from docs import make_api
 from jaxloop._cli import main
-from tests import parts
+from tests import api, parts
 from tests.fixtures import released_run, released_tuning, stored_runs
 
 RELEASE = parts.ROOT / "tests/fixtures/release_0.1.0"
@@ -150,7 +149,7 @@ def find(name):
     assert getattr(jl, first) is module
     assert rest[0] in module.__all__
     if len(rest) == 2:
-        assert not make_api.is_internal(getattr(module, rest[0]), rest[1])
+        assert not api.is_internal(getattr(module, rest[0]), rest[1])
     return functools.reduce(getattr, rest, module)
 
 
