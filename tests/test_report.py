@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from matplotlib.colors import to_hex
 
 import jaxloop as jl
 from jaxloop import _cli
@@ -75,13 +76,9 @@ def runs(tmp_path):
 
 
 def test_plots_and_the_page(runs, tmp_path):
-    (axes,) = jl.report.plot(runs, "loss", smooth=0.5, log=True).axes
-    assert [text.get_text() for text in axes.get_legend().get_texts()] == [
-        "a  train",
-        "a  eval",
-        "<b>  train",
-        "<b>  eval",
-    ]
+    figure = jl.report.plot(runs, "loss", smooth=0.5, log=True)
+    (axes,), (legend,) = figure.axes, figure.legends
+    assert [text.get_text() for text in legend.get_texts()] == ["a", "<b>", "train", "eval"]
     assert axes.lines[1].get_ydata() == pytest.approx([4.5, (4.5 + 29) / 3, (4.5 + 29 + 98) / 7])
     assert _cli.main(["plot", *runs, "--out", str(tmp_path / "new/a.png")]) == 0
     assert (tmp_path / "new/a.png").read_bytes().startswith(b"\x89PNG")
@@ -91,6 +88,26 @@ def test_plots_and_the_page(runs, tmp_path):
     assert "<h1>a, &lt;b&gt;</h1>" in page
     assert "<td>lr</td><td>0.1</td><td>0.2</td>" in page
     assert all(text in page for text in ("Best step", "waiting for input", "Status: completed", "data:image/png"))
+
+
+@pytest.mark.parametrize(("count", "name"), [(2, "run"), (12, "a long name for a run " * 4), (50, "run")])
+def test_the_legend_of_many_runs_is_whole_and_covers_nothing(tmp_path, count, name):
+    runs = {f"{index} {name}": tmp_path / str(index) for index in range(count)}
+    for index, directory in enumerate(runs.values()):
+        with jl.writers.JsonlWriter(directory) as writer:
+            writer.write_scalars(1, {"train/loss": index, "eval/loss": index})
+    figure = jl.report.plot(runs)
+    figure.draw_without_rendering()
+    (axes,), (legend,) = figure.axes, figure.legends
+    box = legend.get_window_extent()
+    assert all(figure.bbox.contains(*corner) for corner in box.corners())
+    assert not box.overlaps(axes.get_tightbbox())
+    assert axes.bbox.height / figure.dpi > 2
+
+    drawn = [(line.get_color(), line.get_linestyle()) for line in axes.lines]
+    *of_runs, train, evaluation = legend.legend_handles
+    assert drawn == [(run.get_color(), loop.get_linestyle()) for run in of_runs for loop in (train, evaluation)]
+    assert len({(to_hex(color), style) for color, style in drawn}) == 2 * count
 
 
 def test_a_report_names_the_best_checkpoint(tmp_path):

@@ -12,7 +12,8 @@ from absl import logging
 from jaxloop._util import _extras, _text, _tree
 from jaxloop.report import _figures
 from jaxloop.report._curve import LineStyle, draw_curve, draw_spread
-from jaxloop.report._metrics import Metrics, median_of, read_metrics
+from jaxloop.report._legend import Labels, add_legend, add_legend_below
+from jaxloop.report._metrics import Metrics, Series, median_of, read_metrics
 from jaxloop.report._runs import Runs, label_runs
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 _MAX_PANELS = 24
 _LINESTYLES = ("-", "--", ":", "-.")
+_DISTINCT_COLORS = 10  # In matplotlib's default cycle.
 
 
 def plot(runs: Runs, metrics: str | Sequence[str] | None = None, *, smooth: float = 0, log: bool = False) -> "Figure":
@@ -34,7 +36,8 @@ def plot(runs: Runs, metrics: str | Sequence[str] | None = None, *, smooth: floa
         log: Whether to use a logarithmic scale.
 
     Returns:
-        A matplotlib figure with a panel for each metric, which holds the curves of all loops and runs.
+        A matplotlib figure with a panel for each metric, which holds the curves of all loops and runs. With
+        several runs, each has a colour and each loop a line style, and one legend stands below the panels.
 
     Example:
         >>> from jaxloop import report, writers
@@ -58,12 +61,19 @@ def draw(logs: dict[str, Metrics], requested: Sequence[str] = (), smooth: float 
     columns = 2 if len(panels) == 4 else min(len(panels), 3)
     rows = math.ceil(len(panels) / columns)
     figure = _new_figure(rows, columns)
-    drawn_names = itertools.chain.from_iterable(panels.values())
+    drawn_names = list(itertools.chain.from_iterable(panels.values()))
     loops = list(dict.fromkeys(_loop_of(name) for name in drawn_names))
+    colors = dict(zip(logs, _colors(len(logs)), strict=True))
     for position, (title, names) in enumerate(panels.items(), start=1):
         axes = figure.add_subplot(rows, columns, position)
-        legend = _draw_panel(axes, logs, names, loops, smooth)
-        _decorate(axes, title, legend, log)
+        if len(logs) == 1:
+            (metrics,) = logs.values()
+            lines = _draw_one_run(axes, metrics, names, loops, smooth)
+        else:
+            lines = _draw_runs(axes, logs, names, loops, colors, smooth)
+        _decorate(axes, title, lines, log)
+    if len(logs) > 1:
+        add_legend_below(figure, _shared_labels(logs, drawn_names, loops, colors))
     return figure
 
 
@@ -119,32 +129,72 @@ def _new_figure(rows: int, columns: int) -> "Figure":
     return figure
 
 
-def _draw_panel(
-    axes: "Axes", logs: dict[str, Metrics], names: list[str], loops: list[str], smooth: float
-) -> dict["Line2D", str]:
-    """Draws the curves of `names`, and returns their labels. Each run has a colour; with one run, each loop does."""
-    legend = {}
-    for run_index, (run, metrics) in enumerate(logs.items()):
-        for name_index, name in enumerate(names):
-            if name not in metrics:
-                continue
-            loop = _loop_of(name)
-            if len(logs) > 1:
-                style = LineStyle(f"C{run_index}", _LINESTYLES[name_index % len(_LINESTYLES)])
-                label = f"{run}  {loop}".strip()
-            else:
-                style = LineStyle(f"C{loops.index(loop)}")
-                label = loop or name
-            line = draw_curve(axes, metrics[name], smooth, style)
-            members = [series for other, series in metrics.items() if median_of(other, metrics) == name]
-            if members:
-                draw_spread(axes, members, style.color)
-                label += f", median of {len(members)}"
-            legend[line] = _wrap(label)
-    return legend
+def _colors(count: int) -> list[str]:
+    """More runs than there are distinct colours get a gradient, in their order."""
+    if count <= _DISTINCT_COLORS:
+        return [f"C{index}" for index in range(count)]
+    matplotlib = _extras.require("matplotlib", "plot", "Plotting")
+    gradient = matplotlib.colormaps["turbo"](np.linspace(0.02, 0.98, count))
+    return [matplotlib.colors.to_hex(color) for color in gradient]
 
 
-def _decorate(axes: "Axes", title: str, legend: dict["Line2D", str], log: bool) -> None:
+def _linestyle(loop: str, loops: list[str]) -> str:
+    return _LINESTYLES[loops.index(loop) % len(_LINESTYLES)]
+
+
+def _draw_one_run(axes: "Axes", metrics: Metrics, names: list[str], loops: list[str], smooth: float) -> list["Line2D"]:
+    """Each loop has a colour, and the panel has a legend of its own."""
+    labels = {}
+    for name in names:
+        loop = _loop_of(name)
+        line = _draw_metric(axes, metrics, name, smooth, LineStyle(f"C{loops.index(loop)}"))
+        labels[line] = _label(loop or name, len(_members_of(name, metrics)))
+    add_legend(axes, labels)
+    return list(labels)
+
+
+def _draw_runs(
+    axes: "Axes", logs: dict[str, Metrics], names: list[str], loops: list[str], colors: dict[str, str], smooth: float
+) -> list["Line2D"]:
+    lines = []
+    for (run, metrics), name in itertools.product(logs.items(), names):
+        if name in metrics:
+            style = LineStyle(colors[run], _linestyle(_loop_of(name), loops))
+            lines.append(_draw_metric(axes, metrics, name, smooth, style))
+    return lines
+
+
+def _shared_labels(logs: dict[str, Metrics], names: list[str], loops: list[str], colors: dict[str, str]) -> Labels:
+    """Names each run's colour, and each loop's line style."""
+    line = _extras.require("matplotlib.lines", "plot", "Plotting").Line2D
+    labels = {}
+    for run, metrics in logs.items():
+        num_members = max(len(_members_of(name, metrics)) for name in names)
+        labels[line([], [], color=colors[run], linewidth=3)] = _label(run, num_members)
+    for loop in filter(None, loops):
+        labels[line([], [], color="0.3", linestyle=_linestyle(loop, loops))] = _wrap(loop)
+    return labels
+
+
+def _draw_metric(axes: "Axes", metrics: Metrics, name: str, smooth: float, style: LineStyle) -> "Line2D":
+    line = draw_curve(axes, metrics[name], smooth, style)
+    if members := _members_of(name, metrics):
+        draw_spread(axes, members, style.color)
+    return line
+
+
+def _members_of(name: str, metrics: Metrics) -> list[Series]:
+    """Returns the curves of a population's members, if `name` is their median."""
+    return [series for other, series in metrics.items() if median_of(other, metrics) == name]
+
+
+def _label(text: str, num_members: int) -> str:
+    if num_members:
+        text += f", median of {num_members}"
+    return _wrap(text)
+
+
+def _decorate(axes: "Axes", title: str, lines: list["Line2D"], log: bool) -> None:
     # With `parse_math`, a name with dollar signs would be read as a formula.
     axes.set_title(_wrap(title), parse_math=False, loc="left", fontweight="bold", fontsize=11)
     axes.set_xlabel("step")
@@ -152,11 +202,8 @@ def _decorate(axes: "Axes", title: str, legend: dict["Line2D", str], log: bool) 
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
-    if log and any(_has_positive_value(line) for line in legend):
+    if log and any(_has_positive_value(line) for line in lines):
         axes.set_yscale("log")
-    box = axes.legend(list(legend), list(legend.values()), frameon=False, fontsize=9)
-    for text in box.get_texts():
-        text.set_parse_math(False)
 
 
 def _has_positive_value(line: "Line2D") -> bool:
