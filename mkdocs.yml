@@ -17,7 +17,22 @@ validation:
 
 nav:
   - Home: README.md
-  - Examples: examples.md
+  - all_of_jaxloop.md
+  - migrating.md
+  - examples.md
+  - Guides:
+      - steps.md
+      - recipes.md
+      - data.md
+      - logging.md
+      - checkpoints.md
+      - predicting.md
+      - devices.md
+      - research.md
+      - debugging.md
+      - own_parts.md
+      - embedding.md
+      - faq.md
   - Reference:
       - reference/index.md
       - reference/steps.md
@@ -34,6 +49,10 @@ nav:
       - reference/runs.md
       - reference/extending.md
       - reference/types.md
+      - formats.md
+  - Background:
+      - performance.md
+      - architecture.md
   - Changelog: CHANGELOG.md
   - Contributing: CONTRIBUTING.md
 
