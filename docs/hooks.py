@@ -42,6 +42,8 @@ class PublicView(griffe.Extension):
     def on_package(self, *, pkg, **_):
         public_names = {name for module in pkg.exports if module.islower() for name in pkg[module].exports}
         for cls in classes_of(pkg):
+            for name in [name for name in cls.members if name[0].isupper() and name in public_names]:
+                del cls.members[name]  # `OuterLoop.EvalSpec` would hide `EvalSpec` from the links in signatures.
             while private := [base for base in cls.resolved_bases if base.name not in public_names]:
                 absorb(cls, private[0])
 

@@ -1,6 +1,10 @@
 """Trains an MLP on the handwritten digits that ship with scikit-learn. Run again, it resumes.
 
-python examples/digits.py [--workdir DIR]
+    python examples/digits.py [--workdir DIR]
+
+It shows a progress bar, and then prints:
+
+    test accuracy 0.9833
 """
 
 import flax.linen as nn
@@ -31,30 +35,37 @@ def loss_fn(model, batch, ctx):
 
 
 def main(_):
-    images, labels = datasets.load_digits(return_X_y=True)
     split_key, key = jax.random.split(jax.random.key(0))
+    images, labels = datasets.load_digits(return_X_y=True)
     digits = {"x": images.astype("float32") / 16, "y": labels}
-    train, test = jl.data.random_split(split_key, digits, [0.8, 0.2])
+    train_set, test_set = jl.data.random_split(split_key, digits, sizes=[0.8, 0.2])
+    train_loader = jl.data.ArrayLoader(train_set, batch_size=64, shuffle=True, repeat=True, drop_remainder=True)
+    test_loader = jl.data.ArrayLoader(test_set, batch_size=512)
 
-    optimizer = optax.adamw(optax.cosine_decay_schedule(3e-3, STEPS.value), weight_decay=0.05)
-    train_step = jl.Step(key, MLP(), optimizer, train=True, loss_fn=loss_fn)
-    test_step = jl.Step(key, MLP(), loss_fn=loss_fn)
-    state = train_step.initialize_model({"x": (1, 64), "y": ((1,), "int32")})
+    model = MLP()
+    learning_rate = optax.cosine_decay_schedule(init_value=3e-3, decay_steps=STEPS.value)
+    optimizer = optax.adamw(learning_rate, weight_decay=0.05)
+    train_step = jl.Step(key, model, optimizer, train=True, loss_fn=loss_fn)
+    test_step = jl.Step(key, model, loss_fn=loss_fn)
+    state = train_step.initialize_model(test_set)  # Any batch gives the model its shapes.
 
-    actions = [jl.SummaryAction(jl.writers.JsonlWriter(WORKDIR.value)), jl.ProgressAction()]
+    record = jl.RunInfoAction(WORKDIR.value, config=flags.FLAGS)
+    log = jl.SummaryAction(jl.writers.JsonlWriter(WORKDIR.value))
+    progress = jl.ProgressAction()
     outer_loop = jl.OuterLoop(
-        train_loop=jl.TrainLoop(train_step, [jl.RunInfoAction(WORKDIR.value, flags.FLAGS)], actions),
-        eval_loops=[jl.EvalLoop(test_step, end_actions=actions, name="test")],
+        train_loop=jl.TrainLoop(train_step, begin_actions=[record], end_actions=[log, progress]),
+        eval_loops=[jl.EvalLoop(test_step, end_actions=[log, progress], name="test")],
         checkpoint_spec=jl.CheckpointSpec(f"{WORKDIR.value}/checkpoints", interval=jl.Every(seconds=2)),
     )
     state, outputs = outer_loop(
         state,
-        train_dataset=jl.data.ArrayLoader(train, 64, shuffle=True, repeat=True, drop_remainder=True),
+        train_dataset=train_loader,
         train_total_steps=STEPS.value,
         train_loop_steps=100,
-        eval_specs=[jl.EvalSpec(jl.data.ArrayLoader(test, 512))],
+        eval_specs=[jl.EvalSpec(test_loader)],
     )
-    print(f"test accuracy {outputs.evals['test'].summary()['accuracy']:.4f}")
+    test_metrics = outputs.evals["test"].summary()
+    print(f"test accuracy {test_metrics['accuracy']:.4f}")
 
 
 if __name__ == "__main__":

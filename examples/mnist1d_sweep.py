@@ -1,8 +1,9 @@
 """The table of MNIST-1D (Greydanus and Kobak, 2024): three models, each trained for several seeds at once.
 
-python examples/mnist1d_sweep.py [--workdir DIR]
+    python examples/mnist1d_sweep.py [--seeds 3] [--workdir DIR]
 
-The dataset is generated, not downloaded. The author's notebooks end at 31.5%, 65.1% and 92.3%.
+The dataset is generated, not downloaded. For the linear model, the MLP and the CNN, it prints the median test accuracy
+and the range over the seeds, and it draws the curves in runs/mnist1d/accuracy.png. docs/examples.md has the results.
 """
 
 import flax.linen as nn
@@ -34,8 +35,10 @@ class CNN(nn.Module):
     def __call__(self, x):
         x = x[..., None]
         for width in (5, 3, 3):
-            x = nn.relu(nn.Conv(25, (width,), strides=2, padding=1, kernel_init=INIT)(x))
-        return nn.Dense(10, kernel_init=INIT)(x.reshape(len(x), -1))
+            x = nn.Conv(features=25, kernel_size=(width,), strides=2, padding=1, kernel_init=INIT)(x)
+            x = nn.relu(x)
+        x = x.reshape(len(x), -1)
+        return nn.Dense(10, kernel_init=INIT)(x)
 
 
 def loss_fn(model, batch, ctx):
@@ -47,16 +50,25 @@ def loss_fn(model, batch, ctx):
 def sweep(directory, model, train_set, test_set):
     """Returns the test accuracy of each seed."""
     key = jax.random.key(0)
-    train = jl.VmapStep(jl.Step(key, model, optax.adam(1e-2), train=True, loss_fn=loss_fn), SEEDS.value)
-    evaluate = jl.VmapStep(jl.Step(key, model, loss_fn=loss_fn), SEEDS.value)
+    train_step = jl.Step(key, model, optax.adam(1e-2), train=True, loss_fn=loss_fn)
+    test_step = jl.Step(key, model, loss_fn=loss_fn)
+    train_all = jl.VmapStep(train_step, size=SEEDS.value)
+    test_all = jl.VmapStep(test_step, size=SEEDS.value)
+    state = train_all.initialize_model(test_set)
+
     log = jl.SummaryAction(jl.writers.JsonlWriter(directory))
-    outer = jl.OuterLoop(
-        jl.TrainLoop(train),
-        [jl.EvalLoop(evaluate, end_actions=[log], name="test")],
-        jl.CheckpointSpec(f"{directory}/checkpoints"),
+    outer_loop = jl.OuterLoop(
+        train_loop=jl.TrainLoop(train_all),
+        eval_loops=[jl.EvalLoop(test_all, end_actions=[log], name="test")],
+        checkpoint_spec=jl.CheckpointSpec(f"{directory}/checkpoints"),
     )
-    loader = jl.data.ArrayLoader(train_set, 100, repeat=True)
-    _, outputs = outer(train.initialize_model(test_set), loader, STEPS.value, 250, [jl.EvalSpec([test_set])])
+    _, outputs = outer_loop(
+        state,
+        train_dataset=jl.data.ArrayLoader(train_set, batch_size=100, repeat=True),
+        train_total_steps=STEPS.value,
+        train_loop_steps=250,
+        eval_specs=[jl.EvalSpec(dataset=[test_set])],  # The whole test set is one batch.
+    )
     return outputs.evals["test"].summary()["accuracy"]
 
 
@@ -65,10 +77,11 @@ def main(_):
     train_set = {"x": data["x"], "y": data["y"]}
     test_set = {"x": data["x_test"], "y": data["y_test"]}
     models = {"linear": nn.Dense(10, kernel_init=INIT), "mlp": MLP(), "cnn": CNN()}
+    directories = {name: f"{WORKDIR.value}/{name}" for name in models}
     for name, model in models.items():
-        percent = 100 * sweep(f"{WORKDIR.value}/{name}", model, train_set, test_set)
+        percent = 100 * sweep(directories[name], model, train_set, test_set)
         print(f"{name}: median {np.median(percent):.1f}%, from {percent.min():.1f} to {percent.max():.1f}")
-    figure = jl.report.plot([f"{WORKDIR.value}/{name}" for name in models], "test/accuracy")
+    figure = jl.report.plot(directories, metrics="test/accuracy")
     figure.savefig(f"{WORKDIR.value}/accuracy.png")
 
 

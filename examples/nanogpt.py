@@ -1,10 +1,18 @@
 """nanoGPT in two sizes: its recipe for a CPU, and GPT-2 124M for an accelerator.
 
-python examples/nanogpt.py [--text FILE]
-python examples/nanogpt.py --size gpt2 --tokens train.bin --steps 20000 --workdir runs/gpt2
+    python examples/nanogpt.py [--text FILE]
+    python examples/nanogpt.py --size gpt2 --tokens train.bin --steps 20000 --workdir runs/gpt2
 
-It learns a text character by character, or a file of GPT-2's tokens as nanoGPT's `prepare.py` writes it.
-Stop it with SIGTERM or Ctrl-C, and run it again: it goes on as if nothing had happened.
+It learns a text character by character, or a file of GPT-2's tokens as uint16, as nanoGPT's `prepare.py` writes it. The
+last tenth is held out, up to 10 million tokens. It prints its metrics every 100 steps, a sample of a text every 500,
+and at last the validation loss. docs/examples.md has the result. Stop it with SIGTERM or Ctrl-C, and run it again: it
+goes on as if nothing had happened.
+
+A step of GPT-2 takes 32 rows of 1,024 tokens. For larger batches, give the train step `microbatches=`. That size uses:
+
+- bfloat16 products with float32 weights: half precision is fastest, and small updates are not rounded away.
+- cuDNN's attention where there is one, which never holds the 1,024 x 1,024 scores.
+- A cross-entropy of one row at a time: a batch's logits take 3.3 GB in bfloat16, and a float32 copy twice that.
 """
 
 import dataclasses
@@ -18,6 +26,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from absl import app, flags, logging
+from numpy.lib.stride_tricks import sliding_window_view
 
 import jaxloop as jl
 
@@ -36,10 +45,23 @@ class Size:
 
 
 SIZES = {
-    "cpu": Size(4, 4, 128, context=64, batch_size=12, learning_rate=1e-3, b2=0.99),
-    "gpt2": Size(12, 12, 768, 1024, 32, learning_rate=6e-4, b2=0.95, dtype=jnp.bfloat16, fused_attention=True),
+    "cpu": Size(layers=4, heads=4, width=128, context=64, batch_size=12, learning_rate=1e-3, b2=0.99),
+    "gpt2": Size(
+        layers=12,
+        heads=12,
+        width=768,
+        context=1024,
+        batch_size=32,
+        learning_rate=6e-4,
+        b2=0.95,
+        dtype=jnp.bfloat16,
+        fused_attention=True,
+    ),
 }
 GPT2_VOCABULARY = 50_304  # 50,257, padded to a multiple of 128 for faster matrix products.
+MAX_HELD_OUT = 10_000_000
+SAMPLE_LENGTH = 200
+TEMPERATURE = 0.8
 
 SIZE = flags.DEFINE_enum("size", "cpu", list(SIZES), "The model and its recipe.")
 TOKENS = flags.DEFINE_string("tokens", None, "A file of GPT-2's tokens as uint16, in place of a text.")
@@ -54,7 +76,8 @@ def attend(heads, fused):
     if fused and device.device_kind.startswith("NVIDIA") and float(device.compute_capability) >= 8:
         query, key, value = jnp.unstack(heads.astype(jnp.bfloat16), axis=2)
         return jax.nn.dot_product_attention(query, key, value, is_causal=True, implementation="cudnn")
-    return jax.nn.dot_product_attention(*jnp.unstack(heads, axis=2), is_causal=True)
+    query, key, value = jnp.unstack(heads, axis=2)
+    return jax.nn.dot_product_attention(query, key, value, is_causal=True)
 
 
 class GPT(nn.Module):
@@ -70,12 +93,22 @@ class GPT(nn.Module):
         dense = functools.partial(nn.Dense, use_bias=False, kernel_init=small, dtype=size.dtype)
         to_residual = functools.partial(dense, size.width, kernel_init=smaller)
         embed = nn.Embed(self.vocabulary, size.width, embedding_init=small)
-        x = embed(tokens) + self.param("positions", small, (size.context, size.width))
+        positions = self.param("positions", small, (size.context, size.width))
+
+        x = embed(tokens) + positions
         for _ in range(size.layers):
-            heads = dense(3 * size.width)(norm()(x)).reshape(*tokens.shape, 3, size.heads, -1)
-            x += to_residual()(attend(heads, size.fused_attention).reshape(x.shape))
-            x += to_residual()(nn.gelu(dense(4 * size.width)(norm()(x))))
-        return norm()(x).astype(size.dtype) @ embed.embedding.astype(size.dtype).T
+            to_heads = dense(3 * size.width)
+            from_heads = to_residual()
+            heads = to_heads(norm()(x)).reshape(*tokens.shape, 3, size.heads, -1)
+            attended = attend(heads, fused=size.fused_attention)
+            x += from_heads(attended.reshape(x.shape))
+
+            narrow = to_residual()
+            widen = dense(4 * size.width)
+            hidden = nn.gelu(widen(norm()(x)))
+            x += narrow(hidden)
+        x = norm()(x).astype(size.dtype)
+        return x @ embed.embedding.astype(size.dtype).T
 
 
 def cross_entropy(logits, labels):
@@ -86,23 +119,37 @@ def cross_entropy(logits, labels):
         logits, labels = row
         logits = logits.astype(jnp.float32)
         is_label = labels[:, None] == jnp.arange(logits.shape[-1])  # An index would have a scatter as its gradient.
-        return jax.nn.logsumexp(logits, -1) - jnp.where(is_label, logits, 0).sum(-1)
+        return jax.nn.logsumexp(logits, axis=-1) - jnp.where(is_label, logits, 0).sum(axis=-1)
 
     return jax.lax.map(of_row, (logits, labels))
 
 
 def loss_fn(model, tokens, ctx):
-    return cross_entropy(model(tokens[:, :-1]), tokens[:, 1:])
+    logits = model(tokens[:, :-1])
+    return cross_entropy(logits, labels=tokens[:, 1:])
+
+
+def count_tokens(batch):
+    return batch[:, 1:].size
 
 
 def make_schedule(size, steps):
-    return optax.warmup_cosine_decay_schedule(0, size.learning_rate, steps // 20, steps, size.learning_rate / 10)
+    return optax.warmup_cosine_decay_schedule(
+        init_value=0,
+        peak_value=size.learning_rate,
+        warmup_steps=steps // 20,
+        decay_steps=steps,
+        end_value=size.learning_rate / 10,
+    )
+
+
+def is_matrix(params):
+    return jax.tree.map(lambda weight: weight.ndim > 1, params)
 
 
 def make_optimizer(size, steps):
-    rate = make_schedule(size, steps)
-    matrices = functools.partial(jax.tree.map, lambda weight: weight.ndim > 1)
-    return optax.chain(optax.clip_by_global_norm(1), optax.adamw(rate, b2=size.b2, weight_decay=0.1, mask=matrices))
+    adamw = optax.adamw(make_schedule(size, steps), b2=size.b2, weight_decay=0.1, mask=is_matrix)
+    return optax.chain(optax.clip_by_global_norm(1), adamw)
 
 
 class Sample(jl.Action):
@@ -113,60 +160,90 @@ class Sample(jl.Action):
 
     def __init__(self, step, alphabet, prompt, writer, interval):
         super().__init__(interval)
-        self.alphabet, self.prompt, self.writer = alphabet, prompt, writer
-        self.next_logits = jax.jit(lambda state, tokens: step.bind(state)(tokens[None])[0, -1])
+        self.alphabet = alphabet
+        self.prompt = prompt
+        self.writer = writer
+
+        @jax.jit
+        def next_logits(state, tokens):
+            model = step.bind(state)
+            return model(tokens[None])[0, -1]
+
+        self.next_logits = next_logits
 
     def __call__(self, state, outputs):
+        rng = np.random.default_rng(outputs.step)
         tokens = list(self.prompt)
         context = len(tokens)
-        for noise in np.random.default_rng(outputs.step).gumbel(size=(200, len(self.alphabet))):
-            tokens.append(np.argmax(self.next_logits(state, np.array(tokens[-context:])) / 0.8 + noise))
-        self.writer.write_texts(outputs.step, {"sample": "".join(self.alphabet[tokens[context:]])})
+        for _ in range(SAMPLE_LENGTH):
+            logits = self.next_logits(state, np.array(tokens[-context:]))
+            noise = rng.gumbel(size=len(self.alphabet))  # With it, the argmax is a draw from the softmax.
+            tokens.append(np.argmax(logits / TEMPERATURE + noise))
+        text = "".join(self.alphabet[tokens[context:]])
+        self.writer.write_texts(outputs.step, {"sample": text})
 
 
 def read_tokens():
     """Returns the tokens, and for a text the character that each stands for."""
     if TOKENS.value:
-        return np.memmap(TOKENS.value, np.uint16, "r"), None
-    text = pathlib.Path(TEXT.value).read_text("utf-8-sig") if TEXT.value else "".join(pydoc_data.topics.topics.values())
+        return np.memmap(TOKENS.value, dtype=np.uint16, mode="r"), None
+    if TEXT.value:
+        text = pathlib.Path(TEXT.value).read_text(encoding="utf-8-sig")
+    else:
+        text = "".join(pydoc_data.topics.topics.values())
     alphabet, tokens = np.unique(list(text), return_inverse=True)
     return tokens.astype(np.int32), alphabet
+
+
+def split_into_windows(tokens, size):
+    """Returns the rows for training and for validation. Each is a view of `context + 1` tokens."""
+    # Billions of overlapping windows are too many to shuffle, so those of a file of tokens do not overlap.
+    train_stride = size.context if TOKENS.value else 1
+    least = max(20 * size.context, 2 * size.batch_size * train_stride)
+    if len(tokens) < least:
+        raise SystemExit(f"{TOKENS.value or TEXT.value} has only {len(tokens)} tokens; at least {least} are needed.")
+    boundary = max(len(tokens) * 9 // 10, len(tokens) - MAX_HELD_OUT)
+    train_windows = sliding_window_view(tokens[:boundary], size.context + 1)
+    valid_windows = sliding_window_view(tokens[boundary:], size.context + 1)
+    return train_windows[::train_stride], valid_windows[:: size.context]
 
 
 def main(_):
     size = SIZES[SIZE.value]
     tokens, alphabet = read_tokens()
-    least = max(20, 2 * size.batch_size if TOKENS.value else 0) * size.context
-    if len(tokens) < least:
-        raise SystemExit(f"{TOKENS.value or TEXT.value} has only {len(tokens)} tokens; at least {least} are needed.")
-    splits = np.split(tokens, [max(len(tokens) * 9 // 10, len(tokens) - 10_000_000)])
-    train, valid = (np.lib.stride_tricks.sliding_window_view(split, size.context + 1) for split in splits)
-    if TOKENS.value:
-        train = train[:: size.context]  # Billions of overlapping windows are too many to shuffle.
+    train_set, valid_set = split_into_windows(tokens, size)
+    train_loader = jl.data.ArrayLoader(
+        train_set, batch_size=size.batch_size, shuffle=True, repeat=True, drop_remainder=True
+    )
+    valid_loader = jl.data.ArrayLoader(valid_set, batch_size=64)
 
     key = jax.random.key(0)
-    model = GPT(GPT2_VOCABULARY if TOKENS.value else len(alphabet), size)
+    vocabulary = GPT2_VOCABULARY if TOKENS.value else len(alphabet)
+    model = GPT(vocabulary, size)
     optimizer = make_optimizer(size, STEPS.value)
-    step = jl.Step(key, model, optimizer, train=True, loss_fn=loss_fn, count_tokens=lambda batch: batch[:, 1:].size)
+    train_step = jl.Step(key, model, optimizer, train=True, loss_fn=loss_fn, count_tokens=count_tokens)
     eval_step = jl.Step(key, model, loss_fn=loss_fn)
+
     writer = jl.writers.MultiWriter(jl.writers.JsonlWriter(WORKDIR.value), jl.writers.ConsoleWriter())
     log = jl.SummaryAction(writer, stats=True)
-    actions = [log]
+    train_actions = [log]
     if alphabet is not None:
-        actions.append(Sample(eval_step, alphabet, valid[0, :-1], writer, jl.Every(steps=500)))
+        prompt = valid_set[0, :-1]
+        train_actions.append(Sample(eval_step, alphabet, prompt, writer, interval=jl.Every(steps=500)))
     outer_loop = jl.OuterLoop(
-        jl.TrainLoop(step, end_actions=actions),
-        [jl.EvalLoop(eval_step, end_actions=[log], name="valid")],
-        jl.CheckpointSpec(f"{WORKDIR.value}/checkpoints", interval=jl.Every(seconds=60)),
+        train_loop=jl.TrainLoop(train_step, end_actions=train_actions),
+        eval_loops=[jl.EvalLoop(eval_step, end_actions=[log], name="valid")],
+        checkpoint_spec=jl.CheckpointSpec(f"{WORKDIR.value}/checkpoints", interval=jl.Every(seconds=60)),
     )
     _, outputs = outer_loop(
-        lambda: step.initialize_model(train[:1]),
-        jl.data.ArrayLoader(train, size.batch_size, shuffle=True, repeat=True, drop_remainder=True),
+        state=lambda: train_step.initialize_model(train_set[:1]),  # With a function, there is only one copy.
+        train_dataset=train_loader,
         train_total_tokens=STEPS.value * size.batch_size * size.context,
         train_loop_steps=100,
-        eval_specs=[jl.EvalSpec(jl.data.ArrayLoader(valid[:: size.context], 64), eval_loop_interval=5)],
+        eval_specs=[jl.EvalSpec(valid_loader, eval_loop_interval=5)],
     )
-    print(f"validation loss {outputs.evals['valid'].summary()['loss']:.4f}")
+    loss = outputs.evals["valid"].summary()["loss"]
+    print(f"validation loss {loss:.4f}")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,11 @@
 """Trains on the digits with an outer loop of its own, built from the parts that `OuterLoop` is built from.
 
-python examples/own_outer_loop.py [--workdir DIR]
+    python examples/own_outer_loop.py [--workdir DIR]
 
 Kill it at any moment and run it again: the log and the result are those of a run that was never interrupted.
+It prints:
+
+    step 4000: test loss 0.060176, test accuracy 0.9805
 """
 
 import flax.linen as nn
@@ -36,40 +39,44 @@ def main(_):
     images, labels = datasets.load_digits(return_X_y=True)
     split_key, key = jax.random.split(jax.random.key(0))
     digits = {"x": images.astype("float32") / 16, "y": labels}
-    train_set, test_set = jl.data.random_split(split_key, digits, [0.8, 0.2])
-    data = jl.data.Stream(jl.data.ArrayLoader(train_set, 64, shuffle=True, repeat=True, drop_remainder=True))
-    test_data = jl.data.ArrayLoader(test_set, 512)
+    train_set, test_set = jl.data.random_split(split_key, digits, sizes=[0.8, 0.2])
+    train_loader = jl.data.ArrayLoader(train_set, batch_size=64, shuffle=True, repeat=True, drop_remainder=True)
+    train_stream = jl.data.Stream(train_loader)  # It knows its position, which is saved with the state.
+    test_loader = jl.data.ArrayLoader(test_set, batch_size=512)
 
-    optimizer = optax.adamw(optax.cosine_decay_schedule(3e-3, STEPS.value), weight_decay=0.05)
-    train_step = jl.Step(key, MLP(), optimizer, train=True, loss_fn=loss_fn)
-    test_step = jl.Step(key, MLP(), loss_fn=loss_fn)
+    model = MLP()
+    learning_rate = optax.cosine_decay_schedule(init_value=3e-3, decay_steps=STEPS.value)
+    optimizer = optax.adamw(learning_rate, weight_decay=0.05)
+    train_step = jl.Step(key, model, optimizer, train=True, loss_fn=loss_fn)
+    test_step = jl.Step(key, model, loss_fn=loss_fn)
     log = jl.SummaryAction(jl.writers.JsonlWriter(WORKDIR.value))
-    train = jl.TrainLoop(train_step, end_actions=[log])
-    evaluate = jl.EvalLoop(test_step, end_actions=[log], name="test")
+    train_loop = jl.TrainLoop(train_step, end_actions=[log])
+    test_loop = jl.EvalLoop(test_step, end_actions=[log], name="test")
 
-    evaluation = jl.schedule.Trigger(jl.Every(steps=250))
-    saver = jl.Checkpointer(jl.CheckpointSpec(f"{WORKDIR.value}/checkpoints", interval=jl.Every(steps=450)))
+    evaluation = jl.schedule.Trigger(interval=jl.Every(steps=250))
+    checkpointer = jl.Checkpointer(jl.CheckpointSpec(f"{WORKDIR.value}/checkpoints", interval=jl.Every(steps=450)))
     run = jl.RunContext(
-        [train, evaluate],
-        data,
+        loops=[train_loop, test_loop],
+        data=train_stream,
         limits={"steps": STEPS.value},
-        monitors=[saver, jl.SignalHandler()],
+        monitors=[checkpointer, jl.SignalHandler()],
         components={"evaluation": evaluation},
     )
 
     state = train_step.initialize_model(test_set)
-    if snapshot := saver.load(like=state):
+    if snapshot := checkpointer.load(like=state):
         state = run.restore(snapshot)
     with run.running(state):
         while not run.stop_reason:
-            state, _ = train(state, data, 100)
+            state, _ = train_loop(state, train_stream, num_steps=100)
             if evaluation.is_due(run.clock):
-                evaluate(state, test_data)
+                test_loop(state, test_loader)
                 evaluation.done(run.clock)
             run.commit(state)
 
     # A loop without actions, so that launching a finished run again logs nothing.
-    _, outputs = jl.EvalLoop(test_step)(state, test_data)
+    final_loop = jl.EvalLoop(test_step)
+    _, outputs = final_loop(state, test_loader)
     result = outputs.summary()
     print(f"step {run.clock.steps}: test loss {result['loss']:.6f}, test accuracy {result['accuracy']:.4f}")
 

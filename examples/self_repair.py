@@ -1,6 +1,12 @@
 """A run meets two corrupt batches, goes back, and ends as if the data had never held them.
 
-python examples/self_repair.py [--workdir DIR]
+    python examples/self_repair.py [--workdir DIR]
+
+It draws the loss with and without a `SpikeAction` in runs/self_repair/recovery.png, and prints the history of the
+repaired run. The times depend on the machine.
+
+    Whole run: 800 useful and 100 repeated steps in 7.2 s; compiling 2.4 s, saving 3.7 s; goodput 11%.
+    Time line: rolled back at 350, rolled back at 550, completed at 800.
 """
 
 import flax.linen as nn
@@ -20,32 +26,42 @@ def loss_fn(model, batch, ctx):
     return optax.softmax_cross_entropy_with_integer_labels(model(batch["x"]), batch["y"])
 
 
-def train(name, batches, actions=()):
-    directory = f"{WORKDIR.value}/{name}"
-    model = nn.Sequential([nn.Dense(64), nn.relu, nn.Dense(10)])
-    step = jl.Step(jax.random.key(0), model, optax.sgd(0.03, momentum=0.9), train=True, loss_fn=loss_fn)
-    log = jl.SummaryAction(jl.writers.JsonlWriter(directory), per_step=True)
-    loop = jl.TrainLoop(step, end_actions=[*actions, log])
-    outer_loop = jl.OuterLoop(loop, checkpoint_spec=jl.CheckpointSpec(f"{directory}/checkpoints", keep=2))
-    return outer_loop(step.initialize_model(batches[0]), batches, train_total_steps=800, train_loop_steps=50)
-
-
-def main(_):
+def make_batches():
     images, labels = datasets.load_digits(return_X_y=True)
     draws = np.random.default_rng(0).integers(len(labels), size=(810, 64))
     batches = [{"x": images[rows] / 16, "y": labels[rows]} for rows in draws]
-    for index in BAD_BATCHES:
-        batches[index] = {"x": 60 * batches[index]["x"], "y": batches[index]["y"][::-1]}
+    for index in BAD_BATCHES:  # Far too bright, and with the labels of other images.
+        batch = batches[index]
+        batches[index] = {"x": 60 * batch["x"], "y": batch["y"][::-1]}
+    return batches
 
-    train("unwatched", batches)
-    repaired, outputs = train("repaired", batches, [jl.SpikeAction(), jl.WatchdogAction(seconds=600)])
-    clean, _ = train("clean", [batch for index, batch in enumerate(batches) if index not in BAD_BATCHES])
 
-    figure = jl.report.plot([f"{WORKDIR.value}/{name}" for name in ("unwatched", "repaired")], "train/loss")
-    figure.axes[0].set_yscale("log")
+def train(directory, batches, guards):
+    """Returns the history of the run."""
+    model = nn.Sequential([nn.Dense(64), nn.relu, nn.Dense(10)])
+    optimizer = optax.sgd(0.03, momentum=0.9)
+    step = jl.Step(jax.random.key(0), model, optimizer, train=True, loss_fn=loss_fn)
+    state = step.initialize_model(batches[0])
+
+    log = jl.SummaryAction(jl.writers.JsonlWriter(directory), per_step=True)
+    outer_loop = jl.OuterLoop(
+        train_loop=jl.TrainLoop(step, end_actions=[*guards, log]),
+        checkpoint_spec=jl.CheckpointSpec(f"{directory}/checkpoints", keep=2),
+    )
+    _, outputs = outer_loop(state, train_dataset=batches, train_total_steps=800, train_loop_steps=50)
+    return outputs.history
+
+
+def main(_):
+    batches = make_batches()
+    unwatched = f"{WORKDIR.value}/unwatched"
+    repaired = f"{WORKDIR.value}/repaired"
+    train(unwatched, batches, guards=[])
+    history = train(repaired, batches, guards=[jl.SpikeAction(), jl.WatchdogAction(seconds=600)])
+    print(history)
+
+    figure = jl.report.plot([unwatched, repaired], metrics="train/loss", log=True)
     figure.savefig(f"{WORKDIR.value}/recovery.png")
-    print(outputs.history)
-    print("bit-equal to the clean run:", jax.tree.all(jax.tree.map(np.array_equal, repaired.params, clean.params)))
 
 
 if __name__ == "__main__":

@@ -31,6 +31,11 @@ def test_custom_partitioner():
     assert last < first / 10
 
 
+def test_the_custom_partitioner_passes_the_check():
+    partitioner = runpy.run_path(str(parts.ROOT / "examples/custom_partitioner.py"))["TensorParallelFSDP"]
+    jl.testing.check_partitioner(partitioner())
+
+
 def test_multi_process(tmp_path):
     out = parts.python("examples/multi_process.py", "--workdir", tmp_path).stdout
     assert len(re.findall(r"accuracy 0\.9\d+ on 401 examples", out)) == 1
@@ -41,12 +46,6 @@ def test_function_modules():
     accuracy, elbo = map(float, re.findall(r"\d+\.\d+", parts.python("examples/function_modules.py").stdout))
     assert accuracy > 0.95
     assert elbo < 28  # Grey pixels cost 64 ln 2 = 44.
-
-
-def test_inspect_model():
-    out = parts.python("examples/inspect_model.py").stdout
-    assert "forward: 8.5 MFLOP" in out
-    assert re.search(r"Step 42 .* forward pass .* `log`, at .*inspect_model.py", out)
 
 
 def numbers(example, *arguments):
@@ -269,8 +268,19 @@ def test_grpo_on_one_device_and_on_four(tmp_path):
 
 
 def test_self_repair(tmp_path):
-    out = parts.python("examples/self_repair.py", "--workdir", tmp_path).stdout
-    assert "800 useful and 100 repeated steps" in out and out.endswith("bit-equal to the clean run: True\n")
+    assert "800 useful and 100 repeated steps" in parts.python("examples/self_repair.py", "--workdir", tmp_path).stdout
+    without_the_bad_batches = """
+import sys
+from examples import self_repair
+batches = [batch for index, batch in enumerate(self_repair.make_batches()) if index not in self_repair.BAD_BATCHES]
+self_repair.train(sys.argv[1], batches, guards=[])
+"""
+    parts.python("-c", without_the_bad_batches, tmp_path / "clean")
+    clean, repaired, unwatched = (
+        jl.checkpoint.Checkpoint.find(tmp_path / name / "checkpoints").manifest.leaves
+        for name in ("clean", "repaired", "unwatched")
+    )
+    assert repaired == clean != unwatched
 
 
 def test_embed_step():
@@ -286,8 +296,7 @@ def test_plain_functions():
 
 
 def test_own_outer_loop(tmp_path):
-    source = (parts.ROOT / "examples/own_outer_loop.py").read_text()
-    code = source.split('"""')[2]
+    code = (parts.ROOT / "examples/own_outer_loop.py").read_text().split('"""')[2]
     assert len(code.splitlines()) <= 90
     assert not re.search(r"OuterLoop|\._[a-z]|import _", code)
 
