@@ -15,6 +15,7 @@ from jaxloop._engine._executor import Call, Executor, Steps
 from jaxloop._engine._handle import Leaves, Replay, StateHandle
 from jaxloop._engine._traced import Arrays, Executable, TracedStep, cpu_loop_options
 from jaxloop._engine._tuning import Tuning
+from jaxloop._jaxpr import _explicit
 from jaxloop._jaxpr._recompile import shape_of
 from jaxloop._state import _batches, _states, _static
 from jaxloop._util import _arrays, _tree
@@ -93,7 +94,7 @@ class CompiledExecutor(Executor):
 
     def _learn_form(self, form: tuple[Any, list[Any]], arrays: Arrays, leaves: Leaves) -> None:
         self._form = form
-        self._shapes = tuple(map(shape_of, arrays))
+        self._shapes = tuple(map(_explicit.type_of, arrays))
         self._places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
         self._layout = _planning.Layout(
             self._placement.platform(arrays),
@@ -134,14 +135,14 @@ class CompiledExecutor(Executor):
 
     def _stacking_of(self, batch: Batch, is_global: bool) -> tuple[BatchSignature, int]:
         """Returns the signature and the capacity of a block for such batches."""
-        signature = BatchSignature.of(batch, is_global)
+        signature = BatchSignature.of(batch, is_global, self._keeps_layouts)
         plan = self._plan(signature, batch)
         return signature, plan.cut.capacity if plan else 1
 
     def add_shape(self, chunk: Chunk, batch: Batch) -> bool:
         if self._has_peers or len(chunk.blocks) == self._tuning.chunk_shapes or chunk.blocks[0].signature is None:
             return False
-        signature = BatchSignature.of(batch, is_global=False)
+        signature = BatchSignature.of(batch, is_global=False, keeps_layouts=self._keeps_layouts)
         plan = self._plans.get(signature)
         first = self._plans.get(chunk.blocks[0].signature)
         # A first compilation may fail or take minutes, which must not happen in the middle of a call.
@@ -291,6 +292,10 @@ class CompiledExecutor(Executor):
         if signature not in self._plans:
             started = self._tuning.now()
             spec = jax.tree.map(shape_of, _batches.as_arrays(batch))
+            if any(leaf.sharding for leaf in signature.leaves):
+                self._has_collectives = True
+                shardings = signature.structure.unflatten([leaf.sharding for leaf in signature.leaves])
+                spec = jax.tree.map(lambda leaf, sharding: leaf.update(sharding=sharding), spec, shardings)
             if not signature.is_global:
                 spec = self._placement.global_spec(spec)
             must_be_joined = spec is None and batch is not None

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxloop._util import _tree
+from jaxloop._util import _checks, _tree
 
 Entry = str | tuple[str, ...] | None
 Shaped = jax.Array | np.ndarray | jax.ShapeDtypeStruct
@@ -24,13 +24,16 @@ class Layout(NamedTuple):
     entries: list[Entry]
 
 
-def axes_of(entry: Entry | list[str]) -> tuple[str, ...]:
+def axes_of(entry: str | Sequence[str] | None) -> tuple[str, ...]:
     """Returns the mesh axes that an entry names."""
     if entry is None:
         return ()
-    if isinstance(entry, tuple | list):
-        return tuple(entry)
-    return (entry,)
+    return tuple(entry) if _checks.is_sequence(entry) else (entry,)  # type: ignore[return-value]
+
+
+def as_entry(entry: str | Sequence[str] | None) -> Entry:
+    """Returns an entry that may have come from a config file as one that JAX takes."""
+    return axes_of(entry) if _checks.is_sequence(entry) else entry  # type: ignore[return-value]
 
 
 def count_shards(mesh: Mesh, entry: Entry) -> int:
@@ -104,4 +107,11 @@ def inherited_entries(path: str, shape: tuple[int, ...], params: Mapping[str, La
     return None
 
 
-shards = count_shards
+def alike(shape: tuple[int, ...], weight: Layout) -> list[Entry]:
+    """Returns the entries of a value below a weight, such as a LoRA factor, by the sizes that they share."""
+    comparable = len(shape) if len(shape) == len(weight.shape) else len(shape) - 2
+    entries: list[Entry] = [None] * len(shape)
+    for dimension, size in enumerate(weight.shape[: max(comparable, 0)]):
+        if shape[dimension] == size:
+            entries[dimension] = weight.entries[dimension]
+    return entries

@@ -8,6 +8,7 @@ from absl import logging
 
 from jaxloop._jaxpr._cost import Work
 from jaxloop._jaxpr._recompile import RecompileNotice
+from jaxloop._state._batches import RowAxis
 from jaxloop.types import Batch, State
 
 
@@ -19,6 +20,7 @@ class StepCounters:
     """
 
     def __init__(self, name: str) -> None:
+        self._name = name
         self._calls = 0
         self._traces = 0
         self._recompiles = RecompileNotice(name)
@@ -26,6 +28,10 @@ class StepCounters:
         self._last_work: Work | None = None
         self._work_by_shapes: dict[tuple[object, ...], Work | None] = {}
         self._has_logged_flops = False
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy of a step is traced anew, so only its calls carry over."""
+        return StepCounters, (self._name,), {"_calls": self._calls}
 
     @property
     def calls(self) -> int:
@@ -89,8 +95,8 @@ class StepCounters:
         doubts = "".join(f"; {doubt}" for doubt in sorted(self._first_work.cost.doubts))
         logging.warning("A step takes %s FLOPs%s.", f"{self._first_work.flops:,}", doubts)
 
-    def _note_trace(self, state: State, batch: Batch) -> None:
-        self._recompiles.see(state, batch)
+    def _note_trace(self, state: State, batch: Batch, row_axis: RowAxis) -> None:
+        self._recompiles.see(state, batch, row_axis)
         self._traces += 1
 
     def _note_jaxpr(self, trace: Callable[[], jax.extend.core.ClosedJaxpr]) -> None:

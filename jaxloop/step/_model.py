@@ -6,16 +6,29 @@ import jax
 import optax
 
 from jaxloop import models
-from jaxloop._state import _eval_weights
+from jaxloop._jaxpr import _explicit
+from jaxloop._state import _eval_weights, _static
 from jaxloop._util import _settings, _tree
 from jaxloop.partition import Partitioner, SingleDevicePartitioner
-from jaxloop.step import _extra_args, _gradients, _loss, _master_weights, _optimizer, _per_example, _recipe
+from jaxloop.step import (
+    _extra_args,
+    _gradients,
+    _loss,
+    _master_weights,
+    _optimizer,
+    _per_example,
+    _ragged,
+    _recipe,
+    _replicas,
+)
 from jaxloop.step._forward import Forward, InitOptions
 from jaxloop.step._kernel import Env
 from jaxloop.step._microbatches import Microbatches
 from jaxloop.step._optimizer import Optimizer
 from jaxloop.step._recipe import Recipe, Trainable
-from jaxloop.step._split_loss import Mutables, SplitLoss
+from jaxloop.step._replicas import Replicas
+from jaxloop.step._shards import Shards
+from jaxloop.step._split_loss import ForwardFn, Mutables, SplitLoss
 from jaxloop.types import Batch, Output, PyTree, TrainState
 
 
@@ -55,9 +68,8 @@ class ModelKernel:
     def apply(self, state: TrainState, batch: Batch, env: Env) -> tuple[TrainState, Output]:
         self.has_applied = True
         variables = variables_of(state) if self._recipe.train else self.variables_for_inference(state)
-        microbatches = self._microbatches(batch, env)
         if self._recipe.train:
-            return self._train(state, _mutables(variables), batch, microbatches, env)
+            return self._train(state, _mutables(variables), batch, env)
 
         has_carry = False
 
@@ -65,15 +77,18 @@ class ModelKernel:
             params: PyTree, mutables: Mutables, batch: Batch, microbatch: jax.Array | None
         ) -> tuple[Output, Mutables]:
             nonlocal has_carry
-            given = models.Variables(params, **mutables)
+            given = self._partitioner.for_model(models.Variables(params, **mutables))
             outputs, updated = self.forward.apply(given, batch, env, state.step, microbatch)
             has_carry = updated is not given
-            return outputs, {**mutables, "model_state": updated.model_state}
+            return outputs, _explicit.like({**mutables, "model_state": updated.model_state}, mutables)
 
+        fitted, microbatches = self._fitted(forward, variables.params, _mutables(variables), batch, env)
         if microbatches is None:
-            outputs, mutables = forward(variables.params, _mutables(variables), batch, None)
+            outputs, mutables = fitted(variables.params, _mutables(variables), batch, None)
+        elif isinstance(microbatches, Shards):
+            outputs, mutables = microbatches.evaluate(fitted, variables.params, _mutables(variables))
         else:
-            outputs, mutables = SplitLoss(forward, variables.params, _mutables(variables), microbatches).evaluate()
+            outputs, mutables = SplitLoss(fitted, variables.params, _mutables(variables), microbatches).evaluate()
         if has_carry:
             state = state.replace(model_state=mutables["model_state"])
         return state, _loss.with_step_outputs(outputs, {})
@@ -129,9 +144,7 @@ class ModelKernel:
             params = _eval_weights.of(state.params, state.opt_state, state.step)
         return variables._replace(params=_master_weights.narrowed(state, params))
 
-    def _train(
-        self, state: TrainState, mutables: Mutables, batch: Batch, microbatches: Microbatches | None, env: Env
-    ) -> tuple[TrainState, Output]:
+    def _train(self, state: TrainState, mutables: Mutables, batch: Batch, env: Env) -> tuple[TrainState, Output]:
         if state.tx is None:
             raise ValueError("The state has no optimizer state. Make it with the train step's `initialize_model`.")
         assert self._optimizer is not None
@@ -140,18 +153,28 @@ class ModelKernel:
         self._optimizer.check_usable()
         if self._model.trains_in_float32:
             _master_weights.check_wide(trainable.select(state.params))
+        names = self._recipe.axis_names
+        # A wrapper such as LoRA needs the frozen weights to have the type of the others.
+        weights = Replicas(names).varying(state.params) if names else state.params
 
         def forward(
             trained: PyTree, mutables: Mutables, batch: Batch, microbatch: jax.Array | None
         ) -> tuple[Output, Mutables]:
-            params = _master_weights.narrowed(state, trainable.merge(state.params, trained))
-            variables = models.Variables(params, **mutables)
+            params = _master_weights.narrowed(state, trainable.merge(weights, trained))
+            variables = self._partitioner.for_model(models.Variables(params, **mutables))
             outputs, variables = self.forward.apply(variables, batch, env, state.step, microbatch)
-            return outputs, _mutables(variables)
+            losses = [value for name, value in outputs.items() if _loss.is_in_objective(name)]
+            _replicas.check_gradient_is_not_summed(trained, losses)
+            return outputs, _explicit.like(_mutables(variables), mutables)
 
-        backward = _gradients.Backward(forward, self._recipe.gradient_fn, mutables, self._recipe.loss_scale(state))
+        fitted, microbatches = self._fitted(forward, trainable.select(state.params), mutables, batch, env)
+        adds_up_last = microbatches is not None and self._has_whole_weights(state)
+        loss_scale = self._recipe.loss_scale(state)
+        backward = _gradients.Backward(fitted, self._recipe.gradient_fn, mutables, loss_scale, adds_up_last)
         if microbatches is None:
             gradients_at = functools.partial(backward.of_batch, batch)
+        elif isinstance(microbatches, Shards):
+            gradients_at = functools.partial(microbatches.gradients, backward)
         else:
             gradients_at = functools.partial(backward.of_microbatches, microbatches)
         gradients = gradients_at(trainable.select(state.params))
@@ -161,11 +184,16 @@ class ModelKernel:
             gradients = gradients._replace(of_rows=of_rows)
             optimizer = _per_example.given_instead(optimizer, of_rows)
         new_state, of_step = self._recipe.update(state, optimizer, trainable, gradients)
-        return new_state, _loss.with_step_outputs(gradients.outputs, of_step)
+        return _explicit.like(new_state, state), _loss.with_step_outputs(gradients.outputs, of_step)
 
     def _gradients_of_rows(
         self, backward: _gradients.Backward, trained: PyTree, batch: Batch, env: Env, value: jax.Array
     ) -> PyTree:
+        if self._recipe.axis_names:
+            raise ValueError(
+                "`dpsgd` needs each row's gradient, which a step with `axis_name` does not gather. Drop that and your "
+                "`shard_map` or `pmap`, and give the step a `DataParallelPartitioner()`."
+            )
         if jax.tree.leaves(backward.mutables["batch_stats"]) or self._model.has_batch_norm_in_state:
             raise ValueError(
                 "BatchNorm mixes the examples, so `dpsgd` cannot bound what each one reveals. "
@@ -180,12 +208,24 @@ class ModelKernel:
         """A population is split by its members, so each has all of its rows on one device."""
         return self._partitioner if env.member is None else SingleDevicePartitioner()
 
-    def _microbatches(self, batch: Batch, env: Env) -> Microbatches | None:
-        # Microbatches need a trace of the loss, which would hide the values from a breakpoint.
-        if self._recipe.microbatches == 1 or _settings.jit_is_off():
-            return None
-        microbatches = Microbatches(batch, self._recipe.microbatches, self._partitioner_of_rows(env))
-        return microbatches if microbatches.rows > 1 else None
+    def _fitted(
+        self, forward: ForwardFn, params: PyTree, mutables: Mutables, batch: Batch, env: Env
+    ) -> tuple[ForwardFn, Microbatches | None]:
+        count = self._recipe.microbatches
+        if self._recipe.axis_names:
+            return forward, Shards(batch, count, self._partitioner_of_rows(env), Replicas(self._recipe.axis_names))
+        if _settings.jit_is_off():  # A trace of the loss would hide the values from a breakpoint.
+            return forward, None
+        return _ragged.fitted(forward, params, mutables, batch, count, self._partitioner_of_rows(env))
+
+    def _has_whole_weights(self, state: TrainState) -> bool:
+        """Whether no data axis splits a parameter."""
+        if self._partitioner.count_data_shards() == 1:
+            return False
+        layout = self._partitioner.state_shardings(state)
+        shardings = jax.tree.leaves(layout.params if isinstance(layout, TrainState) else layout)
+        used = jax.tree.leaves([tuple(getattr(sharding, "spec", ())) for sharding in shardings])
+        return bool(shardings) and set(used).isdisjoint(jax.tree.leaves(self._partitioner.data_axis))
 
     def _trainable(self, params: PyTree) -> Trainable:
         flags, structure = jax.tree.flatten(self._model.trainable_mask(params))
@@ -199,6 +239,7 @@ def variables_of(state: object) -> models.Variables:
             f"The state is a {type(state).__module__}.{type(state).__name__}, but this step needs a "
             "`jaxloop.types.TrainState`, as `initialize_model` returns. For a state of your own, use `FunctionStep`."
         )
+    _static.check_no_refs("state", state)
     return models.Variables(state.params, state.batch_stats, state.model_state)
 
 

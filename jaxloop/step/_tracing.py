@@ -5,10 +5,10 @@ import contextlib
 import jax
 import jax.extend.core
 
-from jaxloop._jaxpr._recompile import shape_of
+from jaxloop._jaxpr import _explicit
 from jaxloop._state import _static
 from jaxloop.outputs import flatten_outputs, has_names
-from jaxloop.partition import Partitioner
+from jaxloop.partition import MeshPartitioner, Partitioner
 from jaxloop.step._weights import StepFn
 from jaxloop.types import Batch, Output, State
 
@@ -21,10 +21,17 @@ def is_under_way() -> bool:
 
 
 def context_of(partitioner: Partitioner | None) -> contextlib.AbstractContextManager[object]:
-    if partitioner is None:
+    if partitioner is None or jax.sharding.get_abstract_mesh().manual_axes:
         return contextlib.nullcontext()
     placement = partitioner.make_placement()
     return partitioner.mesh_context() if placement is None else placement.context()
+
+
+def own_mesh_of(partitioner: Partitioner) -> contextlib.AbstractContextManager[object]:
+    """Returns the context for the methods of a user's partitioner. A `MeshPartitioner` sets its mesh by itself."""
+    if partitioner.mesh is None or isinstance(partitioner, MeshPartitioner):
+        return contextlib.nullcontext()
+    return partitioner.mesh_context()
 
 
 def trace(
@@ -33,9 +40,12 @@ def trace(
     """Returns the step's jaxpr, and the shapes of its state and of its outputs by name."""
 
     def with_flat_outputs(state: State, batch: Batch) -> tuple[State, Output]:
+        placement = partitioner and partitioner.make_placement()
+        if placement and _explicit.is_on():  # The model sees how the batch is split.
+            batch = placement.constrain(batch)
         state, outputs = fn(state, batch)
         return state, flatten_outputs(outputs) if has_names(outputs) else {"": outputs}
 
-    shapes = jax.tree.map(shape_of, (_static.hidden(state), batch))
+    shapes = jax.tree.map(_explicit.type_of, (_static.hidden(state), batch))
     with context_of(partitioner), jax.disable_jit(False):
         return jax.make_jaxpr(with_flat_outputs, return_shape=True)(*shapes)

@@ -1,6 +1,7 @@
 """Many runs of one step in one compiled program."""
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -75,7 +76,9 @@ class VmapStep(BaseStep):
         self._size = _checks.integer("size", size)
         self._batch_axis = _checks.optional_integer("batch_axis", batch_axis, minimum=0)
         swept = Hyperparams(hyperparams or {}, self._size, inner.optimizers)
-        self._population = PopulationKernel(inner.kernel, self._size, self._batch_axis, step.train, swept)
+        self._population = PopulationKernel(
+            inner.kernel, self._size, self._batch_axis, step.train, swept, step._row_axis
+        )
         self._initializes = inner.initializes
         self._has_checked_start = False
         counts_rows = inner.counts_by_shape and batch_axis is None
@@ -85,8 +88,8 @@ class VmapStep(BaseStep):
             step.train,
             begin_actions,
             end_actions,
-            count_examples=None if counts_rows else lambda batch: inner.count_examples(self._first_batch(batch)),
-            count_tokens=count_tokens and (lambda batch: count_tokens(self._first_batch(batch))),
+            count_examples=None if counts_rows else functools.partial(self._count_first, inner.count_examples),
+            count_tokens=count_tokens and functools.partial(self._count_first, count_tokens),
             deterministic=deterministic or bool(inner.compiler_options),
         )
 
@@ -135,7 +138,7 @@ class VmapStep(BaseStep):
             state: The state before the step.
             batch: A preprocessed batch.
         """
-        return _adapter.run(self._population, state, batch)
+        return _adapter.run(self._population, self.partitioner, state, batch)
 
     _built_in_run = run
 
@@ -147,14 +150,16 @@ class VmapStep(BaseStep):
     def _eval_weights_fn(self) -> Callable[[State], PyTree] | None:
         """Each array of the result has a first axis of members."""
         of_member = self._step.program().eval_weights
-        if of_member is None:
-            return None
-        return lambda state: jax.vmap(lambda index: of_member(self._population.member(state, index)))(
-            jax.numpy.arange(self._size)
-        )
+        return of_member and functools.partial(self._of_each_member, of_member)
+
+    def _of_each_member(self, of_member: Callable[[State], PyTree], state: State) -> PyTree:
+        return jax.vmap(lambda index: of_member(self._population.member(state, index)))(jax.numpy.arange(self._size))
 
     def _settings(self) -> dict[str, list[str]]:
         return self._step.program().settings()
+
+    def _row_axis(self, path: str, leaf: jax.ShapeDtypeStruct) -> int | None:
+        return self._step._row_axis(path, leaf)
 
     def _takes_empty_batches(self) -> bool:
         return self._step._takes_empty_batches()
@@ -171,8 +176,8 @@ class VmapStep(BaseStep):
                 self._population.check_members_differ(state, batch)
         self._has_checked_start = True
 
-    def _first_batch(self, batch: Batch) -> Batch:
-        return _population.first_batch(batch, self._batch_axis, self._size)
+    def _count_first(self, count: Callable[[Batch], int], batch: Batch) -> int:
+        return count(_population.first_batch(batch, self._batch_axis, self._size))
 
 
 class _ByMember(partition.MeshPartitioner):
