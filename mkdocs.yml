@@ -1,5 +1,5 @@
 site_name: jaxloop
-site_description: Small, orthogonal parts for writing your own JAX training loop.
+site_description: Small, independent parts for writing your own JAX training loop.
 strict: true
 use_directory_urls: false  # The pages also open from the disk. Search needs a server.
 hooks: [docs/hooks.py]
