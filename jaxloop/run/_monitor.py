@@ -58,7 +58,7 @@ class MonitorHooks:
         describe: Returns the `types.Run` that actions are told, with what the monitor has to add.
         uses_snapshots: Returns False to spare the run the work of keeping a snapshot at hand.
         go_back: For a rollback: gets a state like the run's, and returns a snapshot before the bad step, or None.
-        ranks_by: The metric, as "<loop name>/<metric>", by which it compares steps. That loop then keeps its keys.
+        ranks_by: The metric, as `"<loop name>/<metric>"`, by which it compares steps. That loop then keeps its keys.
     """
 
     on_train_begin: Callable[[], None] = ignore
