@@ -43,6 +43,11 @@ def like(tree: PyTree, model: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf, other: _resharded(leaf, spec_of(other)), tree, model)
 
 
+def like_rows(vector: jax.Array, other: jax.Array) -> jax.Array:
+    """Returns the vector, split as the first axis of another array is."""
+    return _resharded(vector, PartitionSpec(*spec_of(other)[:1])) if is_on() else vector
+
+
 def replicated(tree: PyTree) -> PyTree:
     """Returns the tree with no array split over an Explicit axis."""
     if not is_on():

@@ -6,6 +6,7 @@ import jax
 import jax.extend.core as core
 import jax.numpy as jnp
 
+from jaxloop._jaxpr import _explicit
 from jaxloop._jaxpr._types import PyTree
 from jaxloop._util import _tree
 
@@ -30,7 +31,7 @@ def restarted(
     if not stale or not _tree.same_structure(shapes, opt_state):
         return opt_state
     leaves, structure = jax.tree.flatten(opt_state)
-    fresh = jax.tree.leaves(init(params))
+    fresh = jax.tree.leaves(_explicit.like(init(params), opt_state))
     is_unused = jnp.asarray(step == 0)
     for leaf, first in zip(leaves, fresh, strict=True):
         if jnp.ndim(leaf) == 0 and jnp.issubdtype(jnp.result_type(leaf), jnp.integer):  # A count of updates.

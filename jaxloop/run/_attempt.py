@@ -170,7 +170,7 @@ class Attempt:
     def _explain(self, stop_reason: str | None) -> None:
         keeper = self._keeper
         steps = keeper.clock.steps
-        if stop_reason == "data_exhausted":
+        if stop_reason == "data_exhausted" and (self._limits.totals or keeper.coordinator.active):
             _limits.warn_of_exhausted_data(steps, keeper.coordinator.active)
         elif stop_reason == "stopped":
             logging.warning("Training was stopped at step %d: %s.", steps, keeper.stop_text or "an action asked")

@@ -110,7 +110,8 @@ def _fitted(
     """
     if _explicit.is_on():  # Some, such as `optax.flatten`, cannot take arrays whose types are split.
         init = optimizer.init
-        optimizer = optimizer._replace(init=lambda params: init(_explicit.replicated(params)))
+        update = optax.with_extra_args_support(optimizer).update
+        optimizer = optax.GradientTransformationExtraArgs(lambda params: init(_explicit.replicated(params)), update)
     trained = trainable.select(params)
     stand_ins = jax.tree.map(lambda leaf: _FrozenWeight(leaf.shape, leaf.dtype), params)
 
