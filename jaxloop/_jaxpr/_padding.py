@@ -14,9 +14,8 @@ import numpy as np
 from jaxloop._jaxpr import _evaluate, _explicit, _rows
 from jaxloop._jaxpr._flat import Flat, Node
 from jaxloop._jaxpr._rows import Analysis, Flaw, Form, Kind
-from jaxloop._util import _tree
 
-_MASKABLE = {"reduce_sum", "dot_general", "reduce_max", "reduce_min", "reduce_or", "reduce_and"}
+_MASKABLE = {"reduce_sum", "dot_general", "scatter-add", "reduce_max", "reduce_min", "reduce_or", "reduce_and"}
 
 
 class Unmaskable(Exception):
@@ -36,7 +35,8 @@ def run(
     """
     if not program.is_like(doubled):
         raise Unmaskable("it is another program for another number of rows")
-    analysis = Analysis(program, doubled, (padded_rows, 2 * padded_rows), kinds, state=())
+    sizes = (padded_rows, 2 * padded_rows)
+    analysis = Analysis(program, doubled, sizes, kinds, state=())
     indices, used = program.behind(program.outputs, lambda number: False)
     values = dict(zip(program.inputs, arguments, strict=True))
     for number in used & program.constants.keys():
@@ -46,17 +46,28 @@ def run(
         axis, *more_axes = analysis.row_axes(number)
         if more_axes or analysis.kinds[number].blocks > 1:
             raise Unmaskable("it puts several copies of the rows into one array")
-        return axis, program.avals[number].shape[axis] * rows // padded_rows
+        size, remainder = divmod(program.avals[number].shape[axis] * rows, padded_rows)
+        if remainder:
+            raise Unmaskable("it picks or groups rows by their place in the batch")
+        return axis, size
+
+    def takes_real_rows(node: Node, other: Node) -> bool:
+        """Whether it is a cut such as `images[:4]`."""
+        if node.name != "slice" or not analysis.has_rows(*node.inputs) or analysis.has_rows(*node.outputs):
+            return False
+        axis, size = real_size(*node.inputs)
+        return node.equation.params["limit_indices"][axis] == other.equation.params["limit_indices"][axis] <= size
 
     for index in indices:
-        node = program.nodes[index]
-        _check(node, doubled.nodes[index], analysis)
+        node, other = program.nodes[index], doubled.nodes[index]
+        is_masked = _reduces_rows(node, analysis) and node.name in _MASKABLE
+        if not takes_real_rows(node, other):
+            _check(node, other, analysis, sizes, is_masked=is_masked)
         operands = [values[number] for number in node.inputs]
         with node.context():
-            if _reduces_rows(node, analysis):
-                for place, number in enumerate(node.inputs):
-                    if analysis.has_rows(number):
-                        operands[place] = _masked(node.name, operands[place], *real_size(number))
+            for place, number in enumerate(node.inputs):
+                if is_masked and analysis.has_rows(number):
+                    operands[place] = _masked(node.name, operands[place], *real_size(number))
             values.update(zip(node.outputs, _evaluate.bind(node.equation, operands), strict=True))
 
     results = []
@@ -74,8 +85,11 @@ def _constant(kind: Kind, program: Flat, doubled: Flat, number: int, fraction: f
     if kind.form is Form.SIZE:
         scaled = np.asarray(value, float) * fraction**kind.power
         dtype = program.avals[number].dtype
-        return (scaled if jnp.issubdtype(dtype, jnp.inexact) else scaled.round()).astype(dtype)
-    if kind.form is Form.ROWS and not isinstance(value, jax.core.Tracer):
+        if jnp.issubdtype(dtype, jnp.inexact):
+            return scaled.astype(dtype)
+        if np.allclose(scaled, scaled.round(), rtol=1e-12):
+            return scaled.round().astype(dtype)
+    elif kind.form is Form.ROWS and not isinstance(value, jax.core.Tracer):
         if np.array_equal(value, np.asarray(doubled.constants[number])[tuple(map(slice, np.shape(value)))]):
             return value
     elif kind.form is Form.CONSTANT:
@@ -84,49 +98,104 @@ def _constant(kind: Kind, program: Flat, doubled: Flat, number: int, fraction: f
 
 
 def _reduces_rows(node: Node, analysis: Analysis) -> bool:
-    return node.name in _MASKABLE and any(map(analysis.has_rows, node.inputs)) and not analysis.has_rows(*node.outputs)
+    """A loop's counter has no rows, but does not depend on them either."""
+    results = [number for number in node.outputs if analysis.kinds[number].form is not Form.CONSTANT]
+    return any(map(analysis.has_rows, node.inputs)) and not all(map(analysis.has_rows, results))
 
 
-def _check(node: Node, doubled: Node, analysis: Analysis) -> None:
-    """Refuses an operation in which the padding meets the real rows."""
+def _check(
+    node: Node,
+    other: Node,
+    analysis: Analysis,
+    sizes: tuple[int, int],
+    *,
+    is_masked: bool = False,
+    is_mapped: bool = False,
+) -> None:
+    """Refuses an operation in which the padding meets the real rows. `is_mapped` says that it is in a `shard_map`."""
+    for bodies in zip(_bodies(node), _bodies(other), strict=True):
+        _check_nested(*bodies, sizes, is_mapped or node.name == "shard_map")
     if not any(map(analysis.has_rows, node.inputs)):
         return
+    if _reduces_rows(node, analysis) and not is_masked:
+        raise Unmaskable(str(Flaw("it reduces the rows where the padding cannot be left out", node)))
     for number in node.outputs:
-        if flaw := analysis.kinds[number].mixing:
+        if flaw := analysis.kinds[number].mixing or analysis.rearranged.get(number):
             raise Unmaskable(str(flaw))
-        if not (analysis.has_rows(number) or node.name in _MASKABLE):
-            raise Unmaskable(str(Flaw("it reduces the rows where the padding cannot be left out", node)))
-        if analysis.has_rows(number) and _rows.moves_along(node, analysis.row_axes(number)[0]):
+        if analysis.has_rows(number) and _reaches_along(node, analysis.row_axes(number)[0]):
             raise Unmaskable(str(Flaw("it depends on the order of the rows", node)))
-    for body, other in zip(node.bodies(), doubled.bodies(), strict=True):
-        if inner := _statistic_in(body, other):
-            raise Unmaskable(str(Flaw("it applies a statistic of all rows to each row", inner)))
+        if not is_mapped and _scatters_to_rows(node, analysis):
+            raise Unmaskable(str(Flaw("it writes to rows by their index", node)))
 
 
-def _statistic_in(body: Flat, other: Flat) -> Node | None:
-    """Returns an operation of a nested program that makes floats from all rows, on which the rows then depend."""
-
-    def has_rows(number: int) -> bool:
-        return body.avals[number] != other.avals[number]
-
+def _check_nested(body: Flat, other: Flat, sizes: tuple[int, int], is_mapped: bool) -> None:
+    """Nothing is masked or scaled in a nested program. In a `shard_map`, indices are free, as a router needs them."""
     if not body.is_like(other):
-        return body.nodes[0]
-    indices, _ = body.behind(filter(has_rows, body.outputs), lambda number: False)
-    for node, other_node in ((body.nodes[index], other.nodes[index]) for index in indices):
-        floats = [number for number in node.outputs if _tree.is_inexact(body.avals[number])]
-        if any(map(has_rows, node.inputs)) and not all(map(has_rows, floats)):
-            return node
-        for nested in zip(node.bodies(), other_node.bodies(), strict=True):
-            if found := _statistic_in(*nested):
-                return found
-    return None
+        raise Unmaskable("it is another program for another number of rows")
+    kinds = [Kind() if body.avals[number] == other.avals[number] else _rows.BATCH for number in body.inputs]
+    analysis = Analysis(body, other, sizes, kinds)
+    free = _indices_in(body) if is_mapped else set()
+    indices, used = body.behind(body.outputs, free.__contains__)
+    for index in indices:
+        _check(body.nodes[index], other.nodes[index], analysis, sizes, is_mapped=is_mapped)
+    for number in (used - free - _added_to_negative_indices(body)) & body.constants.keys():
+        if analysis.kinds[number].form in (Form.SIZE, Form.STATISTIC):
+            raise Unmaskable("it uses the number of rows within a `shard_map`, a loop or a `checkpoint`")
+
+
+def _bodies(node: Node) -> list[Flat]:
+    params = node.equation.params
+    if node.name == "while":
+        return [Flat(params["cond_jaxpr"]), Flat(params["body_jaxpr"])]
+    return node.bodies()
+
+
+def _indices_in(body: Flat) -> set[int]:
+    operands = [number for node in body.nodes if node.name.startswith(_rows.INDEXED) for number in node.inputs[1:]]
+    return {number for number in operands if jnp.issubdtype(body.avals[number].dtype, jnp.integer)}
+
+
+def _added_to_negative_indices(body: Flat) -> set[int]:
+    """JAX turns each index into `where(index < 0, index + size, index)`."""
+    choices = {(node.inputs[1], node.inputs[-1]) for node in body.nodes if node.name == "select_n"}
+    sums = [node for node in body.nodes if node.name == "add" and (node.inputs[0], *node.outputs) in choices]
+    return {node.inputs[1] for node in sums if jnp.issubdtype(body.avals[node.inputs[1]].dtype, jnp.integer)}
+
+
+def _reaches_along(node: Node, axis: int) -> bool:
+    """Whether an entry of the result comes from others along that axis, as with a window."""
+    params = node.equation.params
+    rank = node.equation.outvars[0].aval.ndim if node.name in ("fft", "top_k") else 0
+    if node.name == "conv_general_dilated":
+        return axis != params["dimension_numbers"].out_spec[0]
+    if node.name.startswith("reduce_window"):
+        return params["window_dimensions"][axis] > 1
+    if node.name == "pad":
+        return any(params["padding_config"][axis])
+    if node.name == "fft":
+        return axis >= rank - len(params["fft_lengths"])
+    return node.name == "top_k" and axis == params.get("axis", -1) % rank
+
+
+def _scatters_to_rows(node: Node, analysis: Analysis) -> bool:
+    if not (node.name.startswith("scatter") and analysis.has_rows(node.inputs[1])):
+        return False
+    axes = node.equation.params["dimension_numbers"].scatter_dims_to_operand_dims
+    return not set(axes).isdisjoint(analysis.row_axes(node.inputs[0]))
 
 
 def _masked(name: str, operand: jax.Array, axis: int, size: int) -> jax.Array:
     """Replaces the padding with what the reduction of that name ignores."""
     operand = jnp.asarray(operand)
     is_real = np.expand_dims(np.arange(operand.shape[axis]) < size, tuple(range(1, operand.ndim - axis)))
-    if name in ("reduce_sum", "dot_general"):
+    if name in ("reduce_sum", "dot_general", "scatter-add"):
         return jnp.where(is_real, operand, jnp.zeros((), operand.dtype))
-    first_row = jax.lax.slice_in_dim(_explicit.replicated(operand), 0, 1, axis=axis)
-    return jnp.where(is_real, operand, jax.lax.stop_gradient(first_row))
+    least: float
+    greatest: float
+    if operand.dtype == bool:
+        least, greatest = False, True
+    elif jnp.issubdtype(operand.dtype, jnp.integer):
+        least, greatest = jnp.iinfo(operand.dtype).min, jnp.iinfo(operand.dtype).max
+    else:
+        least, greatest = -np.inf, np.inf
+    return jnp.where(is_real, operand, np.asarray(least if name in ("reduce_max", "reduce_or") else greatest, operand.dtype))

@@ -100,7 +100,7 @@ _ADDITIVE = RESHAPES | {
 }
 _IDENTITIES = {"optimization_barrier", "device_put", "jaxloop_sow"}
 _CALLS = {"jit", "closed_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call", "shard_map"}
-_INDEXED = ("gather", "scatter", "dynamic_", "ragged_dot", "pallas_call")
+INDEXED = ("gather", "scatter", "dynamic_", "ragged_dot", "pallas_call")
 _CUTS = {"slice", "dynamic_slice", "split", "tile"}
 # The parameter that names the axes along which an operation moves values.
 _MOVES_ALONG = {
@@ -123,6 +123,7 @@ class Analysis:
         kinds: By the number of the value.
         statistics: Where rows meet a `STATISTIC` or a `SIZE`. A part of the batch must get that of the whole there.
         running: The statistics that rows meet, and that stay each part's own, since the model keeps them.
+        rearranged: The values that were made by moving or pairing rows, even if they may be just indices.
     """
 
     def __init__(
@@ -139,6 +140,7 @@ class Analysis:
         self._is_outermost = state is not None
         self._kept = program.behind(state, self.has_rows)[1] if state else set()
         self.running: set[int] = set()
+        self.rearranged: dict[int, Flaw] = {}
         self.statistics: list[Operand] = []
         self.kinds = {number: self._of_constant(number) for number in program.constants}
         self.kinds.update(zip(program.inputs, arguments, strict=True))
@@ -198,7 +200,7 @@ class Analysis:
         """Returns what an operand amounts to in an operation on rows."""
         node = self._program.nodes[operand.node]
         is_integer = self._is_a(node.inputs[operand.place], jnp.integer)
-        if node.name.startswith("random_") or (is_integer and operand.place and node.name.startswith(_INDEXED)):
+        if node.name.startswith("random_") or (is_integer and operand.place and node.name.startswith(INDEXED)):
             return kind.but(form=Form.ROWS if kind.form is Form.ROWS else Form.CONSTANT, local=None)
         if kind.form in (Form.CONSTANT, Form.ROWS) or (node.name == "scan" and kind.form is Form.SUM):
             return kind
@@ -241,6 +243,7 @@ class Analysis:
             what = "it depends on the order of the rows"
         else:
             return kind.but(blocks=blocks, is_offset=_keeps_offset(node, operands))
+        self.rearranged[number] = Flaw(what, node)
         # Integers are mostly indices, by which a router, say, puts rows in another order for a while.
         is_index = kind.has_weights or kind.is_random or kind.local or node.name in ("sort", "cumsum")
         if node.name != "iota" and (self._is_a(number, jnp.inexact) or not is_index):

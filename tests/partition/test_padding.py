@@ -80,8 +80,63 @@ def test_the_padding_has_no_gradient(microbatches):
         lambda y: mapped(jnp.tanh)(y)[jnp.argsort(y[:, 0])],
         lambda y: jnp.concatenate([mapped(jnp.tanh)(y), y]),
         lambda y: mapped(jnp.tanh)(y).sum() / np.sqrt(len(y)),
+        lambda y: mapped(lambda y: y / len(y))(y),
+        lambda y: jax.checkpoint(lambda y: y / len(y))(mapped(jnp.tanh)(y)),
+        lambda y: jax.checkpoint(lambda y: y / (y > 5).sum())(mapped(jnp.tanh)(y)),
+        lambda y: jax.lax.while_loop(lambda y: y.mean() > 1, lambda y: y / 2, mapped(jnp.abs)(y)),
+        lambda y: jnp.roll(mapped(jnp.sin)(y).argmax(1), 1) * y[:, 0],
+        lambda y: (y[:, 0] > mapped(jnp.abs)(y)[:, :1]).sum(1) * y[:, 0],
+        lambda y: mapped(jnp.tanh)(y)[::2],
+        lambda y: jnp.convolve(mapped(jnp.tanh)(y)[:, 0], jnp.ones(3), "same"),
+        lambda y: abs(jnp.fft.fft(mapped(jnp.tanh)(y), axis=0)),
+        lambda y: jax.ops.segment_sum(mapped(jnp.tanh)(y), y.argmax(1), len(y)),
+        lambda y: mapped(jnp.tanh)(y)[-1],
     ],
 )
 def test_a_loss_that_would_see_the_padding_is_refused(loss):
     with pytest.raises(ValueError, match=r"35 rows, but the model needs a multiple of 8.*an output for each row"):
         evaluate(lambda model, x, ctx: loss(x @ model["w"]), jl.DataParallelPartitioner(), [ROWS])
+
+
+def picked(y):
+    return y[jnp.arange(len(y)), y.argmin(1)]
+
+
+LOSSES = {
+    "the first row is the least": lambda y: (y + 9 * (jnp.arange(len(y)) > 0)[:, None]).min(),
+    "extremes of any type": lambda y: y.mean() * (y > 0).all() * (-1 - y.astype(int)).max() + (y > 99).any(),
+    "cross-entropy": lambda y: optax.softmax_cross_entropy_with_integer_labels(y, y.argmin(1)),
+    "indexed": picked,
+    "indexed and recomputed": jax.checkpoint(picked),
+    "counts by class": lambda y: jax.ops.segment_sum(y, y.argmin(1), 3).mean() + jnp.bincount(y.argmax(1), length=3)[0],
+    "first rows": lambda y: y[:4].mean() + y[0].sum(),
+    "layers with a counter": lambda y: jax.lax.fori_loop(0, 2, lambda i, y: jnp.sin(y + i), y),
+    "attention": lambda y: jax.nn.dot_product_attention(*[y[..., None, None]] * 3),
+    "tokens": lambda y: jl.metrics.Mean(y.reshape(-1), y.reshape(-1) > 0.9),
+    "rows last": lambda y: jnp.var(y.T, axis=1, ddof=1),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_loss_gives_the_update_of_one_device(name):
+    def loss_fn(model, x, ctx):
+        return LOSSES[name](mapped(jnp.sin)(x @ model["w"]))
+
+    results = []
+    for partitioner in (jl.DataParallelPartitioner(), None):
+        step, state = make_step(loss_fn, partitioner, train=True)
+        results.append(step(state, ROWS))
+    parts.assert_close(*results, 1e-5)
+
+
+def test_a_router_may_sort_the_rows_of_its_device():
+    def routed(y):
+        order = jnp.argsort(y.argmax(1))
+        sizes = jnp.bincount(y.argmax(1), length=3)
+        return jax.lax.ragged_dot(y[order], np.arange(27.0).reshape(3, 3, 3), sizes)[jnp.argsort(order)]
+
+    def loss_fn(model, x, ctx):
+        return mapped(routed)(x @ model["w"] - 2 * x)
+
+    found, expected = (evaluate(loss_fn, each, [ROWS]).summary() for each in (jl.DataParallelPartitioner(), None))
+    assert found == pytest.approx(expected, rel=1e-5)
