@@ -352,7 +352,9 @@ class Confusion(_Vectorized):
         rows = labels.astype(jnp.int32)
         columns = predictions.astype(jnp.int32)
         in_range = (rows >= 0) & (rows < size) & (columns >= 0) & (columns < size)
-        self.matrix = jnp.zeros((size, size), counts.dtype).at[rows, columns].add(jnp.where(in_range, counts, 0))
+        whole = jax.P() if jax.sharding.get_abstract_mesh().explicit_axes else None
+        cells = jnp.zeros((size, size), counts.dtype).at[rows, columns]
+        self.matrix = cells.add(jnp.where(in_range, counts, 0), out_sharding=whole)
         self.strays = (~in_range & (counts != 0)).sum()
 
     def _value(self, xp: types.ModuleType) -> _Value:
@@ -483,6 +485,9 @@ def _masked(metric: Metric, values: jax.Array, weights: ArrayLike | None) -> tup
             f"values' shape {values.shape}. Pass the values before they are reduced, and give the weights "
             "matching axes, such as `weights[:, None]`."
         ) from None
+    if jax.typeof(weights).sharding.spec != jax.typeof(values).sharding.spec:  # `where` needs one Explicit layout.
+        weights += jnp.zeros_like(values, weights.dtype)
+        values += jnp.zeros_like(weights, values.dtype)
     return jnp.where(weights != 0, values, jnp.zeros_like(values)), weights
 
 

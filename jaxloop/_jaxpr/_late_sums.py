@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.extend.core as core
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
@@ -100,7 +101,7 @@ class _Interpreter:
         if node.name not in _SUMS:
             return False
         (result,), (other_result,) = node.equation.outvars, other.equation.outvars
-        if _row_axis(result, other_result) is not None or not _tree.is_inexact(result.aval):
+        if _row_axis(result, other_result) is not None or not _can_be_parts(result):
             return False
         if row_axes != _summed_axes(node, row_axes):
             return False
@@ -128,7 +129,8 @@ class _Interpreter:
                 *arrays
             )
 
-        spec = PartitionSpec(self._axes, *_explicit.spec_of(node.equation.outvars[0].aval))
+        result = node.equation.outvars[0].aval
+        spec = _explicit.typed((self._shards, *result.shape), PartitionSpec(self._axes, *_explicit.spec_of(result)))
         return [_Parts(_explicit.automatically(all_parts, *arrays, specs=spec))]
 
     def _on_parts(self, node: Node, operands: list[_Value]) -> list[_Parts]:
@@ -179,6 +181,11 @@ def _totals(values: Sequence[_Value]) -> list[jax.Array]:
     return [value.stack.sum(0) if isinstance(value, _Parts) else value for value in values]
 
 
+def _can_be_parts(variable: Any) -> bool:
+    """With eight bits or fewer, rounding is meant, and that of each part is not that of the sum."""
+    return _tree.is_inexact(variable.aval) and variable.aval.dtype.itemsize > 1
+
+
 def _holds_floats(value: _Value) -> bool:
     return isinstance(value, _Parts) or jnp.issubdtype(jax.typeof(value).dtype, jnp.inexact)
 
@@ -186,7 +193,7 @@ def _holds_floats(value: _Value) -> bool:
 def _passes_parts_on(node: Node, operands: list[_Value]) -> bool:
     """Whether some operands are parts, the operation is linear in those, and it spreads none over more entries."""
     are_parts = [isinstance(operand, _Parts) for operand in operands]
-    if not any(are_parts) or not all(_tree.is_inexact(result.aval) for result in node.equation.outvars):
+    if not any(are_parts) or not all(map(_can_be_parts, node.equation.outvars)):
         return False
     sizes = [
         math.prod(_shape(operand))
@@ -201,8 +208,9 @@ def _passes_parts_on(node: Node, operands: list[_Value]) -> bool:
         return False
     if node.name in ("mul", "dot_general"):
         return sum(are_parts) == 1
-    if node.name == "div":
-        return not are_parts[1]
+    if node.name == "div":  # Divided by zero, parts would add up to NaN where their sum gives infinity.
+        divisor = node.equation.invars[1]
+        return isinstance(divisor, core.Literal) and bool(divisor.val)
     return node.name in _ADDITIVE
 
 

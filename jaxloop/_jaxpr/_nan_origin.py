@@ -1,5 +1,6 @@
 """Follows values that are not finite through a traced program, back to where each began."""
 
+import functools
 import os
 import sysconfig
 import time
@@ -97,7 +98,10 @@ class _Follower(NamedTuple):
     def run_equation(self, equation: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
         if time.monotonic() > self.deadline:
             raise TimeoutError(f"following the values took more than {_MAX_SECONDS} seconds")
-        arrays = _evaluate.bind(equation, [value.array for value in inputs])
+        run: Any = functools.partial(_evaluate.bind, equation)
+        if equation.primitive.name == "shard_map":  # One over only some of the axes cannot run eagerly.
+            run = jax.jit(run)
+        arrays = run([value.array for value in inputs])
         outputs = [Value(array) for array in arrays]
         bad_indices = [index for index, array in enumerate(arrays) if is_bad(array)]
         if not bad_indices:

@@ -5,7 +5,7 @@ rows is scaled, and results with an entry for each row are cut. A program for wh
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -62,7 +62,7 @@ def run(
         node, other = program.nodes[index], doubled.nodes[index]
         is_masked = _reduces_rows(node, analysis) and node.name in _MASKABLE
         if not takes_real_rows(node, other):
-            _check(node, other, analysis, sizes, is_masked=is_masked)
+            _Checker(program, doubled, analysis, sizes).check(index, is_masked=is_masked)
         operands = [values[number] for number in node.inputs]
         with node.context():
             for place, number in enumerate(node.inputs):
@@ -85,10 +85,11 @@ def _constant(kind: Kind, program: Flat, doubled: Flat, number: int, fraction: f
     if kind.form is Form.SIZE:
         scaled = np.asarray(value, float) * fraction**kind.power
         dtype = program.avals[number].dtype
-        if jnp.issubdtype(dtype, jnp.inexact):
-            return scaled.astype(dtype)
-        if np.allclose(scaled, scaled.round(), rtol=1e-12):
+        was_whole = kind.power > 0 and not np.any(np.asarray(value, float) % 1)
+        if was_whole and np.allclose(scaled, scaled.round(), rtol=1e-12):
             return scaled.round().astype(dtype)
+        if not was_whole and jnp.issubdtype(dtype, jnp.inexact):  # Else it may be `rows // 2` as well as `rows / 2`.
+            return scaled.astype(dtype)
     elif kind.form is Form.ROWS and not isinstance(value, jax.core.Tracer):
         if np.array_equal(value, np.asarray(doubled.constants[number])[tuple(map(slice, np.shape(value)))]):
             return value
@@ -103,44 +104,79 @@ def _reduces_rows(node: Node, analysis: Analysis) -> bool:
     return any(map(analysis.has_rows, node.inputs)) and not all(map(analysis.has_rows, results))
 
 
-def _check(
-    node: Node,
-    other: Node,
-    analysis: Analysis,
-    sizes: tuple[int, int],
-    *,
-    is_masked: bool = False,
-    is_mapped: bool = False,
-) -> None:
-    """Refuses an operation in which the padding meets the real rows. `is_mapped` says that it is in a `shard_map`."""
-    for bodies in zip(_bodies(node), _bodies(other), strict=True):
-        _check_nested(*bodies, sizes, is_mapped or node.name == "shard_map")
-    if not any(map(analysis.has_rows, node.inputs)):
-        return
-    if _reduces_rows(node, analysis) and not is_masked:
-        raise Unmaskable(str(Flaw("it reduces the rows where the padding cannot be left out", node)))
-    for number in node.outputs:
-        if flaw := analysis.kinds[number].mixing or analysis.rearranged.get(number):
-            raise Unmaskable(str(flaw))
-        if analysis.has_rows(number) and _reaches_along(node, analysis.row_axes(number)[0]):
-            raise Unmaskable(str(Flaw("it depends on the order of the rows", node)))
-        if not is_mapped and _scatters_to_rows(node, analysis):
-            raise Unmaskable(str(Flaw("it writes to rows by their index", node)))
+class _Checker(NamedTuple):
+    """Refuses the operations of a program in which the padding meets the real rows.
 
+    Attributes:
+        sizes: The rows that the two traces have.
+        is_mapped: The program is within a `shard_map`. Indices are free there, since a router needs them.
+    """
 
-def _check_nested(body: Flat, other: Flat, sizes: tuple[int, int], is_mapped: bool) -> None:
-    """Nothing is masked or scaled in a nested program. In a `shard_map`, indices are free, as a router needs them."""
-    if not body.is_like(other):
-        raise Unmaskable("it is another program for another number of rows")
-    kinds = [Kind() if body.avals[number] == other.avals[number] else _rows.BATCH for number in body.inputs]
-    analysis = Analysis(body, other, sizes, kinds)
-    free = _indices_in(body) if is_mapped else set()
-    indices, used = body.behind(body.outputs, free.__contains__)
-    for index in indices:
-        _check(body.nodes[index], other.nodes[index], analysis, sizes, is_mapped=is_mapped)
-    for number in (used - free - _added_to_negative_indices(body)) & body.constants.keys():
-        if analysis.kinds[number].form in (Form.SIZE, Form.STATISTIC):
-            raise Unmaskable("it uses the number of rows within a `shard_map`, a loop or a `checkpoint`")
+    program: Flat
+    other: Flat
+    analysis: Analysis
+    sizes: tuple[int, int]
+    is_mapped: bool = False
+
+    def check(self, index: int, *, is_masked: bool = False) -> None:
+        node, analysis = self.program.nodes[index], self.analysis
+        for bodies in zip(_bodies(node), _bodies(self.other.nodes[index]), strict=True):
+            self._check_nested(*bodies, is_mapped=self.is_mapped or node.name == "shard_map")
+        if not any(map(analysis.has_rows, node.inputs)):
+            return
+        if _reduces_rows(node, analysis) and not is_masked:
+            raise Unmaskable(str(Flaw("it reduces the rows where the padding cannot be left out", node)))
+        for number in node.outputs:
+            if flaw := analysis.kinds[number].mixing or analysis.rearranged.get(number):
+                raise Unmaskable(str(flaw))
+            if analysis.has_rows(number) and _reaches_along(node, analysis.row_axes(number)[0]):
+                raise Unmaskable(str(Flaw("it depends on the order of the rows", node)))
+        if not self.is_mapped and self._indexes_other_rows(node):
+            raise Unmaskable(str(Flaw("it indexes the rows with something other than their `arange`", node)))
+
+    def _check_nested(self, body: Flat, other: Flat, *, is_mapped: bool) -> None:
+        """Nothing is masked or scaled in a nested program."""
+        if not body.is_like(other):
+            raise Unmaskable("it is another program for another number of rows")
+        kinds = [Kind() if body.avals[number] == other.avals[number] else _rows.BATCH for number in body.inputs]
+        analysis = Analysis(body, other, self.sizes, kinds)
+        free = _indices_in(body) if is_mapped else set()
+        indices, used = body.behind(body.outputs, free.__contains__)
+        for index in indices:
+            _Checker(body, other, analysis, self.sizes, is_mapped).check(index)
+        for number in (used - free - set(_wrapped_indices(body).values())) & body.constants.keys():
+            if analysis.kinds[number].form in (Form.SIZE, Form.STATISTIC):
+                raise Unmaskable("it uses the number of rows within a `shard_map`, a loop or a `checkpoint`")
+
+    def _indexes_other_rows(self, node: Node) -> bool:
+        if not (node.name.startswith(("gather", "scatter")) and self.analysis.has_rows(node.inputs[0])):
+            return False
+        numbers = node.equation.params["dimension_numbers"]
+        indexed = numbers.start_index_map if node.name == "gather" else numbers.scatter_dims_to_operand_dims
+        axis = self.analysis.row_axes(node.inputs[0])[0]
+        return axis in indexed and not self._is_arange(node.inputs[1], indexed.index(axis))
+
+    def _is_arange(self, number: int, column: int | None = None) -> bool:
+        """Whether an index, or that column of one, is each row's own number."""
+        if number in self.program.constants:
+            value = self.program.constants[number]
+            is_known = self.analysis.has_rows(number) and not isinstance(value, jax.core.Tracer)
+            return is_known and np.array_equal(np.ravel(value), np.arange(np.size(value)))
+        node = next((node for node in self.program.nodes if number in node.outputs), None)
+        if node is None:
+            return False
+        if node.name == "iota":
+            return [node.equation.params["dimension"]] == self.analysis.row_axes(number)
+        if (
+            node.name == "concatenate"
+            and column is not None
+            and len(node.inputs) == self.program.avals[number].shape[-1]
+        ):
+            return self._is_arange(node.inputs[column])
+        if number in _wrapped_indices(self.program):
+            return self._is_arange(node.inputs[1])
+        is_copy = node.name in ("broadcast_in_dim", "reshape", "convert_element_type", "reshard")
+        return is_copy and self._is_arange(node.inputs[0], column)
 
 
 def _bodies(node: Node) -> list[Flat]:
@@ -155,33 +191,36 @@ def _indices_in(body: Flat) -> set[int]:
     return {number for number in operands if jnp.issubdtype(body.avals[number].dtype, jnp.integer)}
 
 
-def _added_to_negative_indices(body: Flat) -> set[int]:
-    """JAX turns each index into `where(index < 0, index + size, index)`."""
-    choices = {(node.inputs[1], node.inputs[-1]) for node in body.nodes if node.name == "select_n"}
-    sums = [node for node in body.nodes if node.name == "add" and (node.inputs[0], *node.outputs) in choices]
-    return {node.inputs[1] for node in sums if jnp.issubdtype(body.avals[node.inputs[1]].dtype, jnp.integer)}
+def _wrapped_indices(body: Flat) -> dict[int, int]:
+    """Returns the `size` for each `where(index < 0, index + size, index)`, into which JAX turns an index."""
+    sums = {node.outputs[0]: node.inputs for node in body.nodes if node.name == "add"}
+    sizes = {}
+    for node in body.nodes:
+        if node.name != "select_n" or node.inputs[-1] not in sums:
+            continue
+        index, size = sums[node.inputs[-1]]
+        is_same = index == node.inputs[1] or body.constants.get(index, 0) is body.constants.get(node.inputs[1])
+        if is_same and jnp.issubdtype(body.avals[index].dtype, jnp.integer):
+            sizes[node.outputs[0]] = size
+    return sizes
 
 
 def _reaches_along(node: Node, axis: int) -> bool:
     """Whether an entry of the result comes from others along that axis, as with a window."""
     params = node.equation.params
-    rank = node.equation.outvars[0].aval.ndim if node.name in ("fft", "top_k") else 0
+    shapes = [getattr(operand.aval, "shape", ()) for operand in node.equation.invars]
+    rank = len(shapes[0])
     if node.name == "conv_general_dilated":
         return axis != params["dimension_numbers"].out_spec[0]
     if node.name.startswith("reduce_window"):
         return params["window_dimensions"][axis] > 1
+    if node.name == "dynamic_update_slice":
+        return shapes[0][axis] != shapes[1][axis]
     if node.name == "pad":
         return any(params["padding_config"][axis])
     if node.name == "fft":
         return axis >= rank - len(params["fft_lengths"])
     return node.name == "top_k" and axis == params.get("axis", -1) % rank
-
-
-def _scatters_to_rows(node: Node, analysis: Analysis) -> bool:
-    if not (node.name.startswith("scatter") and analysis.has_rows(node.inputs[1])):
-        return False
-    axes = node.equation.params["dimension_numbers"].scatter_dims_to_operand_dims
-    return not set(axes).isdisjoint(analysis.row_axes(node.inputs[0]))
 
 
 def _masked(name: str, operand: jax.Array, axis: int, size: int) -> jax.Array:
@@ -198,4 +237,6 @@ def _masked(name: str, operand: jax.Array, axis: int, size: int) -> jax.Array:
         least, greatest = jnp.iinfo(operand.dtype).min, jnp.iinfo(operand.dtype).max
     else:
         least, greatest = -np.inf, np.inf
-    return jnp.where(is_real, operand, np.asarray(least if name in ("reduce_max", "reduce_or") else greatest, operand.dtype))
+    return jnp.where(
+        is_real, operand, np.asarray(least if name in ("reduce_max", "reduce_or") else greatest, operand.dtype)
+    )

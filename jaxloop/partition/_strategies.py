@@ -188,9 +188,13 @@ class SPMDPartitioner(MeshPartitioner):
         self._variables = {variable.path: variable for variable in variables}
         paths = list(self._variables)
         annotated = {name for variable in variables for name in _names_in(variable.box)}
+        plain_paths = [variable.path for variable in variables if not _names_in(variable.box)]
+        has_logical_names = bool(annotated) or not all(
+            _is_for_paths(name, paths, has_logical_names=False) for name, _ in self._logical_rules
+        )
         self._path_rules = []
         for name, target in self._rules:
-            if _is_logical(target) and (name in annotated or not _is_for_paths(name, paths, bool(annotated))):
+            if _is_logical(target) and (name in annotated or not _is_for_paths(name, plain_paths, has_logical_names)):
                 continue
             pattern = _compile(name)
             if not any(map(pattern.search, paths)):
@@ -253,11 +257,14 @@ def _is_logical(target: Target) -> bool:
     return not isinstance(target, PartitionSpec)
 
 
-def _is_for_paths(name: str, paths: list[str], has_annotations: bool) -> bool:
-    """Whether a name that no annotation has is meant for parameters. If not, it may be one for activations."""
+def _is_for_paths(name: str, paths: list[str], has_logical_names: bool) -> bool:
+    """Whether a name that no annotation has is meant for parameters. If not, it may be one for activations.
+
+    Among logical names, such as "mlp" and "norm", it is no evidence that a module is called so too.
+    """
     if re.search(r"[/|$^*]", name):
         return True
-    if has_annotations:
+    if has_logical_names:
         return any(path.rpartition("/")[2] == name for path in paths)
     return any(name in path for path in paths)
 

@@ -6,7 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import PartitionSpec
 
+from jaxloop._jaxpr import _explicit
 from jaxloop.step._gradients import Gradients
 from jaxloop.step._microbatches import Microbatches
 from jaxloop.types import Batch, PyTree
@@ -38,10 +40,14 @@ def gradients_of_rows(
         return found.value, found.grads
 
     by_row = [None if axis is None else jnp.moveaxis(leaf, axis, 0) for leaf, axis in pairs]
-    given = (by_row, jnp.arange(microbatches.rows))
+    indices = jnp.arange(microbatches.rows)
     size = max(microbatches.sizes)
-    is_whole = size == microbatches.rows
-    values, grads = jax.vmap(of_row)(given) if is_whole else jax.lax.map(of_row, given, batch_size=size)
+    if size == microbatches.rows:
+        if _explicit.is_on():
+            indices = jax.reshard(indices, PartitionSpec(*_explicit.spec_of(jax.tree.leaves(by_row)[0])[:1]))
+        values, grads = jax.vmap(of_row)((by_row, indices))
+    else:  # A loop cannot run over an Explicit axis.
+        values, grads = jax.lax.map(of_row, (_explicit.replicated(by_row), indices), batch_size=size)
     # Alone, a masked row makes a masked mean 0 / 0. If no row has a loss of its own, the NaN must be seen.
     is_masked = jnp.isnan(values) & ~jnp.isnan(values).all() & jnp.isfinite(value)
     return jax.tree.map(lambda leaf: jax.vmap(jnp.where, (0, None, 0))(is_masked, 0, leaf), grads)

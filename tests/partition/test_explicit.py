@@ -163,3 +163,37 @@ def test_without_the_option_the_error_names_it():
             call()
     with pytest.raises(ValueError, match=r"this one has none. Use `jax.make_mesh`"):
         jl.FSDPPartitioner(jl.partition.make_mesh(), explicit=True)
+
+
+ROWS = np.random.default_rng(0).normal(size=(8, 4)).astype(np.float32)
+
+
+def train_dense(is_split, loss_fn, optimizer, data=(ROWS,), **options):
+    partitioner = jl.SPMDPartitioner(mesh_of(2, 2), rules=[("kernel", P(None, "model"))], explicit=True)
+    step = jl.Step(KEY, nn.Dense(4), optimizer, partitioner if is_split else None, True, loss_fn=loss_fn, **options)
+    state, outputs = jl.TrainLoop(step)(step.initialize_model(ROWS), data)
+    return state, outputs.summary()
+
+
+def test_metrics_whose_weights_are_split_otherwise_than_their_values():
+    def loss_fn(model, x, ctx):
+        y = model(x)
+        return jl.metrics.Mean(y**2, x[:, :1] > 0), {
+            "spread": jl.metrics.Std(y, np.arange(4)),
+            "most": jl.metrics.Max(y, x > 0),
+            "count": jl.metrics.Sum(np.ones(y.shape), y > 0),
+            "classes": jl.metrics.Confusion(y, x.argmax(1), weights=np.arange(8)),
+        }
+
+    parts.assert_close(*(train_dense(is_split, loss_fn, optax.sgd(0.1)) for is_split in (True, False)), 1e-5)
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_a_gradient_for_each_row(microbatches):
+    options = {"loss_fn": lambda model, x, ctx: model(x) ** 2, "optimizer": optax.contrib.dpsgd(0.1, 1.0, 0.1, 0)}
+    parts.assert_close(*(train_dense(each, microbatches=microbatches, **options) for each in (True, False)), 1e-5)
+
+
+def test_a_bad_gradient_of_a_microbatch_is_traced_to_its_operation():
+    with pytest.raises(jl.errors.NonFiniteError, match="the gradient went bad first, in `div`"):
+        train_dense(True, lambda model, x, ctx: jnp.sqrt(abs(model(x))), optax.sgd(0.1), [0 * ROWS] * 2, microbatches=2)

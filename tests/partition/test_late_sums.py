@@ -66,10 +66,9 @@ def sums_in(hlo):
     return counts[True], counts[False]
 
 
-def update(model, partitioner, rows=16, microbatches=4):
-    step = jl.Step(
-        jax.random.key(0), model, optax.sgd(1.0), partitioner, train=True, loss_fn=loss_fn, microbatches=microbatches
-    )
+def update(model, partitioner, rows=16, microbatches=4, **options):
+    options |= {"train": True, "loss_fn": loss_fn, "microbatches": microbatches}
+    step = jl.Step(jax.random.key(0), model, optax.sgd(1.0), partitioner, **options)
     state = step.initialize_model(batch_of(1))
     batch = step.partitioner.shard_batch(batch_of(rows))
     with step.program().context():
@@ -128,3 +127,27 @@ def test_weights_that_another_axis_splits(explicit):
     parts.assert_close(result, update(nn.Dense(WIDTH), None, rows=10, microbatches=3)[0], 1e-5)
     result, (_, in_loop) = update(nn.Dense(WIDTH), partitioner)
     assert in_loop < WIDTH * WIDTH / 2
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda grad: grad.astype(jnp.float8_e4m3fn).astype(grad.dtype),
+        lambda grad: (grad / jnp.arange(WIDTH)).clip(-1, 1),
+    ],
+    ids=["eight bits", "by zero"],
+)
+def test_what_only_looks_linear_gets_the_whole_sum(change):
+    def gradient_fn(objective, params, batch):
+        grads, aux = jax.grad(objective, has_aux=True)(params, batch)
+        return jax.tree.map(change, grads), aux
+
+    partitioners = (jl.DataParallelPartitioner(four()), None)
+    parts.assert_close(*(update(nn.Dense(WIDTH), each, gradient_fn=gradient_fn)[0] for each in partitioners), 1e-5)
+
+
+def test_an_auto_data_axis_beside_an_explicit_one():
+    types = (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit)
+    mesh = jax.make_mesh((2, 2), ("data", "model"), types, devices=jax.devices()[:4])
+    partitioner = jl.SPMDPartitioner(mesh, rules=[("kernel", P(None, "model"))], explicit=True)
+    parts.assert_close(update(nn.Dense(WIDTH), partitioner)[0], update(nn.Dense(WIDTH), None)[0], 1e-5)

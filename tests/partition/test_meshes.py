@@ -259,6 +259,17 @@ def test_a_rule_without_a_spec_splits_the_parameters_that_it_names(rule, spec):
     assert specs(state.params) == {"bias": P(), "kernel": spec}
 
 
+def test_logical_names_that_are_also_in_paths_stay_logical():
+    rules = [("batch", "data"), ("mlp", ["model"]), ("embed", "data"), ("kv", [])]
+
+    def layout(weights):
+        step = jl.Step(KEY, weights, None, spmd(*rules), loss_fn=lambda model, x, ctx: x)
+        return list(specs(step.initialize_model((2, 8)).params).values())
+
+    assert layout({"mlp": {"kernel": np.ones((3, 8))}, "embedder": np.ones((8, 8))}) == [P(), P()]
+    assert layout({"embed": nn.LogicallyPartitioned(np.ones((8, 8)), ("kv", "mlp"))}) == [P(None, "model")]
+
+
 @pytest.mark.parametrize("explicit", [False, True])
 def test_lora_factors_are_split_like_their_experts(explicit):
     def loss_fn(model, x, ctx):

@@ -91,6 +91,10 @@ def test_the_padding_has_no_gradient(microbatches):
         lambda y: abs(jnp.fft.fft(mapped(jnp.tanh)(y), axis=0)),
         lambda y: jax.ops.segment_sum(mapped(jnp.tanh)(y), y.argmax(1), len(y)),
         lambda y: mapped(jnp.tanh)(y)[-1],
+        lambda y: mapped(jnp.tanh)(y).sum() / (len(y) // 2),
+        lambda y: mapped(jnp.tanh)(y).at[jnp.arange(len(y)) + 1].get(mode="fill", fill_value=0),
+        lambda y: jax.checkpoint(lambda y: y[jnp.arange(len(y)) - 2])(mapped(jnp.tanh)(y)),
+        lambda y: jax.lax.dynamic_update_slice(mapped(jnp.tanh)(y), jnp.zeros((2, 3)), (99, 0)),
     ],
 )
 def test_a_loss_that_would_see_the_padding_is_refused(loss):
@@ -107,6 +111,7 @@ LOSSES = {
     "extremes of any type": lambda y: y.mean() * (y > 0).all() * (-1 - y.astype(int)).max() + (y > 99).any(),
     "cross-entropy": lambda y: optax.softmax_cross_entropy_with_integer_labels(y, y.argmin(1)),
     "indexed": picked,
+    "set by index": lambda y: y.at[np.arange(len(y)), y.argmin(1)].set(0),
     "indexed and recomputed": jax.checkpoint(picked),
     "counts by class": lambda y: jax.ops.segment_sum(y, y.argmin(1), 3).mean() + jnp.bincount(y.argmax(1), length=3)[0],
     "first rows": lambda y: y[:4].mean() + y[0].sum(),
