@@ -50,6 +50,8 @@ QUICK = {
     "partition/test_own_partitioner.py::test_a_placement_passes_the_check": 0,
     "partition/test_own_partitioner.py::test_the_check_passes": 0,
     "partition/test_padding.py": 1,
+    "partition/test_padding.py::test_a_loss_gives_the_update_of_one_device": 0,
+    "partition/test_padding.py::test_a_router_may_sort_the_rows_of_its_device": 0,
     "partition/test_parallel_examples.py": 0,
     "partition/test_rows_and_layouts.py": 1,
     "partition/test_rows_and_layouts.py::test_a_run_on_sharded_batches_resumes_exactly": 0,

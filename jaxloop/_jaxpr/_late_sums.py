@@ -129,8 +129,10 @@ class _Interpreter:
                 *arrays
             )
 
-        result = node.equation.outvars[0].aval
-        spec = _explicit.typed((self._shards, *result.shape), PartitionSpec(self._axes, *_explicit.spec_of(result)))
+        result = node.equation.outvars[0]
+        spec = _explicit.typed(
+            (self._shards, *_shape(result)), PartitionSpec(self._axes, *_explicit.spec_of(result.aval))
+        )
         return [_Parts(_explicit.automatically(all_parts, *arrays, specs=spec))]
 
     def _on_parts(self, node: Node, operands: list[_Value]) -> list[_Parts]:
