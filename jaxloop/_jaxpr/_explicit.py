@@ -43,11 +43,6 @@ def like(tree: PyTree, model: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf, other: _resharded(leaf, spec_of(other)), tree, model)
 
 
-def like_rows(vector: jax.Array, other: jax.Array) -> jax.Array:
-    """Returns the vector, split as the first axis of another array is."""
-    return _resharded(vector, PartitionSpec(*spec_of(other)[:1])) if is_on() else vector
-
-
 def replicated(tree: PyTree) -> PyTree:
     """Returns the tree with no array split over an Explicit axis."""
     if not is_on():
@@ -80,7 +75,7 @@ def automatically(fn: Callable[..., PyTree], *arguments: PyTree, specs: PyTree =
     """Returns `fn(*arguments)`, computed as under Auto axes. `fn` must not close over traced arrays.
 
     Args:
-        specs: The layouts of the results, as a tree or a prefix of one. By default they are replicated.
+        specs: The layouts of the results, as a tree or a prefix of one, as `typed` gives them. By default they are replicated.
     """
     if not is_on():
         return fn(*arguments)

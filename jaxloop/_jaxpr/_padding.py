@@ -5,7 +5,7 @@ rows is scaled, and results with an entry for each row are cut. A program for wh
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,8 @@ import numpy as np
 from jaxloop._jaxpr import _evaluate, _explicit, _rows
 from jaxloop._jaxpr._flat import Flat, Node
 from jaxloop._jaxpr._rows import Analysis, Flaw, Form, Kind
-from jaxloop._util import _tree
 
-_MASKABLE = {"reduce_sum", "dot_general", "reduce_max", "reduce_min", "reduce_or", "reduce_and"}
+_MASKABLE = {"reduce_sum", "dot_general", "scatter-add", "reduce_max", "reduce_min", "reduce_or", "reduce_and"}
 
 
 class Unmaskable(Exception):
@@ -36,7 +35,8 @@ def run(
     """
     if not program.is_like(doubled):
         raise Unmaskable("it is another program for another number of rows")
-    analysis = Analysis(program, doubled, (padded_rows, 2 * padded_rows), kinds, state=())
+    sizes = (padded_rows, 2 * padded_rows)
+    analysis = Analysis(program, doubled, sizes, kinds, state=())
     indices, used = program.behind(program.outputs, lambda number: False)
     values = dict(zip(program.inputs, arguments, strict=True))
     for number in used & program.constants.keys():
@@ -46,17 +46,28 @@ def run(
         axis, *more_axes = analysis.row_axes(number)
         if more_axes or analysis.kinds[number].blocks > 1:
             raise Unmaskable("it puts several copies of the rows into one array")
-        return axis, program.avals[number].shape[axis] * rows // padded_rows
+        size, remainder = divmod(program.avals[number].shape[axis] * rows, padded_rows)
+        if remainder:
+            raise Unmaskable("it picks or groups rows by their place in the batch")
+        return axis, size
+
+    def takes_real_rows(node: Node, other: Node) -> bool:
+        """Whether it is a cut such as `images[:4]`."""
+        if node.name != "slice" or not analysis.has_rows(*node.inputs) or analysis.has_rows(*node.outputs):
+            return False
+        axis, size = real_size(*node.inputs)
+        return node.equation.params["limit_indices"][axis] == other.equation.params["limit_indices"][axis] <= size
 
     for index in indices:
-        node = program.nodes[index]
-        _check(node, doubled.nodes[index], analysis)
+        node, other = program.nodes[index], doubled.nodes[index]
+        is_masked = _reduces_rows(node, analysis) and node.name in _MASKABLE
+        if not takes_real_rows(node, other):
+            _Checker(program, doubled, analysis, sizes).check(index, is_masked=is_masked)
         operands = [values[number] for number in node.inputs]
         with node.context():
-            if _reduces_rows(node, analysis):
-                for place, number in enumerate(node.inputs):
-                    if analysis.has_rows(number):
-                        operands[place] = _masked(node.name, operands[place], *real_size(number))
+            for place, number in enumerate(node.inputs):
+                if is_masked and analysis.has_rows(number):
+                    operands[place] = _masked(node.name, operands[place], *real_size(number))
             values.update(zip(node.outputs, _evaluate.bind(node.equation, operands), strict=True))
 
     results = []
@@ -74,8 +85,12 @@ def _constant(kind: Kind, program: Flat, doubled: Flat, number: int, fraction: f
     if kind.form is Form.SIZE:
         scaled = np.asarray(value, float) * fraction**kind.power
         dtype = program.avals[number].dtype
-        return (scaled if jnp.issubdtype(dtype, jnp.inexact) else scaled.round()).astype(dtype)
-    if kind.form is Form.ROWS and not isinstance(value, jax.core.Tracer):
+        was_whole = kind.power > 0 and not np.any(np.asarray(value, float) % 1)
+        if was_whole and np.allclose(scaled, scaled.round(), rtol=1e-12):
+            return scaled.round().astype(dtype)
+        if not was_whole and jnp.issubdtype(dtype, jnp.inexact):  # Else it may be `rows // 2` as well as `rows / 2`.
+            return scaled.astype(dtype)
+    elif kind.form is Form.ROWS and not isinstance(value, jax.core.Tracer):
         if np.array_equal(value, np.asarray(doubled.constants[number])[tuple(map(slice, np.shape(value)))]):
             return value
     elif kind.form is Form.CONSTANT:
@@ -84,49 +99,159 @@ def _constant(kind: Kind, program: Flat, doubled: Flat, number: int, fraction: f
 
 
 def _reduces_rows(node: Node, analysis: Analysis) -> bool:
-    return node.name in _MASKABLE and any(map(analysis.has_rows, node.inputs)) and not analysis.has_rows(*node.outputs)
+    """A loop's counter has no rows, but does not depend on them either."""
+    results = [number for number in node.outputs if analysis.kinds[number].form is not Form.CONSTANT]
+    return any(map(analysis.has_rows, node.inputs)) and not all(map(analysis.has_rows, results))
 
 
-def _check(node: Node, doubled: Node, analysis: Analysis) -> None:
-    """Refuses an operation in which the padding meets the real rows."""
-    if not any(map(analysis.has_rows, node.inputs)):
-        return
-    for number in node.outputs:
-        if flaw := analysis.kinds[number].mixing:
-            raise Unmaskable(str(flaw))
-        if not (analysis.has_rows(number) or node.name in _MASKABLE):
+class _Checker(NamedTuple):
+    """Refuses the operations of a program in which the padding meets the real rows.
+
+    Attributes:
+        sizes: The rows that the two traces have.
+        is_mapped: The program is within a `shard_map`. Indices are free there, since a router needs them.
+    """
+
+    program: Flat
+    other: Flat
+    analysis: Analysis
+    sizes: tuple[int, int]
+    is_mapped: bool = False
+
+    def check(self, index: int, *, is_masked: bool = False) -> None:
+        node, analysis = self.program.nodes[index], self.analysis
+        for bodies in zip(_bodies(node), _bodies(self.other.nodes[index]), strict=True):
+            self._check_nested(*bodies, is_mapped=self.is_mapped or node.name == "shard_map")
+        if not any(map(analysis.has_rows, node.inputs)):
+            return
+        if node.name == "shard_map" and self._passes_rows_on(node):
+            raise Unmaskable(str(Flaw("it passes rows to the devices that hold other rows", node)))
+        if _reduces_rows(node, analysis) and not is_masked:
             raise Unmaskable(str(Flaw("it reduces the rows where the padding cannot be left out", node)))
-        if analysis.has_rows(number) and _rows.moves_along(node, analysis.row_axes(number)[0]):
-            raise Unmaskable(str(Flaw("it depends on the order of the rows", node)))
-    for body, other in zip(node.bodies(), doubled.bodies(), strict=True):
-        if inner := _statistic_in(body, other):
-            raise Unmaskable(str(Flaw("it applies a statistic of all rows to each row", inner)))
+        for number in node.outputs:
+            if flaw := analysis.kinds[number].mixing or analysis.rearranged.get(number):
+                raise Unmaskable(str(flaw))
+            if analysis.has_rows(number) and _reaches_along(node, analysis.row_axes(number)[0]):
+                raise Unmaskable(str(Flaw("it depends on the order of the rows", node)))
+        if not self.is_mapped and self._indexes_other_rows(node):
+            raise Unmaskable(str(Flaw("it indexes the rows with something other than their `arange`", node)))
+
+    def _check_nested(self, body: Flat, other: Flat, *, is_mapped: bool) -> None:
+        """Nothing is masked or scaled in a nested program."""
+        if not body.is_like(other):
+            raise Unmaskable("it is another program for another number of rows")
+        kinds = [Kind() if body.avals[number] == other.avals[number] else _rows.BATCH for number in body.inputs]
+        analysis = Analysis(body, other, self.sizes, kinds)
+        free = _indices_in(body) if is_mapped else set()
+        indices, used = body.behind(body.outputs, free.__contains__)
+        for index in indices:
+            _Checker(body, other, analysis, self.sizes, is_mapped).check(index)
+        for number in (used - free - set(_wrapped_indices(body).values())) & body.constants.keys():
+            if analysis.kinds[number].form in (Form.SIZE, Form.STATISTIC):
+                raise Unmaskable("it uses the number of rows within a `shard_map`, a loop or a `checkpoint`")
+
+    def _passes_rows_on(self, node: Node) -> bool:
+        """Whether a `shard_map` has a `ppermute` over an axis that splits its rows."""
+        axes = set()
+        for number, spec in zip(node.inputs, node.equation.params["in_specs"], strict=True):
+            axes.update(jax.tree.leaves([spec[axis] for axis in self.analysis.row_axes(number) if axis < len(spec)]))
+
+        def has_ppermute(node: Node) -> bool:
+            if node.name == "ppermute":
+                return not axes.isdisjoint(jax.tree.leaves(node.equation.params["axis_name"]))
+            return any(has_ppermute(inner) for body in _bodies(node) for inner in body.nodes)
+
+        return has_ppermute(node)
+
+    def _indexes_other_rows(self, node: Node) -> bool:
+        if not (node.name.startswith(("gather", "scatter")) and self.analysis.has_rows(node.inputs[0])):
+            return False
+        numbers = node.equation.params["dimension_numbers"]
+        indexed = numbers.start_index_map if node.name == "gather" else numbers.scatter_dims_to_operand_dims
+        axis = self.analysis.row_axes(node.inputs[0])[0]
+        return axis in indexed and not self._is_arange(node.inputs[1], indexed.index(axis))
+
+    def _is_arange(self, number: int, column: int | None = None) -> bool:
+        """Whether an index, or that column of one, is each row's own number."""
+        if number in self.program.constants:
+            value = self.program.constants[number]
+            is_known = self.analysis.has_rows(number) and not isinstance(value, jax.core.Tracer)
+            return is_known and np.array_equal(np.ravel(value), np.arange(np.size(value)))
+        node = next((node for node in self.program.nodes if number in node.outputs), None)
+        if node is None:
+            return False
+        if node.name == "iota":
+            return [node.equation.params["dimension"]] == self.analysis.row_axes(number)
+        if (
+            node.name == "concatenate"
+            and column is not None
+            and len(node.inputs) == self.program.avals[number].shape[-1]
+        ):
+            return self._is_arange(node.inputs[column])
+        if number in _wrapped_indices(self.program):
+            return self._is_arange(node.inputs[1])
+        is_copy = node.name in ("broadcast_in_dim", "reshape", "convert_element_type", "reshard")
+        return is_copy and self._is_arange(node.inputs[0], column)
 
 
-def _statistic_in(body: Flat, other: Flat) -> Node | None:
-    """Returns an operation of a nested program that makes floats from all rows, on which the rows then depend."""
+def _bodies(node: Node) -> list[Flat]:
+    params = node.equation.params
+    if node.name == "while":
+        return [Flat(params["cond_jaxpr"]), Flat(params["body_jaxpr"])]
+    return node.bodies()
 
-    def has_rows(number: int) -> bool:
-        return body.avals[number] != other.avals[number]
 
-    if not body.is_like(other):
-        return body.nodes[0]
-    indices, _ = body.behind(filter(has_rows, body.outputs), lambda number: False)
-    for node, other_node in ((body.nodes[index], other.nodes[index]) for index in indices):
-        floats = [number for number in node.outputs if _tree.is_inexact(body.avals[number])]
-        if any(map(has_rows, node.inputs)) and not all(map(has_rows, floats)):
-            return node
-        for nested in zip(node.bodies(), other_node.bodies(), strict=True):
-            if found := _statistic_in(*nested):
-                return found
-    return None
+def _indices_in(body: Flat) -> set[int]:
+    operands = [number for node in body.nodes if node.name.startswith(_rows.INDEXED) for number in node.inputs[1:]]
+    return {number for number in operands if jnp.issubdtype(body.avals[number].dtype, jnp.integer)}
+
+
+def _wrapped_indices(body: Flat) -> dict[int, int]:
+    """Returns the `size` for each `where(index < 0, index + size, index)`, into which JAX turns an index."""
+    sums = {node.outputs[0]: node.inputs for node in body.nodes if node.name == "add"}
+    sizes = {}
+    for node in body.nodes:
+        if node.name != "select_n" or node.inputs[-1] not in sums:
+            continue
+        index, size = sums[node.inputs[-1]]
+        is_same = index == node.inputs[1] or body.constants.get(index, 0) is body.constants.get(node.inputs[1])
+        if is_same and jnp.issubdtype(body.avals[index].dtype, jnp.integer):
+            sizes[node.outputs[0]] = size
+    return sizes
+
+
+def _reaches_along(node: Node, axis: int) -> bool:
+    """Whether an entry of the result comes from others along that axis, as with a window."""
+    params = node.equation.params
+    shapes = [getattr(operand.aval, "shape", ()) for operand in node.equation.invars]
+    rank = len(shapes[0])
+    if node.name == "conv_general_dilated":
+        return axis != params["dimension_numbers"].out_spec[0]
+    if node.name.startswith("reduce_window"):
+        return params["window_dimensions"][axis] > 1
+    if node.name == "dynamic_update_slice":
+        return shapes[0][axis] != shapes[1][axis]
+    if node.name == "pad":
+        return any(params["padding_config"][axis])
+    if node.name == "fft":
+        return axis >= rank - len(params["fft_lengths"])
+    return node.name == "top_k" and axis == params.get("axis", -1) % rank
 
 
 def _masked(name: str, operand: jax.Array, axis: int, size: int) -> jax.Array:
     """Replaces the padding with what the reduction of that name ignores."""
     operand = jnp.asarray(operand)
     is_real = np.expand_dims(np.arange(operand.shape[axis]) < size, tuple(range(1, operand.ndim - axis)))
-    if name in ("reduce_sum", "dot_general"):
+    if name in ("reduce_sum", "dot_general", "scatter-add"):
         return jnp.where(is_real, operand, jnp.zeros((), operand.dtype))
-    first_row = jax.lax.slice_in_dim(_explicit.replicated(operand), 0, 1, axis=axis)
-    return jnp.where(is_real, operand, jax.lax.stop_gradient(first_row))
+    least: float
+    greatest: float
+    if operand.dtype == bool:
+        least, greatest = False, True
+    elif jnp.issubdtype(operand.dtype, jnp.integer):
+        least, greatest = jnp.iinfo(operand.dtype).min, jnp.iinfo(operand.dtype).max
+    else:
+        least, greatest = -np.inf, np.inf
+    return jnp.where(
+        is_real, operand, np.asarray(least if name in ("reduce_max", "reduce_or") else greatest, operand.dtype)
+    )

@@ -1,5 +1,6 @@
 """The kernel of a `Step`: the forward pass, the gradient, and the update that the recipe makes of it."""
 
+import dataclasses
 import functools
 
 import jax
@@ -200,6 +201,9 @@ class ModelKernel:
                 "Use LayerNorm or GroupNorm."
             )
         microbatches = Microbatches(batch, self._recipe.microbatches, self._partitioner_of_rows(env))
+        # An Explicit axis cannot split both the rows and each row's gradient.
+        trained = _explicit.replicated(trained)
+        backward = dataclasses.replace(backward, mutables=_explicit.replicated(backward.mutables))
         return _per_example.gradients_of_rows(
             lambda row, index: backward.of_batch(row, trained, index), trained, microbatches, value
         )

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import PartitionSpec
 
 from jaxloop._jaxpr import _explicit
 from jaxloop.step._gradients import Gradients
@@ -42,8 +43,10 @@ def gradients_of_rows(
     indices = jnp.arange(microbatches.rows)
     size = max(microbatches.sizes)
     if size == microbatches.rows:
-        values, grads = jax.vmap(of_row)((by_row, _explicit.like_rows(indices, jax.tree.leaves(by_row)[0])))
-    else:
+        if _explicit.is_on():
+            indices = jax.reshard(indices, PartitionSpec(*_explicit.spec_of(jax.tree.leaves(by_row)[0])[:1]))
+        values, grads = jax.vmap(of_row)((by_row, indices))
+    else:  # A loop cannot run over an Explicit axis.
         values, grads = jax.lax.map(of_row, (_explicit.replicated(by_row), indices), batch_size=size)
     # Alone, a masked row makes a masked mean 0 / 0. If no row has a loss of its own, the NaN must be seen.
     is_masked = jnp.isnan(values) & ~jnp.isnan(values).all() & jnp.isfinite(value)
