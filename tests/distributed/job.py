@@ -5,7 +5,6 @@ import os
 import pathlib
 import signal
 import sys
-import threading
 import time
 
 import jax
@@ -318,36 +317,34 @@ def initializing_sends_one_batch(directory):
 
 
 def agreeing_while_a_step_is_held(directory):
-    """Each step but the first two, which are timed, ends only once the call after it has been agreed on."""
-    agreed, agree, held = [threading.Event() for _ in range(7)], Lockstep.agree, []
+    """Each step but the first two, which are timed, ends only once the call after it has been agreed on.
 
-    def noting(self, *arguments):
+    With jax 0.12, launching a program with a callback waits for it. So the step watches memory that the host writes.
+    """
+    memory = np.zeros(32, np.int32)
+    agreements = memory[-memory.ctypes.data % 64 // 4 :][:16]  # A CPU device shares an array that is aligned.
+    agree, partitioner, most_looks = Lockstep.agree, jl.DataParallelPartitioner(), 2**31 - 1
+
+    def counting(self, *arguments):
         agreement = agree(self, *arguments)
-        next(event for event in agreed if not event.is_set()).set()
+        agreements[:] += 1
         return agreement
 
-    def hold(step):
-        if step >= 2:
-            held.append(agreed[int(step) + 1].wait(60))
-        return np.float32(0)
-
     def step(state, batch):
-        zero = jax.shard_map(
-            lambda step: jax.pure_callback(hold, jax.ShapeDtypeStruct((), np.float32), step),
-            in_specs=jax.P(),
-            out_specs=jax.P(),
-        )
-        state = {**state, "weights": state["weights"] @ state["weights"]}  # JAX runs a cheap program in the caller.
-        added, outputs = parts.add(state, batch + zero(state["step"]))
-        return {**state, **added}, outputs
+        def is_held(looks):
+            return (state["step"] >= 2) & (state["agreements"][looks % 16] < state["step"] + 2) & (looks < most_looks)
 
+        looks = jax.lax.while_loop(is_held, lambda looks: looks + 1, 0)
+        return {**state, **parts.add(state, batch)[0]}, {"was_released": looks < most_looks}
+
+    shared = jax.make_array_from_callback((16,), jax.NamedSharding(partitioner.mesh, jax.P()), lambda _: agreements)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Lockstep, "agree", noting)
+        patch.setattr(Lockstep, "agree", counting)
         patch.setattr(_service, "_SECONDS_TO_WAIT", 600)
         engine.tune(patch, call_seconds=0)
-        loop = jl.TrainLoop(jl.FunctionStep(step, jl.DataParallelPartitioner()), steps_per_call=1)
-        state, _ = loop({**parts.counter(), "weights": np.eye(64)}, ones(6))
-    assert (state["total"], set(held)) == (24, {True})
+        loop = jl.TrainLoop(jl.FunctionStep(step, partitioner), steps_per_call=1)
+        state, outputs = loop({**parts.counter(), "agreements": shared}, ones(6))
+    assert (state["total"], outputs["was_released"]) == (24, [True] * 6)
 
 
 def exchanges(directory):
