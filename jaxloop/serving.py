@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxloop import distributed, models
+from jaxloop._jaxpr import _rewrite
 from jaxloop._state import _batches
 from jaxloop._storage import _files, _paths
 from jaxloop._util import _arrays, _checks, _extras, _tree
@@ -17,6 +18,7 @@ __all__ = ["export"]
 
 # The file format has 32-bit offsets.
 _MOST_BYTES = 2**31 - 2**26
+_FORWARD = "Say how to call it, as with `forward=lambda model, x, ctx: model(x, train=False)`."
 
 
 def export(
@@ -41,7 +43,7 @@ def export(
         state: The trained state. Its weights may take up to 2 GB.
         example: An input: an array, or dicts, lists and tuples of arrays. Their first axis becomes symbolic.
         forward: `(model, inputs, ctx) -> predictions`, as a `loss_fn` is called in evaluation. By default,
-            `model(inputs)`.
+            `model(inputs)`, which is refused if it draws random numbers, as active dropout does.
         platforms: Where the file can run.
 
     Example:
@@ -83,14 +85,27 @@ def export(
 
     with jax.set_mesh(None):
         inputs = jax.tree.map(with_any_rows, _batches.as_arrays(example))
+        if forward is None:
+            _check_plain_call(predict, _batches.as_arrays(example))
         try:
             exported = jax.export.export(jax.jit(predict), platforms=platforms)(inputs)
         except TypeError as error:
-            error.add_note("The number of rows is symbolic here. Write `x.shape[0]` in place of `len(x)`.")
+            if "_DimExpr" in str(error):
+                error.add_note("The number of rows is symbolic here. Write `x.shape[0]` in place of `len(x)`.")
             raise
     if distributed.is_main():
         _files.make_directory(target.parent)
         _files.write(target, bytes(exported.serialize()))
+
+
+def _check_plain_call(predict: Callable[[Batch], Any], example: Batch) -> None:
+    try:
+        traced = jax.make_jaxpr(predict)(example)
+    except Exception as error:
+        error.add_note(f"The export called the model with the example alone. {_FORWARD}")
+        raise
+    if _rewrite.contains(traced, ["random_bits"]):
+        raise ValueError(f"`model(inputs)` draws random numbers, as dropout does in train mode. {_FORWARD}")
 
 
 def _on_one_device(leaf: Any) -> Any:

@@ -1,3 +1,4 @@
+import flax.linen as nn
 import jax
 import numpy as np
 import optax
@@ -51,3 +52,28 @@ def test_len_of_the_rows_is_explained(tmp_path):
         jl.serving.export(
             tmp_path / "model.jax", step, step.initialize_model((1,)), np.ones(2), lambda w, x, ctx: len(x)
         )
+
+
+class Trains(nn.Module):
+    @nn.compact
+    def __call__(self, x, train=True):
+        return nn.Dropout(0.5, deterministic=not train)(x)
+
+
+class MustBeTold(nn.Module):
+    def __call__(self, x, train):
+        return x
+
+
+@pytest.mark.parametrize(("model", "message"), [(Trains(), "draws random numbers"), (MustBeTold(), "'train'")])
+def test_a_model_that_a_plain_call_does_not_evaluate_is_refused(tmp_path, model, message):
+    def forward(model, x, ctx):
+        return model(x, train=ctx.train)
+
+    x = np.ones((2, 3), np.float32)
+    step = jl.Step(jax.random.key(0), model, loss_fn=forward)
+    state = step.initialize_model(x)
+    with pytest.raises((ValueError, TypeError), match=f"(?s){message}.*forward=lambda"):
+        jl.serving.export(tmp_path / "model.jax", step, state, x)
+    jl.serving.export(tmp_path / "model.jax", step, state, x, forward)
+    assert (jax.export.deserialize(bytearray((tmp_path / "model.jax").read_bytes())).call(x) == 1).all()

@@ -2,6 +2,8 @@
 
 The padding comes last. Each sum or extreme over the rows leaves it out, each constant that was made from the number of
 rows is scaled, and results with an entry for each row are cut. A program for which that is not enough is refused.
+
+Nothing is masked or scaled within a nested program. A custom derivative is taken to treat each row by itself.
 """
 
 from collections.abc import Sequence

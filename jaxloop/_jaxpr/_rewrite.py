@@ -17,15 +17,19 @@ Rule = Callable[..., jax.Array]
 """`(primitive, params, *operands) -> result`, with the result's shape and dtype unchanged."""
 
 
+def contains(jaxpr: AnyJaxpr, names: Collection[str]) -> bool:
+    """Whether a primitive of those names is in the program, or in one that is nested in it."""
+    for equation in jaxpr.eqns:
+        nested = core.jaxprs_in_params(equation.params)
+        if equation.primitive.name in names or any(contains(inner, names) for inner in nested):
+            return True
+    return False
+
+
 def rewritten(jaxpr: JaxprT, names: Collection[str], rule: Rule) -> JaxprT:
     """Returns an open or closed jaxpr in which `rule` stands for each primitive of those names."""
 
-    def needs_rewriting(jaxpr: AnyJaxpr) -> bool:
-        for equation in jaxpr.eqns:
-            nested = core.jaxprs_in_params(equation.params)
-            if equation.primitive.name in names or any(map(needs_rewriting, nested)):
-                return True
-        return False
+    needs_rewriting = functools.partial(contains, names=names)
 
     def rewrite_param(param: Any) -> Any:
         if type(param) is tuple:

@@ -276,11 +276,9 @@ class Checkpoint:
         if problems:
             # Only the first few are shown, and the optimizer's problems mostly repeat those of the parameters.
             problems.sort(key=lambda problem: not problem.startswith("params"))
-            fork = " To go on with a schedule in place of a constant rate, fork the run with `start_from=`."
             raise CheckpointError(
-                f"The checkpoint {self.path} is of another model or optimizer: {_tree.some(problems)}. Use another "
-                "directory, or load the parameters that fit with `checkpoint.warm_start`."
-                + (fork if all(problem.startswith("opt_state") and "count" in problem for problem in problems) else "")
+                f"The checkpoint {self.path} is of another model or optimizer: {_tree.some(problems)}. "
+                + _advice(problems, stored=self.leaves, wanted=targets)
             )
 
     def _read(self, targets: Mapping[str, Leaf]) -> dict[str, Leaf]:
@@ -406,3 +404,17 @@ def _plain_orbax_leaves(tree_path: epath.Path) -> list[StoredLeaf]:
         dtype = str(getattr(metadata, "dtype", "str"))
         leaves.append(StoredLeaf(path="/".join(keys), keys=list(keys), kind=kind, shape=shape, dtype=dtype))
     return leaves
+
+
+def _advice(problems: list[str], stored: Iterable[str], wanted: Iterable[str]) -> str:
+    """Returns what to do about a checkpoint whose paths or shapes are not those of the state."""
+    has_params, wants_params = (any(path.startswith("params") for path in paths) for paths in (stored, wanted))
+    if has_params and not wants_params:
+        return (
+            "It holds a whole state. To load a model, give that to a `Step`, and call "
+            "`step.bind(step.restore_model(step.initialize_model(batch), directory))`."
+        )
+    advice = "Use another directory, or load the parameters that fit with `checkpoint.warm_start`."
+    if all(problem.startswith("opt_state") and "count" in problem for problem in problems):
+        return f"{advice} To go on with a schedule in place of a constant rate, fork the run with `start_from=`."
+    return advice

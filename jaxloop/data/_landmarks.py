@@ -38,8 +38,8 @@ class Doubt(NamedTuple):
 
 OTHER_ORDER = Doubt(
     "the dataset does not give the batches that it would have given without the restart",
-    "That is fine for fresh random data. To make it exact, seed it by the epoch in a `set_epoch(n)`, or give it "
-    "`get_state` and `set_state`",
+    "That is fine for fresh random data. To make it exact, make it a class that seeds by the epoch in a "
+    "`set_epoch(n)`, or that has `get_state` and `set_state`",
 )
 
 

@@ -44,6 +44,11 @@ def as_model(model: UserModel | Model) -> Model:
     if isinstance(model, nn.Module):
         return LinenModel(model)
     _static.check_no_refs("model", model)
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(model)):
+        raise TypeError(
+            "The model holds shapes in place of weights, as from `eval_shape`. Pass `models.Lazy(lambda key: ...)` "
+            "with the code that makes it, which allocates nothing until the state is made."
+        )
     # A user with an NNX model has imported NNX; the others need not pay for that.
     nnx = sys.modules.get("flax.nnx")
     if nnx and _tree.nodes_of(nnx.Module, model):

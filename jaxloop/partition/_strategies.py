@@ -123,7 +123,8 @@ class SPMDPartitioner(MeshPartitioner):
         rules: Pairs of two kinds. `(regular expression, PartitionSpec)` lays out the paths in which the expression
             is found. `(logical name, mesh axis or None)` translates a name in annotations and logical constraints.
             A config file can write a spec as a list, `["kernel", [None, "model"]]`: a name that no annotation has,
-            but that is found in a path, is taken as the first kind.
+            but that is found in a path, is taken as the first kind. Beside logical names, it must be a parameter's own
+            name, or hold one of `/|$^*`.
         explicit: Keep the mesh's Explicit axes. See `MeshPartitioner`.
 
     Example:

@@ -91,7 +91,7 @@ def reason_in_clock(limits: Limits, clock: Clock, stop: StopTraining | None) -> 
 def warn_of_exhausted_data(step: int, is_shared: bool) -> None:
     logging.warning(
         "The training data%s ended at step %d, before any limit was met. To go through it again, set "
-        "`train_epochs` or `Stream(epochs=...)`, or repeat the dataset.",
+        "`train_epochs`, or repeat the dataset, as `ArrayLoader(repeat=True)` does. A `Stream` takes `epochs`.",
         " of a process" if is_shared else "",
         step,
     )

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import flax.errors
 import jax
 import jax.numpy as jnp
 
@@ -76,8 +77,15 @@ class Forward:
             models=env.models,
             linen_variables=options.init_fn(keys, batch) if options.init_fn else None,
         )
-        with _adapter.given(env):
-            variables = self.model.init(ctx, run_model)
+        try:
+            with _adapter.given(env):
+                variables = self.model.init(ctx, run_model)
+        except KeyError as error:
+            error.add_note("`initialize_model` runs the loss, so its example needs all that a batch has, labels too.")
+            raise
+        except flax.errors.ApplyScopeInvalidVariablesTypeError as error:
+            error.add_note("The first argument of a `loss_fn` is the model with its weights in it. Simply call it.")
+            raise
         models.check_requirements(self.model, variables.params, ctx)
         if unused:
             raise TypeError(

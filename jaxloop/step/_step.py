@@ -421,7 +421,7 @@ def _check_optimizer(optimizer: object, train: bool) -> None:
     if train and optimizer is None:
         raise ValueError("`train=True` needs an optimizer. Pass one, such as `optax.adam(1e-3)`.")
     if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise TypeError(f"`optimizer` must be optax's, such as `optax.adam(1e-3)`; got {optimizer!r:.80}.")
+        raise TypeError(f"`optimizer` must be optax's, such as `optax.adam(1e-3)`; got a {type(optimizer).__name__}.")
 
 
 def _checked_state_class(state_class: type[TrainState] | None) -> type[TrainState]:

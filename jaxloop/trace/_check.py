@@ -9,8 +9,8 @@ from jaxloop.trace._fingerprints import Fingerprints
 from jaxloop.types import Finding, History
 
 _MAKE_DATA_EXACT = (
-    "That is fine for fresh random data. To make it exact, seed it by the epoch in a `set_epoch(n)`, or give it "
-    "`get_state` and `set_state`"
+    "That is fine for fresh random data. To make it exact, make it a class that seeds by the epoch in a "
+    "`set_epoch(n)`, or that has `get_state` and `set_state`"
 )
 
 

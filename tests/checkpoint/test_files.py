@@ -430,3 +430,12 @@ def test_inspect(tmp_path, capsys):
     printed = capsys.readouterr()
     assert "DAMAGED" in printed.out
     assert "no checkpoint directory" in printed.err
+
+
+def test_a_model_in_place_of_the_state_is_told_how_to_load_it(tmp_path):
+    weights = {"w": np.ones(2, np.float32)}
+    checkpoint.save(tmp_path, jl.Step(jax.random.key(0), weights, loss_fn=lambda m, x, ctx: x).initialize_model((1,)))
+    with pytest.raises(CheckpointError, match=r"holds a whole state.*restore_model"):
+        checkpoint.restore(tmp_path, like=weights)
+    with pytest.raises(TypeError, match=r"shapes in place of weights.*Lazy"):
+        jl.Step(jax.random.key(0), jax.eval_shape(lambda: weights))
