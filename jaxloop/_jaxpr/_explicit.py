@@ -75,7 +75,8 @@ def automatically(fn: Callable[..., PyTree], *arguments: PyTree, specs: PyTree =
     """Returns `fn(*arguments)`, computed as under Auto axes. `fn` must not close over traced arrays.
 
     Args:
-        specs: The layouts of the results, as a tree or a prefix of one, as `typed` gives them. By default they are replicated.
+        specs: The layouts of the results, as a tree or a prefix of one. They may name only Explicit axes. By default
+            the results are replicated.
     """
     if not is_on():
         return fn(*arguments)
