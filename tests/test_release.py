@@ -21,6 +21,7 @@ from tests.fixtures import released_run, released_tuning, stored_runs
 
 RELEASE = parts.ROOT / "tests/fixtures/release_0.1.0"
 STORED = parts.ROOT / "tests/fixtures/commit_c678631"
+LATEST = parts.ROOT / "tests/fixtures/release_0.2.0"
 API = (RELEASE / "api.txt").read_text().splitlines()
 
 
@@ -135,6 +136,15 @@ def test_a_stored_run_opens_whole_and_ends_like_an_unbroken_one(cut, tmp_path, s
     assert not said("not saved")
 
 
+@pytest.mark.parametrize("cut", ["actions", "gap_ahead", "stacked_lora"])
+def test_a_run_of_format_3_opens_whole_and_ends_like_an_unbroken_one(cut, tmp_path):
+    kind, step = stored_runs.CUTS[cut]
+    directory = shutil.copytree(LATEST / cut, tmp_path / cut)
+    assert main(["inspect", str(directory / "checkpoints"), "--verify"]) == 0
+    assert_matches(stored_runs.run(directory, kind, resuming=True), unbroken(kind))
+    assert jl.types.History.read(directory / "checkpoints").attempts[-1].first_step == step
+
+
 @pytest.mark.parametrize("kind", stored_runs.KINDS)
 def test_an_unbroken_run_ends_like_the_stored_one(kind, tmp_path):
     assert_matches(stored_runs.run(tmp_path, kind), unbroken_today(kind))
@@ -153,9 +163,13 @@ def find(name):
     return functools.reduce(getattr, rest, module)
 
 
+def without_brackets(text):
+    return text.replace("<factory>", "factory").replace("<lambda>", "function")
+
+
 def released_signature(arguments):
     """Parses a signature of api.txt. Its defaults come back as their text."""
-    source = f"def function({arguments.replace('<factory>', 'factory')}): pass"
+    source = f"def function({without_brackets(arguments)}): pass"
     tree = ast.parse(source)
     parsed = tree.body[0].args
     parsed.defaults = [ast.Constant(ast.unparse(default)) for default in parsed.defaults]
@@ -168,15 +182,15 @@ def released_signature(arguments):
 def current_parameters(value):
     function = value.__init__ if inspect.isclass(value) else value
     parameters = inspect.signature(function).parameters.values()
-    return [parameter for parameter in parameters if parameter.name != "self"]
+    return [parameter for parameter in parameters if parameter.name != "self" and not parameter.name.startswith("_")]
 
 
 def default_text(parameter):
-    if isinstance(parameter.default, type):
-        return parameter.default.__name__
+    if isinstance(parameter.default, type) or inspect.isfunction(parameter.default):
+        return without_brackets(parameter.default.__name__)
     if isinstance(parameter.default, enum.Enum):
         return str(parameter.default)
-    return repr(parameter.default).replace("<factory>", "factory")
+    return without_brackets(repr(parameter.default))
 
 
 # Like False, "auto" leaves valid every state that a program holds. `test_in_place.py` shows that.
@@ -242,6 +256,10 @@ def test_every_released_name_and_argument_still_works_or_is_in_the_changelog():
     promised = [line for line in API if not is_announced(line.partition("(")[0], changelog)]
     dropped = {f"{name}: `{gone}` is gone" for name, gone in re.findall(r"`(\S+)` has no `(\w+)`", changelog)}
     assert [fault for line in promised for fault in faults_of(line) if fault not in dropped] == []
+
+
+def test_every_name_and_argument_of_the_latest_release_still_works():
+    assert [fault for line in (LATEST / "api.txt").read_text().splitlines() for fault in faults_of(line)] == []
 
 
 def test_the_changelog_excuses_only_what_it_names_and_has_left():

@@ -96,8 +96,9 @@ def test_rows_move_between_devices_once_and_not_for_each_microbatch():
             step.initialize_model(parts.arrays(1)), partitioner.shard_batch(parts.arrays(64))
         )
     in_loops, _, outside = lowered.compile().as_text().partition("\nENTRY")
-    assert set(re.findall(r"all-reduce|all-gather|all-to-all|collective-permute", in_loops)) == {"all-reduce"}
-    assert "while(" in outside
+    assert not re.findall(r"all-reduce|all-gather|all-to-all|collective-permute", in_loops)
+    assert len(re.findall(r" all-reduce\(", outside)) == 1
+    assert "while(" in in_loops + outside
 
 
 def test_microbatches_cut_the_temporary_memory():
