@@ -1,4 +1,4 @@
-"""Times data parallelism and FSDP against a hand-written sharded loop, on eight simulated devices.
+"""Times data parallelism and FSDP against a hand-written sharded loop, on simulated devices.
 
 python benchmarks/sharded.py [--processes 2] [--rounds 11]
 """
@@ -18,7 +18,7 @@ from workloads import MLP, Workload
 
 import jaxloop as jl
 
-PROCESSES = flags.DEFINE_enum("processes", "1", ["1", "2", "4"], "Among how many the devices are divided.")
+PROCESSES = flags.DEFINE_enum("processes", "1", ["1", "2", "4"], "One has eight devices. Several have two each.")
 ROUNDS = flags.DEFINE_integer("rounds", 11, "Timed turns for each loop.", lower_bound=1)
 WORKER = flags.DEFINE_list("worker", None, "The address and the index, for the processes that this script starts.")
 WORKLOADS = [
@@ -72,7 +72,7 @@ def measure():
 def main(_):
     count = int(PROCESSES.value)
     jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", 8 // count)
+    jax.config.update("jax_num_cpu_devices", 8 if count == 1 else 2)
     if WORKER.value:
         address, index = WORKER.value
         options = {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
