@@ -52,7 +52,7 @@ class Donates(Plain):
 
 class StaysOnOne(Plain):
     def shard_init_fn(self, init_fn):
-        return jax.jit(init_fn)
+        return lambda batch: jax.device_put(jax.jit(init_fn)(batch), jax.devices()[0])
 
 
 class Narrows(Plain):

@@ -94,15 +94,15 @@ def check_partitioner(
             if any(leaf.is_deleted() for leaf in jax.tree.leaves(initial)):
                 raise AssertionError("The state that was passed in has been deleted. Donate only when asked to.")
 
+        with stage("partitioner", "evaluating"):
+            assert_close("outputs", tested.evaluate(state), reference.evaluate(expected_state))
+
         if not is_own_model:  # The user's loss may not be one that microbatches can give.
             with stage("partitioner", "training with microbatches"):
                 assert_close("result", tested.train(initial, 2), reference.train(expected_initial, 2))
 
         with stage("partitioner", "training with a copy"):
             _compare.assert_close("state", copy.deepcopy(tested).train(initial)[0], state, tolerance=0)
-
-        with stage("partitioner", "evaluating"):
-            assert_close("outputs", tested.evaluate(state), reference.evaluate(expected_state))
 
         with stage("partitioner", "saving and restoring"):
             checkpoint.save(directory or temporary, state)
