@@ -1,6 +1,10 @@
 """DiLoCo on eight simulated devices: replicas train apart with AdamW, and meet now and then for a Nesterov step.
 
-python examples/diloco.py [--workdir DIR]
+    python examples/diloco.py [--workdir DIR]
+
+It prints:
+
+    step 300: loss 0.054, after 30 outer steps
 """
 
 import flax.linen as nn

@@ -1,6 +1,11 @@
 """A mixture of eight experts on eight simulated devices, with the experts split over an Explicit axis.
 
-python examples/experts.py [--workdir DIR]
+    python examples/experts.py [--workdir DIR]
+
+It prints:
+
+    Of 8 experts, each device holds 2.
+    step 300: loss 0.327, with 10.3% of the tokens dropped
 """
 
 import jax

@@ -1,6 +1,11 @@
 """Pipeline parallelism on eight simulated devices: four stages, each with its own layer, in two copies.
 
-python examples/pipeline.py [--workdir DIR]
+    python examples/pipeline.py [--workdir DIR]
+
+It prints:
+
+    Of the kernels (4, 16, 16), each device holds (1, 16, 16).
+    step 300: loss 0.202
 """
 
 import jax
