@@ -3,7 +3,7 @@
 The padding comes last. Each sum or extreme over the rows leaves it out, each constant that was made from the number of
 rows is scaled, and results with an entry for each row are cut. A program for which that is not enough is refused.
 
-Nothing is masked or scaled within a nested program. A custom derivative is taken to treat each row by itself.
+Nothing is masked or scaled within a nested program. A `custom_jvp` is taken to treat each row by itself.
 """
 
 from collections.abc import Sequence
@@ -80,6 +80,16 @@ def run(
             result = jax.lax.slice_in_dim(_explicit.replicated(result), 0, size, axis=axis)
         results.append(result)
     return results
+
+
+def check_differentiable(program: Flat, doubled: Flat) -> None:
+    """Refuses a `custom_vjp` of the rows. Its backward pass is not in the trace, and may mix in the padding."""
+    for node, other in zip(program.nodes, doubled.nodes, strict=True):
+        has_rows = any(program.avals[number] != doubled.avals[number] for number in node.inputs)
+        if has_rows and node.name == "custom_vjp_call":
+            raise Unmaskable(str(Flaw("the gradient of a `custom_vjp` cannot be masked", node)))
+        for bodies in zip(_bodies(node), _bodies(other), strict=True):
+            check_differentiable(*bodies)
 
 
 def _constant(kind: Kind, program: Flat, doubled: Flat, number: int, fraction: float) -> Any:

@@ -220,7 +220,8 @@ class ModelKernel:
             return forward, Shards(batch, count, self._partitioner_of_rows(env), Replicas(self._recipe.axis_names))
         if _settings.jit_is_off():  # A trace of the loss would hide the values from a breakpoint.
             return forward, None
-        return _ragged.fitted(forward, params, mutables, batch, count, self._partitioner_of_rows(env))
+        partitioner = self._partitioner_of_rows(env)
+        return _ragged.fitted(forward, params, mutables, batch, count, partitioner, train=self._recipe.train)
 
     def _has_whole_weights(self, state: TrainState) -> bool:
         """Whether no data axis splits a parameter."""

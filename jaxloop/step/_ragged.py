@@ -15,7 +15,14 @@ from jaxloop.types import Batch, Output, PyTree
 
 
 def fitted(
-    forward: ForwardFn, params: PyTree, mutables: Mutables, batch: Batch, count: int, partitioner: Partitioner
+    forward: ForwardFn,
+    params: PyTree,
+    mutables: Mutables,
+    batch: Batch,
+    count: int,
+    partitioner: Partitioner,
+    *,
+    train: bool,
 ) -> tuple[ForwardFn, Microbatches | None]:
     """Returns the forward pass for a batch, and its `count` microbatches unless it runs in one go.
 
@@ -37,7 +44,7 @@ def fitted(
     uneven = [rows for rows in (microbatches.rows, *microbatches.sizes) if rows % shards]
     if uneven and not works_for(uneven[0]) and works_for(_rounded_up(uneven[0], shards)):
         if microbatches.rows % shards:
-            return functools.partial(_on_padded, forward, partitioner), None
+            return functools.partial(_on_padded, forward, partitioner, train), None
         microbatches = Microbatches(batch, count, partitioner, multiple_of=shards)
     return forward, microbatches if microbatches.sizes not in ([], [microbatches.rows]) else None
 
@@ -55,6 +62,7 @@ def _rounded_up(rows: int, shards: int) -> int:
 def _on_padded(
     forward: ForwardFn,
     partitioner: Partitioner,
+    train: bool,
     params: PyTree,
     mutables: Mutables,
     batch: Batch,
@@ -79,11 +87,13 @@ def _on_padded(
     arguments = jax.tree.leaves((variables, whole.padded(padded_rows), index))
     try:
         results = _padding.run(program, doubled, arguments, kinds, rows, padded_rows)
+        if train:
+            _padding.check_differentiable(program, doubled)
     except _padding.Unmaskable as error:
         raise ValueError(
             f"A batch has {rows} rows, but the model needs a multiple of {shards}, and padding would show: "
-            f"{error}. Return an output for each row, and reduce them outside `shard_map`. Or use batches that divide, "
-            "as with `drop_remainder=True`."
+            f"{error}. Use batches that divide, as with `drop_remainder=True`. A loss that reduces the rows inside "
+            "`shard_map` can instead return an output for each row."
         ) from None
     outputs, mutables = jax.tree.unflatten(jax.tree.structure(shapes), results)
     for name, value in outputs.items():

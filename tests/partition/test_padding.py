@@ -146,3 +146,33 @@ def test_a_router_may_sort_the_rows_of_its_device():
 
     found, expected = (evaluate(loss_fn, each, [ROWS]).summary() for each in (jl.DataParallelPartitioner(), None))
     assert found == pytest.approx(expected, rel=1e-5)
+
+
+@jax.custom_vjp
+def with_centred_gradient(y):
+    return y
+
+
+with_centred_gradient.defvjp(lambda y: (y, None), lambda _, gradient: (gradient - gradient.mean(0),))
+
+
+@pytest.mark.parametrize(
+    "layer", [lambda y: with_centred_gradient(mapped(jnp.sin)(y)), lambda y: mapped(with_centred_gradient)(y)]
+)
+def test_a_custom_gradient_of_the_rows_is_evaluated_but_not_trained(layer):
+    def loss_fn(model, x, ctx):
+        return layer(x @ model["w"]) ** 2
+
+    found, expected = (evaluate(loss_fn, each, [ROWS]).summary() for each in (jl.DataParallelPartitioner(), None))
+    assert found == pytest.approx(expected, rel=1e-5)
+    step, state = make_step(loss_fn, jl.DataParallelPartitioner(), train=True)
+    with pytest.raises(ValueError, match=r"35 rows.*`custom_vjp`.*drop_remainder"):
+        step(state, ROWS)
+
+
+def test_a_custom_gradient_of_the_weights_is_trained():
+    def loss_fn(model, x, ctx):
+        return mapped(jnp.sin)(x @ with_centred_gradient(model["w"]))
+
+    steps = [make_step(loss_fn, each, train=True) for each in (jl.DataParallelPartitioner(), None)]
+    parts.assert_close(*[step(state, ROWS) for step, state in steps], 1e-5)
