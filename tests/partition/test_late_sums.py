@@ -57,13 +57,13 @@ def batch_of(rows):
 
 
 def sums_in(hlo):
-    """Returns how many floats are all-reduced outside of loops, and how many in the body of one."""
-    counts = {True: 0, False: 0}
+    """Returns the sizes of the float arrays that are all-reduced outside of loops, and of those in the body of one."""
+    sizes = {True: [], False: []}
     for computation in hlo.split("\n\n"):
         for results in re.findall(r"= (.*) all-reduce(?:-start)?\(", computation):
             shapes = re.findall(r"b?f\d+\[([\d,]*)\]", results)
-            counts["ENTRY " in computation] += sum(math.prod(map(int, re.findall(r"\d+", shape))) for shape in shapes)
-    return counts[True], counts[False]
+            sizes["ENTRY " in computation] += [math.prod(map(int, re.findall(r"\d+", shape))) for shape in shapes]
+    return sizes[True], sizes[False]
 
 
 def update(model, partitioner, rows=16, microbatches=4, **options):
@@ -93,8 +93,8 @@ MODELS = {
 def test_no_gradient_is_added_up_within_the_loop(name):
     result, (after_loop, in_loop) = update(MODELS[name], jl.DataParallelPartitioner(four()))
     parts.assert_close(result, update(MODELS[name], None)[0], 1e-2 if name == "bfloat16" else 1e-5)
-    assert in_loop == 0
-    assert 0 < after_loop <= 2 * sum(leaf.size for leaf in jax.tree.leaves(result[0].params))
+    assert not in_loop
+    assert 0 < sum(after_loop) <= 2 * sum(leaf.size for leaf in jax.tree.leaves(result[0].params))
 
 
 PARTITIONERS = {
@@ -110,13 +110,13 @@ PARTITIONERS = {
 def test_each_partitioner_with_whole_weights(name):
     result, (after_loop, in_loop) = update(Net("mlp"), PARTITIONERS[name](), rows=32)
     parts.assert_close(result, update(Net("mlp"), None, rows=32)[0], 1e-5)
-    assert after_loop > 0 == in_loop
+    assert after_loop and not in_loop
 
 
 def test_batch_norm_still_sees_the_whole_microbatch():
     result, (_, in_loop) = update(Net("batch norm"), jl.DataParallelPartitioner(four()))
     parts.assert_close(result, update(Net("batch norm"), None)[0], 1e-5)
-    assert 0 < in_loop < 9 * WIDTH  # A few vectors, and not the kernel below them.
+    assert set(in_loop) == {WIDTH}  # BatchNorm's vectors, and no kernel.
 
 
 @pytest.mark.parametrize("explicit", [False, True])
@@ -126,7 +126,7 @@ def test_weights_that_another_axis_splits(explicit):
     result, (_, in_loop) = update(nn.Dense(WIDTH), partitioner, rows=10, microbatches=3)
     parts.assert_close(result, update(nn.Dense(WIDTH), None, rows=10, microbatches=3)[0], 1e-5)
     result, (_, in_loop) = update(nn.Dense(WIDTH), partitioner)
-    assert in_loop < WIDTH * WIDTH / 2
+    assert sum(in_loop) < WIDTH * WIDTH / 2
 
 
 @pytest.mark.parametrize(
