@@ -117,6 +117,7 @@ def test_batch_norm_still_sees_the_whole_microbatch():
     result, (_, in_loop) = update(Net("batch norm"), jl.DataParallelPartitioner(four()))
     parts.assert_close(result, update(Net("batch norm"), None)[0], 1e-5)
     assert set(in_loop) == {WIDTH}  # BatchNorm's vectors, and no kernel.
+    assert len(in_loop) <= 9  # BatchNorm takes 8 with jax 0.10.2, and 9 with 0.12.1.
 
 
 @pytest.mark.parametrize("explicit", [False, True])
